@@ -1,0 +1,78 @@
+// The tensors of one call as rows of (pointer, length, type, bucket).
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "core/plan.h"
+#include "core/view.h"
+
+namespace paddle_moe {
+
+// What is to be done with a tensor.
+struct Role {
+  int32_t bucket;  // the total that it adds to
+  int32_t tag;     // the caller's number for it, given back if it is not finite
+  bool scaled;
+};
+
+constexpr int32_t kContiguous = -1;
+
+struct Row {
+  char* data;
+  int64_t size;
+  int32_t view;  // index into the table's views, or kContiguous
+  int32_t bucket;
+  int32_t tag;
+  DType dtype;
+  bool scaled;
+};
+
+// Filled anew for every call, so no pointer is ever stale; planned anew only if a row has changed.
+class Table {
+ public:
+  void begin();
+  void add(char* data, int64_t size, DType dtype, Role role) {
+    put({data, size, kContiguous, role.bucket, role.tag, dtype, role.scaled});
+  }
+  void add(const Region& region, DType dtype, Role role);
+  // With `merge_repeats`, a tensor listed twice becomes one row, in the lower of its buckets.
+  void finish(int buckets, bool merge_repeats);
+
+  // Rows are in order of bucket, and within a bucket in the order they were added.
+  const Plan<Row>& plan() const { return plan_; }
+  const std::vector<View>& views() const { return views_; }
+  const std::vector<int64_t>& first_chunk_of_bucket() const { return first_chunk_of_bucket_; }
+  int buckets() const { return static_cast<int>(first_chunk_of_bucket_.size()) - 1; }
+
+  // Positions of two tensors that share some of their elements, which makes scaling ill-defined.
+  // They are equal for a tensor that overlaps itself. Only looked for with `merge_repeats`.
+  const std::optional<std::pair<size_t, size_t>>& overlap() const { return overlap_; }
+
+ private:
+  void put(const Row& row) {
+    if (count_ == added_.size()) added_.emplace_back(), changed_ = true;
+    Row& old = added_[count_++];
+    if (old.data == row.data && old.size == row.size && old.view == row.view &&
+        old.bucket == row.bucket && old.tag == row.tag && old.dtype == row.dtype &&
+        old.scaled == row.scaled) {
+      return;
+    }
+    old = row;
+    changed_ = true;
+  }
+  Region region_of(const Row& row) const;
+  void merge(std::vector<Row>& rows);
+
+  std::vector<Row> added_;
+  size_t count_ = 0;
+  bool changed_ = true;
+  bool merged_ = false;
+  std::vector<View> views_;
+  Plan<Row> plan_;
+  std::vector<int64_t> first_chunk_of_bucket_{0};
+  std::optional<std::pair<size_t, size_t>> overlap_;
+};
+
+}  // namespace paddle_moe

@@ -1,0 +1,36 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "cpu/loops.h"
+
+namespace paddle_moe::cpu {
+namespace {
+
+struct Avx512 {
+  using F = float __attribute__((vector_size(64)));
+  using U = uint32_t __attribute__((vector_size(64)));
+  using I = int32_t __attribute__((vector_size(64)));
+  using D = double __attribute__((vector_size(64)));
+
+  static U load_u16(const char* data) { return U(_mm512_cvtepu16_epi32(load_raw<__m256i>(data))); }
+  static void store_u16(char* data, U bits) {
+    store_raw(data, _mm512_cvtepi32_epi16(__m512i(bits)));
+  }
+  static F load_float16(const char* data) { return _mm512_cvtph_ps(load_raw<__m256i>(data)); }
+  static void store_float16(char* data, F value) {
+    store_raw(data, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  }
+  static D low(F value) { return _mm512_cvtps_pd(_mm512_castps512_ps256(value)); }
+  static D high(F value) {
+    return _mm512_cvtps_pd(__m256(_mm512_extractf64x4_pd(__m512d(value), 1)));
+  }
+  static F sqrt(F value) { return _mm512_sqrt_ps(value); }
+  static D sqrt(D value) { return _mm512_sqrt_pd(value); }
+};
+
+}  // namespace
+
+const Variant kAvx512 = make_variant<Avx512>("avx512");
+
+}  // namespace paddle_moe::cpu
+#endif

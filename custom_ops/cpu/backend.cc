@@ -1,0 +1,168 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+
+#include "cpu/threads.h"
+#include "cpu/variants.h"
+
+namespace paddle_moe::cpu {
+namespace {
+
+enum class Direction { kForward, kBackward };
+
+// The hardware cannot guess where the next tensor lies, and a small one is over before it has
+// caught on.
+constexpr int64_t kRowsAhead = 2;
+constexpr int64_t kPrefetchBytes = 1024;
+
+PM_INLINE void prefetch(const void* data, int64_t bytes) {
+  for (int64_t offset = 0; offset < std::min(bytes, kPrefetchBytes); offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(data) + offset);
+  }
+}
+
+PM_INLINE void prefetch(const Row& row) {
+  if (row.view == kContiguous) prefetch(row.data, row.size * size_of(row.dtype));
+}
+
+// Calls body(index, chunk) for every chunk, on all threads.
+template <class RowType, class Body>
+void for_each_chunk(const Plan<RowType>& plan, Direction direction, Body body) {
+  const Chunks<RowType> chunks = plan.chunks();
+  const auto tasks = static_cast<int64_t>(plan.first_chunk_of_task.size()) - 1;
+  parallel_for(tasks, [&](int64_t task) {
+    if (direction == Direction::kBackward) task = tasks - 1 - task;
+    const int64_t first = plan.first_chunk_of_task[task], last = plan.first_chunk_of_task[task + 1];
+    for (int64_t index = first, row = chunks.row_of(first); index < last; ++index) {
+      row += index == chunks.first_chunk[row + 1];
+      const Chunk chunk = chunks.at(index, row);
+      if (chunk.count < kChunkSize && row + kRowsAhead < chunks.row_count) {
+        prefetch(chunks.rows[row + kRowsAhead]);
+      }
+      body(index, chunk);
+    }
+  });
+}
+
+Run run_of(const Row& row, const Chunk& chunk) {
+  return {row.data + chunk.begin * size_of(row.dtype), chunk.count};
+}
+
+// Passes a strided chunk through a small buffer, so that the contiguous loops serve it too.
+template <class Body>
+void through_buffer(const Row& row, const View& view, const Chunk& chunk, bool write, Body body) {
+  constexpr int kBufferSize = 1024;
+  char buffer[kBufferSize * sizeof(double)];
+  const int width = size_of(row.dtype);
+  const auto copy = [&](int64_t begin, int count, bool back) {
+    for (int done = 0; done < count;) {
+      const int64_t along = view.rank ? view.sizes[0] - (begin + done) % view.sizes[0] : 1;
+      const int run = static_cast<int>(std::min<int64_t>(along, count - done));
+      char* scattered = row.data + view.offset_of(begin + done);
+      with_type(row.dtype, [&](auto element) {
+        for (int index = 0; index < run; ++index) {
+          char* there = scattered + index * view.strides[0];
+          char* here = buffer + (done + index) * width;
+          memcpy(back ? there : here, back ? here : there, sizeof(element));
+        }
+      });
+      done += run;
+    }
+  };
+  for (int done = 0; done < chunk.count; done += kBufferSize) {
+    const int count = std::min(kBufferSize, chunk.count - done);
+    copy(chunk.begin + done, count, false);
+    body(Run{buffer, count});
+    if (write) copy(chunk.begin + done, count, true);
+  }
+}
+
+// Pairwise, so that the error grows with the logarithm of the number of chunks.
+double total_of(Order order, const double* partials, int64_t count) {
+  if (count > 16) {
+    return combine(order, total_of(order, partials, count / 2),
+                   total_of(order, partials + count / 2, count - count / 2));
+  }
+  double total = 0;
+  for (int64_t index = 0; index < count; ++index) total = combine(order, total, partials[index]);
+  return total;
+}
+
+class CpuBackend : public Backend {
+ public:
+  void measure(const Table& table, Order order, bool all_reduce_follows, double* totals) override {
+    const Variant& variant = active_variant();
+    const Plan<Row>& plan = table.plan();
+    partials_.resize(plan.first_chunk.back());
+    // Partials go to fixed slots, so the sum does not depend on which thread takes which chunk.
+    for_each_chunk(plan, Direction::kForward, [&](int64_t index, const Chunk& chunk) {
+      const Row& row = plan.rows[chunk.row];
+      if (row.view == kContiguous) {
+        partials_[index] = variant.measure(run_of(row, chunk), row.dtype, order);
+        return;
+      }
+      const View& view = table.views()[row.view];
+      double partial = 0;
+      through_buffer(row, view, chunk, false, [&](Run run) {
+        partial = combine(order, partial, variant.measure(run, row.dtype, order));
+      });
+      partials_[index] = order == Order::kMax ? partial : partial * view.repeats;
+    });
+    const auto& first = table.first_chunk_of_bucket();
+    for (int bucket = 0; bucket < table.buckets(); ++bucket) {
+      const double total =
+          total_of(order, partials_.data() + first[bucket], first[bucket + 1] - first[bucket]);
+      totals[bucket] = all_reduce_follows ? for_all_reduce(order, total) : total;
+    }
+  }
+
+  void clip(const Table& table, const double* totals, Limit limit, bool scale_rows,
+            Verdict* verdict) override {
+    *verdict = judge(totals, table.buckets(), limit);
+    if (verdict->skip) {
+      tally_ = {tally_.skipped + 1, culprit(table),
+                totals[table.buckets() - kExtraTotals + kRefused] != 0};
+    } else if (scale_rows) {
+      scale(table, {verdict->factor});
+    }
+  }
+
+  void scale(const Table& table, Scalar scalar) override {
+    const double factor = scalar.get();
+    if (factor == 1) return;
+    const Variant& variant = active_variant();
+    // Backward, to start on what the norm pass has left in the cache.
+    for_each_chunk(table.plan(), Direction::kBackward, [&](int64_t, const Chunk& chunk) {
+      const Row& row = table.plan().rows[chunk.row];
+      if (!row.scaled) return;
+      const auto body = [&](Run run) { variant.scale(run, row.dtype, factor); };
+      if (row.view == kContiguous) return body(run_of(row, chunk));
+      through_buffer(row, table.views()[row.view], chunk, true, body);
+    });
+  }
+
+  Tally tally() const override { return tally_; }
+
+  void read(const double* source, int count, double* destination) override {
+    std::copy_n(source, count, destination);
+  }
+
+ private:
+  int32_t culprit(const Table& table) const {
+    const Chunks<Row> chunks = table.plan().chunks();
+    int32_t tag = kNoCulprit;
+    for (int64_t index = 0; index < chunks.count; ++index) {
+      if (!is_finite(partials_[index])) tag = std::min(tag, chunks.rows[chunks.row_of(index)].tag);
+    }
+    return tag;
+  }
+
+  std::vector<double> partials_;
+  Tally tally_{0, kNoCulprit, 0};
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend() { return std::make_unique<CpuBackend>(); }
+
+}  // namespace paddle_moe::cpu

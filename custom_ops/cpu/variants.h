@@ -1,0 +1,33 @@
+// The same loops, built for several instruction sets and chosen at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/norm.h"
+
+namespace paddle_moe::cpu {
+
+constexpr int kCacheLine = 64;
+
+// Contiguous elements, at most one chunk of them.
+struct Run {
+  char* data;
+  int count;
+};
+
+// Every variant gives the same bits, so ranks on different processors agree.
+struct Variant {
+  const char* name;
+  double (*measure)(Run run, DType dtype, Order order);
+  void (*scale)(Run run, DType dtype, double factor);
+};
+
+extern const Variant kPortable, kAvx2, kAvx512;
+
+// Those that this processor runs, fastest first.
+std::vector<const Variant*> supported_variants();
+const Variant& active_variant();
+void set_variant(const std::string& name);
+
+}  // namespace paddle_moe::cpu

@@ -1,0 +1,183 @@
+// A clip in three launches: a partial for each chunk, a total for each bucket, and the scaling.
+#pragma once
+
+#include "core/backend.h"
+#include "cuda/packs.cuh"
+
+namespace paddle_moe::cuda {
+
+struct DeviceTable {
+  Chunks<Row> chunks;
+  const View* views;
+  const int64_t* first_chunk_of_bucket;
+  int buckets;
+};
+
+// Valid in thread 0. A fixed tree, where atomics would add in a different order every run.
+inline __device__ double block_total(Order order, double value) {
+  __shared__ double of_warp[kThreads / 32];
+  for (int distance = 16; distance > 0; distance /= 2) {
+    value = combine(order, value, __shfl_down_sync(0xffffffffu, value, distance));
+  }
+  __syncthreads();  // thread 0 may still be reading the previous call's values
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < kThreads / 32; ++warp) value = combine(order, value, of_warp[warp]);
+  }
+  return value;
+}
+
+// One float64 operation a tile of 64 bytes, unless the values are float64 or of extreme size.
+template <Order kOrder, class T, int kPacks>
+__device__ double measure_tile(const Pack<T> (&tile)[kPacks]) {
+  if constexpr (!std::is_same_v<T, double>) {
+    float sum = 0;
+    uint32_t largest = 0;  // magnitudes are ordered like their bits, with NaN above infinity
+#pragma unroll
+    for (const Pack<T>& pack : tile) {
+      float pack_sum = 0;
+#pragma unroll
+      for (const T element : pack.values) {
+        const float value = widen(element);
+        const uint32_t bits = bit_cast<uint32_t>(value) & 0x7fffffffu;
+        largest = kOrder != Order::kMax ? largest | bits : bits > largest ? bits : largest;
+        pack_sum += kOrder == Order::kL2 ? value * value : fabsf(value);
+      }
+      sum += pack_sum;
+    }
+    if (kOrder == Order::kMax) return bit_cast<float>(largest);
+    if (float_sum_is_exact_enough(sum) || largest == 0) return sum;
+  }
+  double total = 0;
+#pragma unroll
+  for (const Pack<T>& pack : tile) {
+#pragma unroll
+    for (const T element : pack.values)
+      total = combine(kOrder, total, term(kOrder, widen(element)));
+  }
+  return total;
+}
+
+struct MeasureArguments {
+  DeviceTable table;
+  double* partials;
+};
+
+template <Order kOrder>
+__global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
+    measure_chunks(MeasureArguments arguments) {
+  const DeviceTable& table = arguments.table;
+  for (int64_t index = blockIdx.x; index < table.chunks.count; index += gridDim.x) {
+    const Chunk chunk = table.chunks.at(index);
+    const Row row = table.chunks.rows[chunk.row];
+    double partial = with_type(row.dtype, [&](auto element) {
+      const ChunkAccess<decltype(element)> access(row, table.views, chunk);
+      return access.template fold_tiles<false>(0, [](const auto& tile, double total) {
+        return combine(kOrder, total, measure_tile<kOrder>(tile));
+      });
+    });
+    partial = block_total(kOrder, partial);
+    if (threadIdx.x != 0) continue;
+    if (kOrder != Order::kMax && row.view != kContiguous) partial *= table.views[row.view].repeats;
+    arguments.partials[index] = partial;
+  }
+}
+
+struct TotalArguments {
+  DeviceTable table;
+  const double* partials;
+  double* totals;
+  Order order;
+  bool all_reduce_follows;
+};
+
+static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
+    total_buckets(TotalArguments arguments) {
+  const Order order = arguments.order;
+  for (int bucket = blockIdx.x; bucket < arguments.table.buckets; bucket += gridDim.x) {
+    const int64_t* first = arguments.table.first_chunk_of_bucket + bucket;
+    const int64_t end = first[1];
+    double total = 0;
+#pragma unroll 8
+    for (int64_t index = first[0] + threadIdx.x; index < end; index += kThreads) {
+      total = combine(order, total, arguments.partials[index]);
+    }
+    total = block_total(order, total);
+    if (threadIdx.x != 0) continue;
+    arguments.totals[bucket] = arguments.all_reduce_follows ? for_all_reduce(order, total) : total;
+  }
+}
+
+inline __device__ void scale_rows(const DeviceTable& table, double wide_factor) {
+  if (wide_factor == 1) return;
+  // Backward, to start on what the norm pass has left in the L2 cache.
+  for (int64_t index = table.chunks.count - 1 - blockIdx.x; index >= 0; index -= gridDim.x) {
+    const Chunk chunk = table.chunks.at(index);
+    const Row row = table.chunks.rows[chunk.row];
+    if (!row.scaled) continue;
+    with_type(row.dtype, [&](auto element) {
+      using T = decltype(element);
+      const auto factor = Factor<Wide<T>>::of(wide_factor);
+      ChunkAccess<T>(row, table.views, chunk).template fold_tiles<true>(0, [&](auto& tile, double) {
+#pragma unroll
+        for (Pack<T>& pack : tile) {
+#pragma unroll
+          for (T& value : pack.values) value = narrow<T>(factor.times(widen(value)));
+        }
+        return 0.0;
+      });
+    });
+  }
+}
+
+struct ScaleArguments {
+  DeviceTable table;
+  Scalar factor;
+};
+
+static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
+    scale_chunks(ScaleArguments arguments) {
+  scale_rows(arguments.table, arguments.factor.get());
+}
+
+struct ClipArguments {
+  DeviceTable table;
+  const double* partials;
+  const double* totals;
+  Limit limit;
+  bool scale;
+  Verdict* verdict;
+  volatile Tally* tally;
+};
+
+inline __device__ void tally_skipped_step(const ClipArguments& arguments) {
+  const Chunks<Row>& chunks = arguments.table.chunks;
+  double earliness = 0;  // the largest belongs to the lowest tag
+  for (int64_t index = threadIdx.x; index < chunks.count; index += kThreads) {
+    if (is_finite(arguments.partials[index])) continue;
+    earliness = combine(Order::kMax, earliness, kNoCulprit - chunks.rows[chunks.row_of(index)].tag);
+  }
+  earliness = block_total(Order::kMax, earliness);
+  if (threadIdx.x != 0) return;
+  arguments.tally->culprit = kNoCulprit - static_cast<int32_t>(earliness);
+  arguments.tally->refused =
+      arguments.totals[arguments.table.buckets - kExtraTotals + kRefused] != 0;
+  __threadfence_system();  // the host reads the rest once it sees the count change
+  arguments.tally->skipped = arguments.tally->skipped + 1;
+}
+
+// Every block works out the verdict for itself, which saves a launch after the all-reduce.
+static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
+    clip_chunks(ClipArguments arguments) {
+  __shared__ Verdict verdict;
+  if (threadIdx.x == 0) {
+    verdict = judge(arguments.totals, arguments.table.buckets, arguments.limit);
+    if (blockIdx.x == 0) *arguments.verdict = verdict;
+  }
+  __syncthreads();
+  if (verdict.skip && blockIdx.x == 0) tally_skipped_step(arguments);
+  if (arguments.scale) scale_rows(arguments.table, verdict.factor);
+}
+
+}  // namespace paddle_moe::cuda

@@ -1,0 +1,113 @@
+#include "paddle/tensors.h"
+
+#include "paddle/phi/api/include/context_pool.h"
+
+namespace paddle_moe {
+namespace {
+
+constexpr const char* kFreed = " has no storage: it was freed or never initialised. Leave it out.";
+
+DType dtype_of(phi::DataType dtype, const Namer& name, size_t position) {
+  if (dtype == phi::DataType::FLOAT32) return DType::kFloat32;
+  if (dtype == phi::DataType::BFLOAT16) return DType::kBFloat16;
+  if (dtype == phi::DataType::FLOAT16) return DType::kFloat16;
+  if (dtype == phi::DataType::FLOAT64) return DType::kFloat64;
+  throw WrongType(name(position) + " has dtype " + phi::DataTypeToString(dtype) +
+                  ". Use float16, bfloat16, float32 or float64.");
+}
+
+void require_within_storage(const phi::DenseTensor& tensor, const char* data, int64_t bytes,
+                            const Namer& name, size_t position) {
+  const phi::Allocation& storage = *tensor.Holder();
+  const int64_t start = data - static_cast<const char*>(storage.ptr());
+  if (start >= 0 && start + bytes <= static_cast<int64_t>(storage.size())) return;
+  throw std::invalid_argument(name(position) + " reaches outside its storage of " +
+                              std::to_string(storage.size()) +
+                              " bytes. Check its shape, strides and offset.");
+}
+
+}  // namespace
+
+const phi::DenseTensor& require_dense(const paddle::Tensor& tensor, const Namer& name,
+                                      size_t position) {
+  if (const phi::DenseTensor* dense = as_dense(tensor)) return *dense;
+  if (!tensor.impl()) throw std::invalid_argument(name(position) + kFreed);
+  throw WrongType(name(position) +
+                  " is not a dense tensor. Make it one first, as with to_dense().");
+}
+
+int device_of(const phi::Place& place, const Namer& name, size_t position) {
+  const phi::AllocationType type = place.GetType();
+  if (type == phi::AllocationType::CPU || type == phi::AllocationType::GPUPINNED) return kHost;
+  if (type == phi::AllocationType::GPU) return place.GetDeviceId();
+  throw std::invalid_argument(name(position) + " is on " + place.DebugString() +
+                              ". Move it to the CPU or to a CUDA GPU.");
+}
+
+Elements elements_of(const phi::DenseTensor& tensor, const Namer& name, size_t position) {
+  const phi::DenseTensorMeta& meta = tensor.meta();
+  const int rank = meta.dims.size();
+  const bool has_strides = meta.strides.size() == rank;
+  int64_t size = 1;
+  bool contiguous = true;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    const int64_t length = meta.dims.Get()[axis];
+    contiguous &= !has_strides || length == 1 || meta.strides.Get()[axis] == size;
+    size *= length;
+  }
+  const phi::Allocation* storage = tensor.Holder().get();
+  if (rank < 0 || size < 0 || (size > 0 && (!storage || !storage->ptr()))) {
+    throw std::invalid_argument(name(position) + kFreed);
+  }
+  const DType dtype = dtype_of(meta.dtype, name, position);
+  if (size == 0) return {nullptr, 0, dtype, kHost, true};
+  char* data = static_cast<char*>(storage->ptr()) + meta.offset;
+  if (contiguous) require_within_storage(tensor, data, size * size_of(dtype), name, position);
+  return {data, size, dtype, device_of(storage->place(), name, position), contiguous};
+}
+
+Region region_of(const phi::DenseTensor& tensor, const Elements& elements, const Namer& name,
+                 size_t position) {
+  const phi::DenseTensorMeta& meta = tensor.meta();
+  const Region region = Region::of(elements.data, size_of(elements.dtype), meta.dims.size(),
+                                   meta.dims.Get(), meta.strides.Get());
+  require_within_storage(tensor, region.data, region.extent(), name, position);
+  return region;
+}
+
+Scalar scalar_of(const paddle::Tensor& tensor, int device, const std::string& name) {
+  const Namer namer = [&](size_t) { return name; };
+  const Elements elements = elements_of(require_dense(tensor, namer, 0), namer, 0);
+  if (elements.size != 1) {
+    throw std::invalid_argument(name + " has " + std::to_string(elements.size) +
+                                " elements. It must have one.");
+  }
+  const Scalar scalar{0, elements.data, elements.dtype};
+  if (elements.device == kHost) return {scalar.get()};
+  if (elements.device == device) return scalar;
+  throw std::invalid_argument(name + " is on " + name_of_device(elements.device) +
+                              ", the tensors on " + name_of_device(device) + ". Move it to them.");
+}
+
+std::string name_of_device(int device) {
+  return device == kHost ? "cpu" : "gpu:" + std::to_string(device);
+}
+
+paddle::Tensor new_float64(const std::vector<int64_t>& shape, int device) {
+  const phi::Place place = device == kHost ? phi::Place(phi::CPUPlace()) : phi::GPUPlace(device);
+  const phi::DenseTensorMeta meta(phi::DataType::FLOAT64, common::make_ddim(shape));
+  return paddle::Tensor(std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta));
+}
+
+paddle::Tensor first_element(const paddle::Tensor& tensor) {
+  const phi::DenseTensorMeta meta(tensor.dtype(), common::make_ddim(std::vector<int64_t>{}));
+  return paddle::Tensor(std::make_shared<phi::DenseTensor>(as_dense(tensor)->Holder(), meta));
+}
+
+void CommonDevice::refuse(int device, const Namer& name, size_t position) const {
+  throw std::invalid_argument(name(position_) + " is on " + name_of_device(device_) + ", but " +
+                              name(position) + " is on " + name_of_device(device) +
+                              ". Move them to one device.");
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,87 @@
+#include "paddle/workspace.h"
+
+namespace paddle_moe {
+
+void Workspace::load(const std::vector<Input>& inputs, int buckets, Access access,
+                     int device_if_empty, const Namer& name) {
+  // Nearly all the time here is cache misses on Paddle's objects, so they are asked for early.
+  constexpr size_t kAhead = 8;
+  CommonDevice device;
+  table_.begin();
+  for (size_t position = 0; position < inputs.size(); ++position) {
+    if (position + 2 * kAhead < inputs.size()) {
+      prefetch_object(inputs[position + 2 * kAhead].tensor);
+      prefetch_storage(inputs[position + kAhead].tensor);
+    }
+    const auto& [tensor, role] = inputs[position];
+    const Elements elements = elements_of(*tensor, name, position);
+    if (elements.size > 0) device.include(elements.device, name, position);
+    if (elements.contiguous) {
+      table_.add(elements.data, elements.size, elements.dtype, role);
+    } else {
+      table_.add(region_of(*tensor, elements, name, position), elements.dtype, role);
+    }
+  }
+  table_.finish(buckets, access != Access::kReadEach);
+  if (access == Access::kWrite && table_.overlap()) {
+    const auto [first, second] = *table_.overlap();
+    throw std::invalid_argument(name(first) + " shares some of its elements with " +
+                                (first == second ? "itself" : name(second)) +
+                                ", which would be scaled twice. Pass each element once.");
+  }
+  backends_.on(device.value_or(device_if_empty));  // throws for a GPU in a CPU-only build
+  device_ = device.value_or(device_if_empty);
+}
+
+paddle::Tensor Workspace::measure(Order order, bool all_reduce_follows) {
+  paddle::Tensor totals = new_float64({table_.buckets()}, device_);
+  if (table_.buckets() > 0)
+    backend().measure(table_, order, all_reduce_follows, doubles_of(totals));
+  return totals;
+}
+
+paddle::Tensor Workspace::clip(const paddle::Tensor& totals, Limit limit, bool scale) {
+  paddle::Tensor verdict = new_float64({sizeof(Verdict) / sizeof(double)}, device_);
+  backend().clip(table_, doubles_of(totals), limit, scale,
+                 reinterpret_cast<Verdict*>(doubles_of(verdict)));
+  return verdict;
+}
+
+void Workspace::load_list(const Tensors& tensors, int buckets, Access access, int device_if_empty) {
+  const Namer name = [](size_t position) { return "tensors[" + std::to_string(position) + "]"; };
+  std::vector<Input> inputs;
+  inputs.reserve(tensors.size());
+  for (const paddle::Tensor* tensor : tensors) {
+    const auto position = static_cast<int32_t>(inputs.size());
+    const Role role{access == Access::kReadEach ? position : 0, position, true};
+    inputs.push_back({&require_dense(*tensor, name, position), role});
+  }
+  load(inputs, buckets, access, device_if_empty, name);
+}
+
+paddle::Tensor Workspace::norm_power(const Tensors& tensors, Order order, bool per_tensor,
+                                     int device_if_empty) {
+  const int buckets = per_tensor ? static_cast<int>(tensors.size()) : 1;
+  load_list(tensors, buckets, per_tensor ? Access::kReadEach : Access::kRead, device_if_empty);
+  const paddle::Tensor totals = measure(order, true);
+  return per_tensor ? totals : first_element(totals);
+}
+
+void Workspace::scale(const Tensors& tensors, double factor, const paddle::Tensor* factor_tensor) {
+  load_list(tensors, 1, Access::kWrite, kHost);
+  if (table_.plan().rows.empty()) return;
+  backend().scale(table_,
+                  factor_tensor ? scalar_of(*factor_tensor, device_, "factor") : Scalar{factor});
+}
+
+paddle::Tensor Workspace::clip_by_global_norm(const Tensors& tensors, double max_norm,
+                                              int device_if_empty) {
+  if (!(max_norm >= 0)) {
+    throw std::invalid_argument("max_norm is " + std::to_string(max_norm) +
+                                ". It must be 0 or more.");
+  }
+  load_list(tensors, 1 + kExtraTotals, Access::kWrite, device_if_empty);
+  return first_element(clip(measure(Order::kL2, false), {max_norm, Order::kL2, true}, true));
+}
+
+}  // namespace paddle_moe

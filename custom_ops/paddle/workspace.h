@@ -1,0 +1,49 @@
+// The norm, scale and clip of Paddle tensors. Eager calls and registered ops both come here.
+#pragma once
+
+#include <vector>
+
+#include "paddle/backends.h"
+#include "paddle/tensors.h"
+
+namespace paddle_moe {
+
+struct Input {
+  const phi::DenseTensor* tensor;
+  Role role;
+};
+
+enum class Access {
+  kReadEach,  // every listed tensor stands for itself
+  kRead,      // a tensor listed twice counts once
+  kWrite,     // the same, and tensors that share only some elements are refused
+};
+
+// A table with the backend that runs it. Keep one between calls to reuse its plan.
+class Workspace {
+ public:
+  // Checks every input, so that nothing after it fails on one. Tensors must outlive the passes.
+  void load(const std::vector<Input>& inputs, int buckets, Access access, int device_if_empty,
+            const Namer& name);
+  paddle::Tensor measure(Order order, bool all_reduce_follows);
+  paddle::Tensor clip(const paddle::Tensor& totals, Limit limit, bool scale);  // gives the Verdict
+  int device() const { return device_; }
+  Backend& backend_on(int device) { return backends_.on(device); }
+
+  // The three operators.
+  using Tensors = std::vector<const paddle::Tensor*>;
+  paddle::Tensor norm_power(const Tensors& tensors, Order order, bool per_tensor,
+                            int device_if_empty);
+  void scale(const Tensors& tensors, double factor, const paddle::Tensor* factor_tensor);
+  paddle::Tensor clip_by_global_norm(const Tensors& tensors, double max_norm, int device_if_empty);
+
+ private:
+  Backend& backend() { return backends_.on(device_); }
+  void load_list(const Tensors& tensors, int buckets, Access access, int device_if_empty);
+
+  Table table_;
+  Backends backends_;
+  int device_ = kHost;
+};
+
+}  // namespace paddle_moe

@@ -1,0 +1,61 @@
+"""Checks of plain arguments, with errors that name the argument."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+
+from paddle_moe import _paddle
+
+
+def real(name: str, value: Any) -> float:
+    """Takes what `float` takes, as Paddle's own arguments do."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError, AssertionError):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}.") from None
+
+
+def limit(name: str, value: object) -> float:
+    number = real(name, value)
+    if math.isnan(number) or number < 0:
+        raise ValueError(f"{name} is {number}. Use 0 or more, or inf to measure without clipping.")
+    return number
+
+
+def integer(name: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
+    if int(value) < least:
+        raise ValueError(f"{name} is {value}. It must be {least} or more.")
+    return int(value)
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
+    return value
+
+
+def instance(name: str, value: object, kind: type, kind_name: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {kind_name}, not {type(value).__name__}.")
+
+
+def sequence(name: str, value: object, of: str) -> list[Any]:
+    if isinstance(value, str | bytes | dict | paddle.Tensor) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a list of {of}, not {type(value).__name__}.")
+    return list(value)
+
+
+def divisors(number: int) -> str:
+    """For a remedy: '1, 2, 3 or 6'."""
+    *most, last = (str(each) for each in range(1, number + 1) if number % each == 0)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def has_storage(name: str, tensor: paddle.Tensor) -> None:
+    if _paddle.is_freed(tensor):
+        raise ValueError(f"{name} has no storage: it was freed or never initialised.")

@@ -1,0 +1,134 @@
+"""Every reach into Paddle's private API, and every difference between its versions."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+try:
+    import paddle
+except ModuleNotFoundError as error:
+    if error.name != "paddle":
+        raise
+    raise ImportError(
+        "paddle_moe needs Paddle, and does not choose a build for you. "
+        "Install paddlepaddle (as the [cpu] extra does) or paddlepaddle-gpu."
+    ) from error
+
+from paddle.base import core
+from paddle.nn.clip import ClipGradBase, merge_selected_rows
+
+__all__ = ["ClipGradBase"]
+
+HOST = -1  # as a device number, where the others are GPUs
+HALF_TYPES = (paddle.float16, paddle.bfloat16)
+
+
+def build_name() -> str:
+    version = paddle.version
+    kind = "CPU" if version.cuda_version == "False" else f"CUDA {version.cuda_version}"
+    return f"Paddle {version.full_version} ({kind}, commit {version.commit[:10]})"
+
+
+def register_custom_ops(library: str) -> None:
+    core.load_op_meta_info_and_register_op(library)
+
+
+def run_custom_op(name: str, *arguments: object) -> list[Any]:
+    run = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
+    return list(run(name, *arguments))
+
+
+def current_device() -> int:
+    place = paddle.base.framework._current_expected_place()
+    return place.get_device_id() if isinstance(place, core.CUDAPlace) else HOST
+
+
+def dtype_name(tensor: paddle.Tensor) -> str:
+    names = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+    name = tensor.dtype.name.lower()
+    return names.get(name, name)
+
+
+def is_freed(tensor: paddle.Tensor) -> bool:
+    if tensor._is_initialized() or tensor.is_dist():
+        return False
+    return not tensor.is_dense() or 0 not in tensor.shape
+
+
+def merged_rows(gradient: paddle.Tensor) -> paddle.Tensor:
+    """The values of a SelectedRows gradient, with repeated rows added up."""
+    return merge_selected_rows(gradient)._get_tensor_from_selected_rows()
+
+
+def stored_rows(gradient: paddle.Tensor) -> paddle.Tensor:
+    """The values of a SelectedRows gradient as they are, sharing its memory."""
+    return gradient._get_tensor_from_selected_rows()
+
+
+def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
+    main_grad = getattr(parameter, "main_grad", None)
+    return parameter._grad_ivar() if main_grad is None else main_grad
+
+
+def set_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
+    if hasattr(parameter, "main_grad"):
+        parameter.main_grad = gradient
+    else:
+        parameter._copy_gradient_from(gradient)
+
+
+def fleet_topology() -> Any | None:
+    """Fleet's HybridCommunicateGroup, or None before `fleet.init`."""
+    return getattr(paddle.distributed.fleet.fleet, "_hcg", None)
+
+
+def _callers(function_name: str, depth: int) -> Iterator[dict[str, Any]]:
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(depth):
+        if frame is None:
+            return
+        if frame.f_code.co_name == function_name:
+            yield frame.f_locals
+        frame = frame.f_back
+
+
+def optimizer_clipping_by_group() -> Any | None:
+    """The optimizer up the stack, if it is handing one of its several groups to its clip."""
+    for names in _callers("_apply_optimize", depth=6):
+        if isinstance(names.get("params_grads"), dict) and len(param_groups(names["self"])) > 1:
+            return names["self"]
+    return None
+
+
+def whole_parameters() -> dict[str, paddle.Tensor]:
+    """By name, the parameters behind the slices that a sharding optimizer up the stack steps.
+
+    Its slices drop most marks.
+    """
+    for names in _callers("step", depth=24):
+        fields = getattr(names.get("self"), "__dict__", {})
+        if "_slice_params" in fields:
+            return {parameter.name: parameter for parameter in fields["_parameter_list"]}
+    return {}
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside fleet's and auto-parallel's wrappers."""
+    while "_inner_opt" in getattr(optimizer, "__dict__", ()):
+        optimizer = optimizer._inner_opt
+    return optimizer
+
+
+def param_groups(optimizer: Any) -> list[dict[str, Any]]:
+    """The live list of an optimizer's groups, or an empty one if it was given plain parameters."""
+    groups = optimizer._param_groups
+    return groups if groups and isinstance(groups[0], dict) else []
+
+
+def clip_of(optimizer: Any) -> Any:
+    return optimizer._grad_clip
+
+
+def set_clip(optimizer: Any, clip: ClipGradBase) -> None:
+    optimizer._grad_clip = clip
