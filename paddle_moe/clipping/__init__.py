@@ -1,0 +1,1 @@
+"""The workings of the clip. Its public face is `paddle_moe.clip`."""

@@ -1,0 +1,1 @@
+"""Layouts, parameter marks, gradient sync and collectives."""

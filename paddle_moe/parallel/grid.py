@@ -1,0 +1,111 @@
+"""Where each rank stands on each axis. Arithmetic only: no communication."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paddle_moe import _checks
+from paddle_moe.parallel.marks import Marks
+
+
+class Place(NamedTuple):
+    pp: int
+    dp: int
+    tp: int
+    expert_dp: int  # which replica of its experts a rank holds
+    ep: int
+    expert_tp: int
+    # Ranks with the same number split the gradients that they have in common between them.
+    zero: int
+    expert_zero: int
+
+
+# The ranks of an axis are those that agree on these.
+_FIXED = {
+    "tp": ("pp", "dp"),
+    "dp": ("pp", "tp"),
+    "pp": ("dp", "tp"),
+    "ep": ("pp", "expert_dp", "expert_tp"),
+    "expert_tp": ("pp", "expert_dp", "ep"),
+    "expert_dp": ("pp", "ep", "expert_tp"),
+    "sharding": ("zero",),
+    "stage": ("pp",),
+    "expert_copies": ("pp", "ep"),
+}
+AXES = tuple(_FIXED)
+
+
+class Grid:
+    def __init__(self, places: Sequence[Place]) -> None:
+        self.places = tuple(places)
+        self._peers: dict[str, dict[int, tuple[int, ...]]] = {}
+        for axis, fixed in _FIXED.items():
+            parts = defaultdict(list)
+            for rank, place in enumerate(places):
+                parts[tuple(getattr(place, name) for name in fixed)].append(rank)
+            self._peers[axis] = {r: part for part in map(tuple, parts.values()) for r in part}
+
+    @classmethod
+    def of_degrees(
+        cls, world: int, tp: int, pp: int, ep: int, expert_tp: int, sharding: int
+    ) -> "Grid":
+        if world % (tp * pp):
+            raise ValueError(
+                f"tp={tp} times pp={pp} does not divide the world size of {world}. Make their "
+                f"product {_checks.divisors(world)}, or launch a multiple of {tp * pp} ranks "
+                "with paddle.distributed.launch."
+            )
+        stage = world // pp
+        if stage % (ep * expert_tp):
+            raise ValueError(
+                f"ep={ep} times expert_tp={expert_tp} does not divide the {stage} rank(s) of a "
+                f"pipeline stage. Make their product {_checks.divisors(stage)}. expert_tp "
+                "defaults to tp; pass expert_tp=1 to keep each expert whole."
+            )
+        dp = stage // tp
+        if dp % sharding:
+            raise ValueError(
+                f"sharding={sharding} does not divide dp={dp}. Use {_checks.divisors(dp)}."
+            )
+        places = []
+        for rank in range(world):
+            pp_rank, inside = divmod(rank, stage)
+            dp_rank, tp_rank = divmod(inside, tp)
+            expert_dp_rank, among_experts = divmod(inside, ep * expert_tp)
+            zero = rank - dp_rank % sharding * tp
+            experts = (expert_dp_rank, *divmod(among_experts, expert_tp))
+            places.append(Place(pp_rank, dp_rank, tp_rank, *experts, zero, zero))
+        return cls(places)
+
+    def peers(self, axis: str, rank: int) -> tuple[int, ...]:
+        return self._peers[axis][rank]
+
+    def parts(self, axis: str) -> list[tuple[int, ...]]:
+        return sorted({part[0]: part for part in self._peers[axis].values()}.values())
+
+    def degree(self, axis: str) -> int:
+        return len(self.peers(axis, 0))
+
+    @property
+    def is_pure_data_parallel(self) -> bool:
+        return all(self.degree(axis) == 1 for axis in ("tp", "pp", "ep", "expert_tp", "sharding"))
+
+    @staticmethod
+    def axis_of_copies(marks: Marks) -> str:
+        if marks.expert:
+            return "expert_dp" if marks.split else "expert_copies"
+        return "dp" if marks.split else "stage"
+
+    def holders(self, rank: int, marks: Marks) -> tuple[int, ...]:
+        """The ranks of this stage whose values of such a parameter are the same as `rank`'s."""
+        return self.peers(self.axis_of_copies(marks), rank)
+
+    def counts(self, rank: int, marks: Marks) -> bool:
+        """Whether `rank` adds its gradient of such a parameter to the norm.
+
+        The first holder does, with those that ZeRO has given the other slices of its copy.
+        """
+        first, mine = self.places[self.holders(rank, marks)[0]], self.places[rank]
+        if marks.expert:
+            return (first.expert_zero, first.expert_tp) == (mine.expert_zero, mine.expert_tp)
+        return first.zero == mine.zero

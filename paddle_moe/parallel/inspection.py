@@ -1,0 +1,81 @@
+"""Shows who holds what, and finds copies that have drifted apart."""
+
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+
+import numpy as np
+from paddle import Tensor
+
+from paddle_moe.parallel import collectives, marks
+from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.parallel.parameters import named
+from paddle_moe.parallel.ties import find_ties
+
+
+def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
+    """The names of the parameters whose copies differ in any bit: the same list on every rank.
+
+    Every rank must call it. It copies each parameter to the host, so do not call it every step.
+    Pass `model.named_parameters()` to get those names.
+    """
+    require_layout(layout)
+    with collectives.failing_together(layout._world):
+        listed = named(parameters)
+    digests = {id(parameter): _digest(parameter) for _, parameter in listed}
+    names = {id(parameter): name for name, parameter in listed}
+    drifted = []
+    for axis in ("dp", "stage", "expert_dp", "expert_copies"):
+        held = [id(p) for _, p in listed if layout._grid.axis_of_copies(marks.read(p)) == axis]
+        on_ranks = collectives.all_gather_json([digests[key] for key in held], layout._groups[axis])
+        for index, key in enumerate(held):
+            if any(theirs[index : index + 1] != [digests[key]] for theirs in on_ranks):
+                drifted.append(names[key])
+    for tie in find_ties([parameter for _, parameter in listed], layout):
+        on_stages = collectives.all_gather_json(digests.get(id(tie.parameter)), layout.pp_group)
+        if tie.parameter is not None and len({on_stages[stage] for stage in tie.stages}) > 1:
+            drifted.append(names[id(tie.parameter)])
+    return sorted(
+        {n for theirs in collectives.all_gather_json(drifted, layout._world) for n in theirs}
+    )
+
+
+def _digest(parameter: Tensor) -> str:
+    return sha256(np.ascontiguousarray(parameter.numpy())).hexdigest()[:16]
+
+
+def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
+    """Prints and returns a table of this rank's parameters. It does not communicate.
+
+    `copies` are the ranks that should hold the same values, and `owner` those whose gradient goes
+    into the norm.
+    """
+    require_layout(layout)
+    grid = layout._grid
+    rows = [["parameter", "shape", "role", "copies", "owner"]]
+    for name, parameter in named(parameters):
+        mark = marks.read(parameter)
+        holders = grid.holders(layout.rank, mark)
+        owner = _ranks([rank for rank in holders if grid.counts(rank, mark)])
+        owner = "first copy" if mark.later_copy else owner if mark.clipped else "none"
+        rows.append([name, str(parameter.shape), _role(mark), _ranks(holders), owner])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    text = "\n".join([f"Rank {layout.rank} of {layout}", *lines])
+    print(text)
+    return text
+
+
+def _role(mark: marks.Marks) -> str:
+    notes = {
+        f"split over {'expert_tp' if mark.expert else 'tp'}": mark.split,
+        "tied": mark.first_copy or mark.later_copy,
+        "sequence parallel": mark.sequence_parallel,
+        "not clipped": not mark.clipped,
+    }
+    return ", ".join([mark.label, *(note for note, applies in notes.items() if applies)])
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) > 6:
+        return f"{ranks[0]},{ranks[1]},...,{ranks[-1]} ({len(ranks)})"
+    return ",".join(map(str, ranks))

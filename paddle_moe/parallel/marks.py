@@ -1,0 +1,50 @@
+"""The attributes that say how a parameter is spread over ranks. Only this module reads them."""
+
+from typing import Any, NamedTuple
+
+LABELS = ("dense", "expert", "gate", "norm")
+
+
+class Marks(NamedTuple):
+    split: bool  # over tp, or over expert_tp on an expert
+    expert: bool
+    expert_group: str
+    no_sync: bool
+    first_copy: bool  # of a weight that is tied across pipeline stages
+    later_copy: bool
+    tie_name: str
+    sequence_parallel: bool
+    gate: bool
+    norm: bool
+    clipped: bool
+
+    @property
+    def label(self) -> str:
+        return (
+            "expert" if self.expert else "gate" if self.gate else "norm" if self.norm else "dense"
+        )
+
+
+def read(parameter: Any) -> Marks:
+    def has(name: str) -> bool:
+        return bool(getattr(parameter, name, False))
+
+    color = getattr(parameter, "color", None)
+    color = color if isinstance(color, dict) else {}
+    firstly_shared = getattr(parameter, "is_firstly_shared", None)
+    return Marks(
+        split=has("is_distributed"),
+        expert=any(map(has, ("is_expert", "no_sync", "expert", "is_moe_param")))
+        or color.get("color") == "moe_expert",
+        expert_group=str(getattr(parameter, "group_name", None) or "expert"),
+        no_sync=has("no_sync"),
+        first_copy=bool(firstly_shared),
+        later_copy=firstly_shared is not None and not firstly_shared,
+        tie_name=str(
+            getattr(parameter, "shared_weight_name", None) or color.get("shared_weight_name", "")
+        ),
+        sequence_parallel=has("sequence_parallel"),
+        gate=has("is_gate"),
+        norm=has("is_norm"),
+        clipped=getattr(parameter, "need_clip", True) is not False,
+    )

@@ -1,0 +1,71 @@
+"""Makes communication groups. What differs between NCCL and gloo in doing so is here."""
+
+import itertools
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import paddle.distributed as dist
+from paddle.base import core
+from paddle.distributed.communication.group import Group
+
+from paddle_moe.parallel.collectives import all_gather_json, is_gloo
+
+_made: dict[tuple[int, ...], Group | None] = {}
+_stores: list[Any] = []  # a gloo group does not keep its store alive
+_ids = itertools.count(1 << 20)  # far above the ones that Paddle hands out
+
+
+def start() -> None:
+    if dist.get_world_size() > 1 and not dist.is_initialized():
+        dist.init_parallel_env()
+
+
+def world() -> Group:
+    start()
+    return dist.get_group(0) if dist.get_world_size() > 1 else alone()
+
+
+def alone() -> Group:
+    """A group of this rank only. None would not do: Paddle takes it for the whole world."""
+    return Group(0, next(_ids), [dist.get_rank()])
+
+
+def split(parts: Sequence[tuple[int, ...]]) -> Group:
+    """This rank's group, when every rank calls it with the same partition of the world."""
+    mine = next(part for part in parts if dist.get_rank() in part)
+    if len(parts) == 1:
+        return world()
+    if len(mine) == 1:
+        return alone()
+    if not all(part in _made for part in parts):
+        if is_gloo(world()):
+            _made.update(dict.fromkeys(set(parts) - set(_made)))
+            _made[mine] = _new_gloo_group(mine)
+        else:
+            _made.update({part: dist.new_group(list(part)) for part in parts})
+    return _made[mine]
+
+
+def _new_gloo_group(ranks: tuple[int, ...]) -> Group:
+    """Groups from `new_group` share one store and race for its keys, so each gets its own."""
+    rank = ranks.index(dist.get_rank())
+    host = dist.ParallelEnv().trainer_endpoints[ranks[0]].rpartition(":")[0]
+    store, port = _serve_store(host) if rank == 0 else (None, 0)
+    port = all_gather_json(port, world())[ranks[0]]
+    _stores.append(store or core.TCPStore(host, port, False, 0))
+    group_id = next(_ids)
+    backend = core.ProcessGroupGloo.create(_stores[-1], rank, len(ranks), group_id)
+    return Group(rank, group_id, list(ranks), pg=backend, name=f"paddle_moe_{group_id}")
+
+
+def _serve_store(host: str, attempts: int = 5) -> tuple[Any, int]:
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        port = probe.getsockname()[1]
+    try:
+        return core.TCPStore(host, port, True, 0), port
+    except (RuntimeError, ValueError):  # another process took the port in between
+        if attempts == 1:
+            raise
+        return _serve_store(host, attempts - 1)
