@@ -1,0 +1,182 @@
+"""What the benchmark times. Each contender owns its data, and is called with the clip's limit."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+import torch
+from paddle.incubate.distributed.models import moe
+
+import paddle_moe as pm
+from workloads import Shapes
+
+Contender = Callable[[float], object]
+
+
+@dataclass(frozen=True)
+class Case:
+    shapes: Shapes
+    dtype: str
+    with_step: bool
+    on_gpu: bool
+    threads: int
+
+    @property
+    def elements(self) -> int:
+        return sum(map(prod, self.shapes))
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype != "float32"
+
+
+@functools.cache
+def _noise(dtype: str) -> np.ndarray:
+    values = np.random.default_rng(0).normal(size=1 << 20).astype(np.float32)
+    if dtype == "bfloat16":  # which Paddle makes of uint16
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(dtype)
+
+
+def _array(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    return np.resize(_noise(dtype)[: prod(shape)], shape)
+
+
+def _paddle_pairs(case: Case) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
+    """Uses none of Paddle's kernels, so that it works on a GPU that Paddle has none for."""
+    pairs = []
+    for shape in case.shapes:
+        gradient = paddle.to_tensor(_array(shape, case.dtype))
+        weight = paddle.to_tensor(_array(shape if case.with_step else (1,), case.dtype))
+        parameter = paddle.base.framework.EagerParamBase.from_tensor(weight)
+        if case.with_step:
+            parameter._copy_gradient_from(gradient)
+        pairs.append((parameter, None if case.with_step else gradient))
+    return pairs
+
+
+def _with_paddle(case: Case, clip: Any, optimizers: Any, marked: bool = False) -> Contender:
+    pairs = _paddle_pairs(case)
+    parameters: Any = [parameter for parameter, _ in pairs]
+    if marked:
+        for index, parameter in enumerate(parameters):
+            mark = ("is_expert", "is_expert", "is_distributed", "is_norm", "is_gate")[index % 5]
+            setattr(parameter, mark, True)
+        parameters = pm.split_params_into_different_groups_for_optimizer(parameters)
+    if case.with_step:
+        step = optimizers.AdamW(parameters=parameters, grad_clip=clip, multi_precision=True).step
+
+    def run(limit: float) -> object:
+        clip.clip_norm = limit
+        return step() if case.with_step else clip(pairs)
+
+    return run
+
+
+def ours(case: Case) -> Contender:
+    """As users call it: with marks, groups and a layout."""
+    clip = pm.ClipGradByGlobalNorm(1.0, layout=pm.Layout())
+    return _with_paddle(case, clip, getattr(pm, "optimizer", None), marked=True)
+
+
+def ours_unmarked(case: Case) -> Contender:
+    return _with_paddle(case, pm.ClipGradByGlobalNorm(1.0), getattr(pm, "optimizer", None))
+
+
+def paddle_nn(case: Case) -> Contender | None:
+    if case.is_half and not case.on_gpu:
+        return None  # Paddle has no such kernels
+    return _with_paddle(case, paddle.nn.ClipGradByGlobalNorm(1.0), paddle.optimizer)
+
+
+def paddle_incubate(case: Case) -> Contender | None:
+    if case.with_step or case.is_half:
+        return None
+    return _with_paddle(case, moe.ClipGradByGlobalNorm(1.0), None)
+
+
+def pytorch(case: Case) -> Contender | None:
+    if case.is_half and case.with_step:
+        return None  # its AdamW keeps no float32 masters, so it does other work
+
+    def tensor(shape: tuple[int, ...]) -> torch.Tensor:
+        values = torch.from_numpy(_array(shape, "float32"))
+        return values.to("cuda" if case.on_gpu else "cpu", getattr(torch, case.dtype), copy=True)
+
+    parameters = []
+    for shape in case.shapes:
+        gradient = tensor(shape)
+        parameters.append(torch.nn.Parameter(tensor(shape) if case.with_step else gradient))
+        parameters[-1].grad = gradient
+    optimizer = torch.optim.AdamW(parameters, fused=True)
+
+    def run(limit: float) -> None:
+        torch.nn.utils.clip_grad_norm_(parameters, limit, foreach=True)
+        if case.with_step:
+            optimizer.step()
+
+    return run
+
+
+@functools.cache
+def _floor_library() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-funroll-loops", "-shared", "-fPIC"]
+        source = Path(__file__).with_name("floor.cc")
+        subprocess.run(["g++", *flags, source, "-o", f"{folder}/floor.so"], check=True)
+        return ctypes.CDLL(f"{folder}/floor.so")
+
+
+def floor(case: Case) -> Contender:
+    """The same traffic over flat arrays: bare loops on the CPU, device copies on a GPU."""
+    width = 2 if case.is_half else 4
+    if case.on_gpu:
+        traffic = case.elements * ((30 if case.is_half else 32) if case.with_step else 3 * width)
+        copies = -(-traffic // (1 << 32))
+        source = torch.zeros(traffic // copies // 2, dtype=torch.uint8, device="cuda")
+        target = torch.empty_like(source)
+        return lambda limit: [target.copy_(source) for _ in range(copies)]
+
+    share = case.elements // case.threads
+    widths = [width] + ([4, 4, 4] + [2] * case.is_half if case.with_step else [])
+    # Paddle's memory, so that pages are of the same size as the other contenders'.
+    arrays = [[paddle.ones([share * w // 4]) for w in widths] for _ in range(case.threads)]
+    library, pool = _floor_library(), ThreadPoolExecutor(case.threads)
+
+    def on_all_threads(name: str, streams: int, count: int) -> None:
+        def call(own: list[paddle.Tensor]) -> None:
+            pointers = [ctypes.c_void_p(array.data_ptr()) for array in own[:streams]]
+            getattr(library, name)(*pointers, ctypes.c_int64(count))
+
+        others = [pool.submit(call, own) for own in arrays[1:]]
+        call(arrays[0])
+        for other in others:
+            other.result()
+
+    def run(limit: float) -> None:
+        on_all_threads("read_all", 1, share * width // 4)
+        if case.with_step:
+            on_all_threads("step_with_master" if case.is_half else "step", len(widths), share)
+        else:
+            on_all_threads("rewrite_all", 1, share * width // 4)
+
+    return run
+
+
+CONTENDERS: dict[str, Callable[[Case], Contender | None]] = {
+    "ours": ours,
+    "unmarked": ours_unmarked,
+    "floor": floor,
+    "paddle": paddle_nn,
+    "paddle-moe-clip": paddle_incubate,
+    "pytorch": pytorch,
+}
