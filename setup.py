@@ -18,7 +18,8 @@ SOURCES = Path("custom_ops")
 # Only these files may use these instructions. The processor is asked before any of them runs.
 X86_FLAGS = {
     "avx2.cc": ["-mavx2", "-mf16c"],
-    "avx512.cc": ["-mavx512f", "-Wno-maybe-uninitialized"],  # GCC 12 warns of its own intrinsics
+    # GCC 12 warns of its own intrinsics.
+    "avx512.cc": ["-mavx512f", "-Wno-uninitialized", "-Wno-maybe-uninitialized"],
 }
 
 
@@ -106,7 +107,7 @@ class BuildExtension(build_ext):
             *host,
             "-O2",
             "-DPADDLE_WITH_CUSTOM_KERNEL",
-            f"-DPADDLE_MOE_WITH_SPMD={0:d}",
+            f"-DPADDLE_MOE_WITH_SPMD={with_spmd:d}",
             f'-DPADDLE_MOE_BUILT_FOR="{paddle.stamp}"',
             f'-DPADDLE_MOE_CUDA_ARCHS="{" ".join(f"sm_{arch}" for arch in archs)}"',
             f"-isystem{paddle.folder}/include",

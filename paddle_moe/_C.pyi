@@ -4,7 +4,6 @@ from typing import Any
 
 from paddle import Tensor
 
-built_with_cuda: bool
 cuda_archs: str
 
 class Order(Enum):
@@ -16,6 +15,11 @@ class Source(Enum):
     PAIRS = 0
     MAIN_GRAD_FIRST = 1
     PLAIN_GRAD_FIRST = 2
+
+class Rule(Enum):
+    SGD = 0
+    ADAM = 1
+    AMSGRAD = 2
 
 _Role = tuple[int, int, bool]
 _Item = tuple[Any, Tensor, _Role]
@@ -41,6 +45,21 @@ class Gradients:
     ) -> Tensor: ...
     def read(self, tensor: Tensor, count: int, /) -> list[float]: ...
     def take_skips(self) -> tuple[int, int, bool]: ...
+    def forget(self) -> None: ...
+
+class Updater:
+    def __init__(self, rule: Rule, /) -> None: ...
+    def load(
+        self,
+        groups: list[list[Any]],
+        source: Source,
+        ask: Callable[[Any, int], Any],
+        settings: list[tuple[float, float, float, float]],
+        state: Callable[[], list[dict[str, Tensor]]],
+        /,
+    ) -> list[tuple[Tensor, Tensor, int]]: ...
+    def load_items(self, items: list[Any], /) -> None: ...
+    def run(self, rate: float, verdict: Tensor | None, skip_flag: Tensor | None, /) -> None: ...
     def forget(self) -> None: ...
 
 def norm_power(tensors: list[Tensor], order: Order, per_tensor: bool, device: int, /) -> Tensor: ...

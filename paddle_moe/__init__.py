@@ -1,7 +1,7 @@
 """The same gradient norm on any parallel layout, at memory speed."""
 
 from paddle_moe import _paddle as _paddle  # first: it says what to do if Paddle is missing
-from paddle_moe import ops
+from paddle_moe import ops, optimizer
 from paddle_moe.clip import ClipGradByGlobalNorm, ClipGradForMOEByGlobalNorm
 from paddle_moe.groups import create_param_groups, split_params_into_different_groups_for_optimizer
 from paddle_moe.ops import get_num_threads, set_num_threads
@@ -20,6 +20,7 @@ __all__ = [
     "describe",
     "get_num_threads",
     "ops",
+    "optimizer",
     "set_num_threads",
     "split_params_into_different_groups_for_optimizer",
     "sync_gradients",

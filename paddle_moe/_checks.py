@@ -12,8 +12,10 @@ from paddle_moe import _paddle
 
 def real(name: str, value: Any) -> float:
     """Takes what `float` takes, as Paddle's own arguments do."""
+    if isinstance(value, paddle.Tensor):
+        has_storage(name, value)
     try:
-        return float(value)
+        return float(value.item() if isinstance(value, paddle.Tensor) else value)
     except (TypeError, ValueError, OverflowError, AssertionError):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}.") from None
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import numpy
+
 try:
     import paddle
 except ModuleNotFoundError as error:
@@ -64,6 +66,11 @@ def merged_rows(gradient: paddle.Tensor) -> paddle.Tensor:
 def stored_rows(gradient: paddle.Tensor) -> paddle.Tensor:
     """The values of a SelectedRows gradient as they are, sharing its memory."""
     return gradient._get_tensor_from_selected_rows()
+
+
+def rows_as_dense(gradient: paddle.Tensor, parameter: paddle.Tensor) -> paddle.Tensor:
+    zeros = paddle.zeros(parameter.shape, gradient.dtype)
+    return paddle.index_add(zeros, paddle.to_tensor(gradient.rows()), 0, stored_rows(gradient))
 
 
 def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
@@ -132,3 +139,60 @@ def clip_of(optimizer: Any) -> Any:
 
 def set_clip(optimizer: Any, clip: ClipGradBase) -> None:
     optimizer._grad_clip = clip
+
+
+def optimizer_building_program() -> Any | None:
+    """The optimizer up the stack that is adding its step to a static program."""
+    for function_name in ("_apply_optimize", "apply_gradients"):
+        for names in _callers(function_name, depth=6):
+            return innermost(names["self"])
+    return None
+
+
+def optimizer_has_detour() -> bool:
+    """Whether a mode is on in which Paddle's `_apply_optimize` swaps or drops the gradients."""
+    automatic = sys.modules.get("paddle.distributed.auto_parallel.auto_dp_utils")
+    fully_sharded = sys.modules.get("paddle.distributed.auto_parallel.fully_shard_fusion")
+    return bool(
+        getattr(paddle.optimizer.optimizer, "g_shard_bypass_dygraph_optimizer", False)
+        or (automatic and automatic.in_auto_dp_mode())
+        or (fully_sharded and fully_sharded.get_fsdp_context() is not None)
+    )
+
+
+def skip_flag(optimizer: Any) -> Any:
+    """What GradScaler has left on an optimizer: None, a bool or a tensor."""
+    return optimizer._get_auxiliary_var("found_inf")
+
+
+def set_skip_flag(optimizer: Any, flag: Any) -> None:
+    optimizer._set_auxiliary_var("found_inf", flag)
+
+
+def local_shard(tensor: paddle.Tensor) -> paddle.Tensor | None:
+    """What this rank holds of a tensor, sharing its memory; None if it holds nothing."""
+    if not tensor.is_dist():
+        return tensor
+    if paddle.distributed.get_rank() not in tensor.process_mesh.process_ids:
+        return None
+    return None if 0 in tensor._local_shape else tensor._local_value()
+
+
+def is_static_value(value: object) -> bool:
+    return not paddle.in_dynamic_mode() and isinstance(value, paddle.pir.Value)
+
+
+def new_persistable(name: str, fill: float) -> tuple[Any, str]:
+    """A float64 of a static program that lasts from run to run, and its name in the scope."""
+    name = paddle.utils.unique_name.generate(name)
+    constant = paddle.nn.initializer.Constant(fill)
+    return paddle.pir.core.create_persistable_value(
+        "float64", [1], name, initializer=constant
+    ), name
+
+
+def read_persistable(name: str) -> float | None:
+    variable = paddle.static.global_scope().find_var(name)
+    if variable is None or not variable.get_tensor()._is_initialized():
+        return None
+    return float(numpy.array(variable.get_tensor()).item())

@@ -13,6 +13,7 @@ from paddle_moe import _checks, _paddle, ops
 from paddle_moe.clipping import attachment
 from paddle_moe.clipping.engine import Engine, Step
 from paddle_moe.clipping.roles import Roles
+from paddle_moe.clipping.static import StaticClip
 from paddle_moe.parallel import marks
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.layout import Layout, require_layout
@@ -50,6 +51,9 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
     (5.0, [1.5, 2.0])
     """
 
+    # Auto-parallel sets this, and the groups to reduce over, when it passes slices of flat buffers.
+    should_comm_on_shard_dim = False
+
     def __init__(
         self,
         clip_norm: float,
@@ -85,6 +89,7 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         )
         ownership = _ownership(layout, moe_group, is_expert_param_func)
         self._engine = Engine(roles, ownership, _ORDERS[float(norm_type)], nonfinite)
+        self._static = StaticClip(self._engine.order, nonfinite)
 
     def __str__(self) -> str:
         return f"Gradient Clip By GlobalNorm, global_norm={self.clip_norm:f}"
@@ -122,7 +127,7 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
     def last_norm(self) -> float | None:
         """The norm before the last clip, or None before the first. Reading it waits for a GPU."""
         step = self._engine.last
-        return None if step is None else self._engine.norm_of(step)
+        return self._static.last_norm() if step is None else self._engine.norm_of(step)
 
     @property
     def norms(self) -> dict[str, float]:
@@ -132,7 +137,7 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
     @property
     def skipped_steps(self) -> int:
         """How many steps were left out for a non-finite gradient."""
-        return self._engine.skipped_steps()
+        return self._engine.skipped_steps() + self._static.skipped_steps()
 
     @property
     def stat(self) -> dict[str, float]:
@@ -210,6 +215,18 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
                 return members[0]["grad_clip"](pairs)
         return self._pairs_to_apply(pairs, self._run([pairs], ops.Source.PAIRS, scale=True))
 
+    def _pir_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+        pairs = list(params_grads)
+        by_placement = any(g is not None and g.is_dist() for _, g in pairs)
+        given = self.layout is not None or self.moe_group is not None
+        needs_ranks = self._engine.ownership_now().group is not None
+        if self.should_comm_on_shard_dim or (needs_ranks and (given or not by_placement)):
+            raise NotImplementedError(
+                "In a static program the clip follows DistTensor placements only, and not "
+                "a layout, a moe_group, fleet or fused sharding buffers. Use eager mode for those."
+            )
+        return self._static.build(pairs, self._clip_norm)
+
     def _static_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
         raise NotImplementedError(
             "paddle_moe's clip does not support Paddle's old static graphs. "
@@ -217,6 +234,13 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         )
 
     def _run(self, groups: list[list[Any]], source: ops.Source, scale: bool) -> Step:
+        if self.should_comm_on_shard_dim:
+            if hasattr(self, "mp_group"):
+                raise NotImplementedError(
+                    "Tensor fusion in dist.shard_optimizer hides which weights are split over "
+                    "'mp', so replicated ones would count several times. Turn tensor fusion off."
+                )
+            self._engine.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
         step = self._engine.run(groups, source, self._clip_norm, scale)
         if "_global_norm" in self.__dict__:
             square = step.verdict[:1] ** 2
@@ -227,6 +251,8 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         """PaddleFormers' trainer wraps this, and logs the root of the sum of its arguments."""
 
     def _pairs_to_apply(self, pairs: list[_Pair], step: Step) -> list[_Pair]:
+        if step.reduced:
+            pairs = [(p, step.reduced.pop(id(p), g)) for p, g in pairs]
         if self._engine.is_skipped(step):
             return []  # which makes Paddle leave out the whole update, weight decay included
         return [pair for pair in pairs if pair[1] is not None] if step.missing else pairs

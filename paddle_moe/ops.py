@@ -1,12 +1,16 @@
 """The operators, each over a list of tensors at once.
 
 Tensors may be float16, bfloat16, float32 or float64, mixed, of any shape and strides, all on one
-device. None of these records a gradient, and none waits for a GPU.
+device. They may be DistTensors of one mesh, or values of a static (PIR) program. None of these
+records a gradient, and none waits for a GPU.
 """
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import struct
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
+import paddle
+import paddle.distributed as dist
 from paddle import Tensor
 
 from paddle_moe import _checks, _extension, _paddle, _threads
@@ -30,7 +34,9 @@ __all__ = [
 # For the rest of the package.
 Gradients = _C.Gradients
 Order = _C.Order
+Rule = _C.Rule
 Source = _C.Source
+Updater = _C.Updater
 CUDA_ARCHS = _C.cuda_archs
 
 
@@ -42,14 +48,26 @@ def squared_l2_norm(tensors: Iterable[Tensor], per_tensor: bool = False) -> Tens
     >>> squared_l2_norm([paddle.to_tensor([3.0]), paddle.to_tensor([4.0])]).item()
     25.0
     """
-    return _C.norm_power(_listed(tensors), Order.L2, bool(per_tensor), _paddle.current_device())
+    listed = _listed(tensors)
+    if _in_program(listed) or _C.any_distributed(listed):
+        return norm_power_in_program(listed, Order.L2, bool(per_tensor))
+    return _C.norm_power(listed, Order.L2, bool(per_tensor), _paddle.current_device())
 
 
 def scale_(tensors: Iterable[Tensor], factor: float | Tensor) -> None:
     """Multiplies every tensor in place, once, by a number or by a tensor of one element."""
-    if not isinstance(factor, Tensor):
+    listed = _listed(tensors)
+    if not isinstance(factor, Tensor) and not _paddle.is_static_value(factor):
         factor = _checks.real("factor", factor)
-    _C.scale(_listed(tensors), factor)
+    if _in_program(listed):
+        known = isinstance(factor, float)
+        scale_in_program(listed, paddle.full([], factor, "float64") if known else factor)
+        return
+    if _C.any_distributed(listed):
+        listed = [shard for shard in map(_paddle.local_shard, listed) if shard is not None]
+    if isinstance(factor, Tensor) and factor.is_dist():
+        factor = _replicated(factor)
+    _C.scale(listed, factor)
 
 
 def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
@@ -63,11 +81,72 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
     (5.0, [1.5, 2.0])
     """
     max_norm = _checks.limit("max_norm", max_norm)
-    return _C.clip_by_global_norm(_listed(tensors), max_norm, _paddle.current_device())
+    listed = _listed(tensors)
+    if _in_program(listed):
+        name = "paddle_moe_clip_by_global_norm"
+        return _paddle.run_custom_op(name, _distinct(listed), _bits(max_norm))[-1]
+    if not _C.any_distributed(listed):
+        return _C.clip_by_global_norm(listed, max_norm, _paddle.current_device())
+    # The registered clip would gather the tensors. This way only their sum of squares travels.
+    norm = paddle.sqrt(_replicated(squared_l2_norm(listed)))
+    is_over = paddle.logical_and(paddle.isfinite(norm), norm > max_norm)
+    scale_(listed, paddle.where(is_over, max_norm / norm, paddle.ones_like(norm)))
+    return norm
+
+
+# The registered ops. They go through Paddle's dispatcher, which applies their SPMD rules.
+
+
+def norm_power_in_program(tensors: list[Any], order: Order, per_tensor: bool = False) -> Any:
+    tensors = tensors if per_tensor else _distinct(tensors)
+    if not _in_program(tensors):  # or Paddle would turn the caller's dense ones into DistTensors
+        tensors = [tensor.detach() for tensor in tensors]
+    return _paddle.run_custom_op("paddle_moe_squared_l2_norm", tensors, per_tensor, order.value)[0]
+
+
+def scale_in_program(tensors: list[Any], factor: Any) -> list[Any]:
+    return _paddle.run_custom_op("paddle_moe_scale", tensors, factor)
+
+
+def update_in_program(
+    name: str,
+    parameter: Any,
+    gradient: Any,
+    rate: Any,
+    state: Sequence[Any],
+    skip_flag: Any,
+    settings: Sequence[float],
+) -> list[Any]:
+    """`state` is master, moments, maximum and powers; `settings` betas, epsilon and decay."""
+    has_master, has_maximum = state[0] is not None, state[3] is not None
+    used = state[:1] if name == "paddle_moe_sgd" else state
+    master, *rest = (paddle.zeros([1]) if each is None else each for each in used)
+    attributes = [has_maximum, *map(_bits, settings)]
+    count = {"paddle_moe_sgd": 0, "paddle_moe_adam": 4, "paddle_moe_adamw": 5}[name]
+    inputs = [parameter, gradient, rate, *rest, master, skip_flag]
+    return _paddle.run_custom_op(name, *inputs, has_master, *attributes[:count])
+
+
+def _bits(number: float) -> int:
+    """Static programs cannot carry a float64 attribute."""
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
+def _in_program(tensors: list[Any]) -> bool:
+    return bool(tensors) and _paddle.is_static_value(tensors[0])
+
+
+def _distinct(tensors: list[Any]) -> list[Any]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def _replicated(scalar: Tensor) -> Tensor:
+    mesh = scalar.process_mesh
+    return _paddle.local_shard(dist.reshard(scalar, mesh, [dist.Replicate()] * mesh.ndim))
 
 
 def _listed(tensors: Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(tensors, Tensor):
+    if isinstance(tensors, Tensor) or _paddle.is_static_value(tensors):
         return [tensors]
     return _checks.sequence("tensors", tensors, of="tensors")
 

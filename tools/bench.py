@@ -14,9 +14,9 @@ from statistics import median
 
 import paddle
 import torch
-from contenders import CONTENDERS, Case
 
 import paddle_moe as pm
+from contenders import CONTENDERS, Case
 from workloads import WORKLOADS
 
 Times = dict[str, list[float]]
@@ -80,9 +80,8 @@ def main() -> None:
     workloads = options.workloads or [*large, "moe-fine", "tiny"]
     names = [name for name in CONTENDERS if name not in options.skip]
     print(f"Paddle {paddle.__version__}, PyTorch {torch.__version__}, {options.device}, ", end="")
-    print(
-        f"{pm.ops.get_vector_path()}, {options.threads} threads. In brackets: our speed over theirs."
-    )
+    print(f"{pm.ops.get_vector_path()}, {options.threads} threads.")
+    print("In brackets: our speed over theirs.")
     print(f"\n| call | workload | dtype | {' | '.join(names)} |\n{'|---' * (len(names) + 3)}|")
     results = []
     for call, workload, dtype in itertools.product(options.calls, workloads, options.dtypes):

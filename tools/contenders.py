@@ -85,11 +85,11 @@ def _with_paddle(case: Case, clip: Any, optimizers: Any, marked: bool = False) -
 def ours(case: Case) -> Contender:
     """As users call it: with marks, groups and a layout."""
     clip = pm.ClipGradByGlobalNorm(1.0, layout=pm.Layout())
-    return _with_paddle(case, clip, getattr(pm, "optimizer", None), marked=True)
+    return _with_paddle(case, clip, pm.optimizer, marked=True)
 
 
 def ours_unmarked(case: Case) -> Contender:
-    return _with_paddle(case, pm.ClipGradByGlobalNorm(1.0), getattr(pm, "optimizer", None))
+    return _with_paddle(case, pm.ClipGradByGlobalNorm(1.0), pm.optimizer)
 
 
 def paddle_nn(case: Case) -> Contender | None:

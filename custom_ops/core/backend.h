@@ -3,23 +3,9 @@
 
 #include "core/norm.h"
 #include "core/table.h"
+#include "core/update_table.h"
 
 namespace paddle_moe {
-
-// A number that is either known to the host, or lies in the backend's memory.
-struct Scalar {
-  double value = 0;
-  const void* address = nullptr;
-  DType dtype = DType::kFloat64;
-
-  PM_INLINE double get() const {
-    if (!address) return value;
-    if (dtype == DType::kFloat64) return *static_cast<const double*>(address);
-    if (dtype == DType::kFloat32) return *static_cast<const float*>(address);
-    if (dtype == DType::kFloat16) return widen(*static_cast<const Float16*>(address));
-    return widen(*static_cast<const BFloat16*>(address));
-  }
-};
 
 // Pointers are to the backend's memory. A backend may only queue the work, and keeps what it has
 // derived from a table, so it must always be given the same one.
@@ -36,6 +22,9 @@ class Backend {
                     Verdict* verdict) = 0;
 
   virtual void scale(const Table& table, Scalar factor) = 0;
+
+  // Steps every row, or none if `inputs` say to skip.
+  virtual void update(const UpdateTable& table, Rule rule, StepInputs inputs) = 0;
 
   // As of the work that has finished.
   virtual Tally tally() const = 0;

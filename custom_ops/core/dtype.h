@@ -113,4 +113,19 @@ PM_INLINE T narrow(Wide<T> value) {
   }
 }
 
+// A number that is either known to the host, or lies in the backend's memory.
+struct Scalar {
+  double value = 0;
+  const void* address = nullptr;
+  DType dtype = DType::kFloat64;
+
+  PM_INLINE double get() const {
+    if (!address) return value;
+    if (dtype == DType::kFloat64) return *static_cast<const double*>(address);
+    if (dtype == DType::kFloat32) return *static_cast<const float*>(address);
+    if (dtype == DType::kFloat16) return widen(*static_cast<const Float16*>(address));
+    return widen(*static_cast<const BFloat16*>(address));
+  }
+};
+
 }  // namespace paddle_moe

@@ -25,6 +25,18 @@ PM_INLINE void prefetch(const Row& row) {
   if (row.view == kContiguous) prefetch(row.data, row.size * size_of(row.dtype));
 }
 
+PM_INLINE void prefetch(const UpdateRow& row) {
+  prefetch(row.weight, row.size * size_of(row.weight_type));
+  prefetch(row.gradient, row.size * size_of(row.gradient_type));
+  if (row.master) prefetch(row.master, row.size * sizeof(float));
+  for (const char* state : row.states) {
+    if (state) prefetch(state, row.size * size_of(row.state_type));
+  }
+  for (const char* power : row.powers) {
+    if (power) prefetch(power, 1);
+  }
+}
+
 // Calls body(index, chunk) for every chunk, on all threads.
 template <class RowType, class Body>
 void for_each_chunk(const Plan<RowType>& plan, Direction direction, Body body) {
@@ -139,6 +151,22 @@ class CpuBackend : public Backend {
       if (row.view == kContiguous) return body(run_of(row, chunk));
       through_buffer(row, table.views()[row.view], chunk, true, body);
     });
+  }
+
+  void update(const UpdateTable& table, Rule rule, StepInputs inputs) override {
+    if (inputs.skip()) return;
+    const Variant& variant = active_variant();
+    const std::vector<UpdateRow>& rows = table.plan().rows;
+    const double rate = inputs.rate.get(), factor = inputs.factor();
+    const auto finish = with_rule(rule, [](auto both) { return &decltype(both)::finish; });
+    for_each_chunk(table.plan(), Direction::kBackward, [&](int64_t, const Chunk& chunk) {
+      const UpdateRow& row = rows[chunk.row];
+      variant.update(rule, row, chunk, rate, factor);
+      if (row.size <= kChunkSize) finish(row);  // while it is in the cache
+    });
+    for (const UpdateRow& row : rows) {
+      if (row.size > kChunkSize) finish(row);
+    }
   }
 
   Tally tally() const override { return tally_; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/norm.h"
+#include "cpu/update_loops.h"
 #include "cpu/variants.h"
 #include "cpu/vectors.h"
 
@@ -186,7 +187,7 @@ class Loops {
 
 template <class Isa>
 constexpr Variant make_variant(const char* name) {
-  return {name, Loops<Isa>::measure, Loops<Isa>::scale};
+  return {name, Loops<Isa>::measure, Loops<Isa>::scale, UpdateLoops<Isa>::update};
 }
 
 }  // namespace paddle_moe::cpu

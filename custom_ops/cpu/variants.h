@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "core/norm.h"
+#include "core/plan.h"
+#include "core/update.h"
 
 namespace paddle_moe::cpu {
 
@@ -21,6 +22,7 @@ struct Variant {
   const char* name;
   double (*measure)(Run run, DType dtype, Order order);
   void (*scale)(Run run, DType dtype, double factor);
+  void (*update)(Rule rule, const UpdateRow& row, const Chunk& chunk, double rate, double factor);
 };
 
 extern const Variant kPortable, kAvx2, kAvx512;

@@ -11,8 +11,6 @@ namespace paddle_moe {
 namespace {
 
 #if defined(PADDLE_WITH_CUDA)
-constexpr bool kWithCuda = true;
-
 std::unique_ptr<Backend> make_gpu_backend(int device) {
   // Paddle's Stream classes need headers that its wheels lack, but any tensor knows the stream.
   const auto stream = [probe = new_float64({1}, device)]() -> void* { return probe.stream(); };
@@ -23,8 +21,6 @@ std::unique_ptr<Backend> make_gpu_backend(int device) {
   return cuda::make_backend({device, stream, allocate});
 }
 #else
-constexpr bool kWithCuda = false;
-
 std::unique_ptr<Backend> make_gpu_backend(int device) {
   throw std::runtime_error(
       "The tensors are on " + name_of_device(device) +
@@ -36,8 +32,6 @@ std::unique_ptr<Backend> make_gpu_backend(int device) {
 #endif
 
 }  // namespace
-
-const bool kBuiltWithCuda = kWithCuda;
 
 Backend& Backends::on(int device) {
   std::unique_ptr<Backend>& backend = backends_[device];

@@ -7,8 +7,6 @@
 
 namespace paddle_moe {
 
-extern const bool kBuiltWithCuda;
-
 // A backend for each device, made on first use. Those for GPUs use Paddle's stream and allocator.
 class Backends {
  public:

@@ -12,32 +12,33 @@ py::list Gradients::load(const py::list& groups, Source source, const py::functi
   const Namer name = [&](size_t position) {
     return "The gradient of " + name_of_parameter(owners_[position]);
   };
-  const auto& visits = roster_.walk(groups, source, ask);
-  inputs_.clear();
-  owners_.clear();
   py::list not_dense;
-  for (size_t index = 0; index < visits.size(); ++index) {
-    if (index + 16 < visits.size()) __builtin_prefetch(visits[index + 16].gradient->impl().get());
-    const auto& [parameter, gradient, note, group] = visits[index];
-    const Role& role = note->role;
-    if (role.bucket < 0) continue;
-    if (const phi::DenseTensor* dense = as_dense(*gradient)) {
-      inputs_.push_back({dense, role});
-      owners_.push_back(parameter);
+  const auto begin = [&] {
+    workspace_.begin();
+    owners_.clear();
+    not_dense = py::list();
+  };
+  roster_.walk(groups, source, ask, begin, [&](const auto& visit) {
+    const Role& role = visit.note.role;
+    if (role.bucket < 0) return;
+    if (const phi::DenseTensor* dense = as_dense(visit.gradient)) {
+      owners_.push_back(visit.parameter);
+      workspace_.add(*dense, role, name);
+      visit.trail.add_whole(*dense);
     } else if (!stand_ins) {
-      not_dense.append(py::make_tuple(py::handle(parameter), to_python(*gradient),
+      not_dense.append(py::make_tuple(py::handle(visit.parameter), to_python(visit.gradient),
                                       py::make_tuple(role.bucket, role.tag, role.scaled)));
     }
-  }
+  });
   if (!not_dense.empty()) return not_dense;
   for (const py::handle item : stand_ins.value_or(py::list())) {
     const auto [parameter, gradient, role] =
         item.cast<std::tuple<py::handle, py::handle, py::object>>();
     owners_.push_back(parameter.ptr());
     const paddle::Tensor& tensor = require_tensor(gradient, "A gradient");
-    inputs_.push_back({&require_dense(tensor, name, inputs_.size()), Note(role).role});
+    workspace_.add(require_dense(tensor, name, owners_.size() - 1), Note(role).role, name);
   }
-  workspace_.load(inputs_, buckets, Access::kWrite, device_if_empty, name);
+  workspace_.finish(buckets, Access::kWrite, device_if_empty, name);
   return not_dense;
 }
 

@@ -29,9 +29,8 @@ class Gradients {
     bool is_stale() const { return false; }
   };
 
-  Roster<Note> roster_;
+  Roster<Note, 12> roster_;
   Workspace workspace_;
-  std::vector<Input> inputs_;
   std::vector<PyObject*> owners_;
   std::map<int, int64_t> skips_taken_;
 };

@@ -3,6 +3,7 @@
 #include "cpu/threads.h"
 #include "cpu/variants.h"
 #include "paddle/gradients.h"
+#include "paddle/updater.h"
 
 namespace paddle_moe {
 namespace {
@@ -57,7 +58,6 @@ void bind_operators(py::module_& module) {
 
 void bind_settings(py::module_& module) {
   module.attr("build_stamp") = kBuildStamp;
-  module.attr("built_with_cuda") = kBuiltWithCuda;
   module.attr("cuda_archs") = PADDLE_MOE_CUDA_ARCHS;
   module.def("set_num_threads", cpu::set_num_threads);
   module.def("get_num_threads", cpu::get_num_threads);
@@ -99,6 +99,16 @@ PYBIND11_MODULE(_C, module) {
       .def("forget", &Gradients::forget)
       .def_property_readonly("missing", &Gradients::missing)
       .def_property_readonly("device", &Gradients::device);
+  py::enum_<Rule>(module, "Rule", py::module_local())
+      .value("SGD", Rule::kSgd)
+      .value("ADAM", Rule::kAdam)
+      .value("AMSGRAD", Rule::kAmsGrad);
+  py::class_<Updater>(module, "Updater", py::module_local())
+      .def(py::init<Rule>())
+      .def("load", &Updater::load)
+      .def("load_items", &Updater::load_items)
+      .def("run", &Updater::run)
+      .def("forget", &Updater::forget);
   bind_operators(module);
   bind_settings(module);
 }

@@ -7,8 +7,6 @@ namespace paddle_moe {
 namespace {
 
 using paddle::Tensor;
-using Shape = std::vector<int64_t>;
-using Attributes = std::vector<paddle::any>;
 
 Workspace::Tensors pointers_to(const std::vector<Tensor>& tensors) {
   Workspace::Tensors pointers;
@@ -43,26 +41,11 @@ std::vector<Tensor> clip(std::vector<Tensor>& x, int64_t max_norm) {
                                           device_of_list(x))};
 }
 
-// Untyped, because PD_INFER_SHAPE crashes on a list of one tensor. In-place outputs are left out.
-
 std::vector<Shape> norm_shape(const std::vector<Shape>&,
                               const std::vector<std::vector<Shape>>& lists,
                               const Attributes& attributes) {
   if (!paddle::any_cast<bool>(attributes.at(0))) return {Shape{}};
   return {Shape{lists.empty() ? 1 : static_cast<int64_t>(lists[0].size())}};
-}
-
-template <size_t kOutputs>
-std::vector<Shape> scalar_shapes(const std::vector<Shape>&, const std::vector<std::vector<Shape>>&,
-                                 const Attributes&) {
-  return std::vector<Shape>(kOutputs);
-}
-
-template <size_t kOutputs>
-std::vector<phi::DataType> float64_types(const std::vector<phi::DataType>&,
-                                         const std::vector<std::vector<phi::DataType>>&,
-                                         const Attributes&) {
-  return std::vector<phi::DataType>(kOutputs, phi::DataType::FLOAT64);
 }
 
 }  // namespace

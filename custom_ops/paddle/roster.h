@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "paddle/python.h"
+#include "paddle/trail.h"
 
 namespace paddle_moe {
 
@@ -49,27 +50,31 @@ struct Pair {
 Pair unpack_pair(PyObject* item);
 const paddle::Tensor* find_gradient(const Watch& watch, Source source);
 
-// A Note is made from what `ask(parameter)` returns, and has is_stale().
-template <class Note>
+// A Note is made from what `ask(parameter, group)` returns, and has is_stale().
+template <class Note, int kTrailLength>
 class Roster {
  public:
   struct Visit {
     PyObject* parameter;
-    const paddle::Tensor* gradient;
-    const Note* note;
+    const paddle::Tensor& gradient;
+    Note& note;
     size_t group;
+    Trail<kTrailLength>& trail;  // for the visitor to add what it reads
   };
 
-  // Everything with a gradient, in order. Valid until Python code next runs.
-  const std::vector<Visit>& walk(const py::list& groups, Source source, const py::function& ask) {
+  // Calls begin(), and then visit(Visit) for everything with a gradient, in order. Python code can
+  // change anything, so after a pass that had to ask, it begins again.
+  template <class Begin, class Visitor>
+  void walk(const py::list& groups, Source source, const py::function& ask, Begin begin,
+            Visitor visit) {
     if (members_.size() > 2 * living_ + 64) drop_dead();
-    // Python code can change anything, so only a pass that asked nothing counts.
     for (int attempt = 0; attempt < 8; ++attempt) {
-      if (pass(groups, source, ask)) return visits_;
+      begin();
+      if (pass(groups, source, ask, visit)) return;
     }
     throw std::runtime_error(
-        "The parameters keep changing while they are read. Do not change them in "
-        "the functions given to the clip or the optimizer.");
+        "The parameters keep changing while they are read. Do not change them in the functions "
+        "given to the clip or the optimizer.");
   }
 
   size_t missing() const { return missing_; }  // how many of the last walk had no gradient
@@ -82,21 +87,19 @@ class Roster {
   struct Member {
     Watch watch;
     std::optional<Note> note;
+    Trail<kTrailLength> trail;
   };
 
-  bool pass(const py::list& groups, Source source, const py::function& ask) {
-    constexpr Py_ssize_t kAhead = 8;
-    visits_.clear();
+  template <class Visitor>
+  bool pass(const py::list& groups, Source source, const py::function& ask, Visitor& visit) {
+    constexpr size_t kAhead = 48 / kTrailLength + 1;
     missing_ = 0;
-    const size_t known = members_.size();
     bool asked = false;
     size_t guess = 0;
     for (size_t group = 0; group < groups.size(); ++group) {
       const py::list items = groups[group];
       for (Py_ssize_t index = 0; index < PyList_GET_SIZE(items.ptr()); ++index) {
-        if (index + 3 * kAhead < PyList_GET_SIZE(items.ptr())) {
-          prefetch(&PyList_GET_ITEM(items.ptr(), index), kAhead, source);
-        }
+        if (guess + kAhead < members_.size()) members_[guess + kAhead].trail.prefetch();
         PyObject* item = PyList_GET_ITEM(items.ptr(), index);
         Pair pair = source == Source::kPairs ? unpack_pair(item) : Pair{item, nullptr};
         const size_t slot = find(pair.parameter, guess);
@@ -106,41 +109,38 @@ class Roster {
         if (source != Source::kPairs) pair.gradient = find_gradient(member.watch, source);
         if (!pair.gradient) {
           ++missing_;
-        } else if (member.note && !member.note->is_stale()) {
-          visits_.push_back({pair.parameter, pair.gradient, &*member.note, group});
-        } else {
+        } else if (!member.note || member.note->is_stale()) {
           const auto parameter = py::reinterpret_borrow<py::object>(pair.parameter);
           Note note(ask(parameter, group));
           Member& same = members_[find(pair.parameter, slot)];
           same.watch.refresh();
           same.note = std::move(note);
           asked = true;
+        } else if (!asked) {
+          start_trail(member.trail, item, pair);
+          visit(Visit{pair.parameter, *pair.gradient, *member.note, group, member.trail});
         }
       }
     }
-    return !asked && members_.size() == known;  // growing moves the notes
+    return !asked;
   }
 
-  // Three steps of one chain of pointers, each for an item further ahead than the next.
-  static void prefetch(PyObject** items, Py_ssize_t ahead, Source source) {
-    __builtin_prefetch(items[3 * ahead]);
-    PyObject *far = items[2 * ahead], *near = items[ahead];
-    if (source == Source::kPairs) {
-      if (!PyTuple_CheckExact(far) || PyTuple_GET_SIZE(far) != 2) return;
-      __builtin_prefetch(PyTuple_GET_ITEM(far, 1));
-      far = PyTuple_GET_ITEM(far, 0);
-      if (!PyTuple_CheckExact(near) || PyTuple_GET_SIZE(near) != 2) return;
-      near = PyTuple_GET_ITEM(near, 0);
-    }
-    __builtin_prefetch(far);
-    __builtin_prefetch(reinterpret_cast<char*>(far) + 64);
-    __builtin_prefetch(attributes_of(near));
+  static void start_trail(Trail<kTrailLength>& trail, PyObject* item, const Pair& pair) {
+    trail.clear();
+    PyObject** dict = _PyObject_GetDictPtr(pair.parameter);
+    const bool is_pair = item != pair.parameter;
+    if (is_pair) trail.add(item);
+    if (!is_pair) trail.add(as_tensor(item)->get_autograd_meta());
+    trail.add(pair.parameter);
+    trail.add(dict);
+    trail.add(dict ? *dict : nullptr);
+    trail.add(pair.gradient);
   }
 
   size_t find(PyObject* parameter, size_t guess) {
     if (guess < members_.size() && members_[guess].watch.parameter() == parameter) return guess;
     const auto [found, is_new] = slots_.try_emplace(parameter, members_.size());
-    if (is_new) members_.push_back({Watch(parameter), std::nullopt});
+    if (is_new) members_.push_back({Watch(parameter), std::nullopt, {}});
     return found->second;
   }
 
@@ -158,7 +158,6 @@ class Roster {
 
   std::vector<Member> members_;
   std::unordered_map<PyObject*, size_t> slots_;
-  std::vector<Visit> visits_;
   size_t missing_ = 0;
   size_t living_ = 0;
 };

@@ -7,22 +7,43 @@ namespace {
 
 constexpr const char* kFreed = " has no storage: it was freed or never initialised. Leave it out.";
 
-DType dtype_of(phi::DataType dtype, const Namer& name, size_t position) {
+std::optional<DType> dtype_of(phi::DataType dtype) {
   if (dtype == phi::DataType::FLOAT32) return DType::kFloat32;
   if (dtype == phi::DataType::BFLOAT16) return DType::kBFloat16;
   if (dtype == phi::DataType::FLOAT16) return DType::kFloat16;
   if (dtype == phi::DataType::FLOAT64) return DType::kFloat64;
-  throw WrongType(name(position) + " has dtype " + phi::DataTypeToString(dtype) +
-                  ". Use float16, bfloat16, float32 or float64.");
+  return std::nullopt;
 }
 
-void require_within_storage(const phi::DenseTensor& tensor, const char* data, int64_t bytes,
-                            const Namer& name, size_t position) {
-  const phi::Allocation& storage = *tensor.Holder();
+std::optional<int> device_of(const phi::Place& place) {
+  const phi::AllocationType type = place.GetType();
+  if (type == phi::AllocationType::CPU || type == phi::AllocationType::GPUPINNED) return kHost;
+  if (type == phi::AllocationType::GPU) return place.GetDeviceId();
+  return std::nullopt;
+}
+
+// The number of elements, and whether they lie side by side in order.
+std::pair<int64_t, bool> extent_of(const phi::DenseTensorMeta& meta) {
+  const int rank = meta.dims.size();
+  const bool has_strides = meta.strides.size() == rank;
+  int64_t size = rank < 0 ? -1 : 1;
+  bool contiguous = true;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    const int64_t length = meta.dims.Get()[axis];
+    contiguous &= !has_strides || length == 1 || meta.strides.Get()[axis] == size;
+    size *= length;
+  }
+  return {size, contiguous};
+}
+
+bool is_within(const phi::Allocation& storage, const char* data, int64_t bytes) {
   const int64_t start = data - static_cast<const char*>(storage.ptr());
-  if (start >= 0 && start + bytes <= static_cast<int64_t>(storage.size())) return;
-  throw std::invalid_argument(name(position) + " reaches outside its storage of " +
-                              std::to_string(storage.size()) +
+  return start >= 0 && start + bytes <= static_cast<int64_t>(storage.size());
+}
+
+[[noreturn]] void refuse_outside(const phi::DenseTensor& tensor, const std::string& name) {
+  throw std::invalid_argument(name + " reaches outside its storage of " +
+                              std::to_string(tensor.Holder()->size()) +
                               " bytes. Check its shape, strides and offset.");
 }
 
@@ -37,33 +58,38 @@ const phi::DenseTensor& require_dense(const paddle::Tensor& tensor, const Namer&
 }
 
 int device_of(const phi::Place& place, const Namer& name, size_t position) {
-  const phi::AllocationType type = place.GetType();
-  if (type == phi::AllocationType::CPU || type == phi::AllocationType::GPUPINNED) return kHost;
-  if (type == phi::AllocationType::GPU) return place.GetDeviceId();
+  if (const std::optional<int> device = device_of(place)) return *device;
   throw std::invalid_argument(name(position) + " is on " + place.DebugString() +
                               ". Move it to the CPU or to a CUDA GPU.");
 }
 
-Elements elements_of(const phi::DenseTensor& tensor, const Namer& name, size_t position) {
-  const phi::DenseTensorMeta& meta = tensor.meta();
-  const int rank = meta.dims.size();
-  const bool has_strides = meta.strides.size() == rank;
-  int64_t size = 1;
-  bool contiguous = true;
-  for (int axis = rank - 1; axis >= 0; --axis) {
-    const int64_t length = meta.dims.Get()[axis];
-    contiguous &= !has_strides || length == 1 || meta.strides.Get()[axis] == size;
-    size *= length;
-  }
+std::optional<Elements> plain_elements_of(const phi::DenseTensor& tensor) {
+  const auto [size, contiguous] = extent_of(tensor.meta());
   const phi::Allocation* storage = tensor.Holder().get();
-  if (rank < 0 || size < 0 || (size > 0 && (!storage || !storage->ptr()))) {
+  if (size <= 0 || !contiguous || !storage || !storage->ptr()) return std::nullopt;
+  const std::optional<DType> dtype = dtype_of(tensor.meta().dtype);
+  const std::optional<int> device = device_of(storage->place());
+  char* data = static_cast<char*>(storage->ptr()) + tensor.meta().offset;
+  if (!dtype || !device || !is_within(*storage, data, size * size_of(*dtype))) return std::nullopt;
+  return Elements{data, size, *dtype, *device, true};
+}
+
+Elements elements_of(const phi::DenseTensor& tensor, const Namer& name, size_t position) {
+  if (const std::optional<Elements> plain = plain_elements_of(tensor)) return *plain;
+  const auto [size, contiguous] = extent_of(tensor.meta());
+  const phi::Allocation* storage = tensor.Holder().get();
+  if (size < 0 || (size > 0 && (!storage || !storage->ptr()))) {
     throw std::invalid_argument(name(position) + kFreed);
   }
-  const DType dtype = dtype_of(meta.dtype, name, position);
-  if (size == 0) return {nullptr, 0, dtype, kHost, true};
-  char* data = static_cast<char*>(storage->ptr()) + meta.offset;
-  if (contiguous) require_within_storage(tensor, data, size * size_of(dtype), name, position);
-  return {data, size, dtype, device_of(storage->place(), name, position), contiguous};
+  const std::optional<DType> dtype = dtype_of(tensor.meta().dtype);
+  if (!dtype) {
+    throw WrongType(name(position) + " has dtype " + phi::DataTypeToString(tensor.meta().dtype) +
+                    ". Use float16, bfloat16, float32 or float64.");
+  }
+  if (size == 0) return {nullptr, 0, *dtype, kHost, true};
+  const int device = device_of(storage->place(), name, position);
+  if (contiguous) refuse_outside(tensor, name(position));  // nothing else was left to fail
+  return {static_cast<char*>(storage->ptr()) + tensor.meta().offset, size, *dtype, device, false};
 }
 
 Region region_of(const phi::DenseTensor& tensor, const Elements& elements, const Namer& name,
@@ -71,7 +97,8 @@ Region region_of(const phi::DenseTensor& tensor, const Elements& elements, const
   const phi::DenseTensorMeta& meta = tensor.meta();
   const Region region = Region::of(elements.data, size_of(elements.dtype), meta.dims.size(),
                                    meta.dims.Get(), meta.strides.Get());
-  require_within_storage(tensor, region.data, region.extent(), name, position);
+  if (!is_within(*tensor.Holder(), region.data, region.extent()))
+    refuse_outside(tensor, name(position));
   return region;
 }
 

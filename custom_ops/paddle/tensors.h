@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -37,14 +38,8 @@ inline const phi::DenseTensor* as_dense(const paddle::Tensor& tensor) {
   return impl && tensor.is_dense_tensor() ? static_cast<const phi::DenseTensor*>(impl) : nullptr;
 }
 
-inline void prefetch_object(const phi::DenseTensor* tensor) {
-  const auto* start = reinterpret_cast<const char*>(tensor);
-  for (size_t offset = 0; offset < sizeof(*tensor); offset += 64)
-    __builtin_prefetch(start + offset);
-}
-inline void prefetch_storage(const phi::DenseTensor* tensor) {
-  __builtin_prefetch(tensor->Holder().get());
-}
+// Nothing unless the tensor is sound, contiguous and not empty.
+std::optional<Elements> plain_elements_of(const phi::DenseTensor& tensor);
 
 // Each throws if the tensor cannot be used, saying which one and why.
 const phi::DenseTensor& require_dense(const paddle::Tensor& tensor, const Namer& name,
@@ -70,6 +65,7 @@ class CommonDevice {
     if (found_ && device != device_) refuse(device, name, position);
     if (!found_) found_ = true, device_ = device, position_ = position;
   }
+  bool is(int device) const { return found_ && device_ == device; }
   int value_or(int fallback) const { return found_ ? device_ : fallback; }
 
  private:

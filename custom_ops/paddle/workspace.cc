@@ -2,26 +2,21 @@
 
 namespace paddle_moe {
 
-void Workspace::load(const std::vector<Input>& inputs, int buckets, Access access,
-                     int device_if_empty, const Namer& name) {
-  // Nearly all the time here is cache misses on Paddle's objects, so they are asked for early.
-  constexpr size_t kAhead = 8;
-  CommonDevice device;
+void Workspace::begin() {
   table_.begin();
-  for (size_t position = 0; position < inputs.size(); ++position) {
-    if (position + 2 * kAhead < inputs.size()) {
-      prefetch_object(inputs[position + 2 * kAhead].tensor);
-      prefetch_storage(inputs[position + kAhead].tensor);
-    }
-    const auto& [tensor, role] = inputs[position];
-    const Elements elements = elements_of(*tensor, name, position);
-    if (elements.size > 0) device.include(elements.device, name, position);
-    if (elements.contiguous) {
-      table_.add(elements.data, elements.size, elements.dtype, role);
-    } else {
-      table_.add(region_of(*tensor, elements, name, position), elements.dtype, role);
-    }
-  }
+  common_ = {};
+  added_ = 0;
+}
+
+void Workspace::add(const phi::DenseTensor& tensor, Role role, const Namer& name) {
+  const size_t position = added_++;
+  const Elements elements = elements_of(tensor, name, position);
+  if (elements.size > 0) common_.include(elements.device, name, position);
+  if (elements.contiguous) return table_.add(elements.data, elements.size, elements.dtype, role);
+  table_.add(region_of(tensor, elements, name, position), elements.dtype, role);
+}
+
+void Workspace::finish(int buckets, Access access, int device_if_empty, const Namer& name) {
   table_.finish(buckets, access != Access::kReadEach);
   if (access == Access::kWrite && table_.overlap()) {
     const auto [first, second] = *table_.overlap();
@@ -29,8 +24,8 @@ void Workspace::load(const std::vector<Input>& inputs, int buckets, Access acces
                                 (first == second ? "itself" : name(second)) +
                                 ", which would be scaled twice. Pass each element once.");
   }
-  backends_.on(device.value_or(device_if_empty));  // throws for a GPU in a CPU-only build
-  device_ = device.value_or(device_if_empty);
+  backends_.on(common_.value_or(device_if_empty));  // throws for a GPU in a CPU-only build
+  device_ = common_.value_or(device_if_empty);
 }
 
 paddle::Tensor Workspace::measure(Order order, bool all_reduce_follows) {
@@ -49,14 +44,13 @@ paddle::Tensor Workspace::clip(const paddle::Tensor& totals, Limit limit, bool s
 
 void Workspace::load_list(const Tensors& tensors, int buckets, Access access, int device_if_empty) {
   const Namer name = [](size_t position) { return "tensors[" + std::to_string(position) + "]"; };
-  std::vector<Input> inputs;
-  inputs.reserve(tensors.size());
+  begin();
   for (const paddle::Tensor* tensor : tensors) {
-    const auto position = static_cast<int32_t>(inputs.size());
+    const auto position = static_cast<int32_t>(added_);
     const Role role{access == Access::kReadEach ? position : 0, position, true};
-    inputs.push_back({&require_dense(*tensor, name, position), role});
+    add(require_dense(*tensor, name, position), role, name);
   }
-  load(inputs, buckets, access, device_if_empty, name);
+  finish(buckets, access, device_if_empty, name);
 }
 
 paddle::Tensor Workspace::norm_power(const Tensors& tensors, Order order, bool per_tensor,

@@ -8,11 +8,6 @@
 
 namespace paddle_moe {
 
-struct Input {
-  const phi::DenseTensor* tensor;
-  Role role;
-};
-
 enum class Access {
   kReadEach,  // every listed tensor stands for itself
   kRead,      // a tensor listed twice counts once
@@ -22,9 +17,11 @@ enum class Access {
 // A table with the backend that runs it. Keep one between calls to reuse its plan.
 class Workspace {
  public:
-  // Checks every input, so that nothing after it fails on one. Tensors must outlive the passes.
-  void load(const std::vector<Input>& inputs, int buckets, Access access, int device_if_empty,
-            const Namer& name);
+  // These check every tensor, so that no pass fails on one. Tensors must outlive the passes.
+  void begin();
+  void add(const phi::DenseTensor& tensor, Role role, const Namer& name);
+  void finish(int buckets, Access access, int device_if_empty, const Namer& name);
+
   paddle::Tensor measure(Order order, bool all_reduce_follows);
   paddle::Tensor clip(const paddle::Tensor& totals, Limit limit, bool scale);  // gives the Verdict
   int device() const { return device_; }
@@ -43,6 +40,8 @@ class Workspace {
 
   Table table_;
   Backends backends_;
+  CommonDevice common_;
+  size_t added_ = 0;
   int device_ = kHost;
 };
 

@@ -23,16 +23,22 @@ class GroupClip(_paddle.ClipGradBase):
     def __str__(self) -> str:
         return str(self.clip)
 
-    def step(self, source: ops.Source, scale: bool) -> Step:
+    def _shared_step(self) -> Step:
         members = attach(self.clip, self._groups)
         leader: GroupClip = members[0]["grad_clip"]
         if self is leader or leader._step is None:
-            leader._step = self.clip._run([group["params"] for group in members], source, scale)
+            parameters = [group["params"] for group in members]
+            leader._step = self.clip._run(parameters, ops.Source.PLAIN_GRAD_FIRST, scale=True)
         return leader._step
 
     def _dygraph_clip(self, params_grads: list[Any]) -> list[Any]:
-        step = self.step(ops.Source.PLAIN_GRAD_FIRST, scale=True)
-        return self.clip._pairs_to_apply(params_grads, step)
+        return self.clip._pairs_to_apply(params_grads, self._shared_step())
+
+    def _pir_clip(self, params_grads: list[Any]) -> list[Any]:
+        raise NotImplementedError(
+            "In a static program the clip cannot span parameter groups. Give the optimizer a plain "
+            "list of parameters, and use apply_decay_param_fun and lr_ratio."
+        )
 
 
 def behind(grad_clip: Any) -> Any:

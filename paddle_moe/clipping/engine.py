@@ -11,8 +11,9 @@ from paddle import Tensor
 
 from paddle_moe import _paddle, ops
 from paddle_moe.clipping.roles import Role, Roles
-from paddle_moe.parallel import collectives
-from paddle_moe.parallel.ownership import ByFleet, Ownership
+from paddle_moe.parallel import collectives, meshes
+from paddle_moe.parallel.collectives import Group
+from paddle_moe.parallel.ownership import ByFleet, ByMesh, BySlices, Ownership
 
 Item = tuple[Any, Tensor, Role]
 
@@ -23,8 +24,8 @@ class Step:
 
     totals: Tensor
     verdict: Tensor  # norm, factor, and whether to skip
-    device: int
     missing: int  # how many parameters had no gradient
+    reduced: dict[int, Tensor]  # by id of the parameter: the sums of partial gradients
     norm: float | None = None
 
 
@@ -46,11 +47,12 @@ class Engine:
 
     def run(self, groups: list[list[Any]], source: ops.Source, limit: float, scale: bool) -> Step:
         with self._lock:
-            self._follow_fleet()
+            self.ownership_now()
             try:
-                stand_ins = self._load(groups, source)
+                reduced: dict[int, Tensor] = {}
+                stand_ins = self._load(groups, source, reduced)
             except Exception:
-                self._tell_others_of_refusal()
+                self.tell_others_of_refusal()
                 raise
             finally:
                 self.roles.end_step()
@@ -61,7 +63,7 @@ class Engine:
             skip = self.nonfinite != "propagate"
             verdict = self._native.clip(totals, limit, self.order, skip, scale)
             del stand_ins  # the table pointed into them until here
-            self.last = step = Step(totals, verdict, self._native.device, self._native.missing)
+            self.last = step = Step(totals, verdict, self._native.missing, reduced)
             if self.nonfinite == "raise":
                 self.norm_of(step)
             self._report_skips()
@@ -90,16 +92,27 @@ class Engine:
             self.norm_of(self.last)
         return self._skipped
 
-    def _follow_fleet(self) -> None:
-        if self._given is None and (topology := _paddle.fleet_topology()) is not self._fleet:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self.roles, self._given, self.order, self.nonfinite)
+
+    def use_slices_of(self, group: Group) -> None:
+        if not isinstance(self.roles.ownership, BySlices):
+            self._adopt(BySlices(group))
+
+    def ownership_now(self) -> Ownership:
+        is_free = self._given is None and not isinstance(self.roles.ownership, ByMesh | BySlices)
+        if is_free and (topology := _paddle.fleet_topology()) is not self._fleet:
             self._adopt(Ownership() if topology is None else ByFleet(topology))
             self._fleet = topology
+        return self.roles.ownership
 
     def _adopt(self, ownership: Ownership) -> None:
         self.roles.ownership = ownership
         self._native.forget()
 
-    def _load(self, groups: list[list[Any]], source: ops.Source) -> list[Item]:
+    def _load(
+        self, groups: list[list[Any]], source: ops.Source, reduced: dict[int, Tensor]
+    ) -> list[Item]:
         def load(stand_ins: list[Item] | None) -> list[Item]:
             device = _paddle.current_device()
             return self._native.load(
@@ -109,11 +122,35 @@ class Engine:
         not_dense = load(None)
         if not not_dense:
             return []
-        stand_ins = [item for each in not_dense for item in self._dense_stand_ins(*each)]
+        stand_ins = []
+        for parameter, gradient, role in not_dense:
+            if gradient.is_dist():
+                stand_ins += self._local_shard(parameter, gradient, reduced)
+            else:
+                stand_ins += self._sparse_rows(parameter, gradient, role)
         load(stand_ins)
         return stand_ins
 
-    def _dense_stand_ins(self, parameter: Any, gradient: Tensor, role: Role) -> list[Item]:
+    def _local_shard(
+        self, parameter: Any, gradient: Tensor, reduced: dict[int, Tensor]
+    ) -> list[Item]:
+        sliced = isinstance(self.roles.ownership, BySlices)
+        if not sliced and not isinstance(self.roles.ownership, ByMesh):
+            if self._given is not None:
+                raise ValueError(
+                    f"The gradient of parameter '{parameter.name}' is a DistTensor, whose "
+                    "placements say who holds what. Make the clip without layout and moe_group."
+                )
+            self._adopt(ByMesh())
+        if id(parameter) in reduced:
+            return []
+        if (whole := meshes.reduced(gradient)) is not gradient:
+            reduced[id(parameter)] = whole
+        role = self.roles(parameter, owned=sliced or meshes.owns_shard(whole))
+        shard = _paddle.local_shard(whole)
+        return [] if shard is None else [(parameter, shard, role)]
+
+    def _sparse_rows(self, parameter: Any, gradient: Tensor, role: Role) -> list[Item]:
         bucket, tag, scaled = role
         if gradient.is_selected_rows():
             # Repeated rows add up before they are squared, but are scaled where they lie.
@@ -123,9 +160,9 @@ class Engine:
             ]
         return [(parameter, gradient, role)]  # to be refused by name
 
-    def _tell_others_of_refusal(self) -> None:
+    def tell_others_of_refusal(self) -> None:
         """They are about to wait in the all-reduce, so this rank still takes part."""
-        if (group := self.roles.ownership.group) is not None:
+        if (group := self.ownership_now().group) is not None:
             flagged = paddle.to_tensor([0.0] * (self.roles.buckets - 1) + [1.0], dtype="float64")
             collectives.all_reduce(flagged, group, largest=self.order == ops.Order.MAX)
 

@@ -32,7 +32,8 @@ class Roles:
         self._tags: dict[str, int] = {}
         self._whole: dict[str, Any] | None = None
 
-    def __call__(self, parameter: Any, group: int) -> Role:
+    def __call__(self, parameter: Any, group: int = 0, owned: bool | None = None) -> Role:
+        """`owned` takes the place of what the ownership would say."""
         name = str(getattr(parameter, "name", "?"))
         tag = self._tags.setdefault(name, len(self._tags))
         if self._whole is None:
@@ -46,9 +47,11 @@ class Roles:
         label = mark.label if self._label_func is None else self._label_func(parameter)
         if label not in self.labels:
             raise ValueError(
-                f"label_func gives {label!r} for parameter '{name}'. Add it to labels={self.labels}."
+                f"label_func gives {label!r} for parameter '{name}'. "
+                f"Add it to labels={self.labels}."
             )
-        counted = self.ownership.counts(mark, name) and not mark.later_copy
+        owned = self.ownership.counts(mark, name) if owned is None else owned
+        counted = owned and not mark.later_copy
         return self.labels.index(label) if counted else self.watched, tag, True
 
     def end_step(self) -> None:

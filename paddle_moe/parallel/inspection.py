@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-import numpy as np
 from paddle import Tensor
 
 from paddle_moe.parallel import collectives, marks
@@ -40,7 +39,7 @@ def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
 
 
 def _digest(parameter: Tensor) -> str:
-    return sha256(np.ascontiguousarray(parameter.numpy())).hexdigest()[:16]
+    return sha256(parameter.numpy().tobytes()).hexdigest()[:16]
 
 
 def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
@@ -57,7 +56,7 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
         holders = grid.holders(layout.rank, mark)
         owner = _ranks([rank for rank in holders if grid.counts(rank, mark)])
         owner = "first copy" if mark.later_copy else owner if mark.clipped else "none"
-        rows.append([name, str(parameter.shape), _role(mark), _ranks(holders), owner])
+        rows.append([name, str(list(parameter.shape)), _role(mark), _ranks(holders), owner])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     text = "\n".join([f"Rank {layout.rank} of {layout}", *lines])

@@ -68,3 +68,23 @@ class ByFleet(ByGrid):
                 "layout=paddle_moe.Layout(ep=...) or moe_group=... to the clip."
             )
         return super().counts(marks, name)
+
+
+class ByMesh(Ownership):
+    """Auto-parallel: placements say who owns a DistTensor, and any other tensor is replicated."""
+
+    def __init__(self) -> None:
+        self.group = process_groups.world()
+
+    def counts(self, marks: Marks, name: str) -> bool:
+        return dist.get_rank() == 0
+
+
+class BySlices(Ownership):
+    """Auto-parallel's fused ZeRO: each rank of the group has its own slices of flat buffers."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def counts(self, marks: Marks, name: str) -> bool:
+        return True

@@ -25,7 +25,7 @@ def find_ties(parameters: list[Tensor], layout: Layout) -> list[Tie]:
     for parameter in parameters:
         mark = marks.read(parameter)
         if mark.first_copy or mark.later_copy:
-            kind = f"{mark.tie_name} {parameter.shape}"
+            kind = f"{mark.tie_name} {list(parameter.shape)}"
             seen[kind] += 1
             mine[f"{kind} {seen[kind]}"] = parameter
             listing.append([f"{kind} {seen[kind]}", parameter.shape, mark.first_copy])

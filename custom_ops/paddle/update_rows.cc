@@ -1,0 +1,88 @@
+#include "paddle/update_rows.h"
+
+namespace paddle_moe {
+
+using Slot = ParameterTensors::Slot;
+
+UpdateRow row_of(const ParameterTensors& tensors, Rule rule, const Settings& settings, bool clipped,
+                 const Namer& name_of_parameter, size_t position, CommonDevice& device) {
+  static constexpr const char* kRoles[Slot::kSlots] = {
+      "The value",         "The gradient",        "The master weight", "The first moment",
+      "The second moment", "The amsgrad maximum", "The beta1 power",   "The beta2 power"};
+  const Namer name = [&name_of_parameter](size_t code) {
+    return kRoles[code % Slot::kSlots] + (" of " + name_of_parameter(code / Slot::kSlots));
+  };
+  const size_t code = position * Slot::kSlots;
+  const int states = with_rule(rule, [](auto both) { return decltype(both)::InFloat::kStates; });
+
+  UpdateRow row{};
+  const Elements weight = elements_of(*tensors.slots[Slot::kWeight], name, code);
+  const bool in_double = weight.dtype == DType::kFloat64;
+  const DType wide = in_double ? DType::kFloat64 : DType::kFloat32;
+  bool contiguous = weight.contiguous;
+  CommonDevice own;
+  own.include(weight.device, name, code);
+
+  const auto take = [&](int slot, int64_t size, const DType* required) {
+    if (!tensors.slots[slot]) throw std::invalid_argument(name(code + slot) + " is missing.");
+    const Elements elements = elements_of(*tensors.slots[slot], name, code + slot);
+    if (elements.size != size) {
+      throw std::invalid_argument(name(code + slot) + " has " + std::to_string(elements.size) +
+                                  " elements, where " + std::to_string(size) + " are needed.");
+    }
+    if (required ? elements.dtype != *required : (elements.dtype == DType::kFloat64) != in_double) {
+      throw WrongType(name(code + slot) + " has dtype " +
+                      phi::DataTypeToString(tensors.slots[slot]->dtype()) +
+                      ", which does not go with the parameter's " +
+                      phi::DataTypeToString(tensors.slots[Slot::kWeight]->dtype()) + ". Use " +
+                      (in_double ? "float64." : "float32."));
+    }
+    if (weight.size > 0) own.include(elements.device, name, code + slot);
+    contiguous &= elements.contiguous;
+    return elements;
+  };
+
+  const Elements gradient = take(Slot::kGradient, weight.size, nullptr);
+  if (tensors.slots[Slot::kMaster] && size_of(weight.dtype) == 2) {
+    row.master = take(Slot::kMaster, weight.size, &wide).data;
+  }
+  row.state_type = wide;
+  for (int state = 0; state < states; ++state) {
+    const Elements elements =
+        take(Slot::kState + state, weight.size, state ? &row.state_type : nullptr);
+    row.states[state] = elements.data;
+    row.state_type = elements.dtype;
+  }
+  for (int power = 0; states > 0 && power < 2; ++power) {
+    row.powers[power] = take(Slot::kPower + power, 1, &wide).data;
+  }
+  if (contiguous && weight.size > 0) device.include(weight.device, name, code);
+  row.weight = weight.data;
+  row.gradient = gradient.data;
+  row.size = contiguous ? weight.size : kStrided;
+  row.settings = settings;
+  row.weight_type = weight.dtype;
+  row.gradient_type = gradient.dtype;
+  row.clipped = clipped;
+  return row;
+}
+
+bool watch_skip_flag(const paddle::Tensor& flag, int device, StepInputs& inputs) {
+  const Namer name = [](size_t) { return "The skip flag"; };
+  const phi::DenseTensor& dense = require_dense(flag, name, 0);
+  if (dense.dtype() != phi::DataType::BOOL || dense.numel() != 1 || !dense.initialized()) {
+    throw WrongType("The skip flag must be a bool tensor of one element.");
+  }
+  const auto* value = static_cast<const bool*>(dense.data());
+  const int flag_device = device_of(dense.place(), name, 0);
+  if (flag_device == kHost) return !*value;
+  if (flag_device != device) {
+    throw std::invalid_argument("The skip flag is on " + name_of_device(flag_device) +
+                                ", the parameters on " + name_of_device(device) +
+                                ". Move it to them.");
+  }
+  inputs.skip_flag = value;
+  return true;
+}
+
+}  // namespace paddle_moe

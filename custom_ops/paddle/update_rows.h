@@ -1,0 +1,31 @@
+// Checks a parameter's tensors against each other, and makes a row of them.
+#pragma once
+
+#include "core/update.h"
+#include "paddle/tensors.h"
+
+namespace paddle_moe {
+
+// Null where the rule has no use for one.
+struct ParameterTensors {
+  enum Slot {
+    kWeight,
+    kGradient,
+    kMaster,
+    kState,
+    kPower = kState + kMaxStates,
+    kSlots = kPower + 2
+  };
+  const phi::DenseTensor* slots[kSlots];
+};
+
+constexpr int64_t kStrided = -1;
+
+// The row's size is 0 if there is nothing to update, and kStrided if a tensor is not contiguous.
+UpdateRow row_of(const ParameterTensors& tensors, Rule rule, const Settings& settings, bool clipped,
+                 const Namer& name_of_parameter, size_t position, CommonDevice& device);
+
+// Returns false if the flag is on the host and set. Otherwise `inputs` will look at it.
+bool watch_skip_flag(const paddle::Tensor& flag, int device, StepInputs& inputs);
+
+}  // namespace paddle_moe

@@ -1,0 +1,54 @@
+"""Paddle's optimizers, with the same arguments and state, stepping all tensors in one pass."""
+
+import functools
+import inspect
+from typing import Any
+
+import paddle
+
+from paddle_moe.optimizer.fused import Fused
+
+__all__ = ["SGD", "Adam", "AdamW"]
+
+
+class SGD(Fused, paddle.optimizer.SGD):
+    """`paddle.optimizer.SGD`, fused."""
+
+    _op_name = "paddle_moe_sgd"
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._start_fusing()
+
+
+class Adam(Fused, paddle.optimizer.Adam):
+    """`paddle.optimizer.Adam`, fused, whatever `use_multi_tensor` says."""
+
+    _op_name = "paddle_moe_adam"
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._use_multi_tensor = False
+        self._start_fusing()
+
+
+class AdamW(Fused, paddle.optimizer.AdamW):
+    """`paddle.optimizer.AdamW`, fused. `lr_ratio` works on the CPU too."""
+
+    _op_name = "paddle_moe_adamw"
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
+        lr_ratio = given.pop("lr_ratio", None)  # which Paddle refuses on the CPU
+        if lr_ratio is not None and not callable(lr_ratio):
+            raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
+        super().__init__(**given)
+        self._lr_ratio = lr_ratio
+        self._start_fusing()
+
+
+# So that help() and inspect.signature show the arguments of the installed Paddle.
+for _fused in (SGD, Adam, AdamW):
+    functools.update_wrapper(
+        vars(_fused)["__init__"], vars(_fused.__bases__[1])["__init__"], assigned=()
+    )

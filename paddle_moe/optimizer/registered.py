@@ -1,0 +1,31 @@
+"""An update as a registered op of a static (PIR) program."""
+
+from typing import Any
+
+import paddle
+
+from paddle_moe import _paddle, ops
+from paddle_moe.optimizer import state
+from paddle_moe.optimizer.state import Group
+
+
+def fits(optimizer: Any, parameter: Any, gradient: Any) -> bool:
+    """Whether Paddle can run a custom op on these in place. If not, its own op serves."""
+    if not _paddle.is_static_value(parameter) or gradient.is_selected_row_type():
+        return False
+    arrays = [parameter, *(each for each in state.of(optimizer, parameter)[:4] if each is not None)]
+    mappings = {tuple(each.dist_attr().dims_mapping) for each in arrays if each.is_dist()}
+    # It takes a 0-d input for a missing one, and would update a resharded copy.
+    return parameter.ndim > 0 and len(mappings) <= 1
+
+
+def append_update(optimizer: Any, parameter: Any, gradient: Any, group: Group) -> None:
+    rate = optimizer._create_param_lr((parameter, gradient))
+    if (ratio := state.rate_ratio(optimizer, parameter)) != 1:
+        rate = rate * ratio
+    flag = _paddle.skip_flag(optimizer)
+    flag = flag if _paddle.is_static_value(flag) else paddle.full([1], bool(flag), "bool")
+    decay, *rest = state.settings_of(optimizer, group)
+    decay = decay if state.decays(optimizer, parameter) else 0.0
+    own = state.of(optimizer, parameter)
+    ops.update_in_program(optimizer._op_name, parameter, gradient, rate, own, flag, (*rest, decay))
