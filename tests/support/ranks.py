@@ -1,0 +1,163 @@
+"""Runs tests on real ranks.
+
+A test marked `ranks(n)` is not run by the pytest that the user started. That one launches pytest
+again on n ranks under paddle.distributed.launch, with all such tests of that n in one launch, and
+reports what the ranks say. `ranks(n, "name")` keeps tests that leave global state in a launch of
+their own.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import paddle.distributed as dist
+import pytest
+from paddle.distributed import fleet
+
+import launch
+import paddle_moe as pm
+from paddle_moe.parallel import collectives, process_groups
+
+SHARED = os.environ.get("PADDLE_MOE_TEST_FOLDER")  # set on the ranks only
+TIMEOUT = int(os.environ.get("PADDLE_MOE_TEST_TIMEOUT", "300"))
+_outcomes = {}
+
+
+def start(ranks, logs, arguments, *, port=None, nodes=1, **environment):
+    logs.mkdir(parents=True, exist_ok=True)
+    command = [*launch.command(ranks, logs, port, nodes), *map(str, arguments)]
+    with open(logs / "launcher.txt", "w") as output:
+        return subprocess.Popen(
+            command,
+            env=launch.environment() | environment,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+
+def finish(launcher, logs, timeout=TIMEOUT):
+    """The launcher's exit code, or None if it timed out, and the end of each rank's log."""
+    try:
+        code = launcher.wait(timeout)
+    except subprocess.TimeoutExpired:
+        code = None
+        launcher.send_signal(signal.SIGTERM)  # which it passes on to its ranks
+        launcher.wait(60)
+    files = sorted(logs.glob("workerlog.*")) or [logs / "launcher.txt"]
+    return code, "\n".join(f"--- {f.name}\n{f.read_text(errors='replace')[-3000:]}" for f in files)
+
+
+def _run_batch(ranks, node_ids, root):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        script = folder / "run_pytest.py"
+        script.write_text("import sys, pytest\nsys.exit(pytest.main(sys.argv[1:]))\n")
+        arguments = [
+            script,
+            "-xq",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            *(root / node for node in node_ids),
+        ]
+        launcher = start(ranks, folder / "logs", arguments, PADDLE_MOE_TEST_FOLDER=name)
+        code, logs = finish(launcher, folder / "logs")
+        reports = [
+            json.loads(line)
+            for file in sorted(folder.glob("rank*.jsonl"))
+            for line in file.read_text().splitlines()
+        ]
+    for node in node_ids:
+        own = [report for report in reports if report["node"] == node]
+        if failures := [report["text"] for report in own if report["outcome"] == "failed"]:
+            _outcomes[node] = ("failed", failures[0])
+        elif len(own) < ranks:
+            _outcomes[node] = ("failed", f"Not all ranks got through (exit code {code}).\n{logs}")
+        else:
+            _outcomes[node] = (own[0]["outcome"], own[0]["text"])
+            continue
+        return  # the ranks stopped here, so the tests after it get a new launch
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    marker = pyfuncitem.get_closest_marker("ranks")
+    if marker is None:
+        return None
+    if SHARED:
+        dist.init_parallel_env()
+        return None
+    if pyfuncitem.nodeid not in _outcomes:
+        items = pyfuncitem.session.items
+        later = items[items.index(pyfuncitem) :]
+        batch = [item.nodeid for item in later if item.get_closest_marker("ranks") == marker]
+        _run_batch(marker.args[0], batch, pyfuncitem.config.rootpath)
+    outcome, text = _outcomes[pyfuncitem.nodeid]
+    if outcome == "skipped":
+        pytest.skip(text)
+    if outcome == "failed":
+        pytest.fail(text, pytrace=False)
+    return True
+
+
+def pytest_runtest_logreport(report):
+    if SHARED and (report.when == "call" or not report.passed):
+        text = f"Rank {dist.get_rank()}: {report.longreprtext}"
+        with open(Path(SHARED, f"rank{dist.get_rank()}.jsonl"), "a") as file:
+            line = {"node": report.nodeid, "outcome": report.outcome, "text": text}
+            print(json.dumps(line), file=file)
+
+
+@pytest.fixture
+def shared_path(request, tmp_path):
+    """A folder that is the same on all ranks."""
+    folder = Path(SHARED or tmp_path, request.node.name)
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@contextlib.contextmanager
+def counting_collectives():
+    """Yields the names of the collectives that run inside it. They do run."""
+    calls = []
+    backend = type(dist.get_group(0).process_group)
+
+    def spy(name):
+        real = getattr(backend, name)
+        return lambda *arguments, **options: calls.append(name) or real(*arguments, **options)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("all_reduce", "all_gather", "broadcast", "reduce", "send", "recv", "barrier"):
+            stack.enter_context(mock.patch.object(backend, name, spy(name)))
+        yield calls
+
+
+def init_fleet(**degrees):
+    """`fleet.init`, with a store for each of its gloo groups: on the shared one they hang."""
+    real = dist.new_group
+
+    def new_group(ranks, **options):
+        if len(ranks) in (1, dist.get_world_size()):
+            return real(ranks) if len(ranks) == 1 else dist.get_group(0)
+        if dist.get_rank() in ranks:
+            return process_groups._new_gloo_group(tuple(sorted(ranks)))
+        return collectives.all_gather_json(0, dist.get_group(0)) and None
+
+    fleet.base.topology._HYBRID_PARALLEL_GROUP = None  # or a second init keeps the first's
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, **degrees}
+    with mock.patch.object(dist, "new_group", new_group):
+        fleet.init(is_collective=True, strategy=strategy)
+    return pm.Layout.from_fleet()
+
+
+def on_every_rank(value):
+    gathered = []
+    dist.all_gather_object(gathered, value)
+    return gathered

@@ -1,0 +1,253 @@
+import copy
+import gc
+import sys
+import weakref
+
+import numpy as np
+import paddle
+import pytest
+from paddle.incubate.distributed.models import moe
+
+import paddle_moe as pm
+from support.tensors import (
+    bits,
+    norm_of,
+    pairs,
+    parameter,
+    set_gradient,
+    sparse_parameter,
+    tensor,
+    values,
+)
+
+Clip = pm.ClipGradByGlobalNorm
+
+
+def test_it_stands_in_for_paddles_class():
+    assert Clip is pm.ClipGradForMOEByGlobalNorm
+    assert isinstance(Clip(1), paddle.nn.clip.ClipGradBase)
+    ours, theirs = (kind(2, None, None, "g") for kind in (Clip, moe.ClipGradByGlobalNorm))
+    assert str(ours) == str(theirs)
+    assert {name: getattr(ours, name) for name in vars(theirs)} == vars(theirs)
+
+
+@pytest.mark.parametrize("limit", [0.5, 1e4])
+@pytest.mark.parametrize("theirs", [moe.ClipGradByGlobalNorm, paddle.nn.ClipGradByGlobalNorm])
+def test_it_agrees_with_paddle(random, theirs, limit):
+    arrays = [random.normal(size=shape) for shape in [(7,), (30, 40), (5,)]]
+
+    def clipped(kind):
+        parameters = [parameter(array) for array in arrays] + [parameter(weight=[1.0])]
+        parameters[2].need_clip = False
+        return [values(gradient) for _, gradient in kind(limit)(pairs(parameters))]
+
+    for got, want in zip(clipped(Clip), clipped(theirs), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+@pytest.mark.parametrize("sum_dtype", [None, "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_get_l2_norm_pow_agrees_with_paddle(dtype, sum_dtype):
+    given = pairs([parameter([3], dtype), parameter([4]), parameter([9], need_clip=False)])
+    total, kind = Clip.get_l2_norm_pow(given, sum_dtype)
+    expected, expected_kind = moe.ClipGradByGlobalNorm.get_l2_norm_pow(given, sum_dtype)
+    assert (total.tolist(), total.dtype, kind) == (expected.tolist(), expected.dtype, expected_kind)
+    assert Clip.get_l2_norm_pow([(given[0][0], None)]) == (None, None)
+
+
+def test_get_l2_norm_pow_does_not_overflow():
+    assert Clip.get_l2_norm_pow(pairs([parameter([300, 400], "float16")]))[0].item() == 250_000
+    assert Clip.get_l2_norm_pow(pairs([parameter([3e20, 4e20])]))[0].item() == pytest.approx(25e40)
+
+
+def test_gradients_keep_dtype_shape_and_storage(device):
+    given = pairs(
+        [parameter([3], "float16"), parameter([4]), parameter(0.0), parameter([12], "float64")]
+    )
+    before = [(g.dtype, g.shape, g.data_ptr()) for _, g in given]
+    clip = Clip(6.5)
+    assert clip.last_norm is None
+    result = clip(given)
+    assert clip.last_norm == 13
+    assert [(g.dtype, g.shape, g.data_ptr()) for _, g in result] == before
+    assert [values(g).tolist() for _, g in result] == [[1.5], [2], 0, [6]]
+
+
+def test_no_gradients(device):
+    clip = Clip(1)
+    assert clip([]) == clip([(parameter(weight=[1.0]), None)]) == []
+    assert clip.last_norm == 0
+
+
+@pytest.mark.parametrize("order", [1, 2, np.inf])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_norm_types(kernels, random, order, dtype):
+    given = pairs([parameter(random.normal(size=size), dtype) for size in (3, 70_001)])
+    norm = norm_of([values(g) for _, g in given], order)
+    clip = Clip(np.inf, norm_type=order)
+    clip(given)
+    assert clip.last_norm == pytest.approx(norm, rel=1e-12 if dtype == "float64" else 1e-6)
+    clip.clip_norm = clip.last_norm / 2
+    clip(given)
+    assert norm_of([values(g) for _, g in given], order) == pytest.approx(norm / 2, rel=1e-6)
+
+
+def test_sparse_rows_are_merged_first():
+    weight, clip = sparse_parameter([0, 0, 1], [1, 2, 4]), Clip(2.5)
+    assert Clip.get_l2_norm_pow(pairs([weight]))[0].item() == 25
+    paddle.optimizer.SGD(1.0, [weight], grad_clip=clip).step()
+    assert clip.last_norm == 5
+    assert values(weight).ravel().tolist() == [-1.5, -2, 0]
+
+
+def test_a_gradient_listed_twice_counts_once(device):
+    weight, clip = parameter([3, 4]), Clip(2.5)
+    clip(pairs([weight, weight]))
+    assert (clip.last_norm, values(weight.grad).tolist()) == (5, [1.5, 2])
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+@pytest.mark.parametrize("order", [1, 2, np.inf])
+def test_a_non_finite_gradient_skips_the_step(kernels, bad, order):
+    given = pairs(
+        [parameter([3]), parameter([3, bad], name="first"), parameter([bad], name="second")]
+    )
+    before = [bits(g) for _, g in given]
+    clip = Clip(1, norm_type=order)
+    with pytest.warns(RuntimeWarning, match="parameter 'first' is not finite: step skipped"):
+        assert clip(given) == []
+    np.testing.assert_equal(clip.last_norm, bad)
+    assert [bits(g) for _, g in given] == before
+    assert len(clip(given[:1])) == clip.skipped_steps == 1
+
+
+@pytest.mark.parametrize("need_clip", [True, False])
+def test_a_skipped_step_leaves_weights_and_moments(need_clip):
+    weight = parameter([3, 4], weight=[1, 2], need_clip=need_clip)
+    optimizer = paddle.optimizer.AdamW(0.1, parameters=[weight], grad_clip=Clip(1))
+    optimizer.step()
+    before = [bits(each) for each in (weight, *optimizer.state_dict().values())]
+    set_gradient(weight, [3, np.inf])
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        optimizer.step()
+    assert [bits(each) for each in (weight, *optimizer.state_dict().values())] == before
+
+
+def test_nonfinite_raise(device):
+    weight, clip = parameter([3, np.inf], name="w"), Clip(1, nonfinite="raise")
+    with pytest.raises(FloatingPointError, match="parameter 'w'"):
+        clip(pairs([weight]))
+    assert (values(weight.grad).tolist(), clip.skipped_steps) == ([3, np.inf], 0)
+
+
+def test_nonfinite_propagate(device):
+    [(_, gradient)] = Clip(1, nonfinite="propagate")(pairs([parameter([3, np.nan])]))
+    assert np.isnan(values(gradient)).all()
+
+
+def test_norms_by_label(device):
+    marks = [{}, {"is_expert": True}, {"no_sync": True}, {"is_gate": True}, {"is_norm": True}]
+    clip = Clip(100)
+    clip(
+        pairs(
+            [parameter([size], **mark) for size, mark in zip([2, 3, 4, 6, 4], marks, strict=True)]
+        )
+    )
+    assert clip.norms == {"dense": 2, "expert": 5, "gate": 6, "norm": 4}
+    assert clip.stat == {"global_grad_norm": 9, "moe_grad_norm": 5, "local_grad_norm": 56**0.5}
+
+
+def test_norms_by_the_users_labels():
+    clip = Clip(100, label_func=lambda p: p.name[0], labels=["a", "b", "c"])
+    clip(pairs([parameter([3], name="a1"), parameter([12], name="b"), parameter([4], name="a2")]))
+    assert (clip.norms, clip.last_norm) == ({"a": 5, "b": 12, "c": 0}, 13)
+    with pytest.raises(ValueError, match="gives 'd' for parameter 'd'"):
+        clip(pairs([parameter([1], name="d")]))
+
+
+def test_changes_between_steps_are_seen(device):
+    first, second, clip = parameter([3]), parameter([4]), Clip(np.inf)
+
+    def norm():
+        clip(pairs([first, second]))
+        return clip.last_norm
+
+    assert norm() == 5
+    second.need_clip = False
+    assert norm() == 3
+    second.need_clip = True
+    first.clear_gradient(set_to_zero=False)
+    assert norm() == 4
+    set_gradient(first, [7.5])
+    assert norm() == 8.5
+
+
+def test_a_new_parameter_at_an_old_address_is_not_taken_for_the_old():
+    clip = Clip(np.inf)
+    for index in range(300):
+        clip(pairs([parameter([3], is_expert=index % 2 == 1)]))
+        assert clip.norms["expert"] == 3 * (index % 2)
+
+
+def test_it_keeps_no_parameter_alive():
+    weight, clip = parameter([3]), Clip(1)
+    clip(pairs([weight]))
+    reference = weakref.ref(weight)
+    del weight
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize("fused_step", [False, True])
+def test_a_steady_step_runs_no_python_for_each_tensor(fused_step):
+    def calls(count):
+        parameters, clip = [parameter([1.0], is_expert=True) for _ in range(count)], Clip(1)
+        optimizer = pm.optimizer.AdamW(parameters=parameters, grad_clip=clip)
+        events = []
+        for profiler in (None, lambda *event: events.append(event[1])):
+            for each in parameters:
+                each.main_grad = tensor([1.0])  # a new object each step, as fleet makes it
+            given = pairs(parameters)
+            sys.setprofile(profiler)
+            optimizer.step() if fused_step else clip(given)
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(200) == calls(2)
+
+
+def test_a_copy_works_on_its_own():
+    clip = Clip(2, norm_type=1)
+    clip(pairs([parameter([1])]))
+    twin = copy.deepcopy(clip)
+    twin(pairs([parameter([3, 4])]))
+    assert (clip.last_norm, twin.last_norm, twin.clip_norm) == (1, 7, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"clip_norm": -1}, ValueError, "clip_norm is -1.0"),
+        ({"clip_norm": np.nan}, ValueError, "clip_norm is nan"),
+        ({"clip_norm": None}, TypeError, "clip_norm must be a number"),
+        ({"norm_type": 3}, ValueError, "norm_type is 3"),
+        ({"nonfinite": "ignore"}, ValueError, "nonfinite is 'ignore'"),
+        ({"is_expert_param_func": "expert"}, TypeError, "is_expert_param_func must be a function"),
+        ({"moe_group": [0, 1]}, TypeError, "moe_group must be"),
+        ({"layout": 2}, TypeError, "layout must be"),
+        ({"layout": pm.Layout(), "moe_group": pm.Layout().ep_group}, ValueError, "Both layout and"),
+        ({"label_func": str}, ValueError, "label_func and labels go together"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        Clip(**{"clip_norm": 1, **options})
+
+
+def test_a_bad_gradient_is_named_and_changes_nothing():
+    good, clip = parameter([3, 4]), Clip(1)
+    with pytest.raises(TypeError, match="gradient of parameter 'w' has dtype int32"):
+        clip([*pairs([good]), (parameter(weight=[0], name="w"), paddle.to_tensor([1], "int32"))])
+    with pytest.raises(TypeError, match="must hold .* pairs"):
+        clip([*pairs([good]), good])
+    assert (values(good.grad).tolist(), clip.last_norm) == ([3, 4], None)
