@@ -182,13 +182,11 @@ def is_static_value(value: object) -> bool:
     return not paddle.in_dynamic_mode() and isinstance(value, paddle.pir.Value)
 
 
-def new_persistable(name: str, fill: float) -> tuple[Any, str]:
-    """A float64 of a static program that lasts from run to run, and its name in the scope."""
+def new_persistable(name: str, fill: float, like: Any) -> tuple[Any, str]:
+    """A value of a static program that lasts from run to run, and its name in the scope."""
     name = paddle.utils.unique_name.generate(name)
-    constant = paddle.nn.initializer.Constant(fill)
-    return paddle.pir.core.create_persistable_value(
-        "float64", [1], name, initializer=constant
-    ), name
+    options = {"initializer": paddle.nn.initializer.Constant(fill), "dist_attr": like.dist_attr()}
+    return paddle.pir.core.create_persistable_value(like.dtype, like.shape, name, **options), name
 
 
 def read_persistable(name: str) -> float | None:

@@ -38,8 +38,8 @@ class StaticClip:
         if unclipped and self._nonfinite != "propagate":
             total = total + 0 * _beside(self._total(unclipped), total)  # NaN, unless finite
         norm = paddle.sqrt(total) if self._order == ops.Order.L2 else total
-        kept_norm, self._norm_name = _paddle.new_persistable("paddle_moe_norm", -1.0)
-        paddle.assign(norm.reshape([1]), kept_norm)
+        kept_norm, self._norm_name = _paddle.new_persistable("paddle_moe_norm", -1.0, like=norm)
+        paddle.assign(norm, kept_norm)
 
         one = paddle.ones_like(norm)
         factor = one if math.isinf(limit) else paddle.where(norm <= limit, one, limit / norm)
@@ -69,8 +69,9 @@ class StaticClip:
         return total
 
     def _skipping(self, pairs: list[Any], bad: Any) -> list[Any]:
-        skips, self._skips_name = _paddle.new_persistable("paddle_moe_skipped_steps", 0.0)
-        paddle.assign(skips + bad.astype("float64"), skips)
+        added = bad.astype("float64")
+        skips, self._skips_name = _paddle.new_persistable("paddle_moe_skips", 0.0, like=added)
+        paddle.assign(skips + added, skips)
         optimizer = _paddle.optimizer_building_program()
         takes_flag = isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW)
         if takes_flag or getattr(optimizer, "_takes_skip_flag", False):

@@ -278,15 +278,29 @@ def test_the_operators_in_a_static_program():
     assert [each.tolist() for each in results] == [[9, 16], 5, [7.5]]
 
 
+@pytest.fixture
+def static_gloo(monkeypatch):
+    """`dist.to_static` sets up its groups and its first barrier for NCCL only. These are gloo's."""
+    from paddle.distributed.auto_parallel.static.process_group import ProcessGroup
+
+    def instantiate(group):
+        if not group._is_instantiate and group.id != 0:
+            store = paddle.base.core.create_or_get_global_tcp_store()
+            create = paddle.base.core.CommContextManager.create_gloo_comm_context
+            create(store, str(group.id), group.local_rank(dist.get_rank()), group.nranks)
+        group._is_instantiate = True
+
+    monkeypatch.setattr(ProcessGroup, "instantiate", instantiate)
+    monkeypatch.setattr(paddle._legacy_C_ops, "barrier", lambda *_: dist.barrier())
+    yield
+    paddle.disable_static()
+
+
 @on_line
 @each_kind
 @pytest.mark.parametrize("parallel", ["data", "tensor"])
 @pytest.mark.parametrize("optimizers", [pm.optimizer, paddle.optimizer], ids=["fused", "stock"])
-def test_to_static_on_a_1d_mesh(optimizers, kind, parallel, monkeypatch):
-    from paddle.distributed.auto_parallel.static import process_group
-
-    # Paddle sets up these groups for NCCL only. The one they need, the world, exists on gloo.
-    monkeypatch.setattr(process_group.ProcessGroup, "instantiate", lambda self: None)
+def test_to_static_on_a_1d_mesh(optimizers, kind, parallel, static_gloo):
     expected, mesh = alone(kind), line()
     model = Model().shard(
         mesh, **({"up": [Shard(1)], "down": [Shard(0)]} if parallel == "tensor" else {})
