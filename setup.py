@@ -15,6 +15,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("custom_ops")
+OBJECTS = Path("build/objects")  # not pip's temporary folder, so that a second install is quick
 # Only these files may use these instructions. The processor is asked before any of them runs.
 X86_FLAGS = {
     "avx2.cc": ["-mavx2", "-mf16c"],
@@ -139,7 +140,7 @@ class BuildExtension(build_ext):
         def compile_source(source: Path) -> str:
             # The command is in the name, so an object is never reused with another Paddle.
             command = [*commands[source], "-c", str(source)]
-            target = Path(self.build_temp, f"{source.stem}-{crc32(repr(command).encode()):x}.o")
+            target = Path(OBJECTS, f"{source.stem}-{crc32(repr(command).encode()):x}.o")
             newest = max(newest_header, source.stat().st_mtime)
             if self.force or not target.exists() or target.stat().st_mtime < newest:
                 print("compiling", source, flush=True)
@@ -147,7 +148,7 @@ class BuildExtension(build_ext):
             return str(target)
 
         library = Path(self.get_ext_fullpath(ext.name))
-        for folder in (Path(self.build_temp), library.parent):
+        for folder in (OBJECTS, library.parent):
             folder.mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
             objects = list(pool.map(compile_source, commands))

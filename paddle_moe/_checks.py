@@ -61,3 +61,13 @@ def divisors(number: int) -> str:
 def has_storage(name: str, tensor: paddle.Tensor) -> None:
     if _paddle.is_freed(tensor):
         raise ValueError(f"{name} has no storage: it was freed or never initialised.")
+
+
+def listing(**names_by_problem: list[str]) -> str:
+    """For a message: 'Missing: a, b. Unexpected: c.', or '' if there are no names."""
+    sentences = []
+    for problem, names in names_by_problem.items():
+        more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+        if names:
+            sentences.append(f"{problem.capitalize()}: {', '.join(names[:10])}{more}.")
+    return " ".join(sentences)

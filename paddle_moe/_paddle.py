@@ -194,3 +194,67 @@ def read_persistable(name: str) -> float | None:
     if variable is None or not variable.get_tensor()._is_initialized():
         return None
     return float(numpy.array(variable.get_tensor()).item())
+
+
+def stepped_parameters(optimizer: Any) -> list[tuple[paddle.Tensor, dict[str, Any]]]:
+    """Each with its group, which is empty if the optimizer has none."""
+    groups = param_groups(optimizer)
+    if not groups:
+        return [(parameter, {}) for parameter in optimizer._parameter_list]
+    return [(parameter, group) for group in groups for parameter in group["params"]]
+
+
+def uses_master(optimizer: Any, parameter: paddle.Tensor) -> bool:
+    return getattr(optimizer, "_multi_precision", False) and parameter.dtype in HALF_TYPES
+
+
+def state_slots(optimizer: Any, parameter: paddle.Tensor) -> dict[str, tuple[dict[str, Any], str]]:
+    """For "master" and each accumulator that a parameter has: the dict it is in, and its key."""
+    slots, key = {}, parameter.name
+    if uses_master(optimizer, parameter) and key in optimizer._master_weights:
+        slots["master"] = optimizer._master_weights, key
+        key = optimizer._master_weights[key].name
+    prefix = f"{optimizer._name}_" if optimizer._name is not None else ""
+    for name, held in optimizer._accumulators.items():
+        if key in held:
+            slots[name.removeprefix(prefix)] = held, key
+    return slots
+
+
+def create_state(optimizer: Any, parameter: paddle.Tensor, group: dict[str, Any]) -> None:
+    """Does nothing if it exists."""
+    if optimizer.helper is None:
+        optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
+    block = paddle.base.framework.default_main_program().global_block()
+    optimizer._create_accumulators(
+        block, {**group, "params": [parameter]} if group else [parameter]
+    )
+
+
+def drop_state(optimizer: Any, parameter: paddle.Tensor) -> None:
+    for held, key in state_slots(optimizer, parameter).values():
+        del held[key]
+    for name in ("_already_create_accumulator", "_already_create_accumulater"):  # as in 2.6
+        getattr(optimizer, name, set()).discard(parameter.name)
+
+
+def scheduler_of(optimizer: Any) -> Any | None:
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+
+def new_parameter(value: paddle.Tensor) -> paddle.Tensor:
+    return paddle.base.framework.EagerParamBase.from_tensor(value)
+
+
+def take_over(parameter: paddle.Tensor, other: paddle.Tensor) -> None:
+    """Gives a parameter the values, shape and attributes of another. It stays the same object."""
+    parameter.clear_gradient(False)
+    other._share_underline_tensor_to(parameter)
+    vars(parameter).update(vars(other))
+
+
+def from_numpy(array: Any, like: paddle.Tensor) -> paddle.Tensor:
+    """Inverts `like.numpy()`, which gives integers for the types that NumPy lacks."""
+    tensor = paddle.to_tensor(array, place=like.place)
+    return tensor if tensor.dtype == like.dtype else tensor.view(like.dtype)

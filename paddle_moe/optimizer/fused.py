@@ -120,7 +120,7 @@ class Fused(_Base):
             if not state.has_fused_form(self, parameter):
                 return None
             _checks.has_storage(f"Parameter '{parameter.name}'", parameter)
-            state.create(self, parameter, groups[index])
+            _paddle.create_state(self, parameter, groups[index])
             own = state.on_device_of(self, parameter)
             return state.recipe_for(self, parameter, own, state.regularizer_of(self, parameter))
 

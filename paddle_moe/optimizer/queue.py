@@ -56,7 +56,7 @@ class Queue:
 
 
 def _packed(tensor: Any) -> Tensor:
-    # On a detached tensor, since `contiguous` repoints the one that it is called on.
+    # Not `contiguous`, which in some versions repoints the tensor that it is called on.
     return tensor if tensor.is_contiguous() else paddle.assign(tensor.detach())
 
 

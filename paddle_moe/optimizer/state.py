@@ -70,36 +70,13 @@ def containers_of(optimizer: Any) -> list[dict[str, Tensor]]:
     return [optimizer._master_weights, *optimizer._accumulators.values()]
 
 
-def create(optimizer: Any, parameter: Tensor, group: Group) -> None:
-    if optimizer.helper is None:
-        optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
-    block = paddle.base.framework.default_main_program().global_block()
-    optimizer._create_accumulators(
-        block, {**group, "params": [parameter]} if group else [parameter]
-    )
-
-
-def _slots(optimizer: Any, parameter: Tensor) -> dict[str, tuple[dict[str, Tensor], str]]:
-    """For each field of State that is in use, the dict that holds it and its key there."""
-    slots, key = {}, parameter.name
-    if optimizer._multi_precision and parameter.dtype in _paddle.HALF_TYPES:
-        slots["master"] = optimizer._master_weights, key
-        key = optimizer._master_weights[key].name
-    prefix = f"{optimizer._name}_" if optimizer._name is not None else ""
-    for field in State._fields[1:] if is_adam(optimizer) else ():
-        if field != "moment2_max" or has_amsgrad(optimizer):
-            slots[field] = optimizer._accumulators[prefix + field], key
-    return slots
-
-
 def of(optimizer: Any, parameter: Tensor) -> State:
-    return State(
-        **{field: held[key] for field, (held, key) in _slots(optimizer, parameter).items()}
-    )
+    slots = _paddle.state_slots(optimizer, parameter)
+    return State(**{field: held[key] for field, (held, key) in slots.items()})
 
 
 def replace(optimizer: Any, parameter: Tensor, field: str, tensor: Tensor) -> None:
-    held, key = _slots(optimizer, parameter)[field]
+    held, key = _paddle.state_slots(optimizer, parameter)[field]
     tensor.name = held[key].name
     held[key] = tensor
 

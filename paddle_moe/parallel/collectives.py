@@ -1,19 +1,24 @@
 """Collectives that give the same result on NCCL and gloo, and on a group of one rank."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
 from paddle_moe import _paddle
 
 __all__ = ["Group"]
+
+_SHARED_ERRORS = {
+    kind.__name__: kind for kind in (FileNotFoundError, OSError, TypeError, ValueError)
+}
 
 
 def is_gloo(group: Group) -> bool:
@@ -42,15 +47,17 @@ def all_gather(tensor: Tensor, group: Group) -> list[Tensor]:
     return pieces
 
 
-def all_gather_json(value: Any, group: Group) -> list[Any]:
-    text = json.dumps(value).encode()
+def all_gather_bytes(data: bytes, group: Group) -> list[bytes]:
     if group.nranks == 1:
-        return [json.loads(text)]
-    longest = int(all_reduce(paddle.to_tensor([len(text)]), group, largest=True).item())
-    words = np.frombuffer(text.ljust((longest + 3) // 4 * 4), dtype=np.int32)
-    return [
-        json.loads(each.numpy().tobytes()) for each in all_gather(paddle.to_tensor(words), group)
-    ]
+        return [data]
+    lengths = [int(each.item()) for each in all_gather(paddle.to_tensor([len(data)]), group)]
+    words = np.frombuffer(data.ljust((max(lengths) // 4 + 1) * 4), dtype=np.int32)
+    pieces = all_gather(paddle.to_tensor(words), group)
+    return [piece.numpy().tobytes()[:length] for piece, length in zip(pieces, lengths, strict=True)]
+
+
+def all_gather_json(value: Any, group: Group) -> list[Any]:
+    return list(map(json.loads, all_gather_bytes(json.dumps(value).encode(), group)))
 
 
 @contextmanager
@@ -70,6 +77,39 @@ def failing_together(group: Group) -> Iterator[None]:
             raise _SHARED_ERRORS.get(failure[0], RuntimeError)(f"On rank {rank}: {failure[1]}")
 
 
-_SHARED_ERRORS = {
-    kind.__name__: kind for kind in (FileNotFoundError, OSError, TypeError, ValueError)
-}
+def broadcast(tensor: Tensor, group: Group) -> Tensor:
+    """The first rank's tensor. Use the result: `tensor` may or may not be overwritten."""
+    if group.nranks == 1 or 0 in tensor.shape:
+        return tensor
+    widen = tensor.dtype in _paddle.HALF_TYPES and is_gloo(group)
+    message = tensor.astype("float32") if widen else tensor.contiguous()
+    dist.broadcast(message, src=group.ranks[0], group=group)
+    return message.astype(tensor.dtype) if widen else message
+
+
+def all_gather_rows(rows: Tensor, sizes: Sequence[int], group: Group) -> list[Tensor]:
+    """Every rank's rows, where rank r has `sizes[r]` of them, and none has 0."""
+    if missing := max(sizes) - rows.shape[0]:
+        rows = paddle.concat([rows, paddle.zeros([missing, *rows.shape[1:]], rows.dtype)])
+    return [piece[:size] for piece, size in zip(all_gather(rows, group), sizes, strict=True)]
+
+
+def all_to_all(rows: Tensor, sizes: NDArray[np.int64], group: Group) -> Tensor:
+    """Rank a's next `sizes[a, b]` rows go to rank b. No size may be 0."""
+    me = group.rank
+    if is_gloo(group):  # which has no all-to-all, so every rank gets everything and picks
+        everything = all_gather_rows(rows, sizes.sum(1).tolist(), group)
+        bounds = zip(sizes[:, :me].sum(1).tolist(), sizes[:, : me + 1].sum(1).tolist(), strict=True)
+        return paddle.concat(
+            [theirs[a:b] for theirs, (a, b) in zip(everything, bounds, strict=True)]
+        )
+    received = paddle.empty([int(sizes[:, me].sum()), *rows.shape[1:]], rows.dtype)
+    # By keyword: Paddle 3 swapped the first two.
+    dist.alltoall_single(
+        in_tensor=rows.contiguous(),
+        out_tensor=received,
+        in_split_sizes=sizes[me].tolist(),
+        out_split_sizes=sizes[:, me].tolist(),
+        group=group,
+    )
+    return received

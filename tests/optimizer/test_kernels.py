@@ -15,20 +15,8 @@ from support.tensors import (
     set_gradient,
     tensor,
     values,
+    with_state,
 )
-
-
-def with_state(kind, parameters, **options):
-    """Makes the state on the CPU, since Paddle's own kernels may not run on the GPU under test."""
-    device = paddle.get_device()
-    optimizer = getattr(pm.optimizer, kind)(parameters=parameters, **options)
-    paddle.set_device("cpu")
-    for each in parameters:
-        twin = paddle.to_tensor(each.numpy())
-        twin.name = each.name
-        pm.optimizer.state.create(optimizer, twin, {})
-    paddle.set_device(device)
-    return optimizer
 
 
 def state_bits(optimizer, parameters):

@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -34,7 +35,7 @@ def start(ranks, logs, arguments, *, port=None, nodes=1, **environment):
     with open(logs / "launcher.txt", "w") as output:
         return subprocess.Popen(
             command,
-            env=launch.environment() | environment,
+            env=launch.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -138,8 +139,9 @@ def counting_collectives():
         yield calls
 
 
-def init_fleet(**degrees):
-    """`fleet.init`, with a store for each of its gloo groups: on the shared one they hang."""
+@contextlib.contextmanager
+def reliable_fleet():
+    """For `fleet.init`: a store for each of its gloo groups, which hang on the shared one."""
     real = dist.new_group
 
     def new_group(ranks, **options):
@@ -150,9 +152,14 @@ def init_fleet(**degrees):
         return collectives.all_gather_json(0, dist.get_group(0)) and None
 
     fleet.base.topology._HYBRID_PARALLEL_GROUP = None  # or a second init keeps the first's
+    with mock.patch.object(dist, "new_group", new_group):
+        yield
+
+
+def init_fleet(**degrees):
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, **degrees}
-    with mock.patch.object(dist, "new_group", new_group):
+    with reliable_fleet():
         fleet.init(is_collective=True, strategy=strategy)
     return pm.Layout.from_fleet()
 

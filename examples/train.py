@@ -1,0 +1,271 @@
+"""Trains a GPT-2 with mixture-of-experts layers on a text file, the same on any layout.
+
+python examples/train.py book.txt
+python -m paddle.distributed.launch --nproc_per_node 4 examples/train.py book.txt --tp 2 --ep 2
+python examples/train.py book.txt --pretrained distilbert/distilgpt2 --experts 0
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import paddle
+from huggingface_hub import hf_hub_download
+from matplotlib.figure import Figure
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+import paddle_moe as pm
+from paddle_moe.models import GPT2Config, GPT2LMHeadModel
+
+SMALL = GPT2Config(
+    vocab_size=256,
+    n_positions=128,
+    n_embd=64,
+    n_layer=2,
+    n_head=4,
+    resid_pdrop=0.0,
+    embd_pdrop=0.0,
+    attn_pdrop=0.0,
+)
+BALANCE_WEIGHT = 0.01
+WARMUP_STEPS = 10
+Record = dict[str, Any]
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("text", nargs="?", type=Path, help="in UTF-8 (default: Python's own help topics)")
+    start = parser.add_mutually_exclusive_group().add_argument
+    start("--pretrained", metavar="NAME", help="a GPT-2 on the Hugging Face hub, or its folder")
+    start(
+        "--config", type=Path, help="a config.json for a new model of bytes (default: a small one)"
+    )
+    add("--tp", type=int, default=1, help="tensor-parallel ranks")
+    add("--ep", type=int, default=1, help="expert-parallel ranks")
+    add("--expert-tp", type=int, help="tensor-parallel ranks of an expert (default: --tp)")
+    add("--experts", type=int, default=4, help="0 keeps the model dense (default: 4)")
+    add("--top-k", type=int, default=2, help="experts for each token (default: 2)")
+    add("--steps", type=int, default=200, help="the step to stop at (default: 200)")
+    add("--batch", type=int, default=8, help="sequences a step, over all ranks (default: 8)")
+    add("--length", type=int, default=64, help="tokens a sequence (default: 64)")
+    add("--rate", type=float, help="learning rate (default: 3e-3, or 1e-4 if pretrained)")
+    add("--clip", type=float, default=1.0, help="limit of the gradient norm (default: 1)")
+    add("--seed", type=int, default=0)
+    add("--out", type=Path, default=Path("runs/train"), help="for the log, chart and checkpoint")
+    add("--save-every", type=int, default=500, metavar="STEPS")
+    add("--resume", action="store_true", help="go on from the checkpoint in --out, on any layout")
+    options = parser.parse_args(arguments)
+    least = {"experts": 0, "seed": 0, "steps": 1, "batch": 1, "length": 2, "save_every": 1}
+    for name, bound in least.items():
+        if getattr(options, name) < bound:
+            parser.error(f"--{name.replace('_', '-')} must be {bound} or more")
+    return options
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        return "\n".join(topics.values())
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(
+            f"{path} has NUL characters, as UTF-16 or binary files do. Save it as UTF-8."
+        )
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Name a file with text in it.")
+    return text
+
+
+class Vocabulary:
+    """The pretrained model's tokens, or else bytes."""
+
+    def __init__(self, pretrained: str | None) -> None:
+        self.tokenizer = None
+        if pretrained is not None:
+            file = Path(pretrained, "tokenizer.json")
+            if file.parent.is_dir() and not file.is_file():
+                raise FileNotFoundError(f"{file} is missing. Copy in the model's tokenizer.json.")
+            found = str(file) if file.is_file() else hf_hub_download(pretrained, file.name)
+            self.tokenizer = Tokenizer.from_file(found)
+
+    def encode(self, text: str) -> np.ndarray:
+        if self.tokenizer is None:
+            return np.frombuffer(text.encode(), np.uint8)
+        return np.array(self.tokenizer.encode(text).ids)
+
+    def decode(self, ids: list[int]) -> str:
+        if self.tokenizer is None:
+            return bytes(each for each in ids if each < 256).decode(errors="replace")
+        return self.tokenizer.decode(ids)
+
+
+class Trainer:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.layout = layout = pm.Layout(tp=options.tp, ep=options.ep, expert_tp=options.expert_tp)
+        if options.batch % layout.dp:
+            raise ValueError(f"--batch {options.batch} must be a multiple of dp={layout.dp}.")
+        text = read_text(options.text)
+        self.model = pm.shard_model(self._whole_model(), layout)
+        self.vocabulary = Vocabulary(options.pretrained)
+        self.tokens = self.vocabulary.encode(text)
+        if len(self.tokens) < options.length:
+            raise ValueError(
+                f"{options.text} is too short: it has {len(self.tokens)} tokens, and a sequence "
+                f"takes {options.length}. Use a longer text, or lower --length."
+            )
+        rate = options.rate or (1e-4 if options.pretrained else 3e-3)
+        self.schedule = paddle.optimizer.lr.LinearWarmup(rate, WARMUP_STEPS, rate / 10, rate)
+        self.clip = pm.ClipGradByGlobalNorm(options.clip, layout=layout)
+        groups = pm.create_param_groups(self.model, 0.01, exempt_norms_and_biases=True)
+        self.optimizer = pm.optimizer.AdamW(self.schedule, parameters=groups, grad_clip=self.clip)
+        self.step = 0
+
+    def _whole_model(self) -> GPT2LMHeadModel:
+        options = self.options
+        paddle.seed(options.seed)
+        if options.pretrained:
+            model = GPT2LMHeadModel.from_pretrained(options.pretrained)
+        else:
+            model = GPT2LMHeadModel(
+                GPT2Config.from_json_file(options.config) if options.config else SMALL
+            )
+        if options.experts:
+            pm.upcycle(
+                model, options.experts, min(options.top_k, options.experts), seed=options.seed
+            )
+        return model
+
+    def save(self, folder: Path) -> None:
+        pm.save_checkpoint(folder, self.model, self.optimizer, extras={"step": self.step})
+
+    def load(self, folder: Path) -> None:
+        self.step = pm.load_checkpoint(folder, self.model, self.optimizer)["step"]
+
+    def run(self) -> Iterator[Record]:
+        """Yields after each step, while the gradients are still there."""
+        options, layout = self.options, self.layout
+        self.model.train()
+        while self.step < options.steps:
+            # Data and dropout follow from the step alone, so a resumed run sees the same.
+            random = np.random.default_rng([options.seed, self.step])
+            starts = random.integers(len(self.tokens) - options.length + 1, size=options.batch)
+            own = np.split(starts, layout.dp)[layout.dp_rank]
+            ids = paddle.to_tensor(
+                self.tokens[own[:, None] + np.arange(options.length)].astype("int64")
+            )
+            paddle.seed(int(random.integers(2**30)) + layout.dp_rank)
+
+            output = self.model(ids, labels=ids, return_logits=False)
+            balance = 0 if output.aux_loss is None else BALANCE_WEIGHT * output.aux_loss
+            (output.loss + balance).backward()
+            pm.sync_gradients(self.model.parameters(), layout)
+            self.optimizer.step()
+            self.schedule.step()
+            self.step += 1
+            yield self._record(output)
+            self.optimizer.clear_grad()
+
+    def _record(self, output: pm.models.GPT2Output) -> Record:
+        loss = output.loss.detach() / self.layout.dp
+        if self.layout.dp > 1:
+            paddle.distributed.all_reduce(loss, group=self.layout.dp_group)
+        record = {"step": self.step, "loss": loss.item(), "norm": self.clip.last_norm}
+        record |= {"norms": self.clip.norms, "skipped_steps": self.clip.skipped_steps}
+        if output.aux_loss is not None:
+            record["aux_loss"] = output.aux_loss.item()
+            record["tokens_per_expert"] = output.tokens_per_expert.tolist()
+        return record
+
+    @paddle.no_grad()
+    def sample(self, length: int = 40) -> str:
+        """Every rank must call it, as every rank holds a part of the model."""
+        self.model.eval()
+        ids, random = self.tokens[:8].tolist(), np.random.default_rng(self.options.seed)
+        for _ in range(length):
+            context = paddle.to_tensor([ids[-self.model.config.n_positions :]])
+            logits = self.model(context).logits[0, -1].numpy()
+            ids.append(int(np.argmax(logits / 0.7 + random.gumbel(size=logits.shape))))
+        return self.vocabulary.decode(ids)
+
+
+def draw(records: list[Record], limit: float, path: Path) -> None:
+    steps = [record["step"] for record in records]
+    has_experts = "tokens_per_expert" in records[0]
+    figure = Figure(figsize=(13, 3.6), layout="constrained")
+    loss, norms, *load = figure.subplots(1, 2 + has_experts)
+    loss.plot(steps, np.array([record["loss"] for record in records], float))
+    loss.set(title="Loss", xlabel="step")
+    norms.plot(steps, np.array([record["norm"] for record in records], float), "k", label="all")
+    for label in records[0]["norms"]:
+        values = np.array([record["norms"][label] for record in records], float)
+        if (values > 0).any():
+            norms.plot(steps, values, label=label, linewidth=1)
+    norms.axhline(limit, color="grey", linestyle="--", label="clip limit")
+    norms.set(title="Gradient norm before the clip", xlabel="step", yscale="log")
+    norms.legend(ncols=3, fontsize="small")
+    if has_experts:
+        counts = np.array([np.sum(record["tokens_per_expert"], axis=0) for record in records])
+        load[0].stackplot(steps, (counts / counts.sum(1, keepdims=True)).T)
+        load[0].set(title="Each expert's share of the tokens", xlabel="step", ylim=(0, 1))
+    figure.savefig(path, dpi=110)
+
+
+def as_json(record: Record) -> str:
+    """JSON has no NaN, so the norms of a skipped step become null."""
+    return json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))
+
+
+def main(options: argparse.Namespace) -> None:
+    checkpoint, log, chart = (
+        options.out / name for name in ("checkpoint", "log.jsonl", "chart.png")
+    )
+    if (checkpoint / "checkpoint.json").exists() and not options.resume:
+        raise FileExistsError(f"{options.out} holds a run. Add --resume, or choose another --out.")
+    trainer = Trainer(options)
+    if options.resume:
+        trainer.load(checkpoint)
+    leads = trainer.layout.rank == 0
+    say = print if leads else lambda *_: None
+    say(f"{trainer.layout}, {paddle.get_device()}, vector path {pm.ops.get_vector_path()}")
+    say(f"Before: {trainer.sample()!r}")
+
+    if leads:  # a run that was cut short has logged steps past its checkpoint
+        options.out.mkdir(parents=True, exist_ok=True)
+        earlier = log.read_text().splitlines(keepends=True) if log.exists() else []
+        log.write_text("".join(earlier[: trainer.step]))
+    progress = tqdm(trainer.run(), total=options.steps, initial=trainer.step, disable=not leads)
+    for record in progress:
+        progress.set_postfix(
+            loss=f"{record['loss']:.3f}", norm=f"{record['norm']:.3f}", refresh=False
+        )
+        if leads:
+            with log.open("a") as file:
+                print(as_json(record), file=file)
+        if trainer.step % options.save_every == 0 or trainer.step == options.steps:
+            trainer.save(checkpoint)
+
+    say(f"After: {trainer.sample()!r}")
+    if leads and (records := list(map(json.loads, log.read_text().splitlines()))):
+        draw(records, options.clip, chart)
+        first, last = records[0], records[-1]
+        say(f"Loss {first['loss'] or np.nan:.4f} at step {first['step']}, ", end="")
+        say(f"{last['loss'] or np.nan:.4f} at step {last['step']}. See {log} and {chart}.")
+
+
+if __name__ == "__main__":
+    try:
+        main(parse())
+    except (OSError, ValueError) as problem:
+        sys.exit(f"error: {problem}")

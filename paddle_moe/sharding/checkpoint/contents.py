@@ -1,0 +1,106 @@
+"""What saving and loading agree on: names, and which tensors there are."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor, nn
+
+from paddle_moe import _checks, _paddle
+from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.sharding.engine import layout_of
+from paddle_moe.sharding.gather import known_shard
+from paddle_moe.sharding.shards import Shard
+
+FORMAT = "paddle_moe checkpoint"
+VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    tensor: Tensor
+    shard: Shard
+    group: dict[str, Any] | None  # None unless this rank's optimizer steps it
+
+    @property
+    def key(self) -> str:
+        return f"model/{self.name}"
+
+    def state_key(self, field: str) -> str:
+        return f"optimizer/{self.name}/{field}"
+
+
+@dataclass(frozen=True)
+class Job:
+    """The checked arguments of a save or a load."""
+
+    folder: Path
+    weights: list[Weight]
+    optimizer: Any
+    scheduler: Any
+
+    @classmethod
+    def of(
+        cls, path: Any, model: nn.Layer, optimizer: Any, scheduler: Any, layout: Layout
+    ) -> "Job":
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"path must name a folder, but is a {type(path).__name__}.")
+        _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
+        stepped = {}
+        if optimizer is not None:
+            optimizer = _paddle.innermost(optimizer)
+            _checks.instance(
+                "optimizer", optimizer, paddle.optimizer.Optimizer, "a Paddle optimizer"
+            )
+            scheduler = scheduler or _paddle.scheduler_of(optimizer)
+            stepped = {
+                id(each): (each, group) for each, group in _paddle.stepped_parameters(optimizer)
+            }
+        if scheduler is not None:
+            _checks.instance(
+                "scheduler", scheduler, paddle.optimizer.lr.LRScheduler, "an LRScheduler"
+            )
+        weights: dict[int, Weight] = {}
+        for name, tensor in model.state_dict().items():
+            if id(tensor) not in weights:  # a tied weight goes by its first name
+                group = stepped.pop(id(tensor), (None, None))[1]
+                weights[id(tensor)] = Weight(name, tensor, known_shard(name, tensor, layout), group)
+        for stray, _ in stepped.values():
+            raise ValueError(
+                f"The optimizer steps '{stray.name}', which is not in the model's state_dict. Pass "
+                "the layer that holds it, and turn off fleet's split_param and tensor_fusion."
+            )
+        return cls(Path(path), list(weights.values()), optimizer, scheduler)
+
+    def describe_optimizer(self) -> dict[str, Any] | None:
+        if self.optimizer is None:
+            return None
+        kinds = type(self.optimizer).__mro__
+        stock = next(kind for kind in kinds if kind.__module__.startswith("paddle."))
+        return {"type": stock.__name__, "amsgrad": bool(getattr(self.optimizer, "_amsgrad", False))}
+
+
+def layout_for(model: Any, layout: Layout | None) -> Layout:
+    layout = layout_of(model) or Layout() if layout is None else layout
+    require_layout(layout)
+    return layout
+
+
+def is_elementwise(field: str) -> bool:
+    """Whether a field of the optimizer's state is cut like its parameter, or is one number."""
+    return "pow" not in field and field not in (
+        "mu_product",
+        "rho",
+        "m",
+    )  # as in NAdam, RAdam and ASGD
+
+
+def checksum(array: NDArray[Any]) -> int:
+    return crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

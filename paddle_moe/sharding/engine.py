@@ -1,0 +1,156 @@
+"""Applies policies: first builds and checks every replacement, and only then touches the model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, TypeVar
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_moe import _checks, _paddle
+from paddle_moe.parallel import collectives, marks
+from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
+from paddle_moe.sharding.shards import shard_of
+
+_Model = TypeVar("_Model", bound=nn.Layer)
+_LAYOUT = "sharded_over"
+
+
+def shard_model(
+    model: _Model, layout: Layout, policy: Policy | type[Policy] | None = None
+) -> _Model:
+    """Cuts a model down to this rank's part, in place, and returns it. Every rank must call it.
+
+    The policy is found by the model's class, unless one is given. MoE layers are sharded in any
+    model. Parameters stay the same objects, so ties hold, and their copies are made equal to the
+    first rank's. If any rank refuses, none has changed its model.
+    """
+    require_layout(layout)
+    with collectives.failing_together(layout._world):
+        _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
+        if any(map(layout_of, model.sublayers(include_self=True))):
+            raise ValueError("The model is sharded already. Shard it only once.")
+        policies = list(_policies(model, policy))
+        descriptions: dict[type, ModulePolicyDescription] = {}
+        for each in policies:
+            each.model, each.layout = model, layout
+            each.preprocess()
+            descriptions = each.module_policy() | descriptions
+        plan = _Plan(layout)
+        for path, layer in model.named_sublayers(include_self=True):
+            kind = next((kind for kind in type(layer).__mro__ if kind in descriptions), None)
+            if kind is not None:
+                plan.describe(path or type(model).__name__, layer, descriptions[kind])
+        plan.check(model)
+    plan.apply()
+    setattr(model, _LAYOUT, layout)
+    _equalise_copies(model, layout)
+    for each in policies:
+        each.postprocess()
+    return model
+
+
+def layout_of(model: nn.Layer) -> Layout | None:
+    return getattr(model, _LAYOUT, None)
+
+
+def _policies(model: nn.Layer, given: Any) -> Iterator[Policy]:
+    own = policy_for(model) if given is None else given
+    nested = dict.fromkeys(policy_for(layer) for layer in model.sublayers(include_self=True))
+    inside = [
+        each for each in nested if each and each.applies_inside_other_models and each is not own
+    ]
+    if own is None and not inside:
+        raise ValueError(
+            f"No policy is registered for {type(model).__name__}. Pass policy=..., or decorate "
+            f"one with @paddle_moe.sharding.register_policy({type(model).__name__})."
+        )
+    for each in inside if own is None else [own, *inside]:
+        policy = each() if isinstance(each, type) and issubclass(each, Policy) else each
+        _checks.instance("policy", policy, Policy, "a paddle_moe.sharding.Policy")
+        yield policy
+
+
+@dataclass
+class _Plan:
+    layout: Layout
+    assignments: list[tuple[Any, str, Any]] = field(default_factory=list)
+    # By id of the parameter: itself, and what it is to become.
+    successors: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    covered: set[tuple[int, str]] = field(default_factory=set)  # (id of layer, name of parameter)
+
+    def describe(self, path: str, layer: nn.Layer, description: ModulePolicyDescription) -> None:
+        _checks.instance(
+            "A module_policy value",
+            description,
+            ModulePolicyDescription,
+            "a ModulePolicyDescription",
+        )
+        for suffix, value in description.attribute_replacement.items():
+            self.assignments.append((*_resolve(path, layer, suffix, object)[:2], value))
+        for suffix, replace in description.param_replacement.items():
+            owner, name, old = _resolve(path, layer, suffix, Tensor)
+            self._succeed(f"{path}.{suffix}", owner, name, replace(old, self.layout))
+        for each in description.sub_module_replacement:
+            owner, name, old = _resolve(path, layer, each.suffix, nn.Layer)
+            try:
+                new = each.target_module(old, self.layout, **each.kwargs)
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"{path}.{each.suffix}: {error}") from error
+            _checks.instance(f"The replacement of {path}.{each.suffix}", new, nn.Layer, "a layer")
+            self.assignments.append((owner, name, new))
+            for own_name, parameter in new.named_parameters(include_sublayers=False):
+                previous = getattr(old, own_name, None)
+                if isinstance(previous, Tensor) and previous is not parameter:
+                    self._succeed(f"{path}.{each.suffix}.{own_name}", old, own_name, parameter)
+                    self.assignments.append((new, own_name, previous))
+
+    def _succeed(self, path: str, owner: nn.Layer, name: str, new: Tensor) -> None:
+        _checks.instance(f"The replacement of {path}", new, Tensor, "a parameter")
+        old = getattr(owner, name)
+        _, first = self.successors.setdefault(id(old), (old, new))
+        if (first.shape, shard_of(first)) != (new.shape, shard_of(new)):
+            raise ValueError(f"{path} is tied to a weight that the policy cuts in another way.")
+        self.covered.add((id(owner), name))
+
+    def check(self, model: nn.Layer) -> None:
+        for path, layer in model.named_sublayers(include_self=True):
+            for name, parameter in layer.named_parameters(include_sublayers=False):
+                if id(parameter) in self.successors and (id(layer), name) not in self.covered:
+                    raise ValueError(
+                        f"{path}.{name} is tied to a weight that the policy cuts, but its own "
+                        "layer would expect it whole. Replace that layer too."
+                    )
+
+    def apply(self) -> None:
+        for old, new in self.successors.values():
+            _paddle.take_over(old, new)
+        for owner, name, value in self.assignments:
+            if isinstance(value, nn.Layer) and not getattr(owner, name).training:
+                value.eval()
+            setattr(owner, name, value)
+
+
+def _resolve(path: str, layer: nn.Layer, suffix: str, kind: type) -> tuple[Any, str, Any]:
+    *parents, name = suffix.split(".")
+    try:
+        owner = reduce(getattr, parents, layer)
+        value = getattr(owner, name)
+    except AttributeError:
+        raise ValueError(
+            f"The policy names '{suffix}', but {path} has nothing by that name."
+        ) from None
+    _checks.instance(f"{path}.{suffix}", value, kind, f"a {kind.__name__}")
+    return owner, name, value
+
+
+@paddle.no_grad()
+def _equalise_copies(model: nn.Layer, layout: Layout) -> None:
+    """Ranks that were not seeded alike would otherwise train different models, without a sign."""
+    for parameter in model.parameters():
+        group = layout._groups[layout._grid.axis_of_copies(marks.read(parameter))]
+        if group.nranks > 1:
+            paddle.assign(collectives.broadcast(parameter.detach(), group), parameter.detach())

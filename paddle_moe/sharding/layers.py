@@ -1,0 +1,183 @@
+"""Tensor-parallel layers. Each is made from the whole layer, which it leaves as it is."""
+
+from functools import partial
+
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from paddle_moe import _checks
+from paddle_moe.parallel import collectives
+from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.sharding import autograd
+from paddle_moe.sharding.shards import Shard, cut_parameter, split_parameter
+
+IGNORED_LABEL = -100
+
+
+def _matrix_of(layer: nn.Layer, layout: Layout) -> Tensor:
+    require_layout(layout)
+    weight = getattr(layer, "weight", None)
+    if not isinstance(layer, nn.Layer) or not isinstance(weight, Tensor) or weight.ndim != 2:
+        raise TypeError(f"Expected a layer with a 2-D weight, but got a {type(layer).__name__}.")
+    return weight
+
+
+class ColumnParallelLinear(nn.Layer):
+    """Takes a replicated input, and gives this rank's columns of the output.
+
+    Each of `parts` fused projections, such as Q, K and V, is cut separately, into multiples of
+    `granularity`: by default 32, or less where that does not fit.
+    """
+
+    def __init__(
+        self, linear: nn.Layer, layout: Layout, *, parts: int = 1, granularity: int | None = None
+    ) -> None:
+        super().__init__()
+        weight, bias = _matrix_of(linear, layout), getattr(linear, "bias", None)
+        cut = partial(split_parameter, layout=layout, parts=parts, granularity=granularity)
+        self.layout = layout
+        self.weight = cut(weight)
+        self.bias = None if bias is None else cut(bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(autograd.enter(x, self.layout.tp_group), self.weight, self.bias)
+
+
+class RowParallelLinear(nn.Layer):
+    """Takes what a ColumnParallelLinear of that `granularity` gives, and gives the whole output."""
+
+    def __init__(self, linear: nn.Layer, layout: Layout, *, granularity: int | None = None) -> None:
+        super().__init__()
+        weight = _matrix_of(linear, layout)
+        self.layout = layout
+        self.weight = split_parameter(weight, layout, axis=0, granularity=granularity)
+        self.bias = getattr(linear, "bias", None)  # replicated, and added after the sum
+
+    def forward(self, x: Tensor) -> Tensor:
+        total = autograd.add_up(paddle.matmul(x, self.weight), self.layout.tp_group)
+        return total if self.bias is None else total + self.bias
+
+
+class _VocabularySlice(nn.Layer):
+    """Every rank gets as many rows. Those past the end of the vocabulary are padding."""
+
+    def __init__(self, vocab_size: int, layout: Layout) -> None:
+        super().__init__()
+        require_layout(layout)
+        self.layout = layout
+        self.vocab_size = _checks.integer("vocab_size", vocab_size)
+        self.rows = -(-vocab_size // layout.tp)
+        self.start = layout.tp_rank * self.rows
+
+    def _cut_rows(self, whole: Tensor) -> Tensor:
+        real = (min(self.start, self.vocab_size), min(self.start + self.rows, self.vocab_size))
+        shard = Shard.everything(whole.shape).cut(0, [real])
+        padded = (self.rows, *whole.shape[1:])
+        return cut_parameter(whole, shard, split=self.layout.tp > 1, padded_shape=padded)
+
+    def _locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's row on this rank, or 0, and whether it has one."""
+        is_here = paddle.logical_and(ids >= self.start, ids < self.start + self.rows)
+        return paddle.where(is_here, ids - self.start, paddle.zeros_like(ids)), is_here
+
+
+def require_in_vocabulary(name: str, ids: Tensor, vocab_size: int) -> None:
+    """An id that no rank holds would silently count as zeros."""
+    low, high = paddle.stack([ids.min(), ids.max()]).tolist()
+    if low < 0 or high >= vocab_size:
+        raise ValueError(
+            f"{name} hold {low if low < 0 else high}, outside the vocabulary of {vocab_size}. "
+            "Use the model's own tokenizer."
+        )
+
+
+class VocabParallelEmbedding(_VocabularySlice):
+    """Holds a slice of the vocabulary, and gives the whole embedding on every rank."""
+
+    def __init__(self, embedding: nn.Layer, layout: Layout) -> None:
+        weight = _matrix_of(embedding, layout)
+        super().__init__(weight.shape[0], layout)
+        self.weight = self._cut_rows(weight)
+        padding = getattr(embedding, "_padding_idx", None)
+        self.padding_id = -1 if padding is None else padding % self.vocab_size
+
+    def forward(self, ids: Tensor) -> Tensor:
+        require_in_vocabulary("The ids", ids, self.vocab_size)
+        rows, is_here = self._locate(ids)
+        keep = paddle.logical_and(is_here, ids != self.padding_id).astype(self.weight.dtype)
+        own = functional.embedding(rows, self.weight) * keep.unsqueeze(-1)
+        return autograd.add_up(own, self.layout.tp_group)
+
+
+class VocabParallelHead(_VocabularySlice):
+    """Made from a layer whose weight is `[vocabulary, hidden]`, as a head tied to an embedding is.
+
+    It gives this rank's logits, padding included, for `VocabParallelCrossEntropy` or `gather`.
+    """
+
+    def __init__(self, head: nn.Layer, layout: Layout) -> None:
+        weight = _matrix_of(head, layout)
+        if isinstance(head, nn.Linear) or getattr(head, "bias", None) is not None:
+            raise TypeError(
+                "The head must have a [vocabulary, hidden] weight and no bias, unlike a Linear."
+            )
+        super().__init__(weight.shape[0], layout)
+        self.weight = self._cut_rows(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return paddle.matmul(autograd.enter(x, self.layout.tp_group), self.weight, transpose_y=True)
+
+    def gather(self, logits: Tensor) -> Tensor:
+        """The logits of the whole vocabulary, without padding."""
+        return autograd.join_columns(logits, self.layout.tp_group)[..., : self.vocab_size]
+
+
+class VocabParallelCrossEntropy(_VocabularySlice):
+    """Each position's loss from a VocabParallelHead's logits: 0 where the label is -100."""
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        group, counted = self.layout.tp_group, labels != IGNORED_LABEL
+        known = paddle.where(counted, labels, paddle.zeros_like(labels))
+        require_in_vocabulary("The labels", known, self.vocab_size)
+        if logits.shape[-1] != self.rows:
+            raise ValueError(
+                f"The logits are {logits.shape[-1]} wide, but this rank's slice is {self.rows}."
+            )
+        logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
+        if self.start + self.rows > self.vocab_size:
+            is_padding = paddle.arange(self.start, self.start + self.rows) >= self.vocab_size
+            logits = logits - is_padding.astype(logits.dtype) * 1e30
+        largest = collectives.all_reduce(logits.detach().max(-1, keepdim=True), group, largest=True)
+        shifted = logits - largest
+        rows, is_here = self._locate(known)
+        target = paddle.take_along_axis(shifted, rows.unsqueeze(-1), -1).squeeze(-1)
+        own = paddle.stack([shifted.exp().sum(-1), target * is_here.astype(logits.dtype)])
+        total, target = paddle.unstack(autograd.add_up(own, group))
+        return (total.log() - target) * counted.astype(logits.dtype)
+
+
+class ParallelDropout(nn.Layer):
+    """Masks differ across `tp` ranks with `split=True`, and are the same without.
+
+    That holds however the ranks are seeded. It keeps no state beside Paddle's generator, so it is
+    right under recomputation too.
+    """
+
+    def __init__(self, dropout: nn.Dropout, layout: Layout, *, split: bool = False) -> None:
+        super().__init__()
+        require_layout(layout)
+        _checks.instance("dropout", dropout, nn.Dropout, "a paddle.nn.Dropout")
+        if dropout.axis is not None or dropout.mode != "upscale_in_train":
+            raise ValueError("Only a Dropout with the default axis and mode can be made parallel.")
+        self.p, self.layout, self.split = dropout.p, layout, split
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return x
+        keep = (paddle.rand(x.shape, "float32") >= self.p).astype("int32")
+        if self.split:  # ranks that are seeded alike draw alike, so each starts elsewhere
+            keep = paddle.roll(keep, self.layout.tp_rank * (int(keep.size) // self.layout.tp + 1))
+        else:
+            keep = collectives.broadcast(keep.astype("uint8"), self.layout.tp_group)
+        return x * keep.astype(x.dtype) * (1 / (1 - self.p) if self.p < 1 else 0.0)

@@ -1,0 +1,90 @@
+"""safetensors files as NumPy arrays, and the JSON files that go with them."""
+
+import importlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from paddle_moe import _paddle
+
+
+def optional(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f'This needs {error.name}. In the source folder, run: pip install ".[models]"'
+        ) from error
+
+
+def dtype_of(tensor: Tensor) -> np.dtype[Any]:
+    optional("ml_dtypes")  # teaches NumPy bfloat16
+    return np.dtype(_paddle.dtype_name(tensor))
+
+
+def to_array(tensor: Tensor) -> NDArray[Any]:
+    return tensor.numpy().view(dtype_of(tensor))  # Paddle gives bfloat16 as uint16
+
+
+def assign(tensor: Tensor, array: NDArray[Any]) -> None:
+    array = array.astype(dtype_of(tensor), copy=False)
+    tensor.set_value(array.view(np.uint16) if array.dtype.name == "bfloat16" else array)
+
+
+def write(path: Path, arrays: dict[str, NDArray[Any]]) -> None:
+    """The file is on the disk when this returns."""
+    library = optional("safetensors.numpy")
+    packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    try:
+        library.save_file(packed, path, metadata={"format": "pt"})  # which transformers asks for
+    except optional("safetensors").SafetensorError as error:
+        raise OSError(f"Could not write {path}: {error}") from error
+    flush(path)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    optional("ml_dtypes")
+    library = optional("safetensors")
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing. Copy or download it again.")
+    try:
+        with library.safe_open(path, framework="np") as file:
+            yield file
+    except library.SafetensorError as error:
+        raise ValueError(f"{path} is damaged ({error}). Copy or download it again.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} holds a {type(content).__name__}, where a JSON object belongs.")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """All or nothing."""
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    flush(draft)
+    draft.replace(path)
+    flush(path.parent)

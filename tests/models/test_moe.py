@@ -1,0 +1,156 @@
+import copy
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe as pm
+from support.models import assert_close, ids, own_slice, randomise, tiny_gpt2, whole_gradients
+from support.tensors import tensor, values
+
+LAYOUTS = {
+    "dp 4": {},
+    "ep 2": {"ep": 2},
+    "ep 4": {"ep": 4},
+    "tp 2": {"tp": 2},
+    "tp 2, ep 2": {"tp": 2, "ep": 2},
+    "tp 2, ep 4, whole experts": {"tp": 2, "ep": 4, "expert_tp": 1},
+    "tp 4, replicas of whole experts": {"tp": 4, "expert_tp": 1},
+    "only experts are split": {"ep": 2, "expert_tp": 2},
+    "tp 2, expert_tp 4": {"tp": 2, "expert_tp": 4},
+    "tp 4, expert_tp 2": {"tp": 4, "ep": 2, "expert_tp": 2},
+}
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_it_matches_a_loop_over_tokens(random, gated, top_k):
+    layer = randomise(pm.MoELayer(6, 8, 4, top_k, gated=gated, activation="relu"))
+    router, w1, b1, w2, b2 = map(values, layer.parameters())
+    x, mask = random.normal(size=(10, 6)), np.arange(10) < 7
+    probabilities = np.exp(x @ router) / np.exp(x @ router).sum(1, keepdims=True)
+    expected, loads = np.zeros_like(x), np.zeros(4)
+    for token, row in enumerate(probabilities):
+        chosen = np.argsort(-row)[:top_k]
+        loads[chosen] += mask[token]
+        for expert in chosen:
+            inner = x[token] @ w1[expert] + b1[expert]
+            inner = np.maximum(inner[:8], 0) * (inner[8:] if gated else 1)
+            expected[token] += row[expert] / row[chosen].sum() * (inner @ w2[expert] + b2[expert])
+    np.testing.assert_allclose(
+        values(layer(tensor(x), paddle.to_tensor(mask))), expected, atol=1e-5
+    )
+    assert layer.tokens_per_expert.tolist() == loads.tolist()
+    balance = 4 * probabilities[mask].mean(0) @ (loads / loads.sum())
+    assert layer.aux_loss.item() == pytest.approx(balance, rel=1e-5)
+    assert copy.deepcopy(layer).aux_loss is None
+
+
+def test_gradients_match_finite_differences(random):
+    layer = randomise(pm.MoELayer(4, 6, 3, gated=True, activation="silu").to(dtype="float64"))
+    x = tensor(random.normal(size=(5, 4)), "float64")
+
+    def loss():
+        return (layer(x) ** 2).sum() + layer.aux_loss
+
+    loss().backward()
+    for each in layer.parameters():
+        start, direction, ends = each.numpy(), random.normal(size=each.shape), []
+        for distance in (1e-6, -1e-6, 0):
+            each.set_value(start + distance * direction)
+            ends.append(loss().item())
+        assert np.sum(each.grad.numpy() * direction) == pytest.approx(
+            (ends[0] - ends[1]) / 2e-6, rel=1e-6
+        )
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("degrees", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("tokens", ["spread", "all to one expert", "one for each rank"])
+def test_every_layout_gives_the_gradients_of_one_process(random, degrees, tokens):
+    layout = pm.Layout(**degrees)
+    x = tensor(random.uniform(0.1, 1, (layout.dp if tokens == "one for each rank" else 12, 6)))
+
+    def run(layout, x):
+        crowded = tokens == "all to one expert"
+        layer = randomise(pm.MoELayer(6, 20, 4, 1 if crowded else 2, gated=True))
+        if crowded:
+            layer.router.weight.set_value(tensor([[0, 0.5, 0, 0]] * 6))
+        x.stop_gradient = False
+        y = (layer if layout is None else pm.shard_model(layer, layout))(x)
+        ((y**2).mean() + layer.aux_loss).backward()
+        return layer, y, x.grad
+
+    whole, expected, x_gradient = run(None, x.clone())
+    layer, y, own_gradient = run(layout, own_slice(x, layout).clone())
+    pm.sync_gradients(layer.parameters(), layout)
+    np.testing.assert_allclose(values(y), values(own_slice(expected, layout)), atol=1e-5)
+    np.testing.assert_allclose(
+        values(own_gradient) / layout.dp, values(own_slice(x_gradient, layout)), atol=1e-6
+    )
+    assert layer.tokens_per_expert.tolist() == whole.tokens_per_expert.tolist()
+    assert layer.aux_loss.item() == pytest.approx(whole.aux_loss.item(), rel=1e-6)
+    assert_close(whole_gradients(layer, layout), {k: v.grad for k, v in whole.state_dict().items()})
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("degrees", [{"tp": 2}, {}], ids=["tp 2", "dp 2"])
+def test_the_router_loss_has_the_same_gradient_on_every_layout(degrees):
+    layout, whole = pm.Layout(**degrees), tiny_gpt2(experts=4)
+    whole(ids()).aux_loss.backward()
+    model = pm.shard_model(tiny_gpt2(experts=4), layout)
+    model(own_slice(ids(), layout)).aux_loss.backward()
+    pm.sync_gradients(model.parameters(), layout)
+    got, expected = (
+        values(each.transformer.h[0].mlp.router.weight.grad) for each in (model, whole)
+    )
+    assert np.abs(expected).max() > 1e-3
+    np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_with_an_empty_batch(random):
+    layout, x = pm.Layout(ep=2), tensor(random.normal(size=(5, 6)))
+    whole, layer = (randomise(pm.MoELayer(6, 8, 2)) for _ in range(2))
+    whole(x).sum().backward()
+    pm.shard_model(layer, layout)(x if layout.rank else paddle.zeros([0, 6])).sum().backward()
+    np.testing.assert_allclose(
+        values(layer.experts.w1.grad)[0], values(whole.experts.w1.grad)[layout.rank], atol=1e-5
+    )
+
+
+@pytest.mark.ranks(2)
+def test_experts_are_sharded_in_any_model_and_marked():
+    model = pm.shard_model(
+        paddle.nn.Sequential(paddle.nn.Linear(6, 6), pm.MoELayer(6, 8, 4)), pm.Layout(ep=2)
+    )
+    assert model[1].experts.w1.shape == [2, 6, 8]
+    assert [group["name"] for group in pm.create_param_groups(model, 0.1)] == [
+        "default",
+        "gate",
+        "expert",
+    ]
+    with pytest.raises(ValueError, match="ep=2 does not divide num_experts=3. Use ep=1 or 3."):
+        pm.shard_model(tiny_gpt2(experts=3), pm.Layout(ep=2))
+
+
+@pytest.mark.parametrize(("top_k", "every"), [(1, 1), (2, 1), (3, 2)])
+def test_upcycling_keeps_the_logits(top_k, every):
+    model = tiny_gpt2()
+    dense = model(ids(), labels=ids())
+    output = pm.upcycle(model, 4, top_k, every)(ids(), labels=ids())
+    np.testing.assert_allclose(values(output.logits), values(dense.logits), atol=1e-5)
+    assert dense.aux_loss is None and output.loss.item() == pytest.approx(dense.loss.item())
+    assert output.tokens_per_expert.sum(1).tolist() == [36 * top_k] * (2 // every)
+
+
+def test_a_refused_upcycling_changes_nothing():
+    model = tiny_gpt2()
+    for arguments, message in [
+        ((2, 3), "top_k=3 is more than"),
+        ((2, 1, 3), "every=3"),
+        ((0, 1), "num_experts is 0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            pm.upcycle(model, *arguments)
+    assert model(ids()).aux_loss is None

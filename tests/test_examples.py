@@ -1,0 +1,178 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+
+import auto_parallel
+import launch
+import paddle_moe as pm
+import train
+from support import ranks
+from support.models import TINY
+from support.tensors import needs_paddle_3, values
+
+STEPS = 8
+LAYOUTS = ["", "--ep 2", "--ep 4", "--tp 2 --ep 2", "--tp 2 --ep 4 --expert-tp 1"]
+
+
+def arguments(folder, more="", text=None, **changes):
+    """Routing is discrete: a token within rounding of two experts may go to either. So the text is
+    fixed here, where the default one changes with Python, and has no such token."""
+    folder.mkdir(exist_ok=True)
+    config, own_text = (folder / f"{name}{dist.get_rank()}" for name in ("config", "text"))
+    config.write_text(json.dumps(TINY | {"vocab_size": 256} | changes))
+    own_text.write_text(" ".join(f"{n} squared is {n * n}." for n in range(500)))
+    common = f"--config {config} --length 12 --steps {STEPS} --rate 0.01 --out {folder}"
+    return f"{text or own_text} {common} {more}".split()
+
+
+def trainer(folder, more="", **changes):
+    return train.Trainer(train.parse(arguments(folder, more, **changes)))
+
+
+def in_one_process(folder, more=""):
+    script = [sys.executable, train.__file__, *arguments(folder, more)]
+    plain = {
+        name: value
+        for name, value in launch.environment().items()
+        if not name.startswith("PADDLE_")
+    }
+    subprocess.run(script, check=True, capture_output=True, env=plain, timeout=120)
+    return log_of(folder)
+
+
+def log_of(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def assert_follows(records, expected):
+    for got, want in zip(records, expected, strict=True):
+        for name in ("step", "loss", "norm", "aux_loss"):
+            assert got[name] == pytest.approx(want[name], rel=1e-4), (name, want["step"])
+
+
+@pytest.mark.ranks(4)
+def test_every_layout_follows_the_one_process_run(shared_path):
+    expected = ranks.on_every_rank(dist.get_rank() == 0 and in_one_process(shared_path / "alone"))[
+        0
+    ]
+    assert max(record["norm"] for record in expected) > 1, "the clip must have work to do"
+    for layout in LAYOUTS:
+        job = trainer(shared_path, layout)
+        assert_follows(list(job.run()), expected)
+        assert pm.check_replicas(job.model, job.layout) == []
+
+
+@pytest.mark.ranks(4)
+def test_resuming_follows_the_uninterrupted_run(shared_path):
+    whole = trainer(shared_path, "--tp 2 --ep 2")
+    records = []
+    for record in whole.run():
+        records.append(record)
+        if whole.step == 4:
+            whole.save(shared_path / "checkpoint")
+    resumed = trainer(shared_path, "--ep 2")
+    resumed.load(shared_path / "checkpoint")
+    assert_follows(list(resumed.run()), records[4:])
+    alone = ranks.on_every_rank(dist.get_rank() == 0 and in_one_process(shared_path, "--resume"))[0]
+    assert_follows(alone, records[4:])
+
+
+@pytest.mark.ranks(4)
+def test_resuming_on_the_same_layout_is_exact_even_with_dropout(shared_path):
+    whole, resumed = (
+        trainer(shared_path, "--tp 2 --ep 2", resid_pdrop=0.1, attn_pdrop=0.1) for _ in range(2)
+    )
+    steps = whole.run()
+    next(steps)
+    whole.save(shared_path / "checkpoint")
+    resumed.load(shared_path / "checkpoint")
+    assert list(resumed.run()) == list(steps)
+
+
+@pytest.mark.ranks(4)
+def test_a_nan_on_one_rank_skips_one_step_on_all(shared_path):
+    job = trainer(shared_path, "--tp 2 --ep 2")
+    expert = job.model.transformer.h[0].mlp.experts.w1
+    expert.register_hook(lambda g: g * np.nan if (dist.get_rank(), job.step) == (3, 2) else g)
+    with pytest.warns(RuntimeWarning, match="step skipped"):
+        seen = [(record, values(job.model.transformer.wpe.weight)) for record in job.run()]
+    assert [record["skipped_steps"] for record, _ in seen] == [0, 0] + [1] * (STEPS - 2)
+    assert np.array_equal(seen[1][1], seen[2][1]) and not np.array_equal(seen[2][1], seen[3][1])
+    assert (
+        seen[-1][0]["loss"] < seen[0][0]["loss"]
+        and json.loads(train.as_json(seen[2][0]))["norm"] is None
+    )
+
+
+def test_two_nodes(tmp_path):
+    script, port = (
+        [train.__file__, *arguments(tmp_path / "nodes", "--tp 2 --ep 2")],
+        launch.free_port(),
+    )
+    logs = [tmp_path / f"logs{node}" for node in range(2)]
+    launchers = [ranks.start(2, folder, script, port=port, nodes=2) for folder in logs]
+    for code, text in [ranks.finish(*each) for each in zip(launchers, logs, strict=True)]:
+        assert code == 0, text
+    assert_follows(log_of(tmp_path / "nodes"), list(trainer(tmp_path).run()))
+    assert (tmp_path / "nodes/chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.pretrained
+@pytest.mark.ranks(2)
+def test_upcycled_distilgpt2_learns(shared_path):
+    text = shared_path / f"text{dist.get_rank()}.txt"
+    text.write_text("Paddles pull canoes across quiet purple lakes at dawn. " * 20)
+    options = f"{text} --pretrained distilbert/distilgpt2 --experts 2 --ep 2"
+    options += " --steps 6 --batch 2 --length 16 --rate 1e-3"
+    job = train.Trainer(train.parse(options.split()))
+    losses = [record["loss"] for record in job.run()]
+    assert losses[-1] < losses[0] / 2 and job.sample(2).startswith("Paddles pull canoes")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b" \r\n", "is empty"),
+        (b"short", "too short: it has 5 tokens, and a sequence takes 12"),
+        ("héllo wörld, héllo".encode("cp1252"), "not UTF-8"),
+        ("hello world, hello".encode("utf-16-le"), "Save it as UTF-8"),
+    ],
+)
+def test_texts_that_will_not_do(tmp_path, content, message):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        trainer(tmp_path, text=tmp_path / "text")
+
+
+def test_a_text_saved_on_windows(tmp_path):
+    (tmp_path / "text").write_bytes("één\r\ntwee\r\n".encode("utf-8-sig"))
+    assert train.read_text(tmp_path / "text") == "één\ntwee\n"
+
+
+def test_a_finished_run_is_continued_and_never_overwritten(tmp_path):
+    train.main(train.parse(arguments(tmp_path, "--experts 0")))
+    with pytest.raises(FileExistsError, match="Add --resume"):
+        train.main(train.parse(arguments(tmp_path)))
+    train.main(train.parse(arguments(tmp_path, "--experts 0 --resume --steps 10")))
+    assert [record["step"] for record in log_of(tmp_path)] == list(range(1, 11))
+
+
+@needs_paddle_3
+@pytest.mark.ranks(4, "mesh")
+def test_the_auto_parallel_example_matches_stock_paddle_in_one_process():
+    expected, clip = auto_parallel.network(), paddle.nn.ClipGradByGlobalNorm(0.25)
+    optimizer = paddle.optimizer.AdamW(0.01, parameters=expected.parameters(), grad_clip=clip)
+    for step in range(30):
+        auto_parallel.loss_at(step, expected, None).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    for got, want in zip(auto_parallel.train(30).parameters(), expected.parameters(), strict=True):
+        np.testing.assert_allclose(
+            values(dist.unshard_dtensor(got.detach())), values(want), atol=1e-5
+        )
