@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import paddle
 
 from paddle_moe import _paddle
@@ -35,6 +36,12 @@ def integer(name: str, value: object, *, least: int = 1) -> int:
     return int(value)
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_ | numbers.Integral):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}.")
+    return bool(value)
+
+
 def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
@@ -59,8 +66,11 @@ def divisors(number: int) -> str:
 
 
 def has_storage(name: str, tensor: paddle.Tensor) -> None:
+    """Paddle crashes on reading a tensor that fails this."""
     if _paddle.is_freed(tensor):
         raise ValueError(f"{name} has no storage: it was freed or never initialised.")
+    if not tensor.is_dense() and not tensor.is_dist():
+        raise TypeError(f"{name} is not a dense tensor. Make it one first, as with to_dense().")
 
 
 def listing(**names_by_problem: list[str]) -> str:

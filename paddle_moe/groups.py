@@ -49,6 +49,7 @@ def create_param_groups(
     weight_decay = _checks.real("weight_decay", weight_decay)
     if not weight_decay >= 0:
         raise ValueError(f"weight_decay is {weight_decay}. It must be 0 or more.")
+    _checks.flag("exempt_norms_and_biases", exempt_norms_and_biases)
     _mark_norms_and_gates(model)
     decayed: list[Tensor] = []
     exempt: list[Tensor] = []

@@ -48,10 +48,10 @@ def squared_l2_norm(tensors: Iterable[Tensor], per_tensor: bool = False) -> Tens
     >>> squared_l2_norm([paddle.to_tensor([3.0]), paddle.to_tensor([4.0])]).item()
     25.0
     """
-    listed = _listed(tensors)
+    listed, per_tensor = _listed(tensors), _checks.flag("per_tensor", per_tensor)
     if _in_program(listed) or _C.any_distributed(listed):
-        return norm_power_in_program(listed, Order.L2, bool(per_tensor))
-    return _C.norm_power(listed, Order.L2, bool(per_tensor), _paddle.current_device())
+        return norm_power_in_program(listed, Order.L2, per_tensor)
+    return _C.norm_power(listed, Order.L2, per_tensor, _paddle.current_device())
 
 
 def scale_(tensors: Iterable[Tensor], factor: float | Tensor) -> None:

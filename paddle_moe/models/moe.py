@@ -58,6 +58,7 @@ class MoELayer(nn.Layer):
         if top_k > num_experts:
             raise ValueError(f"top_k={top_k} is more than num_experts={num_experts}. Lower it.")
         _checks.choice("activation", activation, tuple(ACTIVATIONS))
+        gated, bias = _checks.flag("gated", gated), _checks.flag("bias", bias)
         start = paddle.ParamAttr(initializer=nn.initializer.Normal(0.0, 0.02))
         self.router = nn.Linear(self.hidden_size, self.num_experts, start, bias_attr=False)
         self.router.weight.is_gate = True

@@ -17,7 +17,8 @@ def named(parameters: Any) -> list[tuple[str, Tensor]]:
         parameters = parameters.items()
     found: dict[int, tuple[str, Tensor]] = {}
     for index, item in enumerate(_checks.sequence("parameters", parameters, of="parameters")):
-        name, parameter = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+        is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+        name, parameter = item if is_named else (None, item)
         _checks.instance(f"parameters[{index}]", parameter, Tensor, "a parameter")
         _checks.has_storage(f"Parameter '{name or parameter.name}'", parameter)
         found.setdefault(id(parameter), (str(name or parameter.name), parameter))

@@ -170,7 +170,7 @@ class ParallelDropout(nn.Layer):
         _checks.instance("dropout", dropout, nn.Dropout, "a paddle.nn.Dropout")
         if dropout.axis is not None or dropout.mode != "upscale_in_train":
             raise ValueError("Only a Dropout with the default axis and mode can be made parallel.")
-        self.p, self.layout, self.split = dropout.p, layout, split
+        self.p, self.layout, self.split = dropout.p, layout, _checks.flag("split", split)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:

@@ -53,6 +53,7 @@ def shard_mlp_1_param(
     [1, 3]
     """
     array = _to_numpy("param", param)
+    gated = _checks.flag("gated", gated)
     _checks.choice("gate_layout", gate_layout, ("concat", "interleaved"))
     axis = _first_axis(array, is_moe, weight_layout)
     granularity = _checks.integer("granularity", granularity)
@@ -92,6 +93,7 @@ def merge_mlp_1_param(
 ) -> Array:
     """Inverts `shard_mlp_1_param`, given every rank's shard in order."""
     listed = _listed(shards)
+    gated = _checks.flag("gated", gated)
     _checks.choice("gate_layout", gate_layout, ("concat", "interleaved"))
     arrays = [_to_numpy(f"shards[{rank}]", shard) for rank, shard in enumerate(listed)]
     axis = _first_axis(arrays[0], is_moe, weight_layout)
@@ -123,7 +125,7 @@ def merge_mlp_2_param(
 
 def _is_bias(array: NDArray[Any], is_moe: bool, weight_layout: str) -> bool:
     _checks.choice("weight_layout", weight_layout, ("in_out", "out_in"))
-    bias_rank = 2 if is_moe else 1
+    bias_rank = 2 if _checks.flag("is_moe", is_moe) else 1
     if array.ndim not in (bias_rank, bias_rank + 1):
         raise ValueError(
             f"The shape {list(array.shape)} does not fit is_moe={is_moe}, where a bias has "
@@ -166,9 +168,9 @@ def _require_alike(arrays: list[NDArray[Any]], axis: int) -> None:
 def _to_numpy(name: str, param: object) -> NDArray[Any]:
     if isinstance(param, np.ndarray):
         return param
-    if not isinstance(param, Tensor) or not param.is_dense():
+    if not isinstance(param, Tensor):
         raise TypeError(
-            f"{name} must be a dense Paddle tensor or a NumPy array, not {type(param).__name__}."
+            f"{name} must be a Paddle tensor or a NumPy array, not {type(param).__name__}."
         )
     _checks.has_storage(name, param)
     return param.numpy()

@@ -156,9 +156,11 @@ def reliable_fleet():
         yield
 
 
-def init_fleet(**degrees):
+def init_fleet(split_param=False, **degrees):
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, **degrees}
+    if split_param:
+        strategy.hybrid_configs["sharding_configs"].split_param = True
     with reliable_fleet():
         fleet.init(is_collective=True, strategy=strategy)
     return pm.Layout.from_fleet()

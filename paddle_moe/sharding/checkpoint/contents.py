@@ -59,7 +59,7 @@ class Job:
             _checks.instance(
                 "optimizer", optimizer, paddle.optimizer.Optimizer, "a Paddle optimizer"
             )
-            scheduler = scheduler or _paddle.scheduler_of(optimizer)
+            scheduler = _paddle.scheduler_of(optimizer) if scheduler is None else scheduler
             stepped = {
                 id(each): (each, group) for each, group in _paddle.stepped_parameters(optimizer)
             }

@@ -1,0 +1,87 @@
+"""What only a GPU can show. The other GPU tests are the [gpu] cases of the CPU ones."""
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe as pm
+from paddle_moe import ops
+from support.tensors import pairs, parameter, tensor, values, with_state
+
+
+def keep_the_gpu_busy(rounds):
+    """Queues enough work for the host to get far ahead. Keep the result until it has run."""
+    ballast = paddle.to_tensor(np.ones(1 << 28, "float32"))
+    for _ in range(rounds):
+        ops.scale_([ballast], -1)
+    return ballast
+
+
+def test_two_places_are_refused_by_name(gpu):
+    on_gpu, on_host = tensor([3]), tensor([4], place=paddle.CPUPlace())
+    with pytest.raises(ValueError, match=r"tensors\[0\] is on gpu:0, but tensors\[1\] is on cpu"):
+        ops.clip_by_global_norm_([on_gpu, on_host], 1)
+    assert values(on_gpu) == 3
+
+
+def test_hundreds_of_steps_queued_while_gradients_come_and_go(gpu):
+    clip, kept = pm.ClipGradByGlobalNorm(1, nonfinite="propagate"), []
+    weights = [parameter(weight=[0]) for _ in range(2)]
+    steps = [[tensor([3.0 * n]), tensor([4.0 * n] + [0] * n)] for n in range(1, 301)]
+    ballast = keep_the_gpu_busy(100)
+    while steps:
+        first, second = steps.pop()
+        clip(list(zip(weights, (first, second), strict=True)))
+        kept.append(first)  # the second is freed, and its memory goes to the next table
+    assert [values(each)[0] for each in kept] == pytest.approx([0.6] * 300)
+    del ballast
+
+
+def test_work_goes_to_the_current_stream(gpu):
+    x, stream = tensor([3, 4]), paddle.device.cuda.Stream()
+    ops.scale_([x], 2)
+    paddle.device.cuda.synchronize()
+    with paddle.device.cuda.stream_guard(stream):
+        ballast = keep_the_gpu_busy(400)
+        norm = ops.clip_by_global_norm_([x], 5)
+        assert not stream.query()
+        stream.synchronize()
+    assert (values(norm), values(x).tolist()) == (10, [3, 4])
+    del ballast
+
+
+def test_a_step_replays_from_a_cuda_graph(gpu):
+    from paddle.device.cuda.graphs import CUDAGraph
+
+    weight = parameter([3, 4])
+    optimizer = with_state(
+        "SGD", [weight], learning_rate=1.0, grad_clip=pm.ClipGradByGlobalNorm(2.5)
+    )
+    optimizer.step()
+    graph = CUDAGraph()
+    graph.capture_begin()
+    optimizer.step()
+    graph.capture_end()
+    for factor in (-1, 0.25):
+        ops.scale_([weight.grad], factor)
+        graph.replay()
+    assert values(weight).tolist() == [0.75, 1]
+    graph.reset()
+
+
+@pytest.mark.parametrize(
+    ("call", "launches", "reads"), [("skip", 3, 1), ("propagate", 3, 0), ("step", 5, 0)]
+)
+def test_launches_and_syncs_under_a_profiler(gpu, call, launches, reads):
+    profiler = pytest.importorskip("torch.profiler")
+    weights = [parameter([1.0] * 100) for _ in range(500)]
+    clip = pm.ClipGradByGlobalNorm(1, nonfinite="propagate" if call == "propagate" else "skip")
+    optimizer, given = with_state("AdamW", weights, grad_clip=clip), pairs(weights)
+    run = optimizer.step if call == "step" else lambda: clip(given)
+    run()
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as trace:
+        run()
+    names = [event.name for event in trace.events()]
+    assert sum("paddle_moe" in name for name in names) == launches
+    assert sum("Memcpy" in name and "to" in name for name in names) == reads
+    assert names.count("cudaStreamSynchronize") == reads

@@ -1,0 +1,162 @@
+"""The package as a whole: how it loads, what it imports, and the code in its docs."""
+
+import ast
+import doctest
+import importlib
+import os
+import pkgutil
+import re
+import shutil
+import subprocess
+import sys
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe as pm
+from paddle_moe import _threads
+from support import ranks
+from support.tensors import needs_paddle_3
+from workloads import WORKLOADS
+
+ROOT = Path(__file__).parents[1]
+# What each part may import of the package, besides itself and the two helpers at the bottom.
+MAY_IMPORT = {
+    "models": {"sharding", "parallel"},
+    "sharding": {"parallel"},
+    "optimizer": {"clip", "clipping", "parallel", "ops"},
+    "clip": {"clipping", "parallel", "ops"},
+    "clipping": {"parallel", "ops", "clip"},  # the last for type annotations only
+    "groups": {"parallel"},
+    "ops": {"_extension", "_C", "_threads"},
+    "__main__": {"ops"},
+}
+
+
+def python(*arguments, cwd):
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, timeout=120
+    )
+
+
+def test_imports_point_one_way():
+    for path in (ROOT / "paddle_moe").rglob("*.py"):
+        part = path.relative_to(ROOT / "paddle_moe").parts[0].removesuffix(".py")
+        imported = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names = [(prefix + each.name).split(".") for each in node.names]
+                imported |= {name[1] for name in names if name[0] == "paddle_moe" and name[1:]}
+        allowed = MAY_IMPORT.get(part, set()) | {part, "_checks", "_paddle"}
+        assert part == "__init__" or imported <= allowed, path
+
+
+@pytest.mark.parametrize("folder", ["core", "cpu", "cuda"])
+def test_kernels_include_neither_paddle_nor_each_other(folder):
+    for path in (ROOT / "custom_ops" / folder).iterdir():
+        text = path.read_text()
+        assert set(re.findall(r'#include "(\w+)/', text)) <= {"core", folder}, path
+        assert not re.search(
+            r"#include <(py|Py" + ("" if folder == "cuda" else "|cuda") + ")", text
+        ), path
+
+
+def test_the_self_check_passes_outside_the_checkout(tmp_path):
+    result = python("-m", "paddle_moe", cwd=tmp_path)
+    assert result.returncode == 0 and "self-check on cpu: ok" in result.stdout, result.stderr
+    assert f"vector path: {pm.ops.vector_paths()[0]}" in result.stdout
+
+
+def test_importing_patches_nothing_and_needs_no_extra(tmp_path):
+    script = """
+import sys, paddle
+kinds = [paddle, paddle.Tensor, paddle.nn.clip, paddle.nn.Layer, paddle.optimizer.Optimizer,
+         paddle.optimizer.AdamW, paddle.nn.clip.ClipGradBase, paddle.distributed]
+before = [dict(vars(kind)) for kind in kinds]
+sys.modules.update(dict.fromkeys(["safetensors", "ml_dtypes", "huggingface_hub", "tokenizers"]))
+import paddle_moe
+assert all(vars(kind)[name] is old[name] for kind, old in zip(kinds, before) for name in vars(kind))
+paddle_moe.save_checkpoint("saved", paddle.nn.Linear(1, 1))
+"""
+    assert 'pip install ".[models]"' in python("-c", script, cwd=tmp_path).stderr
+
+
+def test_another_paddle_gets_the_rebuild_command(tmp_path):
+    shutil.copytree(Path(pm.__file__).parent, tmp_path / "paddle_moe")
+    [library] = (tmp_path / "paddle_moe").glob(f"_C.cpython-3{sys.version_info.minor}*.so")
+    library.write_bytes(b"paddle_moe built for <Paddle 9.9.9>")  # loading this would fail otherwise
+    message = python("-c", "import paddle_moe", cwd=tmp_path).stderr
+    assert f"built for Paddle 9.9.9, but Paddle {paddle.__version__}" in message
+    assert "pip install --no-build-isolation" in message
+
+
+@pytest.mark.skipif(bool(pm.ops.CUDA_ARCHS), reason="built with CUDA")
+def test_a_gpu_in_a_build_without_cuda():
+    with pytest.raises(RuntimeError, match="on gpu:0, but paddle_moe was built without CUDA"):
+        pm.ops._C.norm_power([], pm.ops.Order.L2, False, 0)
+
+
+def test_the_default_number_of_threads(monkeypatch):
+    monkeypatch.delenv("PADDLE_MOE_NUM_THREADS", raising=False)
+    alone = _threads.default_count()
+    monkeypatch.setenv("PADDLE_LOCAL_SIZE", "2")
+    assert 1 <= alone <= len(os.sched_getaffinity(0)) and _threads.default_count() == max(
+        1, alone // 2
+    )
+    monkeypatch.setenv("PADDLE_MOE_NUM_THREADS", "5")
+    assert _threads.default_count() == 5
+    monkeypatch.setenv("PADDLE_MOE_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="PADDLE_MOE_NUM_THREADS is 'many'"):
+        _threads.default_count()
+
+
+def test_the_workloads_have_their_models_sizes():
+    sizes = {
+        name: (len(shapes), float(f"{sum(map(prod, shapes)):.3g}"))
+        for name, shapes in WORKLOADS.items()
+    }
+    assert sizes == {
+        "gpt2": (148, 124e6),
+        "gpt2-xl": (580, 1.56e9),
+        "moe-ep8": (2739, 5.16e9),
+        "moe-fine": (3000, 197e6),
+        "tiny": (10_000, 2.56e6),
+    }
+
+
+def test_docstring_examples():
+    modules = [each.name for each in pkgutil.walk_packages(pm.__path__, "paddle_moe.")]
+    results = [
+        doctest.testmod(importlib.import_module(name), extraglobs={"paddle": paddle, "np": np})
+        for name in modules
+    ]
+    assert sum(each.failed for each in results) == 0 < sum(each.attempted for each in results)
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    for module in (pm, pm.ops, pm.optimizer, pm.sharding, pm.models):
+        assert [name for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+def pages():
+    """A page's Python blocks run in order, as one script. A comment may ask for ranks."""
+    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        text = path.read_text()
+        asked = re.search(r"<!-- The tests run this page on (\d) ranks(?: with (\w+))?", text)
+        marks = [pytest.mark.ranks(int(asked[1]), *filter(None, [asked[2]]))] if asked else []
+        if asked and asked[2] == "mesh":
+            marks.append(needs_paddle_3)
+        if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
+            yield pytest.param(code, id=path.name, marks=marks)
+
+
+@pytest.mark.parametrize("code", pages())
+def test_the_code_in_the_docs_runs(code, shared_path, monkeypatch):
+    monkeypatch.chdir(shared_path)
+    with ranks.reliable_fleet():
+        exec(compile(code, "page", "exec"), {})

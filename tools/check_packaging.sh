@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Installs HEAD from a clone, an sdist, a wheel and a git URL, and runs each outside the checkout.
+set -euo pipefail
+repository=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+git clone --quiet "$repository" clone
+python3 -m venv builder
+builder/bin/pip install --quiet build
+builder/bin/python -m build --outdir dist clone >build.log 2>&1 || { cat build.log; exit 1; }
+
+python3 -m venv user
+for source in "./clone[cpu]" "$(echo dist/*.tar.gz)[cpu]" "$(echo dist/*.whl)[cpu]" \
+  "paddle-moe[cpu] @ git+file://$scratch/clone"; do
+  echo "== pip install $source"
+  user/bin/pip install --quiet "$source"
+  user/bin/python -m paddle_moe
+  test -f user/lib/python*/site-packages/paddle_moe/py.typed
+  user/bin/pip uninstall --quiet --yes paddle-moe
+done

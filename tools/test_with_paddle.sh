@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Builds against another Paddle in a throwaway environment, and runs the tests on that build.
+#   tools/test_with_paddle.sh paddlepaddle==3.1.1 [pytest arguments]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+"${PYTHON:-python3}" -m venv "$scratch"
+"$scratch/bin/pip" install --quiet --upgrade pip setuptools wheel
+"$scratch/bin/pip" install --quiet "$1"
+"$scratch/bin/pip" install --quiet --no-build-isolation '.[test]'
+(cd "$scratch" && bin/python -m paddle_moe | tee report)
+[ -z "${EXPECT_CUDA:-}" ] || grep -q 'CUDA kernels: sm_' "$scratch/report"
+"$scratch/bin/pytest" -q "${@:2}"
