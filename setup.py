@@ -121,9 +121,9 @@ class BuildExtension(build_ext):
         commands = {}
         for source in map(Path, ext.sources):
             if source.suffix == ".cc" and (with_spmd or source.stem != "spmd"):
-                commands[source] = binding if source.parent.name == "paddle" else host
+                commands[source] = list(binding if source.parent.name == "paddle" else host)
                 if "x86_64" in sysconfig.get_platform():
-                    commands[source] = commands[source] + X86_FLAGS.get(source.name, [])
+                    commands[source] += X86_FLAGS.get(source.name, [])
             elif source.suffix == ".cu" and with_cuda:
                 codes = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
                 codes.append(f"-gencode=arch=compute_{archs[-1]},code=compute_{archs[-1]}")
@@ -132,7 +132,8 @@ class BuildExtension(build_ext):
         if with_cuda:
             headers = toolkit_flags(nvcc, "INCLUDES")
             headers += [f"{flag}/cccl" for flag in headers]
-            commands[SOURCES / "paddle/backends.cc"] += ["-DPADDLE_WITH_CUDA", *headers]
+            commands[SOURCES / "paddle/stream.cc"] += ["-DPADDLE_WITH_CUDA", *headers]
+            commands[SOURCES / "paddle/backends.cc"] += ["-DPADDLE_MOE_WITH_CUDA"]
             link += [*toolkit_flags(nvcc, "LIBRARIES"), "-lcudart_static", "-ldl", "-lrt"]
 
         newest_header = max(Path(header).stat().st_mtime for header in ext.depends)

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
-def instance(name: str, value: object, kind: type, kind_name: str) -> None:
+def instance(name: str, value: object, kind: type | UnionType, kind_name: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {kind_name}, not {type(value).__name__}.")
 

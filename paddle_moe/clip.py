@@ -185,9 +185,12 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         """
         if sum_dtype is not None:
             _checks.choice("sum_dtype", sum_dtype, ("float32", "float64"))
+        pairs = _checks.sequence("params_grads", params_grads, of="(parameter, gradient) pairs")
+        for pair in pairs:
+            _checks.instance("Each of params_grads", pair, tuple | list, "a pair")
         gradients = [
             _paddle.merged_rows(g) if isinstance(g, Tensor) and g.is_selected_rows() else g
-            for p, g in _checks.sequence("params_grads", params_grads, of="pairs")
+            for p, g in pairs
             if g is not None and marks.read(p).clipped
         ]
         if not gradients:

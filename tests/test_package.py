@@ -155,7 +155,7 @@ def pages():
             yield pytest.param(code, id=path.name, marks=marks)
 
 
-@pytest.mark.parametrize("code", pages())
+@pytest.mark.parametrize("code", list(pages()))
 def test_the_code_in_the_docs_runs(code, shared_path, monkeypatch):
     monkeypatch.chdir(shared_path)
     with ranks.reliable_fleet():

@@ -7,13 +7,13 @@ median of each round's ratio.
 import argparse
 import gc
 import itertools
-import json
 import time
 from pathlib import Path
 from statistics import median
 
 import paddle
 import torch
+from matplotlib.figure import Figure
 
 import paddle_moe as pm
 from contenders import CONTENDERS, Case
@@ -59,6 +59,20 @@ def cell(times: Times, name: str) -> str:
     return f"{milliseconds} ({ratio:.0%})" if name == "floor" else f"{milliseconds} ({ratio:.2f}x)"
 
 
+def draw(results: dict[str, Times], path: Path) -> None:
+    figure = Figure(figsize=(2 * len(results), 2.8), layout="constrained")
+    panels = figure.subplots(1, len(results), squeeze=False)[0]
+    for axes, (title, times) in zip(panels, results.items(), strict=True):
+        names = [name for name in ("floor", "ours", "pytorch", "paddle") if name in times]
+        colors = ["C0" if name == "ours" else "silver" for name in names]
+        bars = axes.bar(names, [median(times[name]) * 1e3 for name in names], color=colors)
+        axes.bar_label(bars, fmt="%.0f", fontsize="small")
+        axes.set(title=title, yticks=[], ymargin=0.12)
+        axes.tick_params(labelsize=8)
+    panels[0].set_ylabel("milliseconds")
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "gpu"], default=paddle.get_device()[:3])
@@ -69,7 +83,7 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", choices=list(CONTENDERS)[1:], default=[])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--json", type=Path, help="also write each speed-up here")
+    parser.add_argument("--chart", type=Path, help="draw the float32 rows into this PNG file")
     options = parser.parse_args()
 
     on_gpu = options.device == "gpu"
@@ -83,7 +97,7 @@ def main() -> None:
     print(f"{pm.ops.get_vector_path()}, {options.threads} threads.")
     print("In brackets: our speed over theirs.")
     print(f"\n| call | workload | dtype | {' | '.join(names)} |\n{'|---' * (len(names) + 3)}|")
-    results = []
+    drawn = {}
     for call, workload, dtype in itertools.product(options.calls, workloads, options.dtypes):
         too_large = (call, workload) == ("step", "moe-ep8") and not options.workloads
         if too_large or (workload == "tiny" and dtype != options.dtypes[0]):
@@ -93,10 +107,10 @@ def main() -> None:
         times = race(case, entrants, options.rounds)
         cells = [call, workload, dtype, *(cell(times, name) for name in names)]
         print(f"| {' | '.join(cells)} |", flush=True)
-        speedups = {name: speedup(times, name) for name in times}
-        results.append({"call": call, "workload": workload, "dtype": dtype, "speedups": speedups})
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+        if dtype == "float32":
+            drawn[f"{call}, {workload}"] = times
+    if options.chart and drawn:
+        draw(drawn, options.chart)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,20 @@
 #include "cpu/backend.h"
 #include "paddle/tensors.h"
 
-#if defined(PADDLE_WITH_CUDA)
+#if defined(PADDLE_MOE_WITH_CUDA)
 #include "cuda/backend.h"
 #endif
 
 namespace paddle_moe {
+
+void* current_stream_of(const paddle::Tensor& tensor);  // in stream.cc
+
 namespace {
 
-#if defined(PADDLE_WITH_CUDA)
+#if defined(PADDLE_MOE_WITH_CUDA)
 std::unique_ptr<Backend> make_gpu_backend(int device) {
   // Paddle's Stream classes need headers that its wheels lack, but any tensor knows the stream.
-  const auto stream = [probe = new_float64({1}, device)]() -> void* { return probe.stream(); };
+  const auto stream = [probe = new_float64({1}, device)]() { return current_stream_of(probe); };
   const auto allocate = [device](size_t bytes) {
     const paddle::Tensor tensor = new_float64({static_cast<int64_t>((bytes + 7) / 8)}, device);
     return std::shared_ptr<void>(tensor.impl(), doubles_of(tensor));

@@ -18,7 +18,7 @@ Workspace::Tensors pointers_to(const std::vector<Tensor>& tensors) {
 int device_of_list(const std::vector<Tensor>& tensors) {
   for (const Tensor& tensor : tensors) {
     const phi::DenseTensor* dense = as_dense(tensor);
-    if (dense && dense->Holder() && tensor.is_gpu()) return tensor.place().GetDeviceId();
+    if (dense && storage_of(*dense) && tensor.is_gpu()) return tensor.place().GetDeviceId();
   }
   return kHost;
 }

@@ -26,7 +26,7 @@ Recipe::Recipe(const py::object& answer) : answer_(answer) {
 
 bool Recipe::Anchor::holds() const {
   return !tensor || (is_same_object(impl, tensor->impl()) &&
-                     is_same_object(storage, dense->Holder()) && offset == dense->meta().offset);
+                     is_same_object(storage, storage_of(*dense)) && offset == dense->meta().offset);
 }
 
 const UpdateRow* Recipe::row(const paddle::Tensor& weight, const paddle::Tensor& gradient,
@@ -48,7 +48,7 @@ const UpdateRow* Recipe::row(const paddle::Tensor& weight, const paddle::Tensor&
     anchor.dense = tensors.slots[ParameterTensors::kMaster + slot] = as_dense(*anchor.tensor);
     if (!anchor.dense) return nullptr;
     anchor.impl = anchor.tensor->impl();
-    anchor.storage = anchor.dense->Holder();
+    anchor.storage = storage_of(*anchor.dense);
     anchor.offset = anchor.dense->meta().offset;
   }
   row_ = row_of(tensors, rule, settings, clipped_, name, position, device);

@@ -30,7 +30,7 @@ class Recipe {
       if (!anchor.tensor) continue;
       trail.add(anchor.tensor);
       trail.add(&anchor.dense->meta().offset);
-      trail.add(&anchor.dense->Holder());
+      trail.add(&storage_of(*anchor.dense));
     }
   }
 

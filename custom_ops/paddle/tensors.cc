@@ -1,5 +1,6 @@
 #include "paddle/tensors.h"
 
+#include "paddle/phi/api/include/api.h"
 #include "paddle/phi/api/include/context_pool.h"
 
 namespace paddle_moe {
@@ -43,7 +44,7 @@ bool is_within(const phi::Allocation& storage, const char* data, int64_t bytes) 
 
 [[noreturn]] void refuse_outside(const phi::DenseTensor& tensor, const std::string& name) {
   throw std::invalid_argument(name + " reaches outside its storage of " +
-                              std::to_string(tensor.Holder()->size()) +
+                              std::to_string(storage_of(tensor)->size()) +
                               " bytes. Check its shape, strides and offset.");
 }
 
@@ -65,7 +66,7 @@ int device_of(const phi::Place& place, const Namer& name, size_t position) {
 
 std::optional<Elements> plain_elements_of(const phi::DenseTensor& tensor) {
   const auto [size, contiguous] = extent_of(tensor.meta());
-  const phi::Allocation* storage = tensor.Holder().get();
+  const phi::Allocation* storage = storage_of(tensor).get();
   if (size <= 0 || !contiguous || !storage || !storage->ptr()) return std::nullopt;
   const std::optional<DType> dtype = dtype_of(tensor.meta().dtype);
   const std::optional<int> device = device_of(storage->place());
@@ -77,7 +78,7 @@ std::optional<Elements> plain_elements_of(const phi::DenseTensor& tensor) {
 Elements elements_of(const phi::DenseTensor& tensor, const Namer& name, size_t position) {
   if (const std::optional<Elements> plain = plain_elements_of(tensor)) return *plain;
   const auto [size, contiguous] = extent_of(tensor.meta());
-  const phi::Allocation* storage = tensor.Holder().get();
+  const phi::Allocation* storage = storage_of(tensor).get();
   if (size < 0 || (size > 0 && (!storage || !storage->ptr()))) {
     throw std::invalid_argument(name(position) + kFreed);
   }
@@ -97,7 +98,7 @@ Region region_of(const phi::DenseTensor& tensor, const Elements& elements, const
   const phi::DenseTensorMeta& meta = tensor.meta();
   const Region region = Region::of(elements.data, size_of(elements.dtype), meta.dims.size(),
                                    meta.dims.Get(), meta.strides.Get());
-  if (!is_within(*tensor.Holder(), region.data, region.extent()))
+  if (!is_within(*storage_of(tensor), region.data, region.extent()))
     refuse_outside(tensor, name(position));
   return region;
 }
@@ -120,15 +121,19 @@ std::string name_of_device(int device) {
   return device == kHost ? "cpu" : "gpu:" + std::to_string(device);
 }
 
+// Only Paddle may construct a DenseTensor: its size depends on macros that Paddle was built with.
 paddle::Tensor new_float64(const std::vector<int64_t>& shape, int device) {
   const phi::Place place = device == kHost ? phi::Place(phi::CPUPlace()) : phi::GPUPlace(device);
-  const phi::DenseTensorMeta meta(phi::DataType::FLOAT64, common::make_ddim(shape));
-  return paddle::Tensor(std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta));
+  paddle::Tensor tensor = paddle::experimental::empty({0}, phi::DataType::FLOAT64, phi::CPUPlace());
+  auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
+  dense.Resize(common::make_ddim(shape));
+  if (dense.numel() > 0) dense.AllocateFrom(paddle::GetAllocator(place), phi::DataType::FLOAT64);
+  return tensor;
 }
 
-paddle::Tensor first_element(const paddle::Tensor& tensor) {
-  const phi::DenseTensorMeta meta(tensor.dtype(), common::make_ddim(std::vector<int64_t>{}));
-  return paddle::Tensor(std::make_shared<phi::DenseTensor>(as_dense(tensor)->Holder(), meta));
+paddle::Tensor first_element(paddle::Tensor tensor) {
+  static_cast<phi::DenseTensor&>(*tensor.impl()).Resize(common::make_ddim(std::vector<int64_t>{}));
+  return tensor;
 }
 
 void CommonDevice::refuse(int device, const Namer& name, size_t position) const {

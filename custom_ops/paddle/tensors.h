@@ -32,6 +32,14 @@ struct Elements {
   bool contiguous;
 };
 
+// Paddle 2.6 hides DenseTensor::Holder from extensions, but not from subclasses.
+inline const std::shared_ptr<phi::Allocation>& storage_of(const phi::DenseTensor& tensor) {
+  struct Subclass : phi::DenseTensor {
+    static auto holder() { return &Subclass::holder_; }
+  };
+  return tensor.*Subclass::holder();
+}
+
 // Null for a sparse, distributed or undefined tensor.
 inline const phi::DenseTensor* as_dense(const paddle::Tensor& tensor) {
   const phi::TensorBase* impl = tensor.impl().get();
@@ -52,7 +60,7 @@ Scalar scalar_of(const paddle::Tensor& tensor, int device, const std::string& na
 
 std::string name_of_device(int device);
 paddle::Tensor new_float64(const std::vector<int64_t>& shape, int device);
-paddle::Tensor first_element(const paddle::Tensor& tensor);  // 0-d, sharing memory
+paddle::Tensor first_element(paddle::Tensor tensor);  // shrinks it to 0-d
 
 inline double* doubles_of(const paddle::Tensor& tensor) {
   return static_cast<double*>(const_cast<void*>(as_dense(tensor)->data()));

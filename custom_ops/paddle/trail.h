@@ -3,7 +3,7 @@
 // These are only ever prefetched, and a stale one does no harm.
 #pragma once
 
-#include "paddle/phi/core/dense_tensor.h"
+#include "paddle/tensors.h"
 
 namespace paddle_moe {
 
@@ -18,10 +18,10 @@ class Trail {
 
   void add_whole(const phi::DenseTensor& tensor) {
     const auto* start = reinterpret_cast<const char*>(&tensor);
-    const auto* holder = reinterpret_cast<const char*>(&tensor.Holder());
+    const auto* holder = reinterpret_cast<const char*>(&storage_of(tensor));
     for (const char* line = start; line < holder; line += 64) add(line);
     add(holder);
-    add(tensor.Holder().get());
+    add(storage_of(tensor).get());
   }
 
   void prefetch() const {

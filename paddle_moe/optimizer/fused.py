@@ -55,7 +55,7 @@ class Fused(_Base):
         by_clip: dict[Any, list[tuple[Group, list[Any]]]] = {}
         for group in groups or [{}]:
             clip = attachment.behind(group["grad_clip"]) if group else self._grad_clip
-            parameters = group["params"] if group else list(self._parameter_list)
+            parameters = group["params"] if group else self._parameter_list
             by_clip.setdefault(clip, []).append((group, parameters))
         source = ops.Source.MAIN_GRAD_FIRST
         for clip, members in by_clip.items():

@@ -44,18 +44,18 @@ class Ones(paddle.io.Dataset):
 def train(folder, optimizers, **options):
     from paddleformers.trainer import Trainer, TrainingArguments
 
-           arguments = TrainingArguments(
-               str(folder),
-               device="cpu",
-               max_steps=2,
-               logging_steps=1,
-               save_strategy="no",
-               report_to=[],
-    amp_master_grad=False,
-               gradient_accumulation_steps=2,
-               per_device_train_batch_size=1,
-               **options,
-           )
+    arguments = TrainingArguments(
+        str(folder),
+        device="cpu",
+        max_steps=2,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        amp_master_grad=False,
+        gradient_accumulation_steps=2,
+        per_device_train_batch_size=1,
+        **options,
+    )
     model, clip = Model(), pm.ClipGradByGlobalNorm(arguments.max_grad_norm)
     schedule = paddle.optimizer.lr.StepDecay(1.0, 100)
     optimizer = optimizers.SGD(schedule, model.parameters(), grad_clip=clip)
