@@ -265,6 +265,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold any character
     try:
         main(parse())
     except (OSError, ValueError) as problem:

@@ -138,15 +138,19 @@ def clip_of(optimizer: Any) -> Any:
 
 
 def set_clip(optimizer: Any, clip: ClipGradBase) -> None:
-    optimizer._grad_clip = clip
+    optimizer._grad_clip = optimizer._default_dict["grad_clip"] = clip  # also for later groups
 
 
-def optimizer_building_program() -> Any | None:
-    """The optimizer up the stack that is adding its step to a static program."""
+def calling_optimizer() -> Any | None:
+    """The optimizer up the stack that has called a clip."""
     for function_name in ("_apply_optimize", "apply_gradients"):
-        for names in _callers(function_name, depth=6):
+        for names in _callers(function_name, depth=8):
             return innermost(names["self"])
     return None
+
+
+def fails_on_no_gradients(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_use_multi_tensor", False))
 
 
 def optimizer_has_detour() -> bool:

@@ -23,6 +23,7 @@ __all__ = ["ClipGradByGlobalNorm", "ClipGradForMOEByGlobalNorm"]
 
 _Optimizer = TypeVar("_Optimizer")
 _Pair = tuple[Tensor, Tensor | None]
+_SKIP = object()  # true, and not to be mistaken for a flag that GradScaler has set
 _ORDERS = {1.0: ops.Order.L1, 2.0: ops.Order.L2, math.inf: ops.Order.MAX}
 
 
@@ -70,6 +71,7 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         super().__init__()
         self.clip_norm = clip_norm
         self.group_name = group_name
+        self._flagged: Any = None  # the optimizer whose skip flag is still set from the last call
         functions = {"is_expert_param_func": is_expert_param_func, "label_func": label_func}
         for name, function in functions.items():
             if function is not None and not callable(function):
@@ -256,8 +258,14 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
     def _pairs_to_apply(self, pairs: list[_Pair], step: Step) -> list[_Pair]:
         if step.reduced:
             pairs = [(p, step.reduced.pop(id(p), g)) for p, g in pairs]
+        if self._flagged is not None and _paddle.skip_flag(self._flagged) is _SKIP:
+            _paddle.set_skip_flag(self._flagged, None)
+        self._flagged = None
         if self._engine.is_skipped(step):
-            return []  # which makes Paddle leave out the whole update, weight decay included
+            if not _paddle.fails_on_no_gradients(optimizer := _paddle.calling_optimizer()):
+                return []  # which makes Paddle leave out the whole update, weight decay included
+            _paddle.set_skip_flag(optimizer, _SKIP)
+            self._flagged = optimizer
         return [pair for pair in pairs if pair[1] is not None] if step.missing else pairs
 
 

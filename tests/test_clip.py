@@ -133,6 +133,20 @@ def test_a_skipped_step_leaves_weights_and_moments(need_clip):
     assert [bits(each) for each in (weight, *optimizer.state_dict().values())] == before
 
 
+@pytest.mark.parametrize("kind", [paddle.optimizer.Adam, paddle.optimizer.Momentum])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_paddles_multi_tensor_optimizers_skip_and_go_on(kind, grouped):
+    weights, clip = [parameter([np.nan]), parameter([1.0])], Clip(1)
+    parameters = [{"params": [each]} for each in weights] if grouped else weights
+    optimizer = clip.attach(kind(0.1, parameters=parameters, grad_clip=clip, use_multi_tensor=True))
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        optimizer.step()
+    assert [each.item() for each in weights] == [0, 0]
+    set_gradient(weights[0], [0.0])
+    optimizer.step()
+    assert [each.item() for each in weights] == pytest.approx([0, -0.1])
+
+
 def test_nonfinite_raise(device):
     weight, clip = parameter([3, np.inf], name="w"), Clip(1, nonfinite="raise")
     with pytest.raises(FloatingPointError, match="parameter 'w'"):
@@ -208,6 +222,7 @@ def test_a_steady_step_runs_no_python_for_each_tensor(fused_step):
             for each in parameters:
                 each.main_grad = tensor([1.0])  # a new object each step, as fleet makes it
             given = pairs(parameters)
+            gc.collect()  # or it may happen, with its callbacks, inside the call
             sys.setprofile(profiler)
             optimizer.step() if fused_step else clip(given)
             sys.setprofile(None)

@@ -179,3 +179,11 @@ def test_without_attach_it_warns_once_and_is_still_right():
         assert [values(each)[0] for each in weights] == pytest.approx([-0.6, -0.8])
         optimizer.step()
     assert len([each for each in caught if "attach" in str(each.message)]) == 1
+
+
+def test_a_group_added_after_attach_shares_the_norm():
+    first, second = parameter([3]), parameter([4])
+    optimizer = pm.ClipGradByGlobalNorm(1).attach(paddle.optimizer.SGD(1.0, [{"params": [first]}]))
+    optimizer._add_param_group({"params": [second]})
+    optimizer.step()
+    assert [first.item(), second.item()] == pytest.approx([-0.6, -0.8])

@@ -70,11 +70,12 @@ def measure(count: int, size: int) -> bool:
         lambda: clip._engine._load([pairs], pm.ops.Source.PAIRS, {}),
     ]
     whole_clip, whole_step, host_clip, host_step = map(seconds, [*calls, read_for_step])
-    print(
-        f"| {count:,} x {size:,} | {whole_clip * 1e3:.3g} ms | {whole_step * 1e3:.3g} ms "
-        f"| {host_clip / count * 1e6:.2f} µs | {host_step / count * 1e6:.2f} µs | {extra / MIB:.1f} MiB |",
-        flush=True,
-    )
+    cells = [
+        f"{count:,} x {size:,}",
+        *(f"{each * 1e3:.3g} ms" for each in (whole_clip, whole_step)),
+    ]
+    cells += [f"{each / count * 1e6:.2f} µs" for each in (host_clip, host_step)]
+    print(f"| {' | '.join(cells)} | {extra / MIB:.1f} MiB |", flush=True)
     return extra < max(16 * MIB * max(1, count / 10_000), 0.01 * 4 * count * size)
 
 

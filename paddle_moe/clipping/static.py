@@ -72,7 +72,7 @@ class StaticClip:
         added = bad.astype("float64")
         skips, self._skips_name = _paddle.new_persistable("paddle_moe_skips", 0.0, like=added)
         paddle.assign(skips + added, skips)
-        optimizer = _paddle.optimizer_building_program()
+        optimizer = _paddle.calling_optimizer()
         takes_flag = isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW)
         if takes_flag or getattr(optimizer, "_takes_skip_flag", False):
             flag, earlier = bad.reshape([1]), _paddle.skip_flag(optimizer)

@@ -51,6 +51,7 @@ class GPT2Attention(nn.Layer):
         super().__init__()
         self.num_heads, self.head_dim = config.n_head, config.n_embd // config.n_head
         self.split_size = config.n_embd
+        self.checkpoint_settings = {"n_head": config.n_head}  # which no shape gives away
         self.scale = self.head_dim**-0.5 if config.scale_attn_weights else 1.0
         self.scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
         self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd, _normal(config.initializer_range))

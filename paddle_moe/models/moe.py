@@ -1,5 +1,6 @@
 """The mixture-of-experts layer."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from paddle_moe.models.dispatch import Integers, with_spare_row
 from paddle_moe.models.experts import Experts
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.sharding import autograd
+from paddle_moe.sharding.marked import MarkedLayer
 
 
 @dataclass
@@ -27,7 +29,7 @@ class _LastBatch:
         return _LastBatch()
 
 
-class MoELayer(nn.Layer):
+class MoELayer(MarkedLayer):
     """Sends each token through its `top_k` experts, and mixes their results. No token is dropped.
 
     The mixing weights are the router's probabilities, scaled to add up to 1. So with `top_k=1` the
@@ -70,7 +72,17 @@ class MoELayer(nn.Layer):
     @property
     def aux_loss(self) -> Tensor | None:
         """The last call's load-balancing loss over the global batch: 1 when the load is even."""
-        return self._last.aux_loss
+        loss = self._last.aux_loss
+        learning = (
+            self.training and paddle.is_grad_enabled() and not self.router.weight.stop_gradient
+        )
+        if learning and loss is not None and loss.stop_gradient:
+            warnings.warn(
+                "aux_loss was computed without gradients, so it will not train the router. "
+                "Under recompute, pass use_reentrant=False.",
+                stacklevel=2,
+            )
+        return loss
 
     @property
     def tokens_per_expert(self) -> Tensor | None:

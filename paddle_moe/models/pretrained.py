@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from paddle_moe import _checks
 from paddle_moe.models.config import GPT2Config
@@ -16,6 +16,7 @@ from paddle_moe.parallel import collectives, process_groups
 from paddle_moe.sharding import tensor_files
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.gather import gather_state_dict
+from paddle_moe.sharding.marked import MarkedLayer
 
 _Self = TypeVar("_Self", bound="Pretrained")
 _WEIGHTS, _INDEX, _CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
@@ -23,7 +24,7 @@ _PREFIX, _HEAD = "transformer.", "lm_head.weight"
 _MASK_BUFFER = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 
 
-class Pretrained(nn.Layer):
+class Pretrained(MarkedLayer):
     def __init__(self, config: GPT2Config) -> None:
         super().__init__()
         _checks.instance("config", config, GPT2Config, "a GPT2Config")
@@ -53,7 +54,7 @@ class Pretrained(nn.Layer):
             process_groups.alone() if layout is None else layout._world
         ):
             if layout is None or layout.rank == 0:
-                self._write(Path(folder), state)
+                self._write(Path(folder).expanduser(), state)
 
     def _write(self, folder: Path, state: dict[str, Tensor]) -> None:
         names = [name for name in state if name != _HEAD or not self.config.tie_word_embeddings]

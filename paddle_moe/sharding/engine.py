@@ -45,7 +45,8 @@ def shard_model(
                 plan.describe(path or type(model).__name__, layer, descriptions[kind])
         plan.check(model)
     plan.apply()
-    setattr(model, _LAYOUT, layout)
+    for layer in model.sublayers(include_self=True):
+        setattr(layer, _LAYOUT, layout)
     _equalise_copies(model, layout)
     for each in policies:
         each.postprocess()

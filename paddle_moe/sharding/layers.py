@@ -10,6 +10,7 @@ from paddle_moe import _checks
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.layout import Layout, require_layout
 from paddle_moe.sharding import autograd
+from paddle_moe.sharding.marked import MarkedLayer
 from paddle_moe.sharding.shards import Shard, cut_parameter, split_parameter
 
 IGNORED_LABEL = -100
@@ -23,7 +24,7 @@ def _matrix_of(layer: nn.Layer, layout: Layout) -> Tensor:
     return weight
 
 
-class ColumnParallelLinear(nn.Layer):
+class ColumnParallelLinear(MarkedLayer):
     """Takes a replicated input, and gives this rank's columns of the output.
 
     Each of `parts` fused projections, such as Q, K and V, is cut separately, into multiples of
@@ -44,7 +45,7 @@ class ColumnParallelLinear(nn.Layer):
         return functional.linear(autograd.enter(x, self.layout.tp_group), self.weight, self.bias)
 
 
-class RowParallelLinear(nn.Layer):
+class RowParallelLinear(MarkedLayer):
     """Takes what a ColumnParallelLinear of that `granularity` gives, and gives the whole output."""
 
     def __init__(self, linear: nn.Layer, layout: Layout, *, granularity: int | None = None) -> None:
@@ -59,7 +60,7 @@ class RowParallelLinear(nn.Layer):
         return total if self.bias is None else total + self.bias
 
 
-class _VocabularySlice(nn.Layer):
+class _VocabularySlice(MarkedLayer):
     """Every rank gets as many rows. Those past the end of the vocabulary are padding."""
 
     def __init__(self, vocab_size: int, layout: Layout) -> None:

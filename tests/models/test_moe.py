@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
 from support.models import assert_close, ids, own_slice, randomise, tiny_gpt2, whole_gradients
@@ -154,3 +155,24 @@ def test_a_refused_upcycling_changes_nothing():
         with pytest.raises(ValueError, match=message):
             pm.upcycle(model, *arguments)
     assert model(ids()).aux_loss is None
+
+
+def test_a_copy_keeps_its_marks_and_ties():
+    twin = copy.deepcopy(pm.shard_model(tiny_gpt2(experts=2), pm.Layout()))
+    mlp = twin.transformer.h[0].mlp
+    assert mlp.experts.w1.is_expert and mlp.router.weight.is_gate and mlp.experts.w1.shard_of_whole
+    assert twin.lm_head.weight is twin.transformer.wte.weight
+    assert np.array_equal(values(twin(ids()).logits), values(tiny_gpt2(experts=2)(ids()).logits))
+
+
+def test_a_part_of_a_sharded_model_knows_that_it_is_sharded():
+    with pytest.raises(ValueError, match="sharded or upcycled already"):
+        pm.upcycle(pm.shard_model(tiny_gpt2(), pm.Layout()).transformer, 2, 1)
+
+
+def test_recompute_must_not_cut_off_the_router_silently():
+    layer, x = pm.MoELayer(4, 8, 2, 1), paddle.randn([6, 4])
+    x.stop_gradient = False
+    recompute(layer, x, preserve_rng_state=False)
+    with pytest.warns(UserWarning, match="use_reentrant=False"):
+        assert layer.aux_loss.stop_gradient

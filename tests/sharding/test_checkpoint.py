@@ -163,6 +163,20 @@ def test_another_model_or_optimizer_is_refused():
     assert pm.load_checkpoint(VERSION_1, model)["step"] == 3
 
 
+def test_what_no_shape_gives_away_is_refused_before_any_change(tmp_path):
+    with pytest.raises(ValueError, match="has {'n_head': 4}, not {'n_head': 2}"):
+        pm.load_checkpoint(VERSION_1, *job(pm.Layout(), n_head=2))
+    lr, model = paddle.optimizer.lr, tiny_gpt2(seed=1)
+    pm.save_checkpoint(tmp_path, tiny_gpt2(), scheduler=lr.LinearWarmup(0.1, 5, 0, 0.1))
+    with pytest.raises(ValueError, match="this LinearWarmup does not match"):
+        pm.load_checkpoint(
+            tmp_path, model, scheduler=lr.LinearWarmup(lr.StepDecay(0.1, 2), 5, 0, 0.1)
+        )
+    assert state_bits(model.state_dict()) == state_bits(tiny_gpt2(seed=1).state_dict())
+    with pytest.raises(TypeError, match="state of LBFGS"):
+        pm.save_checkpoint(tmp_path, model, paddle.optimizer.LBFGS(parameters=model.parameters()))
+
+
 def test_saving_replaces_only_its_own_files(tmp_path):
     model, _ = job(pm.Layout())
     (tmp_path / "data-mine").mkdir()

@@ -45,6 +45,7 @@ class Job:
     weights: list[Weight]
     optimizer: Any
     scheduler: Any
+    settings: dict[str, Any]  # by layer, what must match beside the shapes
 
     @classmethod
     def of(
@@ -59,6 +60,11 @@ class Job:
             _checks.instance(
                 "optimizer", optimizer, paddle.optimizer.Optimizer, "a Paddle optimizer"
             )
+            if any(kind.__name__ in ("ASGD", "LBFGS") for kind in type(optimizer).__mro__):
+                raise TypeError(
+                    f"The state of {type(optimizer).__name__} is not shaped like the weights, so "
+                    "it cannot move between layouts. Leave it out, and save it with paddle.save."
+                )
             scheduler = _paddle.scheduler_of(optimizer) if scheduler is None else scheduler
             stepped = {
                 id(each): (each, group) for each, group in _paddle.stepped_parameters(optimizer)
@@ -77,7 +83,13 @@ class Job:
                 f"The optimizer steps '{stray.name}', which is not in the model's state_dict. Pass "
                 "the layer that holds it, and turn off fleet's split_param and tensor_fusion."
             )
-        return cls(Path(path), list(weights.values()), optimizer, scheduler)
+        layers = model.named_sublayers(include_self=True)
+        settings = {
+            n: each.checkpoint_settings
+            for n, each in layers
+            if hasattr(each, "checkpoint_settings")
+        }
+        return cls(Path(path).expanduser(), list(weights.values()), optimizer, scheduler, settings)
 
     def describe_optimizer(self) -> dict[str, Any] | None:
         if self.optimizer is None:
@@ -95,11 +107,7 @@ def layout_for(model: Any, layout: Layout | None) -> Layout:
 
 def is_elementwise(field: str) -> bool:
     """Whether a field of the optimizer's state is cut like its parameter, or is one number."""
-    return "pow" not in field and field not in (
-        "mu_product",
-        "rho",
-        "m",
-    )  # as in NAdam, RAdam and ASGD
+    return "pow" not in field and field not in ("mu_product", "rho")  # as in NAdam and RAdam
 
 
 def checksum(array: NDArray[Any]) -> int:

@@ -64,6 +64,11 @@ def load_checkpoint(
     return extras
 
 
+def _nesting(state: dict[str, Any]) -> dict[str, Any]:
+    """Which schedulers lie inside a scheduler, by their state."""
+    return {key: _nesting(value) for key, value in state.items() if isinstance(value, dict)}
+
+
 class _Reader:
     def __init__(self, folder: Path, files: ExitStack) -> None:
         tensor_files.optional("ml_dtypes")
@@ -100,16 +105,29 @@ class _Reader:
         missing = [each.name for each in job.weights if each.name not in saved]
         if problems := _checks.listing(missing=missing, unexpected=sorted(saved - names)):
             raise ValueError(f"{self.path} is of another model. {problems}")
+        for layer, own in job.settings.items():
+            if (theirs := self.manifest["settings"].get(layer, own)) != own:
+                raise ValueError(
+                    f"{self.path} is of another model: {layer} has {theirs}, not {own}."
+                )
+        kinds = {
+            frozenset(v) - {"master"} for k, v in self._fields.items() if k.startswith("optimizer/")
+        }
+        if len(kinds - {frozenset()}) > 1:
+            raise ValueError(f"{self.path} lacks a part of the optimizer's state. It is damaged.")
         if job.optimizer is not None and job.describe_optimizer() != self.manifest["optimizer"]:
             raise ValueError(
                 f"{self.path} has the optimizer {self.manifest['optimizer']}, not "
-                f"{job.describe_optimizer()}. Leave out the optimizer to load the weights alone."
+                f"{job.describe_optimizer()}. Load the weights alone, and then make the optimizer."
             )
         kind = (self.manifest["scheduler"] or {}).get("type")
-        if job.scheduler is not None and type(job.scheduler).__name__ != kind:
+        if job.scheduler is not None and (
+            type(job.scheduler).__name__ != kind
+            or _nesting(job.scheduler.state_dict()) != _nesting(self.manifest["scheduler"]["state"])
+        ):
             raise ValueError(
-                f"{self.path} has the scheduler {kind}, not {type(job.scheduler).__name__}. Load "
-                "with the scheduler that it was saved with, and change that afterwards."
+                f"{self.path} has the scheduler {kind}, which this {type(job.scheduler).__name__} "
+                "does not match. Load with the one that was saved, and change it afterwards."
             )
 
     def weight(self, weight: Weight) -> NDArray[Any]:

@@ -50,6 +50,7 @@ def save_checkpoint(
             "version": contents.VERSION,
             "optimizer": job.describe_optimizer(),
             "scheduler": job.scheduler and _describe_scheduler(job.scheduler),
+            "settings": job.settings,
             "extras": _plain(extras or {}, "extras"),
         }
         _refuse_to_replace_other_files(job.folder / contents.MANIFEST)
