@@ -60,10 +60,11 @@ def interrupts():
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for delay in np.random.default_rng(0).uniform(1e-4, 2e-3, 200):
         try:
-            signal.setitimer(signal.ITIMER_REAL, delay)
+            signal.setitimer(signal.ITIMER_REAL, delay, 2)  # again, if Python swallows the first
             while True:
                 optimizer.step()
         except KeyboardInterrupt:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             states = [pm.optimizer.state.of(optimizer, each) for each in weights]
         [weight] = np.unique([values(each) for each in weights])
         [power] = {state.beta2_pow_acc.item() for state in states}

@@ -130,7 +130,7 @@ void check_update(Backend& backend, UpdateTable& table, Rule rule, bool skip) {
         row.states[state] = own.emplace_back(wide, size, 0, 1, 0).data;
       if (states) row.powers[0] = own[3].data, row.powers[1] = own[3].data + size_of(wide);
       row.size = size;
-      row.settings = {0.5, states ? 0.25 : 0, 0, 0, 0.5, 0.75, 0.125};
+      row.settings = {size == 1029 ? 0.25 : 0.5, states ? 0.25 : 0, 0, 0, 0.5, 0.75, 0.125};
       row.weight_type = dtype, row.gradient_type = own[1].dtype, row.state_type = wide;
       row.clipped = true;
       table.add(row);
@@ -144,12 +144,13 @@ void check_update(Backend& backend, UpdateTable& table, Rule rule, bool skip) {
   for (size_t which = 0; which < all.size(); ++which) {
     const std::vector<Array>& own = all[which];
     const Array& source = table.plan().rows[which].master ? own[2] : own[0];
+    const long double rate = source.size == 1029 ? 0.05 : 0.1;
     CHECK(own[3].at(0) == (states && !skip ? 0.25 : 0.5));
     for (int64_t index = 0; index < source.size; ++index) {
       const long double weight = source.start[index], gradient = own[1].start[index] * 0.5;
-      const long double expected = states
-                                       ? weight * 0.975 - 0.1 * gradient / (fabsl(gradient) + 0.125)
-                                       : weight - 0.1 * gradient;
+      const long double expected =
+          states ? weight * (1 - rate / 4) - rate * gradient / (fabsl(gradient) + 0.125)
+                 : weight - rate * gradient;
       CHECK(skip ? source.at(index) == weight : source.is_near(index, expected, 1e-6));
       CHECK(skip || own[0].is_near(index, expected, 1e-6));
       CHECK(!states || own[4].is_near(index, skip ? 0 : gradient * 0.5));
