@@ -12,6 +12,7 @@ builder/bin/pip install --quiet build
 builder/bin/python -m build --outdir dist clone >build.log 2>&1 || { cat build.log; exit 1; }
 
 python3 -m venv user
+user/bin/pip install --quiet --upgrade pip  # older ones misread a local git URL with extras
 for source in "./clone[cpu]" "$(echo dist/*.tar.gz)[cpu]" "$(echo dist/*.whl)[cpu]" \
   "paddle-moe[cpu] @ git+file://$scratch/clone"; do
   echo "== pip install $source"

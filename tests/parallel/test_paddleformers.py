@@ -5,6 +5,7 @@ import importlib.util
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import mix_precision_utils
 
 import paddle_moe as pm
 from support import ranks
@@ -57,9 +58,16 @@ def train(folder, optimizers, **options):
         **options,
     )
     model, clip = Model(), pm.ClipGradByGlobalNorm(arguments.max_grad_norm)
-    schedule = paddle.optimizer.lr.StepDecay(1.0, 100)
-    optimizer = optimizers.SGD(schedule, model.parameters(), grad_clip=clip)
-    trainer = Trainer(model, args=arguments, train_dataset=Ones(), optimizers=(optimizer, schedule))
+
+    class OurTrainer(Trainer):
+        def create_optimizer(self, lr_scheduler=None):
+            self.optimizer = optimizers.SGD(1.0, self.model.parameters(), grad_clip=clip)
+            if options:  # as amp_master_grad would, which the trainer's sharding counts on
+                mix_precision_utils.MixPrecisionLayer(self.model, dtype="bfloat16")
+                self.optimizer = mix_precision_utils.MixPrecisionOptimizer(self.optimizer)
+            return self.optimizer
+
+    trainer = OurTrainer(model, args=arguments, train_dataset=Ones())
     trainer.train()
     assert clip.last_norm == 5
     assert [values(each)[0] for each in model.parameters()] == pytest.approx([-1.2, -1.6])
