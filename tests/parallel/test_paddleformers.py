@@ -83,4 +83,4 @@ def test_the_trainer(tmp_path, optimizers):
 def test_the_trainer_with_sharding_logs_the_global_norm(shared_path):
     ranks.init_fleet(sharding_degree=2)  # which the trainer leaves out once ranks have met
     trainer = train(shared_path, pm.optimizer, sharding="stage1", sharding_parallel_size=2)
-    assert trainer.state.log_history[0]["global_norm"] == 5
+    assert trainer.global_training_logs["global_norm"] == 5
