@@ -27,8 +27,6 @@ _Item = tuple[Any, Tensor, _Role]
 class Gradients:
     @property
     def missing(self) -> int: ...
-    @property
-    def device(self) -> int: ...
     def load(
         self,
         groups: list[list[Any]],

@@ -97,8 +97,7 @@ PYBIND11_MODULE(_C, module) {
       .def("read", &Gradients::read)
       .def("take_skips", &Gradients::take_skips)
       .def("forget", &Gradients::forget)
-      .def_property_readonly("missing", &Gradients::missing)
-      .def_property_readonly("device", &Gradients::device);
+      .def_property_readonly("missing", &Gradients::missing);
   py::enum_<Rule>(module, "Rule", py::module_local())
       .value("SGD", Rule::kSgd)
       .value("ADAM", Rule::kAdam)
