@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sysconfig
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +91,19 @@ def cuda_archs(nvcc: str) -> list[int]:
     return [arch for arch in (70, 75, 80, 86, 89, 90) if arch in known]
 
 
+def nvcc_warning(nvcc: str, paddle: Paddle) -> str:
+    """CUDA's runtime is linked in, and each major version needs a newer driver than the last."""
+    release = re.search(r"release (\d+)\.", output_of(nvcc, "--version"))
+    wanted = paddle.cuda.partition(".")[0]
+    if release is None or int(release[1]) <= int(wanted):
+        return ""
+    return (
+        f"nvcc is of CUDA {release[1]}, but Paddle was built with CUDA {paddle.cuda}. A driver "
+        f"that runs Paddle may be too old for these kernels. If so, point CUDA_HOME at CUDA "
+        f"{wanted} and build again."
+    )
+
+
 class BuildExtension(build_ext):
     """Paddle's own setup() overwrites the package's __init__.py, and setuptools has no nvcc."""
 
@@ -99,6 +113,9 @@ class BuildExtension(build_ext):
         with_spmd = (paddle.folder / "include/paddle/phi/api/ext/spmd_infer.h").exists()
         nvcc = find_nvcc() if with_cuda else ""
         archs = cuda_archs(nvcc) if with_cuda else []
+        mismatch = nvcc_warning(nvcc, paddle) if with_cuda else ""
+        if mismatch:  # pip hides this without -v, so python -m paddle_moe repeats it
+            warnings.warn(mismatch, stacklevel=1)
         compiler = os.environ.get("CXX", "g++").split()
         common = ["-std=c++17", "-O3", f"-I{SOURCES}", "-D_GLIBCXX_USE_CXX11_ABI=1"]
         host = [*compiler, *common, "-fPIC", "-fvisibility=hidden", "-Wall", "-DNDEBUG"]
@@ -111,6 +128,7 @@ class BuildExtension(build_ext):
             f"-DPADDLE_MOE_WITH_SPMD={with_spmd:d}",
             f'-DPADDLE_MOE_BUILT_FOR="{paddle.stamp}"',
             f'-DPADDLE_MOE_CUDA_ARCHS="{" ".join(f"sm_{arch}" for arch in archs)}"',
+            f'-DPADDLE_MOE_NVCC_WARNING="{mismatch}"',
             f"-isystem{paddle.folder}/include",
             f"-isystem{paddle.folder}/include/third_party",
             f"-isystem{sysconfig.get_path('include')}",
@@ -121,7 +139,7 @@ class BuildExtension(build_ext):
         commands = {}
         for source in map(Path, ext.sources):
             if source.suffix == ".cc" and (with_spmd or source.stem != "spmd"):
-                commands[source] = list(binding if source.parent.name == "paddle" else host)
+                commands[source] = list(binding if source.parts[1] == "paddle" else host)
                 if "x86_64" in sysconfig.get_platform():
                     commands[source] += X86_FLAGS.get(source.name, [])
             elif source.suffix == ".cu" and with_cuda:
@@ -132,7 +150,7 @@ class BuildExtension(build_ext):
         if with_cuda:
             headers = toolkit_flags(nvcc, "INCLUDES")
             headers += [f"{flag}/cccl" for flag in headers]
-            commands[SOURCES / "paddle/stream.cc"] += ["-DPADDLE_WITH_CUDA", *headers]
+            commands[SOURCES / "paddle/compat/stream.cc"] += ["-DPADDLE_WITH_CUDA", *headers]
             commands[SOURCES / "paddle/backends.cc"] += ["-DPADDLE_MOE_WITH_CUDA"]
             link += [*toolkit_flags(nvcc, "LIBRARIES"), "-lcudart_static", "-ldl", "-lrt"]
 

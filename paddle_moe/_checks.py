@@ -61,8 +61,9 @@ def sequence(name: str, value: object, of: str) -> list[Any]:
 
 
 def divisors(number: int) -> str:
-    """For a remedy: '1, 2, 3 or 6'."""
-    *most, last = (str(each) for each in range(1, number + 1) if number % each == 0)
+    """For a remedy: '1, 2, 3 or 6'. Of a large number, only the small ones."""
+    found = [str(each) for each in range(1, min(number, 4096) + 1) if number % each == 0]
+    *most, last = found if number <= 4096 else [*found[:12], f"another divisor of {number}"]
     return f"{', '.join(most)} or {last}" if most else last
 
 

@@ -7,11 +7,11 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks, _paddle
+from paddle_moe._paddle import ParamGroup
 from paddle_moe.parallel import marks
+from paddle_moe.parallel.parameters import remember_names
 
 __all__ = ["create_param_groups", "split_params_into_different_groups_for_optimizer"]
-
-ParamGroup = dict[str, Any]
 
 _GATE_NAMES = ("gate", "router")
 _MOE_WORDS = ("expert", "moe")
@@ -51,6 +51,7 @@ def create_param_groups(
         raise ValueError(f"weight_decay is {weight_decay}. It must be 0 or more.")
     _checks.flag("exempt_norms_and_biases", exempt_norms_and_biases)
     _mark_norms_and_gates(model)
+    remember_names(model)
     decayed: list[Tensor] = []
     exempt: list[Tensor] = []
     for name, parameter in model.named_parameters():

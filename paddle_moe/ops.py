@@ -32,12 +32,15 @@ __all__ = [
 ]
 
 # For the rest of the package.
-Gradients = _C.Gradients
+Download = _C.Download
+GradientTable = _C.GradientTable
 Order = _C.Order
-Rule = _C.Rule
 Source = _C.Source
+StorageIdentity = _C.StorageIdentity
+UpdateRule = _C.UpdateRule
 Updater = _C.Updater
 CUDA_ARCHS = _C.cuda_archs
+NVCC_WARNING = _C.nvcc_warning
 
 
 def squared_l2_norm(tensors: Iterable[Tensor], per_tensor: bool = False) -> Tensor:
@@ -88,10 +91,9 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
     if not _C.any_distributed(listed):
         return _C.clip_by_global_norm(listed, max_norm, _paddle.current_device())
     # The registered clip would gather the tensors. This way only their sum of squares travels.
-    norm = paddle.sqrt(_replicated(squared_l2_norm(listed)))
-    is_over = paddle.logical_and(paddle.isfinite(norm), norm > max_norm)
-    scale_(listed, paddle.where(is_over, max_norm / norm, paddle.ones_like(norm)))
-    return norm
+    verdict = _C.verdict(_replicated(squared_l2_norm(listed)), max_norm, Order.L2, True)
+    scale_(listed, verdict[1])
+    return verdict[0]
 
 
 # The registered ops. They go through Paddle's dispatcher, which applies their SPMD rules.
@@ -102,6 +104,15 @@ def norm_power_in_program(tensors: list[Any], order: Order, per_tensor: bool = F
     if not _in_program(tensors):  # or Paddle would turn the caller's dense ones into DistTensors
         tensors = [tensor.detach() for tensor in tensors]
     return _paddle.run_custom_op("paddle_moe_squared_l2_norm", tensors, per_tensor, order.value)[0]
+
+
+def verdict_in_program(
+    total: Any, max_norm: float, order: Order, skip_nonfinite: bool
+) -> tuple[Any, Any, Any]:
+    """The norm, the factor and whether to skip, from the total of a whole model."""
+    attributes = (_bits(max_norm), order.value, skip_nonfinite)
+    [verdict] = _paddle.run_custom_op("paddle_moe_clip_verdict", total, *attributes)
+    return verdict[0], verdict[1], verdict[2].astype("bool")
 
 
 def scale_in_program(tensors: list[Any], factor: Any) -> list[Any]:

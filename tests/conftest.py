@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import paddle_moe as pm
+from support import ranks
 from support.ranks import pytest_pyfunc_call, pytest_runtest_logreport, shared_path
 from support.tensors import HAS_GPU
 
@@ -18,7 +19,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-paddle.set_device("cpu")
+if not (ranks.ON_NCCL and ranks.SHARED):
+    paddle.set_device("cpu")
 
 GPU = pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="no GPU")])
 

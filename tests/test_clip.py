@@ -1,5 +1,6 @@
 import copy
 import gc
+import json
 import sys
 import weakref
 
@@ -9,6 +10,7 @@ import pytest
 from paddle.incubate.distributed.models import moe
 
 import paddle_moe as pm
+from paddle_moe.clip import verify
 from support.tensors import (
     bits,
     norm_of,
@@ -179,6 +181,78 @@ def test_norms_by_the_users_labels():
         clip(pairs([parameter([1], name="d")]))
 
 
+@pytest.mark.parametrize(("order", "dense", "experts"), [(2, 12, 5), (1, 12, 7), (np.inf, 12, 4)])
+def test_stat_has_the_experts_norm_whatever_the_labels(order, dense, experts):
+    clip = Clip(100, norm_type=order, label_func=lambda p: p.name, labels=["a", "expert"])
+    marked = [parameter([3], name="a", is_expert=True), parameter([4], name="a", is_expert=True)]
+    clip(pairs([*marked, parameter([12], name="expert")]))
+    assert (clip.stat["local_grad_norm"], clip.stat["moe_grad_norm"]) == (dense, experts)
+
+
+def test_state_dict():
+    clip, resumed = Clip(1), Clip(2)
+    with pytest.warns(RuntimeWarning, match="1 so far"):
+        clip(pairs([parameter([np.nan])]))
+    resumed.set_state_dict(json.loads(json.dumps(clip.state_dict())))
+    with pytest.warns(RuntimeWarning, match="2 so far"):
+        resumed(pairs([parameter([np.nan])]))
+    assert (copy.deepcopy(resumed).skipped_steps, resumed.clip_norm) == (2, 2)
+    for state, error, message in [
+        ({"moment1": 0}, ValueError, "Missing: skipped_steps. Unexpected: moment1"),
+        ({"skipped_steps": -1}, ValueError, "skipped_steps is -1"),
+        ([], TypeError, "state_dict must be a dict"),
+    ]:
+        with pytest.raises(error, match=message):
+            resumed.set_state_dict(state)
+    assert resumed.skipped_steps == 2
+
+
+def test_on_a_gpu_a_skipped_step_is_reported_later_or_on_demand(monkeypatch):
+    monkeypatch.setattr(verify, "delay_on", lambda device: verify.GPU_DELAY)
+    weight, clip = parameter([np.nan], name="w"), Clip(1)
+    optimizer = pm.optimizer.SGD(1.0, [weight], grad_clip=clip)
+    for _ in range(verify.GPU_DELAY):
+        optimizer.step()
+    with pytest.warns(RuntimeWarning, match="'w' is not finite.*1 so far"):
+        optimizer.step()
+    with pytest.warns(RuntimeWarning, match="so far"):
+        assert (clip.skipped_steps, weight.item()) == (verify.GPU_DELAY + 1, 0)
+
+
+@pytest.mark.parametrize(
+    "show",
+    [
+        lambda model: pm.create_param_groups(model, 0.0),
+        lambda model: pm.shard_model(model, pm.Layout()),
+        lambda model: pm.sync_gradients(model.named_parameters(), pm.Layout()),
+        lambda model: pm.check_replicas(model, pm.Layout()),
+    ],
+)
+def test_messages_use_the_name_in_a_model_that_we_have_seen(show):
+    model = paddle.nn.LayerDict({"mlp": pm.MoELayer(2, 2, 2)})
+    show(model)
+    pm.check_replicas(model["mlp"], pm.Layout())  # a part of it says less
+    weight = model["mlp"].experts.w1
+    with pytest.warns(RuntimeWarning, match=r"parameter 'mlp\.experts\.w1'"):
+        Clip(1)([(weight, tensor([np.nan]))])
+    with pytest.raises(TypeError, match=r"parameter 'mlp\.experts\.w1'"):
+        Clip(1)([(weight, paddle.to_tensor([1]))])
+
+
+def test_new_parameters_on_every_step_leave_nothing_behind():
+    def growth(use):
+        sizes = []
+        for _ in range(2):
+            for _ in range(200):
+                use(pairs([parameter([1]) for _ in range(5)]))
+            gc.collect()
+            sizes.append(sys.getallocatedblocks())
+        return sizes[1] - sizes[0]
+
+    # Paddle keeps a little of each of the thousand parameters, and our cache the last few dozen.
+    assert growth(Clip(1)) - growth(len) < 900
+
+
 def test_changes_between_steps_are_seen(device):
     first, second, clip = parameter([3]), parameter([4]), Clip(np.inf)
 
@@ -237,6 +311,7 @@ def test_a_copy_works_on_its_own():
     twin = copy.deepcopy(clip)
     twin(pairs([parameter([3, 4])]))
     assert (clip.last_norm, twin.last_norm, twin.clip_norm) == (1, 7, 2)
+    assert copy.copy(clip).last_norm == 1
 
 
 @pytest.mark.parametrize(
@@ -248,6 +323,7 @@ def test_a_copy_works_on_its_own():
         ({"norm_type": 3}, ValueError, "norm_type is 3"),
         ({"nonfinite": "ignore"}, ValueError, "nonfinite is 'ignore'"),
         ({"is_expert_param_func": "expert"}, TypeError, "is_expert_param_func must be a function"),
+        ({"verify": "yes"}, TypeError, "verify must be True or False"),
         ({"moe_group": [0, 1]}, TypeError, "moe_group must be"),
         ({"layout": 2}, TypeError, "layout must be"),
         ({"layout": pm.Layout(), "moe_group": pm.Layout().ep_group}, ValueError, "Both layout and"),

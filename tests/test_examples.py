@@ -35,7 +35,7 @@ def trainer(folder, more="", **changes):
 
 
 def in_one_process(folder, more=""):
-    script = [sys.executable, train.__file__, *arguments(folder, more)]
+    script = [sys.executable, "-W", "error:::paddle_moe", train.__file__, *arguments(folder, more)]
     plain = {
         name: value
         for name, value in launch.environment().items()
@@ -109,6 +109,7 @@ def test_a_nan_on_one_rank_skips_one_step_on_all(shared_path):
     )
 
 
+@pytest.mark.slow
 def test_two_nodes(tmp_path):
     script, port = (
         [train.__file__, *arguments(tmp_path / "nodes", "--tp 2 --ep 2")],
@@ -122,6 +123,7 @@ def test_two_nodes(tmp_path):
     assert (tmp_path / "nodes/chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 @pytest.mark.ranks(2)
 def test_upcycled_distilgpt2_learns(shared_path):

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -120,10 +121,18 @@ def odd_value(choose, depth=0):
     return {"params": odd_value(choose, depth + 1)} if kind < 0.4 else choose.choice(ODD)()
 
 
-def stepping(kind):
-    return lambda parameters: kind(
-        parameters=parameters, grad_clip=pm.ClipGradByGlobalNorm(1)
-    ).step()
+def stepping(name):
+    def step(parameters):
+        try:
+            getattr(paddle.optimizer, name)(parameters=parameters)
+        except (AttributeError, AssertionError) as error:  # Paddle's constructor, which is ours too
+            with pytest.raises(type(error), match=re.escape(str(error))):
+                getattr(pm.optimizer, name)(parameters=parameters)
+            return
+        clip = pm.ClipGradByGlobalNorm(1)
+        getattr(pm.optimizer, name)(parameters=parameters, grad_clip=clip).step()
+
+    return step
 
 
 def wrong_arguments():
@@ -144,7 +153,7 @@ def wrong_arguments():
         pm.Layout.from_groups,
     ]
     public += [lambda p, g: clip([(p, g)]), lambda p, g: clip.get_l2_norm_pow([(p, g)])]
-    public += [stepping(getattr(pm.optimizer, name)) for name in pm.optimizer.__all__]
+    public += [stepping(name) for name in pm.optimizer.__all__]
     choose, raised = random.Random(os.environ.get("SEED", "0")), 0
     for function in filter(callable, public):
         arguments = inspect.signature(function).parameters.values()
@@ -154,7 +163,7 @@ def wrong_arguments():
             print(function, list(map(type, given)), flush=True)
             try:
                 function(*given)
-            except Exception:
+            except (TypeError, ValueError, FileNotFoundError):
                 raised += 1
     assert raised > 3000
 
@@ -181,6 +190,9 @@ def a_rank_leaves():
 def test_when_a_rank_dies_the_others_end_with_an_error(tmp_path):
     code, text = ranks.finish(ranks.start(2, tmp_path, [__file__, "a_rank_leaves"]), tmp_path, 120)
     assert code not in (None, 0) and "all_reduce" in text, text
+    assert re.search(
+        r"RuntimeError: .*gloo.*(Connection (reset|closed) by peer|Broken pipe)", text
+    ), text
 
 
 if __name__ == "__main__":

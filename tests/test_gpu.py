@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import paddle_moe as pm
-from paddle_moe import ops
+from paddle_moe import _paddle, ops
 from support.tensors import pairs, parameter, tensor, values, with_state
 
 
@@ -50,38 +50,66 @@ def test_work_goes_to_the_current_stream(gpu):
     del ballast
 
 
-def test_a_step_replays_from_a_cuda_graph(gpu):
+def test_a_cuda_graph_is_refused(gpu):
     from paddle.device.cuda.graphs import CUDAGraph
 
     weight = parameter([3, 4])
-    optimizer = with_state(
-        "SGD", [weight], learning_rate=1.0, grad_clip=pm.ClipGradByGlobalNorm(2.5)
-    )
+    optimizer = with_state("SGD", [weight], learning_rate=1.0, grad_clip=pm.ClipGradByGlobalNorm(5))
     optimizer.step()
     graph = CUDAGraph()
     graph.capture_begin()
-    optimizer.step()
+    with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+        optimizer.step()
     graph.capture_end()
-    for factor in (-1, 0.25):
-        ops.scale_([weight.grad], factor)
-        graph.replay()
-    assert values(weight).tolist() == [0.75, 1]
-    graph.reset()
+    optimizer.step()
+    assert values(weight).tolist() == [-6, -8]
+
+
+@pytest.mark.paddle_kernels
+@pytest.mark.parametrize("offloaded", ["moment1", "gradient"])
+def test_what_is_offloaded_stays_where_it_is(gpu, offloaded):
+    def stepped(offload):
+        weight = parameter(weight=[1, 2], main_grad=tensor([3, 4]))
+        optimizer = pm.optimizer.AdamW(
+            0.1, parameters=[weight], grad_clip=pm.ClipGradByGlobalNorm(1)
+        )
+        optimizer.step()
+        held = (
+            weight.main_grad
+            if offloaded == "gradient"
+            else optimizer._accumulators[offloaded][weight.name]
+        )
+        if offload:
+            held.pin_memory()._share_underline_tensor_to(held)
+        optimizer.step()
+        assert held.place.is_cuda_pinned_place() == offload
+        return [*values(weight), *values(optimizer._accumulators["moment1"][weight.name])]
+
+    assert stepped(offload=True) == pytest.approx(stepped(offload=False))
+
+
+def test_the_current_device_is_found_in_a_static_program(gpu):
+    paddle.enable_static()
+    try:
+        assert _paddle.current_device() == 0
+    finally:
+        paddle.disable_static()
 
 
 @pytest.mark.parametrize(
-    ("call", "launches", "reads"), [("skip", 3, 1), ("propagate", 3, 0), ("step", 5, 0)]
+    ("call", "launches", "waits"), [("skip", 3, 1), ("propagate", 3, 0), ("step", 5, 0)]
 )
-def test_launches_and_syncs_under_a_profiler(gpu, call, launches, reads):
+def test_launches_and_syncs_under_a_profiler(gpu, call, launches, waits):
     profiler = pytest.importorskip("torch.profiler")
     weights = [parameter([1.0] * 100) for _ in range(500)]
     clip = pm.ClipGradByGlobalNorm(1, nonfinite="propagate" if call == "propagate" else "skip")
     optimizer, given = with_state("AdamW", weights, grad_clip=clip), pairs(weights)
     run = optimizer.step if call == "step" else lambda: clip(given)
     run()
+    assert clip.skipped_steps == 0  # so that no earlier verdict is left to read
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as trace:
         run()
     names = [event.name for event in trace.events()]
     assert sum("paddle_moe" in name for name in names) == launches
-    assert sum("Memcpy" in name and "to" in name for name in names) == reads
-    assert names.count("cudaStreamSynchronize") == reads
+    assert sum("Memcpy" in name and "to" in name for name in names) == 1  # the verdict
+    assert sum(name in ("cudaEventSynchronize", "cudaStreamSynchronize") for name in names) == waits

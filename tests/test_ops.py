@@ -202,6 +202,7 @@ def test_bits_do_not_depend_on_threads_alignment_or_vector_path(random, threads)
     assert len(results) == 1
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements(device):
     array = np.zeros(2**31 + 1, np.float16)
     array[[0, -1]] = 3, 4

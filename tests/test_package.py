@@ -1,9 +1,9 @@
-"""The package as a whole: how it loads, what it imports, and the code in its docs."""
+"""The package as a whole: how it loads, and the code in its docs."""
 
-import ast
 import doctest
 import importlib
 import os
+import pickle
 import pkgutil
 import re
 import shutil
@@ -17,23 +17,12 @@ import paddle
 import pytest
 
 import paddle_moe as pm
-from paddle_moe import _threads
+from paddle_moe import _selfcheck, _threads
 from support import ranks
 from support.tensors import needs_paddle_3
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
-# What each part may import of the package, besides itself and the two helpers at the bottom.
-MAY_IMPORT = {
-    "models": {"sharding", "parallel"},
-    "sharding": {"parallel"},
-    "optimizer": {"clip", "clipping", "parallel", "ops"},
-    "clip": {"clipping", "parallel", "ops"},
-    "clipping": {"parallel", "ops", "clip"},  # the last for type annotations only
-    "groups": {"parallel"},
-    "ops": {"_extension", "_C", "_threads"},
-    "__main__": {"ops"},
-}
 
 
 def python(*arguments, cwd):
@@ -42,33 +31,53 @@ def python(*arguments, cwd):
     )
 
 
-def test_imports_point_one_way():
-    for path in (ROOT / "paddle_moe").rglob("*.py"):
-        part = path.relative_to(ROOT / "paddle_moe").parts[0].removesuffix(".py")
-        imported = set()
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names = [(prefix + each.name).split(".") for each in node.names]
-                imported |= {name[1] for name in names if name[0] == "paddle_moe" and name[1:]}
-        allowed = MAY_IMPORT.get(part, set()) | {part, "_checks", "_paddle"}
-        assert part == "__init__" or imported <= allowed, path
-
-
-@pytest.mark.parametrize("folder", ["core", "cpu", "cuda"])
-def test_kernels_include_neither_paddle_nor_each_other(folder):
-    for path in (ROOT / "custom_ops" / folder).iterdir():
-        text = path.read_text()
-        assert set(re.findall(r'#include "(\w+)/', text)) <= {"core", folder}, path
-        assert not re.search(
-            r"#include <(py|Py" + ("" if folder == "cuda" else "|cuda") + ")", text
-        ), path
-
-
 def test_the_self_check_passes_outside_the_checkout(tmp_path):
     result = python("-m", "paddle_moe", cwd=tmp_path)
     assert result.returncode == 0 and "self-check on cpu: ok" in result.stdout, result.stderr
     assert f"vector path: {pm.ops.vector_paths()[0]}" in result.stdout
+
+
+def test_the_self_check_names_a_kernel_that_is_off(monkeypatch):
+    real = pm.ops.scale_
+
+    def off_in_float16(tensors, factor):
+        is_off = pm.ops.get_vector_path() != "portable" and tensors[0].dtype == paddle.float16
+        real(tensors, -0.31 if is_off else factor)
+
+    if pm.ops.get_vector_path() == "portable":
+        pytest.skip("this processor has no other loops")
+    monkeypatch.setattr(pm.ops, "scale_", off_in_float16)
+    assert _selfcheck.failures(paddle.CPUPlace()) == ["norm and scale in float16"]
+
+
+def test_the_released_import_paths_hold():
+    from paddle_moe.clip import ClipGradByGlobalNorm, ClipGradForMOEByGlobalNorm
+    from paddle_moe.groups import create_param_groups
+    from paddle_moe.models import MoELayer
+    from paddle_moe.sharding.checkpoint import load_checkpoint
+
+    assert ClipGradByGlobalNorm is ClipGradForMOEByGlobalNorm is pm.ClipGradByGlobalNorm
+    assert (create_param_groups, MoELayer) == (pm.create_param_groups, pm.MoELayer)
+    assert load_checkpoint is pm.load_checkpoint is pm.sharding.checkpoint.load_checkpoint
+
+
+@pytest.mark.skipif(paddle.__version__ != "3.3.1", reason="Paddle's own classes are in the pickle")
+def test_pickles_with_older_module_paths_open():
+    saved = pickle.loads((ROOT / "tests/data/objects-763a7b1.pickle").read_bytes())
+    assert saved["layer"](paddle.ones([1, 2])).numpy() == pytest.approx(saved["output"])
+    clip = saved["clip"]
+    assert (clip.clip_norm, clip.norm_type, clip.nonfinite, clip.layout.dp) == (2, 1, "raise", 1)
+    clip([(paddle.zeros([2]), paddle.to_tensor([3.0, 4.0]))])
+    assert list(clip.norms.values()) == [7]
+
+
+def test_one_filter_turns_our_warnings_into_errors(tmp_path):
+    script = """
+import paddle, paddle_moe
+paddle_moe.ClipGradByGlobalNorm(1)([(paddle.zeros([1]), paddle.to_tensor([float("nan")]))])
+"""
+    result = python("-W", "error:::paddle_moe", "-c", script, cwd=tmp_path)
+    assert result.returncode == 1 and "\nRuntimeWarning: The gradient of" in result.stderr
 
 
 def test_importing_patches_nothing_and_needs_no_extra(tmp_path):

@@ -1,4 +1,8 @@
-"""Runs a script on several CPU ranks of this machine: launch.py RANKS SCRIPT [ARGUMENT ...]"""
+"""Runs a script on several ranks of this machine: launch.py [--gpus] RANKS SCRIPT [ARGUMENT ...]
+
+The ranks run on the CPU and talk by gloo, whatever GPUs there are. With --gpus, each takes a GPU
+and they talk by NCCL.
+"""
 
 import os
 import socket
@@ -8,9 +12,11 @@ import tempfile
 from pathlib import Path
 
 
-def environment() -> dict[str, str]:
-    loopback = {"POD_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PADDLE_DISTRI_BACKEND": "gloo"}
-    return {**os.environ, **loopback, "OMP_NUM_THREADS": "1"}
+def environment(gpus: bool = False) -> dict[str, str]:
+    own = {"POD_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if gpus:
+        return {**os.environ, **own, "PADDLE_DISTRI_BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}
+    return {**os.environ, **own, "PADDLE_DISTRI_BACKEND": "gloo", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def free_port() -> int:
@@ -19,10 +25,14 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def command(ranks: int, logs: Path, port: int | None = None, nodes: int = 1) -> list[str]:
-    """To be followed by the script and its arguments."""
+def command(
+    ranks: int, logs: Path, port: int | None = None, nodes: int = 1, gpus: bool = False
+) -> list[str]:
+    """To be followed by the script and its arguments, and run in `environment(gpus)`."""
+    # The launcher wants a device for each rank, and takes the empty list for one with no name.
+    devices = [] if gpus else ["--devices", "," * (ranks - 1)]
     return [
-        *(sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"),
+        *(sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", *devices),
         *("--master", f"127.0.0.1:{port or free_port()}", "--nnodes", str(nodes)),
         *("--nproc_per_node", str(ranks), "--enable_gpu_log", "0", "--log_level", "WARNING"),
         *("--log_dir", str(logs)),
@@ -30,7 +40,11 @@ def command(ranks: int, logs: Path, port: int | None = None, nodes: int = 1) -> 
 
 
 if __name__ == "__main__":
+    on_gpus = sys.argv[1:2] == ["--gpus"]
+    arguments = sys.argv[1 + on_gpus :]
+    if len(arguments) < 2 or not arguments[0].isdecimal():
+        sys.exit(__doc__)
     # The launcher may write the whole environment into its logs, so they do not outlive it.
     with tempfile.TemporaryDirectory() as folder:
-        launcher = command(int(sys.argv[1]), Path(folder))
-        sys.exit(subprocess.run([*launcher, *sys.argv[2:]], env=environment()).returncode)
+        launcher = command(int(arguments[0]), Path(folder), gpus=on_gpus)
+        sys.exit(subprocess.run([*launcher, *arguments[1:]], env=environment(on_gpus)).returncode)

@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 
 import paddle_moe as pm
+from paddle_moe.clip.measure import Gradients
 
 MIB = 2**20
 
@@ -61,13 +62,14 @@ def measure(count: int, size: int) -> bool:
 
     # Reading the tensors into tables is all that the host does on a GPU, besides the launches.
     def read_for_step() -> None:
-        optimizer._load([{}], [weights], pm.ops.Source.MAIN_GRAD_FIRST)
-        inner._engine._load([weights], pm.ops.Source.MAIN_GRAD_FIRST, {})
+        gradients = Gradients([weights], pm.ops.Source.PARAMETERS)
+        optimizer._in_place.load(optimizer, [{}], gradients)
+        inner._meter.load(gradients)
 
     calls = [
         clip_lower,
         optimizer.step,
-        lambda: clip._engine._load([pairs], pm.ops.Source.PAIRS, {}),
+        lambda: clip._meter.load(Gradients([pairs], pm.ops.Source.PAIRS)),
     ]
     whole_clip, whole_step, host_clip, host_step = map(seconds, [*calls, read_for_step])
     cells = [

@@ -128,4 +128,12 @@ struct Scalar {
   }
 };
 
+// Likewise, a truth value.
+struct Flag {
+  bool value = false;
+  const bool* address = nullptr;
+
+  PM_INLINE bool get() const { return address ? *address : value; }
+};
+
 }  // namespace paddle_moe

@@ -1,4 +1,4 @@
-// The arithmetic of a norm and of the clip that follows from it.
+// The arithmetic of measuring a norm, and of scaling by a factor.
 #pragma once
 
 #include <cmath>
@@ -49,47 +49,5 @@ struct Factor {
     return value * first * second;
   }
 };
-
-// The totals that ranks exchange are one number for each counted bucket, and then these.
-enum ExtraTotal : int {
-  kWatched,  // values that are counted elsewhere or not at all, and only have to be finite
-  kRefused,  // not 0 if a rank refused its input
-  kExtraTotals
-};
-
-struct Limit {
-  double max_norm;
-  Order order;
-  bool skip_nonfinite;
-};
-
-// The outcome of a step. All doubles, because it lives in a float64 tensor.
-struct Verdict {
-  double norm;
-  double factor;
-  double skip;
-};
-
-// Skipped steps so far. Host memory, so that looking at it never waits for a GPU.
-struct Tally {
-  int64_t skipped;
-  int32_t culprit;  // tag of the first non-finite row of the last skipped step
-  int32_t refused;  // whether that step was skipped because another rank refused its input
-};
-constexpr int32_t kNoCulprit = INT32_MAX;
-
-PM_INLINE Verdict judge(const double* totals, int buckets, const Limit& limit) {
-  const int counted = buckets - kExtraTotals;
-  if (totals[counted + kRefused] != 0) return {static_cast<double>(NAN), 1, 1};
-  double total = 0;
-  for (int bucket = 0; bucket < counted; ++bucket) {
-    total = combine(limit.order, total, totals[bucket]);
-  }
-  if (!is_finite(totals[counted + kWatched])) total += totals[counted + kWatched];
-  const double norm = limit.order == Order::kL2 ? sqrt(total) : total;
-  if (limit.skip_nonfinite && !is_finite(norm)) return {norm, 1, 1};
-  const bool leave = norm <= limit.max_norm || !is_finite(limit.max_norm);
-  return {norm, leave ? 1 : limit.max_norm / norm, 0};
-}
 
 }  // namespace paddle_moe

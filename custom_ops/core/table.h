@@ -15,6 +15,7 @@ struct Role {
   int32_t bucket;  // the total that it adds to
   int32_t tag;     // the caller's number for it, given back if it is not finite
   bool scaled;
+  float weight = 0;  // in the balance, see balance.h
 };
 
 constexpr int32_t kContiguous = -1;
@@ -25,6 +26,7 @@ struct Row {
   int32_t view;  // index into the table's views, or kContiguous
   int32_t bucket;
   int32_t tag;
+  float weight;
   DType dtype;
   bool scaled;
 };
@@ -34,7 +36,7 @@ class Table {
  public:
   void begin();
   void add(char* data, int64_t size, DType dtype, Role role) {
-    put({data, size, kContiguous, role.bucket, role.tag, dtype, role.scaled});
+    put({data, size, kContiguous, role.bucket, role.tag, role.weight, dtype, role.scaled});
   }
   void add(const Region& region, DType dtype, Role role);
   // With `merge_repeats`, a tensor listed twice becomes one row, in the lower of its buckets.
@@ -56,7 +58,7 @@ class Table {
     Row& old = added_[count_++];
     if (old.data == row.data && old.size == row.size && old.view == row.view &&
         old.bucket == row.bucket && old.tag == row.tag && old.dtype == row.dtype &&
-        old.scaled == row.scaled) {
+        old.scaled == row.scaled && old.weight == row.weight) {
       return;
     }
     old = row;

@@ -1,11 +1,11 @@
 // Optimizer updates. Each is one functor, which the CPU runs on vectors and CUDA on scalars.
 #pragma once
 
-#include "core/norm.h"
+#include "core/clip_rule.h"
 
 namespace paddle_moe {
 
-enum class Rule : int { kSgd, kAdam, kAmsGrad };  // AdamW is Adam with a `decay`
+enum class UpdateRule : int { kSgd, kAdam, kAmsGrad };  // AdamW is Adam with a `decay`
 
 constexpr int kMaxStates = 3;
 
@@ -34,9 +34,9 @@ struct UpdateRow {
 struct StepInputs {
   Scalar rate;
   const Verdict* verdict;
-  const bool* skip_flag;
+  Flag skip_flag;
 
-  PM_INLINE bool skip() const { return (verdict && verdict->skip) || (skip_flag && *skip_flag); }
+  PM_INLINE bool skip() const { return (verdict && verdict->skip) || skip_flag.get(); }
   PM_INLINE double factor() const { return verdict ? verdict->factor : 1; }
 };
 
@@ -128,9 +128,9 @@ struct Functors {
 
 // The one list of update rules.
 template <class Body>
-inline __attribute__((always_inline)) auto with_rule(Rule rule, Body body) {
-  if (rule == Rule::kSgd) return body(Functors<Sgd<float>, Sgd<double>>{});
-  if (rule == Rule::kAdam)
+inline __attribute__((always_inline)) auto with_rule(UpdateRule rule, Body body) {
+  if (rule == UpdateRule::kSgd) return body(Functors<Sgd<float>, Sgd<double>>{});
+  if (rule == UpdateRule::kAdam)
     return body(Functors<AdamFamily<float, false>, AdamFamily<double, false>>{});
   return body(Functors<AdamFamily<float, true>, AdamFamily<double, true>>{});
 }

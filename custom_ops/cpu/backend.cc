@@ -100,9 +100,19 @@ double total_of(Order order, const double* partials, int64_t count) {
   return total;
 }
 
+class Copy : public Download {
+ public:
+  Copy(const double* source, int64_t count) : values_(source, source + count) {}
+  std::vector<double> values() override { return values_; }
+
+ private:
+  std::vector<double> values_;
+};
+
 class CpuBackend : public Backend {
  public:
-  void measure(const Table& table, Order order, bool all_reduce_follows, double* totals) override {
+  void measure(const Table& table, MeasureOptions options, double* totals) override {
+    const Order order = options.order;
     const Variant& variant = active_variant();
     const Plan<Row>& plan = table.plan();
     partials_.resize(plan.first_chunk.back());
@@ -124,19 +134,27 @@ class CpuBackend : public Backend {
     for (int bucket = 0; bucket < table.buckets(); ++bucket) {
       const double total =
           total_of(order, partials_.data() + first[bucket], first[bucket + 1] - first[bucket]);
-      totals[bucket] = all_reduce_follows ? for_all_reduce(order, total) : total;
+      totals[bucket] = options.outgoing(bucket, total);
     }
   }
 
-  void clip(const Table& table, const double* totals, Limit limit, bool scale_rows,
-            Verdict* verdict) override {
-    *verdict = judge(totals, table.buckets(), limit);
-    if (verdict->skip) {
-      tally_ = {tally_.skipped + 1, culprit(table),
-                totals[table.buckets() - kExtraTotals + kRefused] != 0};
-    } else if (scale_rows) {
-      scale(table, {verdict->factor});
+  void balance(const Table& table, Order order, BalanceOutput output) override {
+    const std::vector<Row>& rows = table.plan().rows;
+    const std::vector<int64_t>& first = table.plan().first_chunk;
+    double sum = 0;
+    for (size_t row = 0; row < rows.size(); ++row) {
+      output.rows[row] = total_of(order, &partials_[first[row]], first[row + 1] - first[row]);
+      output.rows[rows.size() + row] = rows[row].tag;
+      sum += balance_term(rows[row].weight, output.rows[row]);
     }
+    output.write(sum);
+  }
+
+  void decide(const Table& table, Totals totals, ClipRule rule, bool then_scale,
+              Verdict* verdict) override {
+    *verdict = rule.decide(totals);
+    if (verdict->skip) verdict->culprit = culprit(table);
+    if (then_scale) scale(table, {verdict->factor});
   }
 
   void scale(const Table& table, Scalar scalar) override {
@@ -153,7 +171,7 @@ class CpuBackend : public Backend {
     });
   }
 
-  void update(const UpdateTable& table, Rule rule, StepInputs inputs) override {
+  void update(const UpdateTable& table, UpdateRule rule, StepInputs inputs) override {
     if (inputs.skip()) return;
     const Variant& variant = active_variant();
     const std::vector<UpdateRow>& rows = table.plan().rows;
@@ -169,10 +187,8 @@ class CpuBackend : public Backend {
     }
   }
 
-  Tally tally() const override { return tally_; }
-
-  void read(const double* source, int count, double* destination) override {
-    std::copy_n(source, count, destination);
+  std::unique_ptr<Download> download(const double* source, int64_t count) override {
+    return std::make_unique<Copy>(source, count);
   }
 
  private:
@@ -186,7 +202,6 @@ class CpuBackend : public Backend {
   }
 
   std::vector<double> partials_;
-  Tally tally_{0, kNoCulprit, 0};
 };
 
 }  // namespace

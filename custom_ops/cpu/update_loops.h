@@ -108,7 +108,7 @@ class UpdateLoops {
   }
 
  public:
-  static void update(Rule rule, const UpdateRow& row, const Chunk& chunk, double rate,
+  static void update(UpdateRule rule, const UpdateRow& row, const Chunk& chunk, double rate,
                      double factor) {
     with_rule(rule, [&](auto functors) {
       using Both = decltype(functors);

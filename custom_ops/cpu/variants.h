@@ -22,7 +22,8 @@ struct Variant {
   const char* name;
   double (*measure)(Run run, DType dtype, Order order);
   void (*scale)(Run run, DType dtype, double factor);
-  void (*update)(Rule rule, const UpdateRow& row, const Chunk& chunk, double rate, double factor);
+  void (*update)(UpdateRule rule, const UpdateRow& row, const Chunk& chunk, double rate,
+                 double factor);
 };
 
 extern const Variant kPortable, kAvx2, kAvx512;

@@ -12,7 +12,7 @@ namespace paddle_moe::cuda {
 struct Device {
   int index;
   std::function<void*()> current_stream;
-  // Memory for use on the current stream. It may be released while work on it is still queued.
+  // Memory for use on the current stream. It may be released while work on that stream is queued.
   std::function<std::shared_ptr<void>(size_t bytes)> allocate;
 };
 

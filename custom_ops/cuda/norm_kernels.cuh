@@ -10,7 +10,6 @@ struct DeviceTable {
   Chunks<Row> chunks;
   const View* views;
   const int64_t* first_chunk_of_bucket;
-  int buckets;
 };
 
 // Valid in thread 0. A fixed tree, where atomics would add in a different order every run.
@@ -84,19 +83,20 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
   }
 }
 
+// For buckets and for rows alike: each is a range of chunks.
 struct TotalArguments {
-  DeviceTable table;
   const double* partials;
+  const int64_t* first_chunk;  // of each range, and the end of the last
+  int64_t ranges;
+  MeasureOptions options;
   double* totals;
-  Order order;
-  bool all_reduce_follows;
 };
 
 static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
-    total_buckets(TotalArguments arguments) {
-  const Order order = arguments.order;
-  for (int bucket = blockIdx.x; bucket < arguments.table.buckets; bucket += gridDim.x) {
-    const int64_t* first = arguments.table.first_chunk_of_bucket + bucket;
+    total_ranges(TotalArguments arguments) {
+  const Order order = arguments.options.order;
+  for (int64_t range = blockIdx.x; range < arguments.ranges; range += gridDim.x) {
+    const int64_t* first = arguments.first_chunk + range;
     const int64_t end = first[1];
     double total = 0;
 #pragma unroll 8
@@ -104,9 +104,25 @@ static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
       total = combine(order, total, arguments.partials[index]);
     }
     total = block_total(order, total);
-    if (threadIdx.x != 0) continue;
-    arguments.totals[bucket] = arguments.all_reduce_follows ? for_all_reduce(order, total) : total;
+    if (threadIdx.x == 0) arguments.totals[range] = arguments.options.outgoing(range, total);
   }
+}
+
+struct BalanceArguments {
+  Chunks<Row> chunks;
+  BalanceOutput output;  // whose rows have their totals already
+};
+
+// One block.
+static __global__ void __launch_bounds__(kThreads) balance_rows(BalanceArguments arguments) {
+  const Chunks<Row>& chunks = arguments.chunks;
+  double sum = 0;
+  for (int64_t row = threadIdx.x; row < chunks.row_count; row += kThreads) {
+    sum += balance_term(chunks.rows[row].weight, arguments.output.rows[row]);
+    arguments.output.rows[chunks.row_count + row] = chunks.rows[row].tag;
+  }
+  sum = block_total(Order::kL1, sum);
+  if (threadIdx.x == 0) arguments.output.write(sum);
 }
 
 inline __device__ void scale_rows(const DeviceTable& table, double wide_factor) {
@@ -141,43 +157,39 @@ static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
   scale_rows(arguments.table, arguments.factor.get());
 }
 
-struct ClipArguments {
+struct DecideArguments {
   DeviceTable table;
   const double* partials;
-  const double* totals;
-  Limit limit;
-  bool scale;
+  Totals totals;
+  ClipRule rule;
+  bool then_scale;
   Verdict* verdict;
-  volatile Tally* tally;
 };
 
-inline __device__ void tally_skipped_step(const ClipArguments& arguments) {
-  const Chunks<Row>& chunks = arguments.table.chunks;
+// Valid in thread 0.
+inline __device__ double culprit(const Chunks<Row>& chunks, const double* partials) {
   double earliness = 0;  // the largest belongs to the lowest tag
   for (int64_t index = threadIdx.x; index < chunks.count; index += kThreads) {
-    if (is_finite(arguments.partials[index])) continue;
+    if (is_finite(partials[index])) continue;
     earliness = combine(Order::kMax, earliness, kNoCulprit - chunks.rows[chunks.row_of(index)].tag);
   }
-  earliness = block_total(Order::kMax, earliness);
-  if (threadIdx.x != 0) return;
-  arguments.tally->culprit = kNoCulprit - static_cast<int32_t>(earliness);
-  arguments.tally->refused =
-      arguments.totals[arguments.table.buckets - kExtraTotals + kRefused] != 0;
-  __threadfence_system();  // the host reads the rest once it sees the count change
-  arguments.tally->skipped = arguments.tally->skipped + 1;
+  return kNoCulprit - block_total(Order::kMax, earliness);
 }
 
 // Every block works out the verdict for itself, which saves a launch after the all-reduce.
 static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
-    clip_chunks(ClipArguments arguments) {
+    decide_and_scale(DecideArguments arguments) {
   __shared__ Verdict verdict;
   if (threadIdx.x == 0) {
-    verdict = judge(arguments.totals, arguments.table.buckets, arguments.limit);
+    verdict = arguments.rule.decide(arguments.totals);
     if (blockIdx.x == 0) *arguments.verdict = verdict;
   }
   __syncthreads();
-  if (verdict.skip && blockIdx.x == 0) tally_skipped_step(arguments);
-  if (arguments.scale) scale_rows(arguments.table, verdict.factor);
+  if (verdict.skip && blockIdx.x == 0) {
+    const double tag = culprit(arguments.table.chunks, arguments.partials);
+    if (threadIdx.x == 0) arguments.verdict->culprit = tag;
+  }
+  if (arguments.then_scale) scale_rows(arguments.table, verdict.factor);
 }
 
 }  // namespace paddle_moe::cuda

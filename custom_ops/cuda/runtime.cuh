@@ -23,31 +23,31 @@ inline void check(cudaError_t status, const char* doing) {
   throw std::runtime_error(message);
 }
 
+// Selects a device for as long as it lives, and refuses a stream that is being captured: a graph
+// would replay the addresses of tables that the framework's allocator has long given to others.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "asking for the current device");
-    if (previous_ != device_) check(cudaSetDevice(device_), "selecting the device");
+  DeviceGuard(int device, cudaStream_t stream) : DeviceGuard(device) {
+    cudaStreamCaptureStatus capture;
+    check(cudaStreamIsCapturing(stream, &capture), "asking whether a graph is being captured");
+    if (capture == cudaStreamCaptureStatusNone) return;
+    throw std::runtime_error(
+        "paddle_moe's operators cannot be captured in a CUDA graph. Capture the forward and "
+        "backward passes alone, and clip and step after the replay.");
   }
+  DeviceGuard(const DeviceGuard&) = delete;
   ~DeviceGuard() {
     if (previous_ != device_) cudaSetDevice(previous_);
   }
 
  private:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_), "asking for the current device");
+    if (previous_ != device_) check(cudaSetDevice(device_), "selecting the device");
+  }
+
   int device_, previous_ = 0;
 };
-
-// Page-locked host memory. It can be had while a graph is being captured, too.
-inline void* allocate_pinned(size_t bytes) {
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  void* memory = nullptr;
-  const cudaError_t status =
-      cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  check(status, "allocating pinned memory");
-  return memory;
-}
 
 // Kernels take one struct, and stride over their `work` items by the size of the grid.
 template <class Arguments>

@@ -9,8 +9,6 @@
 
 namespace paddle_moe {
 
-void* current_stream_of(const paddle::Tensor& tensor);  // in stream.cc
-
 namespace {
 
 #if defined(PADDLE_MOE_WITH_CUDA)
@@ -27,10 +25,9 @@ std::unique_ptr<Backend> make_gpu_backend(int device) {
 std::unique_ptr<Backend> make_gpu_backend(int device) {
   throw std::runtime_error(
       "The tensors are on " + name_of_device(device) +
-      ", but paddle_moe was built without CUDA. With nvcc on PATH and PADDLE_MOE_CUDA_ARCHS not "
-      "set "
-      "to 'none', run in its source folder: pip install --no-build-isolation --force-reinstall "
-      "--no-deps --no-cache-dir .");
+      ", but paddle_moe was built without CUDA. With nvcc on PATH and PADDLE_MOE_CUDA_ARCHS "
+      "not set to 'none', run in its source folder: pip install --no-build-isolation "
+      "--force-reinstall --no-deps --no-cache-dir .");
 }
 #endif
 

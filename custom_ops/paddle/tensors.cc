@@ -1,8 +1,5 @@
 #include "paddle/tensors.h"
 
-#include "paddle/phi/api/include/api.h"
-#include "paddle/phi/api/include/context_pool.h"
-
 namespace paddle_moe {
 namespace {
 
@@ -16,7 +13,7 @@ std::optional<DType> dtype_of(phi::DataType dtype) {
   return std::nullopt;
 }
 
-std::optional<int> device_of(const phi::Place& place) {
+std::optional<int> known_device(const phi::Place& place) {
   const phi::AllocationType type = place.GetType();
   if (type == phi::AllocationType::CPU || type == phi::AllocationType::GPUPINNED) return kHost;
   if (type == phi::AllocationType::GPU) return place.GetDeviceId();
@@ -59,7 +56,7 @@ const phi::DenseTensor& require_dense(const paddle::Tensor& tensor, const Namer&
 }
 
 int device_of(const phi::Place& place, const Namer& name, size_t position) {
-  if (const std::optional<int> device = device_of(place)) return *device;
+  if (const std::optional<int> device = known_device(place)) return *device;
   throw std::invalid_argument(name(position) + " is on " + place.DebugString() +
                               ". Move it to the CPU or to a CUDA GPU.");
 }
@@ -69,7 +66,7 @@ std::optional<Elements> plain_elements_of(const phi::DenseTensor& tensor) {
   const phi::Allocation* storage = storage_of(tensor).get();
   if (size <= 0 || !contiguous || !storage || !storage->ptr()) return std::nullopt;
   const std::optional<DType> dtype = dtype_of(tensor.meta().dtype);
-  const std::optional<int> device = device_of(storage->place());
+  const std::optional<int> device = known_device(storage->place());
   char* data = static_cast<char*>(storage->ptr()) + tensor.meta().offset;
   if (!dtype || !device || !is_within(*storage, data, size * size_of(*dtype))) return std::nullopt;
   return Elements{data, size, *dtype, *device, true};
@@ -117,23 +114,23 @@ Scalar scalar_of(const paddle::Tensor& tensor, int device, const std::string& na
                               ", the tensors on " + name_of_device(device) + ". Move it to them.");
 }
 
+Flag flag_of(const paddle::Tensor& tensor, int device) {
+  const Namer name = [](size_t) { return "The skip flag"; };
+  const phi::DenseTensor& dense = require_dense(tensor, name, 0);
+  if (dense.dtype() != phi::DataType::BOOL || dense.numel() != 1 || !dense.initialized()) {
+    throw WrongType("The skip flag must be a bool tensor of one element.");
+  }
+  const auto* value = static_cast<const bool*>(dense.data());
+  const int own_device = device_of(dense.place(), name, 0);
+  if (own_device == kHost) return {*value};
+  if (own_device == device) return {false, value};
+  throw std::invalid_argument("The skip flag is on " + name_of_device(own_device) +
+                              ", the parameters on " + name_of_device(device) +
+                              ". Move it to them.");
+}
+
 std::string name_of_device(int device) {
   return device == kHost ? "cpu" : "gpu:" + std::to_string(device);
-}
-
-// Only Paddle may construct a DenseTensor: its size depends on macros that Paddle was built with.
-paddle::Tensor new_float64(const std::vector<int64_t>& shape, int device) {
-  const phi::Place place = device == kHost ? phi::Place(phi::CPUPlace()) : phi::GPUPlace(device);
-  paddle::Tensor tensor = paddle::experimental::empty({0}, phi::DataType::FLOAT64, phi::CPUPlace());
-  auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
-  dense.Resize(common::make_ddim(shape));
-  if (dense.numel() > 0) dense.AllocateFrom(paddle::GetAllocator(place), phi::DataType::FLOAT64);
-  return tensor;
-}
-
-paddle::Tensor first_element(paddle::Tensor tensor) {
-  static_cast<phi::DenseTensor&>(*tensor.impl()).Resize(common::make_ddim(std::vector<int64_t>{}));
-  return tensor;
 }
 
 void CommonDevice::refuse(int device, const Namer& name, size_t position) const {

@@ -8,8 +8,7 @@
 #include <string>
 
 #include "core/backend.h"
-#include "paddle/phi/api/include/tensor.h"
-#include "paddle/phi/core/dense_tensor.h"
+#include "paddle/compat/storage.h"
 
 namespace paddle_moe {
 
@@ -17,9 +16,6 @@ namespace paddle_moe {
 struct WrongType : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
-
-// Devices are GPU indices, or this.
-constexpr int kHost = -1;
 
 // Says what to call the tensor at a position, for an error message.
 using Namer = std::function<std::string(size_t position)>;
@@ -31,14 +27,6 @@ struct Elements {
   int device;
   bool contiguous;
 };
-
-// Paddle 2.6 hides DenseTensor::Holder from extensions, but not from subclasses.
-inline const std::shared_ptr<phi::Allocation>& storage_of(const phi::DenseTensor& tensor) {
-  struct Subclass : phi::DenseTensor {
-    static auto holder() { return &Subclass::holder_; }
-  };
-  return tensor.*Subclass::holder();
-}
 
 // Null for a sparse, distributed or undefined tensor.
 inline const phi::DenseTensor* as_dense(const paddle::Tensor& tensor) {
@@ -57,13 +45,21 @@ Region region_of(const phi::DenseTensor& tensor, const Elements& elements, const
                  size_t position);
 int device_of(const phi::Place& place, const Namer& name, size_t position);
 Scalar scalar_of(const paddle::Tensor& tensor, int device, const std::string& name);
+Flag flag_of(const paddle::Tensor& tensor, int device);
 
 std::string name_of_device(int device);
-paddle::Tensor new_float64(const std::vector<int64_t>& shape, int device);
-paddle::Tensor first_element(paddle::Tensor tensor);  // shrinks it to 0-d
 
 inline double* doubles_of(const paddle::Tensor& tensor) {
   return static_cast<double*>(const_cast<void*>(as_dense(tensor)->data()));
+}
+
+inline int device_of(const paddle::Tensor& tensor) {
+  return tensor.is_gpu() ? tensor.place().GetDeviceId() : kHost;
+}
+
+template <class T>
+bool is_same_object(const std::weak_ptr<T>& old, const std::shared_ptr<T>& now) {
+  return !old.owner_before(now) && !now.owner_before(old);
 }
 
 // Settles on the one device that the tensors of a call share.

@@ -4,8 +4,9 @@ namespace paddle_moe {
 
 using Slot = ParameterTensors::Slot;
 
-UpdateRow row_of(const ParameterTensors& tensors, Rule rule, const Settings& settings, bool clipped,
-                 const Namer& name_of_parameter, size_t position, CommonDevice& device) {
+UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Settings& settings,
+                 bool clipped, const Namer& name_of_parameter, size_t position,
+                 CommonDevice& device) {
   static constexpr const char* kRoles[Slot::kSlots] = {
       "The value",         "The gradient",        "The master weight", "The first moment",
       "The second moment", "The amsgrad maximum", "The beta1 power",   "The beta2 power"};
@@ -19,9 +20,7 @@ UpdateRow row_of(const ParameterTensors& tensors, Rule rule, const Settings& set
   const Elements weight = elements_of(*tensors.slots[Slot::kWeight], name, code);
   const bool in_double = weight.dtype == DType::kFloat64;
   const DType wide = in_double ? DType::kFloat64 : DType::kFloat32;
-  bool contiguous = weight.contiguous;
-  CommonDevice own;
-  own.include(weight.device, name, code);
+  bool in_place = weight.contiguous;
 
   const auto take = [&](int slot, int64_t size, const DType* required) {
     if (!tensors.slots[slot]) throw std::invalid_argument(name(code + slot) + " is missing.");
@@ -37,8 +36,7 @@ UpdateRow row_of(const ParameterTensors& tensors, Rule rule, const Settings& set
                       phi::DataTypeToString(tensors.slots[Slot::kWeight]->dtype()) + ". Use " +
                       (in_double ? "float64." : "float32."));
     }
-    if (weight.size > 0) own.include(elements.device, name, code + slot);
-    contiguous &= elements.contiguous;
+    in_place &= elements.contiguous && (weight.size == 0 || elements.device == weight.device);
     return elements;
   };
 
@@ -56,33 +54,15 @@ UpdateRow row_of(const ParameterTensors& tensors, Rule rule, const Settings& set
   for (int power = 0; states > 0 && power < 2; ++power) {
     row.powers[power] = take(Slot::kPower + power, 1, &wide).data;
   }
-  if (contiguous && weight.size > 0) device.include(weight.device, name, code);
+  if (in_place && weight.size > 0) device.include(weight.device, name, code);
   row.weight = weight.data;
   row.gradient = gradient.data;
-  row.size = contiguous ? weight.size : kStrided;
+  row.size = in_place ? weight.size : kNeedsCopies;
   row.settings = settings;
   row.weight_type = weight.dtype;
   row.gradient_type = gradient.dtype;
   row.clipped = clipped;
   return row;
-}
-
-bool watch_skip_flag(const paddle::Tensor& flag, int device, StepInputs& inputs) {
-  const Namer name = [](size_t) { return "The skip flag"; };
-  const phi::DenseTensor& dense = require_dense(flag, name, 0);
-  if (dense.dtype() != phi::DataType::BOOL || dense.numel() != 1 || !dense.initialized()) {
-    throw WrongType("The skip flag must be a bool tensor of one element.");
-  }
-  const auto* value = static_cast<const bool*>(dense.data());
-  const int flag_device = device_of(dense.place(), name, 0);
-  if (flag_device == kHost) return !*value;
-  if (flag_device != device) {
-    throw std::invalid_argument("The skip flag is on " + name_of_device(flag_device) +
-                                ", the parameters on " + name_of_device(device) +
-                                ". Move it to them.");
-  }
-  inputs.skip_flag = value;
-  return true;
 }
 
 }  // namespace paddle_moe

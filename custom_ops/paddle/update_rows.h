@@ -19,13 +19,12 @@ struct ParameterTensors {
   const phi::DenseTensor* slots[kSlots];
 };
 
-constexpr int64_t kStrided = -1;
+constexpr int64_t kNeedsCopies = -1;
 
-// The row's size is 0 if there is nothing to update, and kStrided if a tensor is not contiguous.
-UpdateRow row_of(const ParameterTensors& tensors, Rule rule, const Settings& settings, bool clipped,
-                 const Namer& name_of_parameter, size_t position, CommonDevice& device);
-
-// Returns false if the flag is on the host and set. Otherwise `inputs` will look at it.
-bool watch_skip_flag(const paddle::Tensor& flag, int device, StepInputs& inputs);
+// The row's size is 0 if there is nothing to update, and kNeedsCopies if a tensor is not
+// contiguous, or is on another device than the weight.
+UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Settings& settings,
+                 bool clipped, const Namer& name_of_parameter, size_t position,
+                 CommonDevice& device);
 
 }  // namespace paddle_moe

@@ -28,17 +28,25 @@ void Workspace::finish(int buckets, Access access, int device_if_empty, const Na
   device_ = common_.value_or(device_if_empty);
 }
 
-paddle::Tensor Workspace::measure(Order order, bool all_reduce_follows) {
+paddle::Tensor Workspace::measure(MeasureOptions options) {
   paddle::Tensor totals = new_float64({table_.buckets()}, device_);
-  if (table_.buckets() > 0)
-    backend().measure(table_, order, all_reduce_follows, doubles_of(totals));
+  if (table_.buckets() > 0) backend().measure(table_, options, doubles_of(totals));
   return totals;
 }
 
-paddle::Tensor Workspace::clip(const paddle::Tensor& totals, Limit limit, bool scale) {
+paddle::Tensor Workspace::balance(const paddle::Tensor& totals, Order order, int slot,
+                                  double start) {
+  const auto count = static_cast<int64_t>(table_.plan().rows.size());
+  paddle::Tensor rows = new_float64({2 * count}, device_);
+  backend().balance(table_, order,
+                    {start, doubles_of(totals) + slot, count ? doubles_of(rows) : nullptr});
+  return rows;
+}
+
+paddle::Tensor Workspace::decide(Totals totals, ClipRule rule, bool then_scale) {
   paddle::Tensor verdict = new_float64({sizeof(Verdict) / sizeof(double)}, device_);
-  backend().clip(table_, doubles_of(totals), limit, scale,
-                 reinterpret_cast<Verdict*>(doubles_of(verdict)));
+  backend().decide(table_, totals, rule, then_scale,
+                   reinterpret_cast<Verdict*>(doubles_of(verdict)));
   return verdict;
 }
 
@@ -57,7 +65,7 @@ paddle::Tensor Workspace::norm_power(const Tensors& tensors, Order order, bool p
                                      int device_if_empty) {
   const int buckets = per_tensor ? static_cast<int>(tensors.size()) : 1;
   load_list(tensors, buckets, per_tensor ? Access::kReadEach : Access::kRead, device_if_empty);
-  const paddle::Tensor totals = measure(order, true);
+  const paddle::Tensor totals = measure({order, true});
   return per_tensor ? totals : first_element(totals);
 }
 
@@ -74,8 +82,19 @@ paddle::Tensor Workspace::clip_by_global_norm(const Tensors& tensors, double max
     throw std::invalid_argument("max_norm is " + std::to_string(max_norm) +
                                 ". It must be 0 or more.");
   }
-  load_list(tensors, 1 + kExtraTotals, Access::kWrite, device_if_empty);
-  return first_element(clip(measure(Order::kL2, false), {max_norm, Order::kL2, true}, true));
+  load_list(tensors, 1, Access::kWrite, device_if_empty);
+  const paddle::Tensor total = measure({Order::kL2, false});
+  return first_element(decide({doubles_of(total), 1, false}, {max_norm, Order::kL2, true}, true));
+}
+
+paddle::Tensor Workspace::verdict(const paddle::Tensor& total, ClipRule rule) {
+  const Namer name = [](size_t) { return "The total"; };
+  const Elements elements = elements_of(require_dense(total, name, 0), name, 0);
+  if (elements.size != 1 || elements.dtype != DType::kFloat64) {
+    throw WrongType("The total must be a float64 tensor of one element.");
+  }
+  load_list({}, 0, Access::kRead, elements.device);
+  return decide({doubles_of(total), 1, false}, rule, false);
 }
 
 }  // namespace paddle_moe

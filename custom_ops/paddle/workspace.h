@@ -22,17 +22,19 @@ class Workspace {
   void add(const phi::DenseTensor& tensor, Role role, const Namer& name);
   void finish(int buckets, Access access, int device_if_empty, const Namer& name);
 
-  paddle::Tensor measure(Order order, bool all_reduce_follows);
-  paddle::Tensor clip(const paddle::Tensor& totals, Limit limit, bool scale);  // gives the Verdict
+  paddle::Tensor measure(MeasureOptions options);
+  // Adds the balance to `totals` at `slot`, and gives each row's total and tag.
+  paddle::Tensor balance(const paddle::Tensor& totals, Order order, int slot, double start);
+  paddle::Tensor decide(Totals totals, ClipRule rule, bool then_scale);  // gives the Verdict
   int device() const { return device_; }
-  Backend& backend_on(int device) { return backends_.on(device); }
 
-  // The three operators.
+  // The operators.
   using Tensors = std::vector<const paddle::Tensor*>;
   paddle::Tensor norm_power(const Tensors& tensors, Order order, bool per_tensor,
                             int device_if_empty);
   void scale(const Tensors& tensors, double factor, const paddle::Tensor* factor_tensor);
   paddle::Tensor clip_by_global_norm(const Tensors& tensors, double max_norm, int device_if_empty);
+  paddle::Tensor verdict(const paddle::Tensor& total, ClipRule rule);
 
  private:
   Backend& backend() { return backends_.on(device_); }

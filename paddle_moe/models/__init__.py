@@ -2,8 +2,8 @@
 
 from paddle_moe.models.config import GPT2Config
 from paddle_moe.models.gpt2 import GPT2LMHeadModel, GPT2Model, GPT2Output
-from paddle_moe.models.moe import MoELayer
 from paddle_moe.models.policies import GPT2LMHeadModelPolicy, GPT2ModelPolicy, GPT2Policy
+from paddle_moe.moe.layer import MoELayer
 
 __all__ = [
     "GPT2Config",

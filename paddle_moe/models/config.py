@@ -1,25 +1,13 @@
 """GPT-2's configuration, with Hugging Face's field names."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paddle import Tensor
-from paddle.nn import functional
-
 from paddle_moe import _checks
+from paddle_moe.moe.activations import ACTIVATIONS
 from paddle_moe.sharding import tensor_files
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_new": partial(functional.gelu, approximate=True),
-    "gelu_pytorch_tanh": partial(functional.gelu, approximate=True),
-    "relu": functional.relu,
-    "silu": functional.silu,
-}
 
 
 @dataclass(kw_only=True)

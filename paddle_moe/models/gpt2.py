@@ -1,16 +1,20 @@
 """GPT-2, with Hugging Face's parameter names."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
 from paddle_moe import _checks
-from paddle_moe.models.config import ACTIVATIONS, GPT2Config
-from paddle_moe.models.moe import MoELayer
+from paddle_moe.models.config import GPT2Config
 from paddle_moe.models.pretrained import Pretrained
+from paddle_moe.moe.activations import ACTIVATIONS
+from paddle_moe.moe.layer import MoELayer
 from paddle_moe.parallel import collectives
+from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.layers import (
     IGNORED_LABEL,
@@ -20,13 +24,27 @@ from paddle_moe.sharding.layers import (
 )
 
 
-@dataclass(kw_only=True)
-class GPT2Output:
+@dataclass(kw_only=True, init=False)
+class GPT2Output(dict[str, Tensor]):
+    """Also a dict of the fields that are set, since DataParallel finds tensors only in those."""
+
     last_hidden_state: Tensor
     logits: Tensor | None = None
     loss: Tensor | None = None
     aux_loss: Tensor | None = None  # the mean load-balancing loss of the MoE layers, if any
     tokens_per_expert: Tensor | None = None  # [MoE layers, experts], over the global batch
+
+    def __init__(self, items: Any = None, /, **fields: Tensor | None) -> None:
+        if items is not None:  # as Paddle's functions for nested results rebuild a dict
+            _checks.instance("items", items, Iterator | Mapping, "a dict")
+        for name, value in dict(items or {}, **fields).items():
+            if name not in self.__dataclass_fields__:
+                raise TypeError(f"GPT2Output has no field '{name}'.")
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self.pop(name, None) if value is None else self.update({name: value})
 
 
 def _normal(deviation: float) -> paddle.ParamAttr:
@@ -104,6 +122,7 @@ class GPT2Model(Pretrained):
         self.drop = nn.Dropout(config.embd_pdrop)
         self.h = nn.LayerList([GPT2Block(config, index) for index in range(config.n_layer)])
         self.ln_f = _layer_norm(config)
+        remember_names(self)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> GPT2Output:
         _require_batch("input_ids", input_ids, like=input_ids)
@@ -156,6 +175,7 @@ class GPT2LMHeadModel(Pretrained):
         super().__init__(config)
         self.transformer = GPT2Model(config)
         self.lm_head = LMHead(config, self.transformer.wte.weight)
+        remember_names(self)
 
     def forward(
         self,

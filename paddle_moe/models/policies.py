@@ -1,11 +1,9 @@
-"""How GPT-2 and the MoE layer are sharded."""
+"""How GPT-2 is sharded."""
 
 from paddle import nn
 
 from paddle_moe import _checks
-from paddle_moe.models.experts import ParallelExperts
 from paddle_moe.models.gpt2 import GPT2MLP, GPT2Attention, GPT2LMHeadModel, GPT2Model
-from paddle_moe.models.moe import MoELayer
 from paddle_moe.sharding import (
     ColumnParallelLinear,
     ModulePolicyDescription,
@@ -19,19 +17,6 @@ from paddle_moe.sharding import (
 from paddle_moe.sharding import SubModuleReplacementDescription as Replace
 
 _Descriptions = dict[type[nn.Layer], ModulePolicyDescription]
-
-
-@register_policy(MoELayer)
-class MoEPolicy(Policy):
-    """Experts are split over `ep` and `expert_tp`. The router stays whole."""
-
-    applies_inside_other_models = True
-
-    def module_policy(self) -> _Descriptions:
-        replacements = [Replace("experts", ParallelExperts)]
-        if self.layout.tp > 1:
-            replacements.append(Replace("dropout", ParallelDropout))
-        return {MoELayer: ModulePolicyDescription({"layout": self.layout}, {}, replacements)}
 
 
 class GPT2Policy(Policy):

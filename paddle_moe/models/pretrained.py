@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from paddle_moe import _checks
 from paddle_moe.models.config import GPT2Config
-from paddle_moe.models.moe import MoELayer
+from paddle_moe.moe.layer import MoELayer
 from paddle_moe.parallel import collectives, process_groups
 from paddle_moe.sharding import tensor_files
 from paddle_moe.sharding.engine import layout_of
@@ -51,7 +51,7 @@ class Pretrained(MarkedLayer):
         layout = layout_of(self)
         state = self.state_dict() if layout is None else gather_state_dict(self, layout)
         with collectives.failing_together(
-            process_groups.alone() if layout is None else layout._world
+            process_groups.alone() if layout is None else layout.world
         ):
             if layout is None or layout.rank == 0:
                 self._write(Path(folder).expanduser(), state)

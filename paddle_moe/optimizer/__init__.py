@@ -6,7 +6,10 @@ from typing import Any
 
 import paddle
 
+from paddle_moe import _paddle
+from paddle_moe.optimizer import adam
 from paddle_moe.optimizer.fused import Fused
+from paddle_moe.optimizer.method import Method
 
 __all__ = ["SGD", "Adam", "AdamW"]
 
@@ -14,7 +17,7 @@ __all__ = ["SGD", "Adam", "AdamW"]
 class SGD(Fused, paddle.optimizer.SGD):
     """`paddle.optimizer.SGD`, fused."""
 
-    _op_name = "paddle_moe_sgd"
+    _method_class = Method
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -24,18 +27,18 @@ class SGD(Fused, paddle.optimizer.SGD):
 class Adam(Fused, paddle.optimizer.Adam):
     """`paddle.optimizer.Adam`, fused, whatever `use_multi_tensor` says."""
 
-    _op_name = "paddle_moe_adam"
+    _method_class = adam.AdamMethod
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._use_multi_tensor = False
+        _paddle.set_option(self, "use_multi_tensor", False)
         self._start_fusing()
 
 
 class AdamW(Fused, paddle.optimizer.AdamW):
     """`paddle.optimizer.AdamW`, fused. `lr_ratio` works on the CPU too."""
 
-    _op_name = "paddle_moe_adamw"
+    _method_class = adam.AdamWMethod
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
@@ -43,7 +46,7 @@ class AdamW(Fused, paddle.optimizer.AdamW):
         if lr_ratio is not None and not callable(lr_ratio):
             raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
         super().__init__(**given)
-        self._lr_ratio = lr_ratio
+        _paddle.set_option(self, "lr_ratio", lr_ratio)
         self._start_fusing()
 
 

@@ -1,12 +1,13 @@
-"""An update as a registered op of a static (PIR) program."""
+"""The way of a static (PIR) program: an update as a registered op."""
 
 from typing import Any
 
 import paddle
 
 from paddle_moe import _paddle, ops
+from paddle_moe._paddle import ParamGroup
 from paddle_moe.optimizer import state
-from paddle_moe.optimizer.state import Group
+from paddle_moe.optimizer.method import Method
 
 
 def fits(optimizer: Any, parameter: Any, gradient: Any) -> bool:
@@ -19,13 +20,23 @@ def fits(optimizer: Any, parameter: Any, gradient: Any) -> bool:
     return parameter.ndim > 0 and len(mappings) <= 1
 
 
-def append_update(optimizer: Any, parameter: Any, gradient: Any, group: Group) -> None:
-    rate = optimizer._create_param_lr((parameter, gradient))
+def check_stock_op(optimizer: Any, parameter: Any) -> None:
+    if state.rate_ratio(optimizer, parameter) != 1 and _paddle.current_device() == _paddle.HOST:
+        raise NotImplementedError(
+            f"Parameter '{parameter.name}' needs Paddle's own op in this program, which has no "
+            "lr_ratio on the CPU. Give it a ratio of 1."
+        )
+
+
+def append_update(
+    optimizer: Any, method: Method, parameter: Any, gradient: Any, group: ParamGroup
+) -> None:
+    rate = _paddle.rate_in_program(optimizer, parameter, gradient)
     if (ratio := state.rate_ratio(optimizer, parameter)) != 1:
         rate = rate * ratio
     flag = _paddle.skip_flag(optimizer)
     flag = flag if _paddle.is_static_value(flag) else paddle.full([1], bool(flag), "bool")
-    decay, *rest = state.settings_of(optimizer, group)
+    decay, *rest = method.settings(optimizer, group)
     decay = decay if state.decays(optimizer, parameter) else 0.0
     own = state.of(optimizer, parameter)
-    ops.update_in_program(optimizer._op_name, parameter, gradient, rate, own, flag, (*rest, decay))
+    ops.update_in_program(method.op_name, parameter, gradient, rate, own, flag, (*rest, decay))

@@ -5,14 +5,12 @@ That is what lets `state_dict` go both ways.
 
 from typing import Any, NamedTuple
 
-import paddle
 from paddle import Tensor
 from paddle.regularizer import L1Decay, L2Decay
 
 from paddle_moe import _checks, _paddle
+from paddle_moe._paddle import ParamGroup
 from paddle_moe.parallel import marks
-
-Group = dict[str, Any]  # empty for an optimizer without groups
 
 
 class State(NamedTuple):
@@ -26,7 +24,7 @@ class State(NamedTuple):
     beta2_pow_acc: Tensor | None = None
 
 
-class Recipe(NamedTuple):
+class UpdateOptions(NamedTuple):
     """How to update one parameter. The extension keeps it until the parameter changes."""
 
     state: State
@@ -38,36 +36,17 @@ class Recipe(NamedTuple):
     clipped: bool
 
 
-def is_adam(optimizer: Any) -> bool:
-    return isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW)
-
-
-def has_amsgrad(optimizer: Any) -> bool:
-    return bool(getattr(optimizer, "_amsgrad", False))
-
-
-def settings_of(optimizer: Any, group: Group) -> tuple[float, float, float, float]:
-    """Decoupled decay, beta1, beta2 and epsilon."""
-    if not is_adam(optimizer):
-        return 0.0, 0.0, 0.0, 0.0
-
-    def option(name: str) -> float:
-        if not group:
-            return _checks.real(name, getattr(optimizer, f"_{name}"))
-        return _checks.real(name, group[name] if name in group else optimizer._default_dict[name])
-
-    decay = option("weight_decay") if isinstance(optimizer, paddle.optimizer.AdamW) else 0.0
-    return decay, option("beta1"), option("beta2"), option("epsilon")
+def unpack(param_and_grad: Any) -> tuple[ParamGroup, Tensor, Tensor]:
+    """What Paddle hands to its per-tensor hook."""
+    group = param_and_grad if isinstance(param_and_grad, dict) else {}
+    parameter, gradient = group["params"] if group else param_and_grad
+    return group, parameter, gradient
 
 
 def functions_of(optimizer: Any) -> tuple[Any, ...]:
-    """What recipes depend on, besides the parameter and the state."""
-    names = ("regularization", "_lr_ratio", "_apply_decay_param_fun")
-    return tuple(getattr(optimizer, name, None) for name in names)
-
-
-def containers_of(optimizer: Any) -> list[dict[str, Tensor]]:
-    return [optimizer._master_weights, *optimizer._accumulators.values()]
+    """What UpdateOptions depend on, besides the parameter and the state."""
+    names = ("lr_ratio", "apply_decay_param_fun")
+    return optimizer.regularization, *(_paddle.option(optimizer, {}, name) for name in names)
 
 
 def of(optimizer: Any, parameter: Tensor) -> State:
@@ -79,16 +58,6 @@ def replace(optimizer: Any, parameter: Tensor, field: str, tensor: Tensor) -> No
     held, key = _paddle.state_slots(optimizer, parameter)[field]
     tensor.name = held[key].name
     held[key] = tensor
-
-
-def on_device_of(optimizer: Any, parameter: Tensor) -> State:
-    """Paddle keeps the beta powers on the host, where a GPU could not hold them still."""
-    for field, tensor in of(optimizer, parameter)._asdict().items():
-        if tensor is None or tensor.is_dist() or tensor.place.is_gpu_place():
-            continue
-        if parameter.place.is_gpu_place():
-            replace(optimizer, parameter, field, tensor.cuda(parameter.place.gpu_device_id()))
-    return of(optimizer, parameter)
 
 
 def regularizer_of(optimizer: Any, parameter: Tensor) -> Any:
@@ -107,25 +76,25 @@ def _own_rate(parameter: Tensor) -> Any:
 
 
 def rate_ratio(optimizer: Any, parameter: Tensor) -> float:
-    lr_ratio = getattr(optimizer, "_lr_ratio", None)
+    lr_ratio = _paddle.option(optimizer, {}, "lr_ratio")
     return 1.0 if lr_ratio is None else _checks.real("lr_ratio", lr_ratio(parameter))
 
 
 def decays(optimizer: Any, parameter: Tensor) -> bool:
-    chooses = getattr(optimizer, "_apply_decay_param_fun", None)
+    chooses = _paddle.option(optimizer, {}, "apply_decay_param_fun")
     return chooses is None or bool(chooses(parameter.name))
 
 
-def recipe_for(optimizer: Any, parameter: Tensor, state: State, regularizer: Any) -> Recipe:
+def options_for(optimizer: Any, parameter: Tensor, state: State, regularizer: Any) -> UpdateOptions:
     own_rate = _own_rate(parameter)
     if isinstance(own_rate, Tensor):  # which Paddle takes for the rate itself, not a multiple
         own_rate = own_rate.item() / (optimizer.get_lr() or 1.0)
-    return Recipe(
+    return UpdateOptions(
         state,
         watched=getattr(parameter, "optimize_attr", None),
         rate_scale=float(own_rate) * rate_ratio(optimizer, parameter),
-        l1=float(regularizer._coeff) if isinstance(regularizer, L1Decay) else 0.0,
-        l2=float(regularizer._coeff) if isinstance(regularizer, L2Decay) else 0.0,
+        l1=_paddle.coefficient_of(regularizer) if isinstance(regularizer, L1Decay) else 0.0,
+        l2=_paddle.coefficient_of(regularizer) if isinstance(regularizer, L2Decay) else 0.0,
         decays=decays(optimizer, parameter),
         clipped=marks.read(parameter).clipped,
     )

@@ -1,1 +1,1 @@
-"""Layouts, parameter marks, gradient sync and collectives."""
+"""Layouts, parameter marks, placement, gradient sync and collectives."""

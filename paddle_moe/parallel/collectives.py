@@ -25,26 +25,39 @@ def is_gloo(group: Group) -> bool:
     return group.backend.lower() == "gloo"
 
 
+def wire_device(group: Group) -> int:
+    """Where a message must lie. Offloaded tensors are elsewhere, as a GPU's are under gloo."""
+    return _paddle.HOST if is_gloo(group) else _paddle.own_gpu()
+
+
+def _message(tensor: Tensor, group: Group) -> Tensor:
+    # gloo adds half types as if they were integers.
+    widen = tensor.dtype in _paddle.HALF_TYPES and is_gloo(group)
+    message = tensor.astype("float32") if widen else tensor.contiguous()
+    return _paddle.on_device(message, wire_device(group))
+
+
+def _received(message: Tensor, like: Tensor) -> Tensor:
+    message = _paddle.on_device(message, _paddle.device_of(like))
+    return message if message.dtype == like.dtype else message.astype(like.dtype)
+
+
 def all_reduce(tensor: Tensor, group: Group, *, largest: bool = False) -> Tensor:
     """The sum or maximum over the group. Use the result: `tensor` may or may not be overwritten."""
     if group.nranks == 1 or 0 in tensor.shape:
         return tensor
-    # gloo adds half types as if they were integers.
-    widen = tensor.dtype in _paddle.HALF_TYPES and is_gloo(group)
-    message = tensor.astype("float32") if widen else tensor.contiguous()
+    message = _message(tensor, group)
     dist.all_reduce(message, op=dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, group=group)
-    return message.astype(tensor.dtype) if widen else message
+    return _received(message, tensor)
 
 
 def all_gather(tensor: Tensor, group: Group) -> list[Tensor]:
     """Every rank's tensor, all of one shape, in order of rank."""
     if group.nranks == 1 or 0 in tensor.shape:
         return [tensor] * group.nranks
-    if tensor.dtype in _paddle.HALF_TYPES and is_gloo(group):
-        return [piece.astype(tensor.dtype) for piece in all_gather(tensor.astype("float32"), group)]
     pieces: list[Tensor] = []
-    dist.all_gather(pieces, tensor.contiguous(), group=group)
-    return pieces
+    dist.all_gather(pieces, _message(tensor, group), group=group)
+    return [_received(piece, tensor) for piece in pieces]
 
 
 def all_gather_bytes(data: bytes, group: Group) -> list[bytes]:
@@ -81,10 +94,9 @@ def broadcast(tensor: Tensor, group: Group) -> Tensor:
     """The first rank's tensor. Use the result: `tensor` may or may not be overwritten."""
     if group.nranks == 1 or 0 in tensor.shape:
         return tensor
-    widen = tensor.dtype in _paddle.HALF_TYPES and is_gloo(group)
-    message = tensor.astype("float32") if widen else tensor.contiguous()
+    message = _message(tensor, group)
     dist.broadcast(message, src=group.ranks[0], group=group)
-    return message.astype(tensor.dtype) if widen else message
+    return _received(message, tensor)
 
 
 def all_gather_rows(rows: Tensor, sizes: Sequence[int], group: Group) -> list[Tensor]:

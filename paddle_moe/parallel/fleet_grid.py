@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from paddle_moe import _paddle
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.grid import Grid, Place
 
@@ -11,7 +12,7 @@ _ZERO_AXES = {"sharding", "moe_sharding", "dense_sharding", "context"}
 
 def fleet_grid(topology: Any) -> Grid:
     dense_mesh = topology.topology()
-    expert_mesh = getattr(topology, "_moe_topo", None)  # only there with ep_degree above 1
+    expert_mesh = _paddle.expert_mesh(topology)
     places = []
     seen: Counter[tuple[int, int]] = Counter()
     first_of_zero: dict[tuple[int, ...], int] = {}
@@ -39,7 +40,7 @@ def fleet_groups(topology: Any) -> dict[str, Group]:
         "dp": topology.get_data_parallel_group(),
         "sharding": topology.get_sharding_parallel_group(),
     }
-    if hasattr(topology, "_moe_topo"):
+    if _paddle.expert_mesh(topology) is not None:
         groups["ep"] = topology.get_expert_parallel_group()
         groups["expert_dp"] = topology.get_moe_sharding_parallel_group()
     return groups

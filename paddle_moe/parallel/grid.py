@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from paddle_moe import _checks
 from paddle_moe.parallel.marks import Marks
+from paddle_moe.parallel.placement import Placement, Ranks
 
 
 class Place(NamedTuple):
@@ -96,16 +98,24 @@ class Grid:
             return "expert_dp" if marks.split else "expert_copies"
         return "dp" if marks.split else "stage"
 
-    def holders(self, rank: int, marks: Marks) -> tuple[int, ...]:
+    def holders(self, rank: int, marks: Marks) -> Ranks:
         """The ranks of this stage whose values of such a parameter are the same as `rank`'s."""
         return self.peers(self.axis_of_copies(marks), rank)
 
-    def counts(self, rank: int, marks: Marks) -> bool:
-        """Whether `rank` adds its gradient of such a parameter to the norm.
+    @cached_property
+    def _copies(self) -> dict[tuple[str, int], tuple[Ranks, ...]]:
+        return {}
 
-        The first holder does, with those that ZeRO has given the other slices of its copy.
-        """
-        first, mine = self.places[self.holders(rank, marks)[0]], self.places[rank]
-        if marks.expert:
-            return (first.expert_zero, first.expert_tp) == (mine.expert_zero, mine.expert_tp)
-        return first.zero == mine.zero
+    def placement(self, rank: int, marks: Marks) -> Placement:
+        holders = self.holders(rank, marks)
+        key = (self.axis_of_copies(marks), holders[0])
+        if key not in self._copies:
+            by_zero_group = defaultdict(list)
+            for holder in holders:
+                at = self.places[holder]
+                by_zero_group[(at.expert_zero, at.expert_tp) if marks.expert else at.zero].append(
+                    holder
+                )
+            self._copies[key] = tuple(map(tuple, by_zero_group.values()))
+        copies = self._copies[key]
+        return Placement(holders, copies, marks.enters_norm and rank in copies[0])

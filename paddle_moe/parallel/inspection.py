@@ -1,8 +1,9 @@
-"""Shows who holds what, and finds copies that have drifted apart."""
+"""Shows who holds what, and finds or mends copies that differ."""
 
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
+import paddle
 from paddle import Tensor
 
 from paddle_moe.parallel import collectives, marks
@@ -18,9 +19,9 @@ def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
     Pass `model.named_parameters()` to get those names.
     """
     require_layout(layout)
-    with collectives.failing_together(layout._world):
+    with collectives.failing_together(layout.world):
         listed = named(parameters)
-    digests = {id(parameter): _digest(parameter) for _, parameter in listed}
+    digests = {id(parameter): digest(parameter) for _, parameter in listed}
     names = {id(parameter): name for name, parameter in listed}
     drifted = []
     for axis in ("dp", "stage", "expert_dp", "expert_copies"):
@@ -34,12 +35,21 @@ def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
         if tie.parameter is not None and len({on_stages[stage] for stage in tie.stages}) > 1:
             drifted.append(names[id(tie.parameter)])
     return sorted(
-        {n for theirs in collectives.all_gather_json(drifted, layout._world) for n in theirs}
+        {n for theirs in collectives.all_gather_json(drifted, layout.world) for n in theirs}
     )
 
 
-def _digest(parameter: Tensor) -> str:
+def digest(parameter: Tensor) -> str:
     return sha256(parameter.numpy().tobytes()).hexdigest()[:16]
+
+
+@paddle.no_grad()
+def equalise_copies(parameters: Iterable[Tensor], layout: Layout) -> None:
+    """Gives every copy the values of the first."""
+    for parameter in parameters:
+        group = layout._groups[layout._grid.axis_of_copies(marks.read(parameter))]
+        if group.nranks > 1:
+            paddle.assign(collectives.broadcast(parameter.detach(), group), parameter.detach())
 
 
 def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
@@ -49,12 +59,11 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
     into the norm.
     """
     require_layout(layout)
-    grid = layout._grid
     rows = [["parameter", "shape", "role", "copies", "owner"]]
     for name, parameter in named(parameters):
         mark = marks.read(parameter)
-        holders = grid.holders(layout.rank, mark)
-        owner = _ranks([rank for rank in holders if grid.counts(rank, mark)])
+        holders, copies, _ = layout.placement(parameter)
+        owner = _ranks(copies[0])
         owner = "first copy" if mark.later_copy else owner if mark.clipped else "none"
         rows.append([name, str(list(parameter.shape)), _role(mark), _ranks(holders), owner])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

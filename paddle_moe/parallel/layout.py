@@ -4,12 +4,14 @@ from collections import Counter
 from typing import Any
 
 import paddle.distributed as dist
+from paddle import Tensor
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.parallel import collectives, process_groups
+from paddle_moe.parallel import collectives, marks, process_groups
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.fleet_grid import fleet_grid, fleet_groups
 from paddle_moe.parallel.grid import AXES, Grid, Place
+from paddle_moe.parallel.placement import Placement
 
 
 class Layout:
@@ -119,6 +121,20 @@ class Layout:
         self.expert_dp, self.expert_dp_rank, self.expert_dp_group = along("expert_dp")
         self.sharding, self.sharding_rank, self.sharding_group = along("sharding")
 
+    @property
+    def world(self) -> Group:
+        """The group of all ranks."""
+        return self._world
+
+    def placement(self, parameter: Tensor) -> Placement:
+        """Who holds this rank's piece of a parameter, going by its marks. It does not communicate.
+
+        >>> Layout().placement(paddle.create_parameter([2], "float32"))
+        Placement(holders=(0,), copies=((0,),), counts=True)
+        """
+        _checks.instance("parameter", parameter, Tensor, "a parameter")
+        return self._grid.placement(self.rank, marks.read(parameter))
+
     def __repr__(self) -> str:
         return (
             f"Layout(tp={self.tp}, pp={self.pp}, ep={self.ep}, expert_tp={self.expert_tp}, "
@@ -131,6 +147,16 @@ class Layout:
 
 def require_layout(layout: object) -> None:
     _checks.instance("layout", layout, Layout, "a paddle_moe.Layout")
+
+
+def require_same_cut(name: str, mark: marks.Marks, grid: Grid, user: str) -> None:
+    """Refuses a parameter that was sharded over one layout, and is now used with another."""
+    own: Layout | None = mark.layout
+    if own is not None and own._grid.holders(own.rank, mark) != grid.holders(own.rank, mark):
+        raise ValueError(
+            f"Parameter '{name}' was sharded over {own}, but {user} goes by another layout, with "
+            f"tp={grid.degree('tp')} and ep={grid.degree('ep')}. Give it the model's layout."
+        )
 
 
 def _grid_of_groups(members_by_rank: list[dict[str, list[int]]]) -> Grid:

@@ -17,6 +17,12 @@ class Marks(NamedTuple):
     gate: bool
     norm: bool
     clipped: bool
+    all_experts: bool  # it holds every expert of its layer, so no rank has others
+    layout: Any  # the Layout that it was sharded over, or None
+
+    @property
+    def enters_norm(self) -> bool:
+        return self.clipped and not self.later_copy
 
     @property
     def label(self) -> str:
@@ -47,4 +53,6 @@ def read(parameter: Any) -> Marks:
         gate=has("is_gate"),
         norm=has("is_norm"),
         clipped=getattr(parameter, "need_clip", True) is not False,
+        all_experts=getattr(parameter, "no_sync", None) is False,
+        layout=getattr(parameter, "sharded_over", None),
     )

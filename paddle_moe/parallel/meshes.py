@@ -6,14 +6,19 @@ import numpy as np
 import paddle.distributed as dist
 from paddle import Tensor
 
+from paddle_moe.parallel.placement import Placement
 
-def owns_shard(tensor: Tensor) -> bool:
-    """Whether this rank is the first of those that hold a copy of its shard."""
-    mesh = tensor.process_mesh
-    if dist.get_rank() not in mesh.process_ids:
-        return False
-    place = np.unravel_index(mesh.process_ids.index(dist.get_rank()), mesh.shape)
-    return all(at == 0 or how.is_shard() for at, how in zip(place, tensor.placements, strict=True))
+
+def placement_of(tensor: Tensor) -> Placement:
+    """The ranks that hold a copy of this one's shard, of which the first counts."""
+    mesh, rank = tensor.process_mesh, dist.get_rank()
+    if rank not in mesh.process_ids:
+        return Placement((), (), False)
+    place = np.unravel_index(mesh.process_ids.index(rank), mesh.shape)
+    along = zip(place, tensor.placements, strict=True)
+    same = tuple(at if how.is_shard() else slice(None) for at, how in along)
+    holders = np.ravel(np.reshape(mesh.process_ids, mesh.shape)[same])
+    return Placement.of_whole_copies(tuple(holders.tolist()), rank)
 
 
 def reduced(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reads the `parameters` argument of the public functions."""
+"""Reads the `parameters` argument of the public functions, and keeps the names that it gives."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,5 +21,23 @@ def named(parameters: Any) -> list[tuple[str, Tensor]]:
         name, parameter = item if is_named else (None, item)
         _checks.instance(f"parameters[{index}]", parameter, Tensor, "a parameter")
         _checks.has_storage(f"Parameter '{name or parameter.name}'", parameter)
+        if name is not None and id(parameter) not in found:
+            _remember_name(parameter, name)
         found.setdefault(id(parameter), (str(name or parameter.name), parameter))
     return list(found.values())
+
+
+def remember_names(model: paddle.nn.Layer) -> None:
+    """So that messages can say 'h.3.mlp.experts.w1', where Paddle's name is 'experts_1.w_0'."""
+    for name, parameter in model.named_parameters():
+        _remember_name(parameter, name)
+
+
+def name_of(parameter: Any) -> str:
+    return str(getattr(parameter, "name_in_model", None) or getattr(parameter, "name", "?"))
+
+
+def _remember_name(parameter: Tensor, name: str) -> None:
+    # The name in a whole model ends in the name in a part of it, and says more.
+    if not f".{getattr(parameter, 'name_in_model', '')}".endswith(f".{name}"):
+        parameter.name_in_model = name

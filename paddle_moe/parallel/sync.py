@@ -1,22 +1,48 @@
 """Turns each rank's gradients into those of the mean loss over the global batch."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from math import prod
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 from zlib import crc32
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle
-from paddle_moe.parallel import collectives, marks
+from paddle_moe import _paddle, _warnings, ops
+from paddle_moe.parallel import agreement, buckets, collectives, first_sync, marks, reductions
 from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.layout import Layout, require_layout
-from paddle_moe.parallel.parameters import named
+from paddle_moe.parallel.layout import Layout, require_layout, require_same_cut
+from paddle_moe.parallel.parameters import name_of, named
 from paddle_moe.parallel.ties import find_ties
 
 _BUCKET_ELEMENTS = 1 << 23
+_warned_of: WeakKeyDictionary[Layout, set[str]] = WeakKeyDictionary()
+
+
+class _Batch(NamedTuple):
+    """Parameters that the ranks of a group reduce together, as each of them describes its own."""
+
+    parameters: list[Tensor]
+    group: Group
+    descriptions: list[dict[str, Any]]
+
+    def in_buckets(self) -> Iterable[tuple[str, list[Tensor]]]:
+        on_ranks = zip(*(each["dtypes"] for each in self.descriptions), strict=True)
+        typed = zip(self.parameters, map(max, on_ranks), strict=True)
+        return buckets.in_buckets(typed, _BUCKET_ELEMENTS)
+
+    def mismatch(self) -> str:
+        first = self.descriptions[0]
+        for rank, other in zip(self.group.ranks, self.descriptions, strict=True):
+            if other["shapes"] != first["shapes"]:
+                return (
+                    f"Ranks {self.group.ranks[0]} and {rank} should hold copies of the same "
+                    f"parameters, but list {len(first['dtypes'])} and {len(other['dtypes'])} of "
+                    "them, or of different shapes. Pass the same ones in the same order, and check "
+                    "the marks with describe()."
+                )
+        return ""
 
 
 @paddle.no_grad()
@@ -25,64 +51,67 @@ def sync_gradients(parameters: Iterable[Tensor], layout: Layout) -> None:
 
     Each rank's loss must be the mean over its own slice of the batch. Dense gradients are averaged
     over `dp`. Experts' are summed over their replicas and divided by `dp`. Over `tp`,
-    `sequence_parallel` copies are summed, and gate and norm copies averaged. Weights that are tied
-    across pipeline stages are summed. A gradient that only some ranks have counts as zero on the
-    others, which receive it; one that no rank has stays None.
+    `sequence_parallel` copies are summed, and other copies compared and averaged. Weights that are
+    tied across pipeline stages are summed. A gradient that only some ranks have counts as zero on
+    the others, which receive it; one that no rank has stays None. Calling it after each of several
+    micro-batches gives what one call after the last does.
     """
     require_layout(layout)
-    with collectives.failing_together(layout._world):
-        trainable = [p for _, p in named(parameters) if not p.stop_gradient]
-        for parameter in trainable:
+    with collectives.failing_together(layout.world):
+        marked = [(p, marks.read(p)) for _, p in named(parameters) if not p.stop_gradient]
+        for parameter, mark in marked:
             _check_gradient(parameter, layout)
+            require_same_cut(name_of(parameter), mark, layout._grid, "sync_gradients")
     if layout.world_size == 1:
         return
-    batches: dict[tuple[str, int], list[Tensor]] = {key: [] for key in _reductions(layout)}
-    for parameter in trainable:
-        batches[_reduction_of(marks.read(parameter), layout)].append(parameter)
+    trainable = [parameter for parameter, _ in marked]
 
     # All that can be refused is settled before the first gradient changes.
     ties = find_ties(trainable, layout)
-    described = {
-        key: collectives.all_gather_json(_describe(batch), layout._groups[key[0]])
-        for key, batch in batches.items()
-    }
-    with collectives.failing_together(layout._world):
-        for (axis, _), descriptions in described.items():
-            _require_same_parameters(descriptions, layout._groups[axis])
+    sums = [
+        _batch([p for p, mark in marked if reductions.axis_to_sum(mark) == axis], layout, axis)
+        for axis in reductions.AXES_TO_SUM
+    ]
+    unsplit = [(p, mark) for p, mark in marked if not mark.split and not mark.sequence_parallel]
+    copies = [
+        (_batch([p for p, mark in unsplit if mark.expert == expert], layout, axis), group)
+        for expert, axis, group in [
+            (False, "stage", layout.tp_group),
+            (True, "expert_copies", layout.expert_tp_group),
+        ]
+        if group.nranks > 1
+    ]
+    with collectives.failing_together(layout.world):
+        if mismatch := max(batch.mismatch() for batch in sums):
+            raise ValueError(mismatch)
 
-    for (axis, divisor), batch in batches.items():
-        found = zip(
-            *(description["dtypes"] for description in described[axis, divisor]), strict=True
-        )
-        dtypes = [max(on_ranks) for on_ranks in found]
-        _reduce(zip(batch, dtypes, strict=True), layout._groups[axis], divisor)
+    doubts = [] if layout in _warned_of else first_sync.doubts(marked, ties, layout)
+    doubts += reductions.before_sync(trainable)[:1]
+    for batch in sums:
+        _sum(batch, layout.dp)
+    for batch, group in copies:
+        doubts += _average_copies(batch, group)
     for tie in ties:
         _sum_over_stages(tie.parameter, tie.shape, layout.pp_group)
+    stages = {id(tie.parameter): len(tie.stages) for tie in ties}
+    for batch in sums:
+        for parameter in batch.parameters:
+            holders = batch.group.nranks * stages.get(id(parameter), 1)
+            reductions.after_sync(parameter, batch.group.ranks, share=layout.dp / holders)
 
-
-def _reductions(layout: Layout) -> list[tuple[str, int]]:
-    """Each as (axis to sum over, divisor), in the order that all ranks go through them."""
-    dp = layout.dp
-    every = [("dp", dp), ("stage", dp), ("stage", dp * layout.tp), ("expert_dp", dp)]
-    return list(dict.fromkeys([*every, ("expert_copies", dp)]))
-
-
-def _reduction_of(mark: marks.Marks, layout: Layout) -> tuple[str, int]:
-    partial = mark.sequence_parallel and not mark.split
-    if mark.expert:
-        return "expert_copies" if partial else "expert_dp", layout.dp
-    if partial:
-        return "stage", layout.dp
-    if (mark.gate or mark.norm) and not mark.split:
-        return "stage", layout.dp * layout.tp
-    return "dp", layout.dp
+    # Last, so that a warning that is an error leaves no rank waiting.
+    warned = _warned_of.setdefault(layout, set())
+    for doubt in doubts:
+        if doubt not in warned:
+            warned.add(doubt)
+            _warnings.warn(doubt)
 
 
 def _check_gradient(parameter: Tensor, layout: Layout) -> None:
     gradient = _paddle.gradient_of(parameter)
     if gradient is not None and layout.world_size > 1 and not gradient.is_dense():
         raise TypeError(
-            f"The gradient of parameter '{parameter.name}' is sparse or a DistTensor, which "
+            f"The gradient of parameter '{name_of(parameter)}' is sparse or a DistTensor, which "
             "sync_gradients cannot reduce. Use sparse=False, and leave DistTensors to Paddle."
         )
 
@@ -92,69 +121,61 @@ def _dtype_of_gradient(parameter: Tensor | None) -> str:
     return "" if gradient is None else _paddle.dtype_name(gradient)
 
 
-def _describe(batch: list[Tensor]) -> dict[str, Any]:
-    return {
-        "shapes": crc32(repr([parameter.shape for parameter in batch]).encode()),
-        "dtypes": [_dtype_of_gradient(parameter) for parameter in batch],
+def _batch(parameters: list[Tensor], layout: Layout, axis: str) -> _Batch:
+    description = {
+        "shapes": crc32(repr([parameter.shape for parameter in parameters]).encode()),
+        "dtypes": [_dtype_of_gradient(parameter) for parameter in parameters],
     }
+    group = layout._groups[axis]
+    return _Batch(parameters, group, collectives.all_gather_json(description, group))
 
 
-def _require_same_parameters(descriptions: list[dict[str, Any]], group: Group) -> None:
-    first = descriptions[0]
-    for rank, other in zip(group.ranks, descriptions, strict=True):
-        if other["shapes"] != first["shapes"]:
-            raise ValueError(
-                f"Ranks {group.ranks[0]} and {rank} should hold copies of the same parameters, but "
-                f"list {len(first['dtypes'])} and {len(other['dtypes'])} of them, or of different "
-                "shapes. Pass the same ones in the same order, and check the marks with describe()."
-            )
-
-
-def _reduce(parameters: Iterable[tuple[Tensor, str]], group: Group, divisor: int) -> None:
-    if group.nranks == 1 and divisor == 1:
+def _sum(batch: _Batch, divisor: int) -> None:
+    if batch.group.nranks == 1 and divisor == 1:
         return
-    for dtype, bucket in _buckets(parameters):
-        flat = paddle.concat([_flat_gradient(each, each.shape, dtype) for each in bucket])
-        flat = collectives.all_reduce(flat, group) / divisor
-        pieces = paddle.split(flat, [prod(each.shape) for each in bucket])
-        for parameter, piece in zip(bucket, pieces, strict=True):
-            _store(parameter, piece, dtype)
+    for dtype, bucket in batch.in_buckets():
+        flat = collectives.all_reduce(buckets.pack(bucket, dtype), batch.group) / divisor
+        for parameter, piece in zip(bucket, buckets.unpack(flat, bucket), strict=True):
+            buckets.store(parameter, piece, dtype)
 
 
-def _buckets(parameters: Iterable[tuple[Tensor, str]]) -> Iterator[tuple[str, list[Tensor]]]:
-    filling: dict[str, list[Tensor]] = defaultdict(list)
-    sizes: dict[str, int] = defaultdict(int)
-    for parameter, dtype in parameters:
-        size = prod(parameter.shape)
-        if not dtype or size == 0:
-            continue
-        if filling[dtype] and sizes[dtype] + size > _BUCKET_ELEMENTS:
-            yield dtype, filling.pop(dtype)
-            sizes[dtype] = 0
-        filling[dtype].append(parameter)
-        sizes[dtype] += size
-    yield from filling.items()
+def _average_copies(batch: _Batch, group: Group) -> list[str]:
+    """Keeps rounding from driving tensor-parallel copies apart. Returns what is to be warned of.
 
-
-def _flat_gradient(parameter: Tensor | None, shape: list[int], dtype: str) -> Tensor:
-    """Half types are summed in float32: the sum may overflow where the mean does not."""
-    wide = "float64" if dtype == "float64" else "float32"
-    gradient = None if parameter is None else _paddle.gradient_of(parameter)
-    if gradient is None:
-        return paddle.zeros([prod(shape)], wide)
-    return gradient.reshape([-1]).astype(wide)
-
-
-def _store(parameter: Tensor, flat: Tensor, dtype: str) -> None:
-    gradient = _paddle.gradient_of(parameter)
-    if gradient is None:
-        _paddle.set_gradient(parameter, flat.reshape(parameter.shape).astype(dtype).clone())
-    else:
-        paddle.assign(flat.reshape(gradient.shape).astype(gradient.dtype), gradient)
+    Gradients that differ by more than rounding are no copies, and a mean would hide that.
+    """
+    if mismatch := batch.mismatch():
+        return [mismatch]
+    differing = []
+    for dtype, bucket in batch.in_buckets():
+        flat = buckets.pack(bucket, dtype)
+        own = ops.squared_l2_norm(buckets.unpack(flat, bucket), per_tensor=True)
+        squares = paddle.stack(collectives.all_gather(own, group)).numpy()
+        means = buckets.unpack(collectives.all_reduce(flat, group) / group.nranks, bucket)
+        squares_of_means = ops.squared_l2_norm(means, per_tensor=True).numpy()
+        with np.errstate(invalid="ignore"):  # what is not finite is left to the clip
+            # The second is the variance, which also shows different values of equal size.
+            gaps = np.maximum(np.ptp(squares, axis=0), squares.mean(0) - squares_of_means)
+        sizes = squares.max(0)
+        noise = agreement.NOISE * sizes[np.isfinite(sizes)].sum()
+        for parameter, mean, gap, size in zip(bucket, means, gaps, sizes, strict=True):
+            mark, tolerance = marks.read(parameter), agreement.tolerance_for(parameter)
+            differs = gap > max(tolerance * size, noise)
+            if differs:
+                differing.append(parameter)
+            if not differs or (not mark.expert and (mark.gate or mark.norm)):
+                buckets.store(parameter, mean, dtype)
+    return [
+        f"The gradient of parameter '{name_of(parameter)}' differs between the tensor-parallel "
+        f"ranks {group.ranks}, which should hold copies of it. {agreement.REMEDY}"
+        for parameter in differing[:1]
+    ]
 
 
 def _sum_over_stages(parameter: Tensor | None, shape: list[int], group: Group) -> None:
     if dtype := max(collectives.all_gather_json(_dtype_of_gradient(parameter), group)):
-        total = collectives.all_reduce(_flat_gradient(parameter, shape, dtype).clone(), group)
+        total = collectives.all_reduce(
+            buckets.flat_gradient(parameter, shape, dtype).clone(), group
+        )
         if parameter is not None:
-            _store(parameter, total, dtype)
+            buckets.store(parameter, total, dtype)

@@ -36,7 +36,7 @@ def find_ties(parameters: list[Tensor], layout: Layout) -> list[Tie]:
         for key, shape, is_first in theirs:
             ties.setdefault(key, Tie(shape, mine.get(key), [])).stages.append(stage)
             firsts[key] += is_first
-    with collectives.failing_together(layout._world):
+    with collectives.failing_together(layout.world):
         for key, tie in ties.items():
             if firsts[key] != 1:
                 raise ValueError(

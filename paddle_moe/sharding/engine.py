@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, TypeVar
 
-import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.parallel import collectives, marks
+from paddle_moe.parallel import collectives
+from paddle_moe.parallel.inspection import equalise_copies
 from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.parallel.parameters import remember_names
+from paddle_moe.sharding import replacements
+from paddle_moe.sharding.earlier_optimizers import cut_state, retire
 from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
 from paddle_moe.sharding.shards import shard_of
 
@@ -28,7 +31,7 @@ def shard_model(
     first rank's. If any rank refuses, none has changed its model.
     """
     require_layout(layout)
-    with collectives.failing_together(layout._world):
+    with collectives.failing_together(layout.world):
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
         if any(map(layout_of, model.sublayers(include_self=True))):
             raise ValueError("The model is sharded already. Shard it only once.")
@@ -44,10 +47,14 @@ def shard_model(
             if kind is not None:
                 plan.describe(path or type(model).__name__, layer, descriptions[kind])
         plan.check(model)
+    before = model.parameters()
     plan.apply()
-    for layer in model.sublayers(include_self=True):
-        setattr(layer, _LAYOUT, layout)
-    _equalise_copies(model, layout)
+    for each in (*model.sublayers(include_self=True), *model.parameters()):
+        setattr(each, _LAYOUT, layout)
+    remember_names(model)
+    retire(before, model.parameters(), "shard_model")
+    # Ranks that were not seeded alike would otherwise train different models, without a sign.
+    equalise_copies(model.parameters(), layout)
     for each in policies:
         each.postprocess()
     return model
@@ -102,6 +109,7 @@ class _Plan:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"{path}.{each.suffix}: {error}") from error
             _checks.instance(f"The replacement of {path}.{each.suffix}", new, nn.Layer, "a layer")
+            replacements.check(f"{path}.{each.suffix}", old, new, each.target_module)
             self.assignments.append((owner, name, new))
             for own_name, parameter in new.named_parameters(include_sublayers=False):
                 previous = getattr(old, own_name, None)
@@ -118,6 +126,12 @@ class _Plan:
         self.covered.add((id(owner), name))
 
     def check(self, model: nn.Layer) -> None:
+        cut = [key for key, (old, new) in self.successors.items() if old.shape != new.shape]
+        if cut and not _paddle.data_parallel_ranks().keys().isdisjoint(cut):
+            raise ValueError(
+                "The model is inside a DataParallel already, which would go on averaging the "
+                "weights that are about to differ between ranks. Shard first, and then wrap."
+            )
         for path, layer in model.named_sublayers(include_self=True):
             for name, parameter in layer.named_parameters(include_sublayers=False):
                 if id(parameter) in self.successors and (id(layer), name) not in self.covered:
@@ -127,6 +141,7 @@ class _Plan:
                     )
 
     def apply(self) -> None:
+        cut_state(self.successors.values())
         for old, new in self.successors.values():
             _paddle.take_over(old, new)
         for owner, name, value in self.assignments:
@@ -146,12 +161,3 @@ def _resolve(path: str, layer: nn.Layer, suffix: str, kind: type) -> tuple[Any, 
         ) from None
     _checks.instance(f"{path}.{suffix}", value, kind, f"a {kind.__name__}")
     return owner, name, value
-
-
-@paddle.no_grad()
-def _equalise_copies(model: nn.Layer, layout: Layout) -> None:
-    """Ranks that were not seeded alike would otherwise train different models, without a sign."""
-    for parameter in model.parameters():
-        group = layout._groups[layout._grid.axis_of_copies(marks.read(parameter))]
-        if group.nranks > 1:
-            paddle.assign(collectives.broadcast(parameter.detach(), group), parameter.detach())

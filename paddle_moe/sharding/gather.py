@@ -21,7 +21,7 @@ def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
     Every rank must call it. In a pipeline it covers this rank's stage.
     """
     require_layout(layout)
-    with collectives.failing_together(layout._world):
+    with collectives.failing_together(layout.world):
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
         state = model.state_dict()
         shards = {name: known_shard(name, tensor, layout) for name, tensor in state.items()}

@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from paddle_moe import _checks
+from paddle_moe import _checks, _paddle
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.layout import Layout, require_layout
 from paddle_moe.sharding import autograd
@@ -100,7 +100,7 @@ class VocabParallelEmbedding(_VocabularySlice):
         weight = _matrix_of(embedding, layout)
         super().__init__(weight.shape[0], layout)
         self.weight = self._cut_rows(weight)
-        padding = getattr(embedding, "_padding_idx", None)
+        padding = _paddle.padding_id(embedding)
         self.padding_id = -1 if padding is None else padding % self.vocab_size
 
     def forward(self, ids: Tensor) -> Tensor:

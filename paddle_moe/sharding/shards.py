@@ -146,6 +146,7 @@ def split_parameter(
     if _checks.integer("axis", axis, least=-parameter.ndim) >= parameter.ndim:
         raise ValueError(f"axis is {axis}, but the parameter has {parameter.ndim} dimension(s).")
     ranges = fused_ranges(parameter.shape[axis], parts, layout.tp, layout.tp_rank, granularity)
-    return cut_parameter(
-        parameter, Shard.everything(parameter.shape).cut(axis, ranges), split=layout.tp > 1
-    )
+    shard = Shard.everything(parameter.shape).cut(axis, ranges)
+    local = cut_parameter(parameter, shard, split=layout.tp > 1)
+    local.sharded_over = layout
+    return local

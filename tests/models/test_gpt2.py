@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import ml_dtypes
@@ -26,6 +27,7 @@ GPT2 = "openai-community/gpt2"
 FOX = [464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290, 13]
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 @pytest.mark.parametrize(
     "tp", [1, *(pytest.param(tp, marks=pytest.mark.ranks(tp)) for tp in (2, 3))]
@@ -217,3 +219,18 @@ def test_a_config_saved_on_windows(tmp_path, encoding):
 def test_bad_batches(batch, labels, message):
     with pytest.raises(ValueError, match=message):
         tiny_gpt2()(paddle.to_tensor(batch), labels=labels and paddle.to_tensor(labels))
+
+
+@pytest.mark.parametrize("n_embd", [10**12, 10**40])
+def test_a_huge_width_is_refused_at_once(n_embd):
+    with pytest.raises(ValueError, match=r"n_head=7 .* Use 1, 2, 4, 5, .* or another divisor"):
+        GPT2Config(n_embd=n_embd, n_head=7)
+
+
+def test_the_output_is_a_dataclass_and_a_dict_of_its_tensors():
+    output = tiny_gpt2()(ids(), labels=ids())
+    assert list(output) == ["last_hidden_state", "loss", "logits"] and output["loss"] is output.loss
+    without = dataclasses.replace(output, logits=None)
+    assert (without.logits, without.aux_loss, list(without)) == (None, None, list(output)[:2])
+    doubled = paddle.utils.map_structure(lambda each: 2 * each, output)
+    assert doubled.loss.item() == 2 * output.loss.item()

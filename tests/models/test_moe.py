@@ -6,6 +6,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
+from paddle_moe.moe.router import route
 from support.models import assert_close, ids, own_slice, randomise, tiny_gpt2, whole_gradients
 from support.tensors import tensor, values
 
@@ -176,3 +177,72 @@ def test_recompute_must_not_cut_off_the_router_silently():
     recompute(layer, x, preserve_rng_state=False)
     with pytest.warns(UserWarning, match="use_reentrant=False"):
         assert layer.aux_loss.stop_gradient
+
+
+def test_upcycled_experts_have_the_models_names():
+    weight = tiny_gpt2(experts=2).transformer.h[1].mlp.experts.w1
+    with pytest.warns(RuntimeWarning, match=r"'transformer\.h\.1\.mlp\.experts\.w1'"):
+        pm.ClipGradByGlobalNorm(1)([(weight, tensor([np.nan]))])
+
+
+@pytest.mark.parametrize("kind", [paddle.optimizer.SGD, paddle.optimizer.AdamW, pm.optimizer.AdamW])
+@pytest.mark.parametrize("stepped_before", [False, True])
+def test_an_optimizer_that_was_made_before_upcycling(kind, stepped_before):
+    def step(optimizer):
+        model(ids(), labels=ids()).loss.backward()
+        optimizer.step()
+
+    model = tiny_gpt2()
+    early = kind(parameters=pm.create_param_groups(model, 0.1))
+    if stepped_before:
+        step(early)
+    pm.upcycle(model, 2, 1)
+    with pytest.warns(UserWarning, match="made before upcycle.* Make the optimizer after"):
+        step(early)
+    step(early)
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_an_old_optimizer_is_no_fault_once_the_experts_have_one(goes_on):
+    model = tiny_gpt2()
+    early = paddle.optimizer.SGD(0.1, model.parameters())
+    experts = pm.upcycle(model, 2, 1).transformer.h[0].mlp.experts
+    late, before = pm.optimizer.SGD(0.1, experts.parameters()), values(experts.w1)
+    model(ids(), labels=ids()).loss.backward()
+    for optimizer in (early, late) if goes_on else (late,):
+        optimizer.step()
+    assert not np.array_equal(values(experts.w1), before)
+
+
+def test_half_type_routers_score_in_float32():
+    router = pm.MoELayer(2, 2, 2).router
+    assert router.weight.name.startswith("linear_")
+    router.weight.set_value(tensor([[1, 1], [0, 2**-10]]))
+    router.to(dtype="bfloat16")
+    routing = route(router, tensor([[1, 1]], "bfloat16"), 1, None)  # 1 + 2**-10 is 1 in bfloat16
+    assert (routing.chosen.tolist(), routing.probabilities.dtype) == ([[1]], paddle.float32)
+
+
+def test_biases_are_added_to_blocks_and_not_looked_up_for_each_row():
+    """The gradient of a look-up is what a GPU adds atomically, in the bias's own type."""
+
+    def look_ups(node):
+        inside = sum(look_ups(each) for each in node.next_functions if each is not None)
+        return inside + any(kind in node.name() for kind in ("IndexSelect", "Gather", "Embedding"))
+
+    def of_layer(bias):
+        layer = pm.MoELayer(4, 4, 1, 1, bias=bias)
+        return look_ups(layer(paddle.ones([3, 4])).grad_fn)
+
+    assert of_layer(bias=True) == of_layer(bias=False) > 0
+
+
+@pytest.mark.paddle_kernels
+def test_bfloat16_bias_gradients_over_many_tokens(gpu):
+    layer = pm.MoELayer(4, 4, 1, 1, activation="relu")
+    layer.experts.b1.set_value(tensor(np.ones((1, 4))))
+    layer.experts.w2.set_value(tensor(np.eye(4)[None]))
+    layer.to(dtype="bfloat16")
+    layer(tensor(np.zeros((8192, 4)), "bfloat16")).astype("float32").sum().backward()
+    for bias in (layer.experts.b1, layer.experts.b2):
+        assert values(bias.grad).tolist() == [[8192] * 4]

@@ -1,6 +1,7 @@
 // Runs the backends against long double, on exactly sized heap arrays, for the sanitizers to watch.
 #include <cstdio>
 #include <random>
+#include <stdexcept>
 #include <thread>
 #include <utility>
 
@@ -72,30 +73,38 @@ std::vector<Array> awkward_arrays(double scale) {
 
 void check_clip(Backend& backend, Table& table, Order order, double scale) {
   std::vector<Array> arrays = awkward_arrays(scale);
-  long double expected[2] = {};
+  long double expected[2] = {}, balance = 0.5;
+  std::vector<long double> of_array(arrays.size());
   table.begin();
   for (int32_t index = 0; index < static_cast<int32_t>(arrays.size()); ++index) {
-    arrays[index].add_to(table, {index % 2, index, index % 5 != 0});
+    arrays[index].add_to(table, {index % 2, index, index % 5 != 0, index % 3 - 1.0f});
     for (const long double value : arrays[index].start) {
-      long double& total = expected[index % 2];
-      total = order == Order::kMax ? fmaxl(total, fabsl(value))
-                                   : total + powl(fabsl(value), static_cast<int>(order));
+      for (long double* total : {&expected[index % 2], &of_array[index]}) {
+        *total = order == Order::kMax ? fmaxl(*total, fabsl(value))
+                                      : *total + powl(fabsl(value), static_cast<int>(order));
+      }
     }
+    balance += (index % 3 - 1) * (logl(of_array[index]) + 100);
   }
   table.finish(2 + kExtraTotals, true);
-  double totals[2 + kExtraTotals], norm;
+  double totals[2 + kExtraTotals], parts[2], norm;
+  std::vector<double> rows(2 * arrays.size());
   Verdict verdict;
+  bool overflow = false;
   const auto clip = [&](double limit) {
-    backend.measure(table, order, false, totals);
-    backend.clip(table, totals, {limit, order, true}, true, &verdict);
-    backend.read(&verdict.norm, 1, &norm);
+    backend.measure(table, {order, false, {false, &overflow}, 2 + kOverflow}, totals);
+    backend.balance(table, order, {0.5, parts, rows.data()});
+    backend.decide(table, {totals, 2, true}, {limit, order, true}, true, &verdict);
+    norm = backend.download(&verdict.norm, 1)->values()[0];
   };
   const long double all =
       order == Order::kMax ? fmaxl(expected[0], expected[1]) : expected[0] + expected[1];
   clip(0.3 * (order == Order::kL2 ? sqrtl(all) : all));
   for (int bucket = 0; bucket < 2; ++bucket)
     CHECK(fabsl(totals[bucket] / expected[bucket] - 1) < 1e-6);
+  CHECK(fabsl(parts[0] - parts[1] - balance) < 1e-5 && parts[0] * parts[1] == 0);
   for (size_t which = 0; which < arrays.size(); ++which) {
+    CHECK(fabsl(rows[which] / of_array.at(rows[arrays.size() + which]) - 1) < 1e-6);
     const Array& array = arrays[which];
     for (int64_t index = 0; index < array.size; ++index) {
       CHECK(array.is_near(index, array.start[index] * (which % 5 ? 0.3 : 1)));
@@ -103,17 +112,22 @@ void check_clip(Backend& backend, Table& table, Order order, double scale) {
   }
   if (order == Order::kL1) return;
 
-  const int64_t skipped = backend.tally().skipped;
   const long double before = arrays[1].at(0);
+  if (order == Order::kMax) {
+    overflow = true;
+    clip(0);
+    CHECK(norm > 0 && verdict.skip && verdict.culprit == kNoCulprit && arrays[1].at(0) == before);
+    overflow = false;
+  }
   arrays[16].set(kChunkSize + 5, NAN);
   arrays[21].set(0, INFINITY);
   clip(0);
   CHECK(norm != norm && verdict.skip && arrays[1].at(0) == before);
-  CHECK(backend.tally().skipped == skipped + 1 && backend.tally().culprit == 16);
+  CHECK(verdict.culprit == 16);
 }
 
-void check_update(Backend& backend, UpdateTable& table, Rule rule, bool skip) {
-  const int states = rule == Rule::kSgd ? 0 : rule == Rule::kAdam ? 2 : 3;
+void check_update(Backend& backend, UpdateTable& table, UpdateRule rule, bool skip) {
+  const int states = rule == UpdateRule::kSgd ? 0 : rule == UpdateRule::kAdam ? 2 : 3;
   std::vector<std::vector<Array>> all;  // weight, gradient, master, powers, states
   table.begin();
   for (const DType dtype : kTypes) {
@@ -138,9 +152,8 @@ void check_update(Backend& backend, UpdateTable& table, Rule rule, bool skip) {
   }
   table.finish();
   const Verdict verdict{10, 0.5, static_cast<double>(skip)};
-  double unused;
-  backend.update(table, rule, {{0.2}, &verdict, nullptr});
-  backend.read(&verdict.norm, 1, &unused);
+  backend.update(table, rule, {{0.2}, &verdict, {}});
+  backend.download(&verdict.norm, 1)->values();
   for (size_t which = 0; which < all.size(); ++which) {
     const std::vector<Array>& own = all[which];
     const Array& source = table.plan().rows[which].master ? own[2] : own[0];
@@ -164,62 +177,78 @@ void check_backend(Backend& backend) {
     check_clip(backend, table, order, 1);
   check_clip(backend, table, Order::kL2, 1e30);
   UpdateTable updates;
-  for (const Rule rule : {Rule::kSgd, Rule::kAdam, Rule::kAmsGrad})
+  for (const UpdateRule rule : {UpdateRule::kSgd, UpdateRule::kAdam, UpdateRule::kAmsGrad})
     check_update(backend, updates, rule, false);
-  check_update(backend, updates, Rule::kAdam, true);
+  check_update(backend, updates, UpdateRule::kAdam, true);
 }
-
-std::vector<std::shared_ptr<void>> graph_memory;
 
 std::unique_ptr<Backend> simulated_gpu() {
-  const auto allocate = [](size_t bytes) {
-    // As in Paddle: freed memory stays good for the work that is queued, or for a captured graph.
-    const auto release = [](void* memory) {
-      if (stream.capturing) return graph_memory.emplace_back(memory, free), void();
-      stream.work.push_back([memory] { free(memory); });
-    };
-    const std::shared_ptr<void> memory(malloc(bytes), release);
-    if (stream.capturing) graph_memory.push_back(memory);
-    return memory;
-  };
-  return cuda::make_backend({0, [] { return static_cast<void*>(&stream); }, allocate});
+  return cuda::make_backend({0, [] { return static_cast<void*>(&stream); },
+                             [](size_t bytes) { return simulation::allocate(stream, bytes); }});
 }
 
-// Many steps on different tensors are queued before the first runs, and one is replayed as a graph.
-void check_queueing() {
-  const std::unique_ptr<Backend> backend = simulated_gpu();
+// One clip of one array.
+struct SmallClip {
+  std::unique_ptr<Backend> backend = simulated_gpu();
   Table table;
-  double totals[1 + kExtraTotals];
+  double total;
   Verdict verdict;
-  const auto clip = [&](const Array& array) {
+
+  std::unique_ptr<Download> operator()(const Array& array) {
     table.begin();
     array.add_to(table, {0, 0, true});
-    table.finish(1 + kExtraTotals, true);
-    backend->measure(table, Order::kMax, false, totals);
-    backend->clip(table, totals, {0.25, Order::kMax, true}, true, &verdict);
-  };
-  std::vector<Array> arrays;
-  for (int step = 0; step < 20; ++step) arrays.emplace_back(DType::kFloat32, 1).set(0, step + 1);
-  simulation::launches = simulation::synchronisations = simulation::uploads = 0;
-  for (const Array& array : arrays) clip(array);
-  clip(arrays.back());
-  CHECK(simulation::launches == 3 * 21 && simulation::uploads == 20 &&
-        simulation::synchronisations == 0);
-  cudaStreamSynchronize(&stream);
-  for (const Array& array : arrays) CHECK(array.is_near(0, 0.25));
-
-  Array& captured = arrays.back();
-  stream.capturing = true;
-  clip(captured);
-  stream.capturing = false;
-  const auto graph = std::exchange(stream.work, {});
-  for (int replay = 0; replay < 2; ++replay) {
-    clip(arrays[replay]);  // which takes the staging buffers and replaces the table
-    cudaStreamSynchronize(&stream);
-    captured.set(0, 8);
-    for (const auto& work : graph) work();
-    CHECK(captured.is_near(0, 0.25) && verdict.norm == 8);
+    table.finish(1, true);
+    backend->measure(table, {Order::kMax, false}, &total);
+    backend->decide(table, {&total, 1, false}, {0.25, Order::kMax, true}, true, &verdict);
+    return backend->download(&verdict.norm, 1);
   }
+};
+
+// Many steps on different tensors are queued before the first runs.
+void check_queueing() {
+  SmallClip clip;
+  std::vector<Array> arrays;
+  std::vector<std::unique_ptr<Download>> norms;
+  for (int step = 0; step < 20; ++step) arrays.emplace_back(DType::kFloat32, 1).set(0, step + 1);
+  simulation::launches = simulation::waits = simulation::uploads = 0;
+  for (const Array& array : arrays) norms.push_back(clip(array));
+  clip(arrays.back());  // whose download nobody reads
+  CHECK(simulation::launches == 3 * 21 && simulation::uploads == 20 && simulation::waits == 0);
+  CHECK(norms[4]->values()[0] == 5 && arrays[5].at(0) == 6);  // it waits for no later step
+  for (int step = 0; step < 20; ++step) {
+    CHECK(norms[step]->values()[0] == step + 1 && arrays[step].is_near(0, 0.25));
+  }
+  cudaStreamSynchronize(&stream);
+}
+
+// A registered op makes a backend for each call.
+void check_pinned_memory_is_reused() {
+  const Array array(DType::kFloat32, 1);
+  const size_t before = simulation::pinned.size();
+  for (int call = 0; call < 40; ++call) SmallClip()(array)->values();
+  CHECK(simulation::pinned.size() == before);
+}
+
+void check_capture_is_refused() {
+  SmallClip clip;
+  const Array array(DType::kFloat32, 1);
+  clip(array)->values();
+  cudaStreamSynchronize(&stream);
+  UpdateTable updates;
+  stream.capturing = true;
+  const std::function<void()> calls[] = {
+      [&] { clip(array); }, [&] { clip.backend->scale(clip.table, {2}); },
+      [&] { clip.backend->update(updates, UpdateRule::kSgd, {}); }};
+  for (const auto& call : calls) {
+    std::string error;
+    try {
+      call();
+    } catch (const std::runtime_error& refusal) {
+      error = refusal.what();
+    }
+    CHECK(error.find("CUDA graph") != std::string::npos && stream.work.empty());
+  }
+  stream.capturing = false;
 }
 
 void check_concurrent_callers() {
@@ -244,7 +273,8 @@ int main(int, char** arguments) {
   if (arguments[1] == std::string("cuda")) {
     check_backend(*simulated_gpu());
     check_queueing();
-    graph_memory.clear();
+    check_pinned_memory_is_reused();
+    check_capture_is_refused();
     cudaStreamSynchronize(&stream);
   } else {
     cpu::set_variant(arguments[1]);

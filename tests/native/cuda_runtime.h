@@ -1,10 +1,14 @@
 // Just enough of CUDA to run the kernels' source on a CPU, under the sanitizers. It checks their
 // logic, their addresses and the order of their uploads. It says nothing about a real GPU.
 //
-// A stream is a queue that runs only when it is synchronised, so the host is always far ahead of
-// it. A block's threads are fibers that take turns from one barrier to the next.
+// It promises no more than CUDA does:
+// - A stream is a queue that runs only when it is waited for, so the host is always far ahead.
+// - Blocks run in a changing order, and so do a block's warps. Each warp runs as far as it can
+//   before the next starts, and a shuffle holds up its own warp alone.
+// - The host may not touch device memory, and only copies of pinned memory leave it running.
 #pragma once
 
+#include <sanitizer/asan_interface.h>
 #include <ucontext.h>
 
 #include <cstdint>
@@ -12,6 +16,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -36,10 +41,35 @@ struct Stream {
   bool capturing = false;
 };
 
-inline int launches = 0, synchronisations = 0, uploads = 0;
+inline int launches = 0, waits = 0, uploads = 0;
+inline auto& pinned = *new std::map<char*, size_t>;  // never freed, as in the product
+inline std::map<char*, size_t> device_memory;
+
+inline bool is_pinned(const void* address) {
+  return pinned.count(static_cast<char*>(const_cast<void*>(address)));
+}
+
+// Runs a stream's work for as long as `pending()`.
+template <class Pending>
+void run(Stream& stream, Pending pending) {
+  for (const auto& [start, size] : device_memory) ASAN_UNPOISON_MEMORY_REGION(start, size);
+  for (; pending(); stream.work.pop_front()) stream.work.front()();
+  for (const auto& [start, size] : device_memory) ASAN_POISON_MEMORY_REGION(start, size);
+}
+
+// As Paddle's allocator gives it. Once released it stays good for the work that is queued on its
+// stream, and for nothing else: not for another stream, and not for a captured graph.
+inline std::shared_ptr<void> allocate(Stream& stream, size_t bytes) {
+  char* memory = static_cast<char*>(malloc(bytes));
+  ASAN_POISON_MEMORY_REGION(memory, device_memory[memory] = bytes);
+  const auto release = [memory] { device_memory.erase(memory), free(memory); };
+  return {memory, [&stream, release](void*) { stream.work.push_back(release); }};
+}
 
 class Block {
  public:
+  enum State { kRunning, kAtShuffle, kAtBarrier, kDone };
+
   void run(unsigned threads, const std::function<void()>& kernel) {
     constexpr size_t kStack = 1 << 16;
     stacks_.resize(threads * kStack);
@@ -54,18 +84,23 @@ class Block {
       context.uc_link = &scheduler_;
       makecontext(&context, enter, 0);
     }
-    for (unsigned running = threads; running > 0;) {
-      for (unsigned turn = 0; turn < threads; ++turn) {
-        threadIdx.x = backward_ ? threads - 1 - turn : turn;
-        if (!fibers_[threadIdx.x].done) swapcontext(&scheduler_, &fibers_[threadIdx.x].context);
+    do {
+      for (unsigned turn = 0; turn < threads; turn += 32) {
+        const unsigned first = backward_ ? threads - 32 - turn : turn;
+        do {
+          for (unsigned lane = 0; lane < 32; ++lane) {
+            threadIdx.x = first + (backward_ ? 31 - lane : lane);
+            swapcontext(&scheduler_, &fibers_[threadIdx.x].context);
+          }
+        } while (common_state(first, 32) == kAtShuffle);
       }
-      running = 0;
-      for (const Fiber& fiber : fibers_) running += !fiber.done;
-      if (running != 0 && running != threads) abort();  // a barrier that only some threads reach
-    }
+    } while (common_state(0, threads) == kAtBarrier);
   }
 
-  void barrier() { swapcontext(&fibers_[threadIdx.x].context, &scheduler_); }
+  void pause(State state) {
+    fibers_[threadIdx.x].state = state;
+    swapcontext(&fibers_[threadIdx.x].context, &scheduler_);
+  }
 
   static Block& get() {
     static Block block;
@@ -75,12 +110,19 @@ class Block {
  private:
   struct Fiber {
     ucontext_t context;
-    bool done;
+    State state;
   };
+
+  State common_state(unsigned first, unsigned count) const {
+    for (unsigned thread = first; thread < first + count; ++thread) {
+      if (fibers_[thread].state != fibers_[first].state) abort();  // only some have come there
+    }
+    return fibers_[first].state;
+  }
 
   static void enter() {
     (*get().kernel_)();
-    get().fibers_[threadIdx.x].done = true;
+    get().fibers_[threadIdx.x].state = kDone;
   }
 
   std::vector<char> stacks_;
@@ -92,50 +134,53 @@ class Block {
 
 }  // namespace simulation
 
-inline void __syncthreads() { simulation::Block::get().barrier(); }
-inline void __threadfence_system() {}
+inline void __syncthreads() { simulation::Block::get().pause(simulation::Block::kAtBarrier); }
 inline uint4 __ldcg(const uint4* address) { return *address; }
 inline void __stcg(uint4* address, uint4 value) { *address = value; }
 
 inline double __shfl_down_sync(unsigned, double value, int distance) {
-  static double offered[2][1024];  // two sets, so that one barrier a call is enough
+  static double offered[2][1024];  // two sets, so that one pause a call is enough
   static unsigned calls[1024];
   double* now = offered[calls[threadIdx.x]++ % 2];
   now[threadIdx.x] = value;
-  __syncthreads();
+  simulation::Block::get().pause(simulation::Block::kAtShuffle);
   return threadIdx.x % 32 + distance < 32 ? now[threadIdx.x + distance] : value;
 }
 
 enum cudaError_t { cudaSuccess, cudaErrorNotReady, cudaErrorNoKernelImageForDevice };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
-enum { cudaHostAllocPortable = 1, cudaHostAllocMapped = 2, cudaEventDisableTiming = 2 };
+enum { cudaHostAllocPortable = 1, cudaEventDisableTiming = 2 };
 using cudaStream_t = simulation::Stream*;
-using cudaEvent_t = int*;  // how many of its recordings are still queued
+struct Event {
+  int queued;  // recordings
+  cudaStream_t stream;
+};
+using cudaEvent_t = Event*;
 
 inline const char* cudaGetErrorString(cudaError_t) { return "simulated"; }
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
-  return cudaSuccess;
-}
 
 inline cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
-  static auto& never_freed = *new std::vector<void*>;
-  never_freed.push_back(*memory = malloc(bytes));
+  simulation::pinned[static_cast<char*>(*memory = malloc(bytes))] = bytes;
   return cudaSuccess;
 }
 
 inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
-  return *event = new int(0), cudaSuccess;
+  return *event = new Event{}, cudaSuccess;
 }
 inline cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return *event ? cudaErrorNotReady : cudaSuccess;
+  return event->queued ? cudaErrorNotReady : cudaSuccess;
 }
 inline cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  ++*event;
-  stream->work.push_back([event] { --*event; });
+  *event = {event->queued + 1, stream};
+  stream->work.push_back([event] { --event->queued; });
+  return cudaSuccess;
+}
+inline cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  simulation::waits += event->queued > 0;
+  simulation::run(*event->stream, [&] { return event->queued > 0; });
   return cudaSuccess;
 }
 
@@ -144,17 +189,18 @@ inline cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureS
   return cudaSuccess;
 }
 
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
-                                   cudaStream_t stream) {
-  simulation::uploads += kind == cudaMemcpyHostToDevice;
-  stream->work.push_back([=] { memcpy(to, from, bytes); });
+inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  ++simulation::waits;
+  simulation::run(*stream, [&] { return !stream->work.empty(); });
   return cudaSuccess;
 }
 
-inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  ++simulation::synchronisations;
-  for (; !stream->work.empty(); stream->work.pop_front()) stream->work.front()();
-  return cudaSuccess;
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                                   cudaStream_t stream) {
+  const bool is_upload = kind == cudaMemcpyHostToDevice;
+  simulation::uploads += is_upload;
+  stream->work.push_back([=] { memcpy(to, from, bytes); });
+  return simulation::is_pinned(is_upload ? from : to) ? cudaSuccess : cudaStreamSynchronize(stream);
 }
 
 template <class Arguments>
@@ -163,7 +209,10 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 blocks, dim3 thread
   ++simulation::launches;
   stream->work.push_back([=, arguments = *static_cast<Arguments*>(pointers[0])] {
     gridDim.x = std::min(blocks.x, 3u);  // few, so that kernels have to stride
-    for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
+    static unsigned first = 0;
+    ++first;
+    for (unsigned turn = 0; turn < gridDim.x; ++turn) {
+      blockIdx.x = (first + turn) % gridDim.x;
       simulation::Block::get().run(threads.x, [&] { kernel(arguments); });
     }
   });

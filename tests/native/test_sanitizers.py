@@ -9,6 +9,7 @@ import pytest
 
 import paddle_moe as pm
 
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "custom_ops"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]

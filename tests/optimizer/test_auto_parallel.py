@@ -127,6 +127,7 @@ def test_uneven_and_expert_shards_take_one_all_reduce(random, kind):
         parameters.insert(-1, dist.shard_tensor(parameter(weight=weight), square(), placements))
         parameters[-2].main_grad = dist.shard_tensor(tensor(gradient), square(), placements)
     clip = pm.ClipGradByGlobalNorm(LIMIT)
+    clip([(parameters[0], parameters[0].main_grad * 0)])  # the first step talks more
     with counting_collectives() as calls:
         make(pm.optimizer, kind, parameters, clip).step()
     assert calls == ["all_reduce"]
@@ -259,6 +260,12 @@ def test_a_static_optimizer_that_cannot_skip_is_warned_of_and_gets_zeros():
             paddle.optimizer, "Momentum", pm.ClipGradByGlobalNorm(1), [batch(0) * np.nan]
         )
     assert all(np.isfinite(each).all() for each in result[0])
+
+
+@on_line
+def test_a_static_program_cannot_verify():
+    with pytest.raises(NotImplementedError, match="verify=True"):
+        train_in_program(pm.optimizer, "SGD", pm.ClipGradByGlobalNorm(1, verify=True), [])
 
 
 def test_a_static_program_can_raise():

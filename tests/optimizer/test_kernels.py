@@ -149,6 +149,7 @@ def test_bits_do_not_depend_on_threads_or_vector_path(random, threads):
 
 
 @pytest.mark.filterwarnings("ignore:Accumulating")
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements(device):
     array = np.zeros((3, (2**31 + 1) // 3), np.float16)
     weight = parameter(None, "float16", weight=array)

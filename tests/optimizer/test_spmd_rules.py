@@ -175,3 +175,8 @@ def test_against_paddles_rules(oracles, mesh, rank):
     for mapping in mappings(mesh, rank):
         ours = infer("paddle_moe_squared_l2_norm", [spec(mapping, mesh)], True)[1][0]
         assert shown(ours) == shown(infer("oracle_squared_l2_norm", spec(mapping, mesh))[1][0])
+
+
+def test_the_verdict_is_of_the_whole_total():
+    [total], [verdict] = infer("paddle_moe_clip_verdict", spec([], partial=[0]))
+    assert (shown(total), shown(verdict)) == (([], []), ([-1], []))

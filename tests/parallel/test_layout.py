@@ -120,3 +120,14 @@ def test_check_replicas_names_what_has_drifted():
     ]
     tied = {"tied": parameter(weight=[rank // 2], is_firstly_shared=rank < 2)}
     assert pm.check_replicas(tied.items(), pm.Layout(pp=2)) == ["tied"]
+
+
+@four
+def test_placement():
+    rank, layout = dist.get_rank(), pm.Layout(tp=2, sharding=2)
+    assert layout.world.ranks == [0, 1, 2, 3]
+    assert layout.placement(parameter([1])) == ((0, 1, 2, 3), ((0, 2), (1, 3)), rank in (0, 2))
+    far = (rank & 1, rank | 2)
+    assert layout.placement(parameter([1], is_distributed=True)) == (far, (far,), True)
+    for marks in ({"need_clip": False}, {"is_firstly_shared": False}):
+        assert not layout.placement(parameter([1], **marks)).counts

@@ -9,15 +9,11 @@ import pytest
 from paddle.incubate.distributed.models import moe
 
 import paddle_moe as pm
-from support.ranks import counting_collectives, on_every_rank
+from support.ranks import counting_collectives, mine, on_every_rank
 from support.tensors import norm_of, pairs, parameter, values
 
 Clip = pm.ClipGradByGlobalNorm
 two, four = pytest.mark.ranks(2), pytest.mark.ranks(4)
-
-
-def mine(*by_rank):
-    return by_rank[dist.get_rank()]
 
 
 def norm(parameters, **options):
@@ -63,9 +59,9 @@ def test_it_agrees_with_paddles_moe_clip():
 
 
 @two
-def test_moe_group_needs_an_expert_function():
-    with pytest.raises(ValueError, match="moe_group has 2 ranks, but is_expert_param_func is None"):
-        Clip(1, moe_group=dist.get_group(0))
+def test_moe_group_goes_by_marks_without_an_expert_function():
+    parameters = [parameter([12]), parameter([mine(3, 4)], is_expert=True)]
+    assert norm(parameters, moe_group=dist.get_group(0)) == 13
 
 
 @two
@@ -109,6 +105,7 @@ def test_zero_slices_with_replicas():
 @pytest.mark.parametrize("marks", [{"is_expert": True}, {}], ids=["owned", "a copy"])
 def test_an_overflow_on_one_rank_skips_on_all(bad, order, marks):
     clip = Clip(1, layout=pm.Layout(ep=2), norm_type=order)
+    clip([])
     given = pairs([parameter([1]), parameter([mine(1, bad)], name="w", **marks)])
     with (
         counting_collectives() as calls,
@@ -144,6 +141,7 @@ def test_ranks_whose_groups_differ(how):
     optimizer = (pm.optimizer if how == "fused" else paddle.optimizer).SGD(
         1.0, groups, grad_clip=clip
     )
+    clip([])
     with counting_collectives() as calls:
         (clip.attach(optimizer) if how == "attached" else optimizer).step()
     assert (calls, clip.last_norm, values(dense)[0]) == (["all_reduce"], 5, pytest.approx(-0.6))
@@ -193,7 +191,9 @@ def check_random_models(degrees):
     layout = pm.Layout(**degrees)
     for seed, order in enumerate([2, 2, 2, 1, np.inf]):
         whole, own = cut_random_model(np.random.default_rng([seed, *degrees.values()]), **degrees)
-        clip = Clip(0.5, layout=layout, norm_type=order)
+        clip = Clip(np.inf, layout=layout, norm_type=order)
+        clip(pairs(own))  # the first step talks more
+        clip.clip_norm = 0.5
         with counting_collectives() as calls:
             clip(pairs(own))
         assert calls == ([] if set(degrees.values()) == {1} else ["all_reduce"])
@@ -212,6 +212,7 @@ def test_random_models_on_every_layout_of_four_ranks():
         check_random_models(degrees)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(6)
 def test_random_models_on_layouts_of_six_ranks():
     for degrees in list(every_layout(6))[3::7]:

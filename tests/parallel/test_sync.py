@@ -35,7 +35,9 @@ def test_sequence_parallel_copies_are_summed():
 def test_each_kind_on_tp_2_and_dp_2():
     layout, gradients, rank = pm.Layout(tp=2, ep=2, expert_tp=1), [1, 2, 5, 8], dist.get_rank()
     assert synced(layout, gradients, is_distributed=True) == [3, 5][rank % 2]
-    assert synced(layout, gradients, is_gate=True) == synced(layout, gradients, is_norm=True) == 4
+    for mark in ("is_gate", "is_norm"):
+        with pytest.warns(UserWarning, match="differs between the tensor-parallel ranks"):
+            assert synced(pm.Layout(tp=2, ep=2, expert_tp=1), gradients, **{mark: True}) == 4
     assert synced(layout, gradients, sequence_parallel=True) == 8
     assert synced(layout, gradients, is_expert=True) == [3, 5][rank % 2]
     layout = pm.Layout(tp=2, ep=2)

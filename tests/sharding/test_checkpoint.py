@@ -242,3 +242,43 @@ def write_version_1(folder):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](sys.argv[2])
+
+
+class PowerAverage(paddle.optimizer.Optimizer):
+    """Its state is shaped like the weight, whatever its name suggests."""
+
+    def _create_accumulators(self, block, parameters):
+        for each in parameters:
+            if each.name not in self._accumulators["power"]:
+                self._add_accumulator("power", each)
+
+    def _append_optimize_op(self, block, param_and_grad):
+        weight, gradient = param_and_grad
+        power = self._get_accumulator("power", weight)
+        power.add_(gradient**2)
+        weight.detach().subtract_(0.1 * gradient / (1 + power))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["Adam", "Adamax", "NAdam", "RAdam", "Momentum", "the user's"])
+def test_state_is_cut_by_what_it_is_and_not_by_its_name(shared_path, kind):
+    def make(layout):
+        model = pm.shard_model(tiny_gpt2(n_layer=1), layout)
+        made = getattr(paddle.optimizer, kind, PowerAverage)
+        options = {} if kind in ("Momentum", "the user's") else {"epsilon": 1e-3}
+        return model, made(
+            paddle.optimizer.lr.StepDecay(0.01, 9), parameters=model.parameters(), **options
+        )
+
+    def step(model, optimizer, layout):
+        model(ids(), labels=ids()).loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return pm.gather_state_dict(model, layout)
+
+    split, whole = pm.Layout(tp=2), pm.Layout()
+    first, second = make(split), make(whole)
+    step(*first, split)
+    pm.save_checkpoint(shared_path, *first)
+    pm.load_checkpoint(shared_path, *second)
+    assert_close(step(*second, whole), step(*first, split))

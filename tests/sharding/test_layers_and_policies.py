@@ -149,3 +149,64 @@ def test_policies_are_found_by_class():
     assert isinstance(model.up, sharding.ColumnParallelLinear)
     with pytest.raises(ValueError, match="sharded already"):
         pm.shard_model(model, pm.Layout())
+
+
+class LoRALinear(nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.lora_A, self.lora_B = self.create_parameter([inputs, 2]), nn.Linear(2, outputs)
+
+
+class ScaledLinear(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_a_layer_that_would_lose_weights_is_refused():
+    model = Scaled()
+    model.up = LoRALinear(4, 96)
+    with pytest.raises(ValueError, match=r"up is a LoRALinear.* lose its lora_A, lora_B\.weight"):
+        pm.shard_model(model, pm.Layout(), ScaledPolicy)
+    assert type(model.up) is LoRALinear and type(model.down) is nn.Linear
+
+
+@pytest.mark.parametrize("own", ["forward", "hook"])
+def test_a_layer_that_would_lose_its_maths_is_warned_of(own):
+    model = Scaled()
+    if own == "forward":
+        model.up = ScaledLinear(4, 96)
+    else:
+        model.up.register_forward_post_hook(lambda layer, inputs, output: 2 * output)
+    with pytest.warns(UserWarning, match="neither its own forward nor its hooks"):
+        pm.shard_model(model, pm.Layout(), ScaledPolicy)
+
+
+def test_a_replacement_of_the_users_may_hold_the_weights_in_its_own_way():
+    def nested(linear, layout):
+        return nn.Sequential(sharding.ColumnParallelLinear(linear, layout))
+
+    model = Scaled()
+    model.other = nn.Linear(4, 96)
+    early = paddle.optimizer.SGD(0.1, model.parameters())
+    pm.shard_model(model, pm.Layout(), ScaledPolicy(("other", nested)))
+    with pytest.warns(UserWarning, match=r"made before shard_model.*'other\.0\.weight'"):
+        early.step()
+
+
+@two
+@pytest.mark.parametrize("optimizers", [paddle.optimizer, pm.optimizer], ids=["stock", "fused"])
+def test_an_optimizer_that_has_stepped_goes_on_with_the_shards(random, optimizers):
+    x = tensor(random.normal(size=(5, 4)))
+
+    def trained(layout):
+        model = randomise(Scaled())
+        optimizer = optimizers.AdamW(0.1, epsilon=0.1, parameters=model.parameters())
+        for step in range(3):
+            if step == 1:
+                pm.shard_model(model, layout, ScaledPolicy)
+            (model(x) ** 2).mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return pm.gather_state_dict(model, layout)
+
+    assert_close(trained(pm.Layout(tp=2)), trained(pm.Layout()))

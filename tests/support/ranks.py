@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
@@ -26,16 +27,18 @@ from paddle_moe.parallel import collectives, process_groups
 
 SHARED = os.environ.get("PADDLE_MOE_TEST_FOLDER")  # set on the ranks only
 TIMEOUT = int(os.environ.get("PADDLE_MOE_TEST_TIMEOUT", "300"))
+ON_NCCL = bool(os.environ.get("PADDLE_MOE_TEST_NCCL"))  # with a GPU for each rank
 _outcomes = {}
 
 
 def start(ranks, logs, arguments, *, port=None, nodes=1, **environment):
     logs.mkdir(parents=True, exist_ok=True)
-    command = [*launch.command(ranks, logs, port, nodes), *map(str, arguments)]
+    command = [*launch.command(ranks, logs, port, nodes, ON_NCCL), *map(str, arguments)]
+    common = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONWARNINGS": "error:::paddle_moe"}
     with open(logs / "launcher.txt", "w") as output:
         return subprocess.Popen(
             command,
-            env=launch.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment,
+            env=launch.environment(ON_NCCL) | common | environment,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -94,6 +97,8 @@ def pytest_pyfunc_call(pyfuncitem):
     if SHARED:
         dist.init_parallel_env()
         return None
+    if ON_NCCL and marker.args[0] > paddle.device.cuda.device_count():
+        pytest.skip(f"needs {marker.args[0]} GPUs")
     if pyfuncitem.nodeid not in _outcomes:
         items = pyfuncitem.session.items
         later = items[items.index(pyfuncitem) :]
@@ -152,7 +157,7 @@ def reliable_fleet():
         return collectives.all_gather_json(0, dist.get_group(0)) and None
 
     fleet.base.topology._HYBRID_PARALLEL_GROUP = None  # or a second init keeps the first's
-    with mock.patch.object(dist, "new_group", new_group):
+    with mock.patch.object(dist, "new_group", real if ON_NCCL else new_group):
         yield
 
 
@@ -170,3 +175,7 @@ def on_every_rank(value):
     gathered = []
     dist.all_gather_object(gathered, value)
     return gathered
+
+
+def mine(*by_rank):
+    return by_rank[dist.get_rank()]

@@ -92,3 +92,8 @@ def with_state(kind, parameters, **options):
         _paddle.create_state(optimizer, twin, {})
     paddle.set_device(device)
     return optimizer
+
+
+def backward(weight, gradient):
+    """Adds to the gradient as training does, through the hooks."""
+    (weight * tensor(gradient)).sum().backward()

@@ -1,0 +1,56 @@
+// From a step's totals to its verdict. The CPU, CUDA and the registered ops all decide here.
+#pragma once
+
+#include "core/norm.h"
+
+namespace paddle_moe {
+
+// Ranks exchange a total for each counted bucket, and then these. clip/totals.py has the same list.
+enum ExtraTotal : int {
+  kWatched,   // values that are counted elsewhere or not at all, and only have to be finite
+  kRefused,   // not 0 if a rank refused its input
+  kOverflow,  // not 0 if a rank's loss scaler wants the step skipped
+  kExtraTotals
+};
+
+struct Totals {
+  const double* values;
+  int counted;
+  bool has_extras;
+
+  PM_INLINE double extra(ExtraTotal which) const {
+    return has_extras ? values[counted + which] : 0;
+  }
+};
+
+constexpr int32_t kNoCulprit = INT32_MAX;
+
+// All doubles, because it lives in a float64 tensor. clip/verdict.py has the same fields.
+struct Verdict {
+  double norm;
+  double factor;
+  double skip;
+  double refused;  // whether it is skipped because a rank refused its input
+  double culprit;  // the lowest tag of a non-finite row, which a backend adds to a skipped step
+};
+
+struct ClipRule {
+  double max_norm;
+  Order order;
+  bool skip_nonfinite;
+
+  PM_INLINE Verdict decide(const Totals& totals) const {
+    if (totals.extra(kRefused) != 0) return {static_cast<double>(NAN), 1, 1, 1, kNoCulprit};
+    double total = 0;
+    for (int bucket = 0; bucket < totals.counted; ++bucket) {
+      total = combine(order, total, totals.values[bucket]);
+    }
+    if (!is_finite(totals.extra(kWatched))) total += totals.extra(kWatched);
+    const double norm = order == Order::kL2 ? sqrt(total) : total;
+    const bool skip = totals.extra(kOverflow) != 0 || (skip_nonfinite && !is_finite(norm));
+    const bool leave = skip || norm <= max_norm || !is_finite(max_norm);
+    return {norm, leave ? 1 : max_norm / norm, skip ? 1.0 : 0.0, 0, kNoCulprit};
+  }
+};
+
+}  // namespace paddle_moe

@@ -1,0 +1,66 @@
+// What an optimizer has said about one parameter, and the row that follows from it.
+#pragma once
+
+#include <array>
+
+#include "paddle/compat/python.h"
+#include "paddle/update_rows.h"
+
+namespace paddle_moe {
+
+using GroupSettings = std::array<double, 4>;  // decay, beta1, beta2, epsilon
+
+class CachedUpdate {
+ public:
+  // From the UpdateOptions of paddle_moe/optimizer/state.py, or None.
+  explicit CachedUpdate(const py::object& answer);
+  bool is_stale() const { return watched_ && version_of(watched_) != version_; }
+
+  // Null if the parameter cannot be updated where it lies.
+  const UpdateRow* row(const paddle::Tensor& weight, const paddle::Tensor& gradient,
+                       UpdateRule rule, const GroupSettings& group, const Namer& name,
+                       size_t position, CommonDevice& device);
+
+  // After `row` has given one.
+  template <class PrefetchList>
+  void add_to(PrefetchList& prefetches, const paddle::Tensor& weight,
+              const paddle::Tensor& gradient) const {
+    prefetches.add(watched_);
+    prefetches.add_whole(static_cast<const phi::DenseTensor&>(*weight.impl()));
+    prefetches.add_whole(static_cast<const phi::DenseTensor&>(*gradient.impl()));
+    for (const StateTensor& state : state_) {
+      if (!state.tensor) continue;
+      prefetches.add(state.tensor);
+      prefetches.add(&state.dense->meta().offset);
+      prefetches.add(&storage_of(*state.dense));
+    }
+  }
+
+  uint64_t last_load = 0;
+
+ private:
+  // Tells, from three cache lines, that a state tensor has the storage that it had. The pointers
+  // are weak, so they keep no memory alive, but no newer object can be mistaken for theirs.
+  struct StateTensor {
+    const paddle::Tensor* tensor = nullptr;
+    const phi::DenseTensor* dense = nullptr;
+    std::weak_ptr<phi::TensorBase> impl;
+    std::weak_ptr<phi::Allocation> storage;
+    size_t offset = 0;
+
+    bool holds() const;
+  };
+
+  bool reuse_row(const phi::DenseTensor& weight, const phi::DenseTensor& gradient);
+
+  py::object answer_;  // keeps the state tensors and the watched dict
+  PyObject* watched_ = nullptr;
+  uint64_t version_ = 0;
+  double rate_scale_ = 1, l1_ = 0, l2_ = 0;
+  bool decays_ = false, clipped_ = false;
+  int device_ = kHost;
+  UpdateRow row_{};
+  StateTensor state_[ParameterTensors::kSlots - ParameterTensors::kMaster];
+};
+
+}  // namespace paddle_moe

@@ -1,0 +1,148 @@
+// Eager mode's way in. Paddle's op dispatcher costs a microsecond or more a tensor; this does not.
+// Every call keeps the GIL, so no other thread can free a tensor while its pointer is in a table.
+#include "cpu/threads.h"
+#include "cpu/variants.h"
+#include "paddle/eager/gradient_table.h"
+#include "paddle/eager/updater.h"
+
+namespace paddle_moe {
+namespace {
+
+// Read from the file before it is loaded, since loading it under another Paddle can crash.
+const char kBuildStamp[] = "paddle_moe built for <" PADDLE_MOE_BUILT_FOR ">";
+
+// Never destroyed, as Paddle's allocator may be gone by then.
+Workspace& workspace = *new Workspace;
+Backends& backends = *new Backends;
+
+std::unique_ptr<Download> download(py::handle object) {
+  const paddle::Tensor& tensor = require_tensor(object, "tensor");
+  if (tensor.numel() == 0) return backends.on(kHost).download(nullptr, 0);
+  return backends.on(device_of(tensor)).download(doubles_of(tensor), tensor.numel());
+}
+
+// Tells whether a tensor has the memory that one had before, without keeping that alive.
+class StorageIdentity {
+ public:
+  explicit StorageIdentity(py::handle tensor) : storage_(storage(tensor)) {}
+  bool matches(py::handle tensor) const { return is_same_object(storage_, storage(tensor)); }
+
+ private:
+  static std::shared_ptr<phi::Allocation> storage(py::handle tensor) {
+    const phi::DenseTensor* dense = as_dense(require_tensor(tensor, "tensor"));
+    return dense ? storage_of(*dense) : nullptr;
+  }
+
+  std::weak_ptr<phi::Allocation> storage_;
+};
+
+Workspace::Tensors unpack(const py::list& list) {
+  Workspace::Tensors tensors;
+  tensors.reserve(list.size());
+  for (const py::handle item : list) {
+    tensors.push_back(as_tensor(item.ptr()));
+    if (!tensors.back())
+      require_tensor(item, "tensors[" + std::to_string(tensors.size() - 1) + "]");
+  }
+  return tensors;
+}
+
+// Lets autograd notice that a tensor it has saved was overwritten.
+void mark_written(const Workspace::Tensors& tensors) {
+  for (const paddle::Tensor* tensor : tensors)
+    const_cast<paddle::Tensor*>(tensor)->bump_inplace_version();
+}
+
+void bind_operators(py::module_& module) {
+  module.def("norm_power", [](const py::list& list, Order order, bool per_tensor, int device) {
+    return to_python(workspace.norm_power(unpack(list), order, per_tensor, device));
+  });
+  module.def("scale", [](const py::list& list, py::handle factor) {
+    const paddle::Tensor* factor_tensor = as_tensor(factor.ptr());
+    const double value = factor_tensor ? 0 : factor.cast<double>();
+    const Workspace::Tensors tensors = unpack(list);
+    workspace.scale(tensors, value, factor_tensor);
+    mark_written(tensors);
+  });
+  module.def("clip_by_global_norm", [](const py::list& list, double max_norm, int device) {
+    const Workspace::Tensors tensors = unpack(list);
+    const paddle::Tensor norm = workspace.clip_by_global_norm(tensors, max_norm, device);
+    mark_written(tensors);
+    return to_python(norm);
+  });
+  module.def("verdict", [](py::handle total, double max_norm, Order order, bool skip_nonfinite) {
+    return to_python(
+        workspace.verdict(require_tensor(total, "total"), {max_norm, order, skip_nonfinite}));
+  });
+  module.def("any_distributed", [](const py::list& list) {
+    for (const paddle::Tensor* tensor : unpack(list)) {
+      if (tensor->impl() && tensor->is_dist_tensor()) return true;
+    }
+    return false;
+  });
+}
+
+void bind_settings(py::module_& module) {
+  module.attr("build_stamp") = kBuildStamp;
+  module.attr("cuda_archs") = PADDLE_MOE_CUDA_ARCHS;
+  module.attr("nvcc_warning") = PADDLE_MOE_NVCC_WARNING;
+  module.def("set_num_threads", cpu::set_num_threads);
+  module.def("get_num_threads", cpu::get_num_threads);
+  module.def("set_vector_path", cpu::set_variant);
+  module.def("get_vector_path", [] { return cpu::active_variant().name; });
+  module.def("vector_paths", [] {
+    std::vector<std::string> names;
+    for (const cpu::Variant* variant : cpu::supported_variants()) names.push_back(variant->name);
+    return names;
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  find_tensor_type();
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const WrongType& error) {
+      PyErr_SetString(PyExc_TypeError, error.what());
+    }
+  });
+  py::enum_<Order>(module, "Order", py::module_local())
+      .value("MAX", Order::kMax)
+      .value("L1", Order::kL1)
+      .value("L2", Order::kL2);
+  py::enum_<Source>(module, "Source", py::module_local())
+      .value("PAIRS", Source::kPairs)
+      .value("PARAMETERS", Source::kParameters);
+  py::class_<Download>(module, "Download", py::module_local())
+      .def(py::init(&download))
+      .def("values", &Download::values);
+  py::class_<StorageIdentity>(module, "StorageIdentity", py::module_local())
+      .def(py::init<py::handle>())
+      .def("matches", &StorageIdentity::matches);
+  py::class_<GradientTable>(module, "GradientTable", py::module_local())
+      .def(py::init())
+      .def("load", &GradientTable::load)
+      .def("measure", &GradientTable::measure)
+      .def("balance", &GradientTable::balance)
+      .def("decide", &GradientTable::decide)
+      .def("roles", &GradientTable::roles)
+      .def("forget", &GradientTable::forget)
+      .def_property_readonly("device", &GradientTable::device)
+      .def_property_readonly("missing", &GradientTable::missing);
+  py::enum_<UpdateRule>(module, "UpdateRule", py::module_local())
+      .value("SGD", UpdateRule::kSgd)
+      .value("ADAM", UpdateRule::kAdam)
+      .value("AMSGRAD", UpdateRule::kAmsGrad);
+  py::class_<Updater>(module, "Updater", py::module_local())
+      .def(py::init<UpdateRule>())
+      .def("load", &Updater::load)
+      .def("load_items", &Updater::load_items)
+      .def("run", &Updater::run)
+      .def("forget", &Updater::forget);
+  bind_operators(module);
+  bind_settings(module);
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,43 @@
+"""Fleet's topology, DataParallel, and the process groups under them."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+
+def fleet_topology() -> Any | None:
+    """Fleet's HybridCommunicateGroup, or None before `fleet.init`."""
+    return getattr(paddle.distributed.fleet.fleet, "_hcg", None)
+
+
+def expert_mesh(topology: Any) -> Any | None:
+    """Only there with an `ep_degree` above 1."""
+    return getattr(topology, "_moe_topo", None)
+
+
+def data_parallel_ranks() -> dict[int, list[int]]:
+    """By id of the parameter, the ranks that a living DataParallel averages its gradient over.
+
+    A parameter does not know its wrapper. This takes about as long as a garbage collection.
+    """
+    kinds = (paddle.DataParallel, *paddle.DataParallel.__subclasses__())
+    wrappers = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    return {
+        id(parameter): wrapper.group.ranks
+        for wrapper in wrappers
+        if "_reducer" in vars(wrapper)
+        for parameter in wrapper.parameters()
+        if not parameter.stop_gradient and not getattr(parameter, "no_sync", False)
+    }
+
+
+def tcp_store(host: str, port: int, *, serve: bool) -> Any:
+    return core.TCPStore(host, port, serve, 0)
+
+
+def gloo_backend(store: Any, ranks: Sequence[int], group_id: int) -> Any:
+    rank = ranks.index(paddle.distributed.get_rank())
+    return core.ProcessGroupGloo.create(store, rank, len(ranks), group_id)

@@ -1,0 +1,158 @@
+"""Optimizers: their groups, options, flags and state."""
+
+import gc
+import sys
+from typing import Any
+
+import paddle
+from paddle.nn.clip import ClipGradBase as ClipGradBase
+
+from paddle_moe._paddle.tensors import HALF_TYPES
+
+ParamGroup = dict[str, Any]  # empty, where it stands for an optimizer without groups
+
+# The accumulators that are one number for the whole parameter, even if that has one element too.
+_SCALAR_STATE = {
+    "Adam": ("beta1_pow_acc", "beta2_pow_acc"),
+    "AdamW": ("beta1_pow_acc", "beta2_pow_acc"),
+    "Adamax": ("beta1_pow_acc",),
+    "Lamb": ("beta1_pow_acc", "beta2_pow_acc"),
+}
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside fleet's and auto-parallel's wrappers."""
+    while "_inner_opt" in getattr(optimizer, "__dict__", ()):
+        optimizer = optimizer._inner_opt
+    return optimizer
+
+
+def param_groups(optimizer: Any) -> list[ParamGroup]:
+    """The live list of an optimizer's groups, or an empty one if it was given plain parameters."""
+    groups = getattr(optimizer, "_param_groups", None)
+    return groups if groups and isinstance(groups[0], dict) else []
+
+
+def stepped_parameters(optimizer: Any) -> list[tuple[paddle.Tensor, ParamGroup]]:
+    """Each with its group, which is empty if the optimizer has none."""
+    groups = param_groups(optimizer)
+    if not groups:
+        return [(parameter, {}) for parameter in getattr(optimizer, "_parameter_list", None) or ()]
+    return [(parameter, group) for group in groups for parameter in group["params"]]
+
+
+def living_optimizers() -> list[Any]:
+    """A parameter does not know its optimizers. This takes as long as a garbage collection."""
+    return [each for each in gc.get_objects() if issubclass(type(each), paddle.optimizer.Optimizer)]
+
+
+def parameters_of(optimizer: Any, group: ParamGroup) -> list[paddle.Tensor]:
+    return group["params"] if group else optimizer._parameter_list
+
+
+def option(optimizer: Any, group: ParamGroup, name: str) -> Any:
+    """An argument of the optimizer's, as it holds for a group. None if it takes no such one."""
+    if name in group:
+        return group[name]
+    if group and name in optimizer._default_dict:
+        return optimizer._default_dict[name]
+    return getattr(optimizer, f"_{name}", None)
+
+
+def set_option(optimizer: Any, name: str, value: Any) -> None:
+    setattr(optimizer, f"_{name}", value)
+    if name in optimizer._default_dict:  # for later groups
+        optimizer._default_dict[name] = value
+
+
+def coefficient_of(regularizer: Any) -> float:
+    return float(regularizer._coeff)
+
+
+def scheduler_of(optimizer: Any) -> Any | None:
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+
+def rate_in_program(optimizer: Any, parameter: Any, gradient: Any) -> Any:
+    return optimizer._create_param_lr((parameter, gradient))
+
+
+def run_update_pass(optimizer: Any, group: ParamGroup, pairs: list[Any]) -> None:
+    """All that Paddle does after the clip. It calls `_append_optimize_op` for each tensor."""
+    pairs = optimizer.append_regularization_ops(pairs, optimizer.regularization)
+    optimizer._create_optimization_pass({**group, "params": pairs} if group else pairs)
+
+
+def run_stock_update(kind: Any, optimizer: Any, block: Any, param_and_grad: Any) -> None:
+    kind._append_optimize_op(optimizer, block, param_and_grad)
+
+
+def allow_no_gradients(optimizer: Any) -> None:
+    """Paddle's multi-tensor update fails on an empty list, so it is left out, once."""
+    name = "_append_optimize_multi_tensor_op"
+    if getattr(optimizer, "_use_multi_tensor", False):
+        setattr(optimizer, name, lambda *_, **__: delattr(optimizer, name))
+
+
+def optimizer_has_detour() -> bool:
+    """Whether a mode is on in which Paddle's `_apply_optimize` swaps or drops the gradients."""
+    automatic = sys.modules.get("paddle.distributed.auto_parallel.auto_dp_utils")
+    fully_sharded = sys.modules.get("paddle.distributed.auto_parallel.fully_shard_fusion")
+    return bool(
+        getattr(paddle.optimizer.optimizer, "g_shard_bypass_dygraph_optimizer", False)
+        or (automatic and automatic.in_auto_dp_mode())
+        or (fully_sharded and fully_sharded.get_fsdp_context() is not None)
+    )
+
+
+def skip_flag(optimizer: Any) -> Any:
+    """What GradScaler has left on an optimizer: None, a bool or a tensor."""
+    return optimizer._get_auxiliary_var("found_inf")
+
+
+def set_skip_flag(optimizer: Any, flag: Any) -> None:
+    optimizer._set_auxiliary_var("found_inf", flag)
+
+
+def uses_master(optimizer: Any, parameter: paddle.Tensor) -> bool:
+    return getattr(optimizer, "_multi_precision", False) and parameter.dtype in HALF_TYPES
+
+
+def state_slots(optimizer: Any, parameter: paddle.Tensor) -> dict[str, tuple[dict[str, Any], str]]:
+    """For "master" and each accumulator that a parameter has: the dict it is in, and its key."""
+    slots, key = {}, parameter.name
+    if uses_master(optimizer, parameter) and key in optimizer._master_weights:
+        slots["master"] = optimizer._master_weights, key
+        key = optimizer._master_weights[key].name
+    prefix = f"{optimizer._name}_" if optimizer._name is not None else ""
+    for name, held in optimizer._accumulators.items():
+        if key in held:
+            slots[name.removeprefix(prefix)] = held, key
+    return slots
+
+
+def state_dicts(optimizer: Any) -> list[dict[str, paddle.Tensor]]:
+    return [optimizer._master_weights, *optimizer._accumulators.values()]
+
+
+def scalar_state(optimizer: Any) -> set[str]:
+    stock = [kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("paddle.")]
+    return {field for kind in stock for field in _SCALAR_STATE.get(kind.__name__, ())}
+
+
+def create_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGroup) -> None:
+    """Does nothing if it exists."""
+    if optimizer.helper is None:
+        optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
+    block = paddle.base.framework.default_main_program().global_block()
+    optimizer._create_accumulators(
+        block, {**group, "params": [parameter]} if group else [parameter]
+    )
+
+
+def drop_state(optimizer: Any, parameter: paddle.Tensor) -> None:
+    for held, key in state_slots(optimizer, parameter).values():
+        del held[key]
+    for name in ("_already_create_accumulator", "_already_create_accumulater"):  # as in 2.6
+        getattr(optimizer, name, set()).discard(parameter.name)

@@ -1,0 +1,38 @@
+"""The installed build, its custom ops and its current device."""
+
+import os
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+
+HOST = -1  # as a device number, where the others are GPUs
+
+
+def build_name() -> str:
+    version = paddle.version
+    kind = "CPU" if version.cuda_version == "False" else f"CUDA {version.cuda_version}"
+    return f"Paddle {version.full_version} ({kind}, commit {version.commit[:10]})"
+
+
+def register_custom_ops(library: str) -> None:
+    core.load_op_meta_info_and_register_op(library)
+
+
+def run_custom_op(name: str, *arguments: object) -> list[Any]:
+    run = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
+    return list(run(name, *arguments))
+
+
+def current_device() -> int:
+    # Under PIR, the one without the last underscore gives a Place that is on no device.
+    find = getattr(framework, "_current_expected_place_", framework._current_expected_place)
+    place = find()
+    return place.get_device_id() if isinstance(place, core.CUDAPlace) else HOST
+
+
+def own_gpu() -> int:
+    """This rank's, even while an offloading optimizer has made the host the current device."""
+    if (device := current_device()) != HOST:
+        return device
+    return int(os.environ.get("FLAGS_selected_gpus", "0").partition(",")[0])  # noqa: SIM112

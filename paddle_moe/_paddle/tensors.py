@@ -1,0 +1,131 @@
+"""Tensors, parameters, their gradients and the layers that hold them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.nn.clip import merge_selected_rows
+
+from paddle_moe._paddle.runtime import HOST
+
+HALF_TYPES = (paddle.float16, paddle.bfloat16)
+
+
+def dtype_name(tensor: paddle.Tensor) -> str:
+    names = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+    name = tensor.dtype.name.lower()
+    return names.get(name, name)
+
+
+def is_freed(tensor: paddle.Tensor) -> bool:
+    if tensor._is_initialized() or tensor.is_dist():
+        return False
+    return not tensor.is_dense() or 0 not in tensor.shape
+
+
+def device_of(tensor: paddle.Tensor) -> int:
+    """Pinned memory is the host's."""
+    return tensor.place.gpu_device_id() if tensor.place.is_gpu_place() else HOST
+
+
+def on_device(tensor: paddle.Tensor, device: int) -> paddle.Tensor:
+    """The tensor itself if it is there already, else a copy."""
+    if device_of(tensor) == device:
+        return tensor
+    return tensor._copy_to(paddle.CPUPlace() if device == HOST else paddle.CUDAPlace(device), True)
+
+
+def copy_into(target: paddle.Tensor, source: paddle.Tensor) -> None:
+    """`target` keeps its place and its strides."""
+    if device_of(target) == device_of(source):
+        target.detach()[...] = source
+    else:
+        target.get_tensor().set(source.numpy(), _own_place(target))
+
+
+def _own_place(tensor: paddle.Tensor) -> Any:
+    if tensor.place.is_cuda_pinned_place():
+        return paddle.CUDAPinnedPlace()
+    return paddle.CPUPlace() if device_of(tensor) == HOST else paddle.CUDAPlace(device_of(tensor))
+
+
+def merged_rows(gradient: paddle.Tensor) -> paddle.Tensor:
+    """The values of a SelectedRows gradient, with repeated rows added up."""
+    return merge_selected_rows(gradient)._get_tensor_from_selected_rows()
+
+
+def stored_rows(gradient: paddle.Tensor) -> paddle.Tensor:
+    """The values of a SelectedRows gradient as they are, sharing its memory."""
+    return gradient._get_tensor_from_selected_rows()
+
+
+def rows_as_dense(gradient: paddle.Tensor, parameter: paddle.Tensor) -> paddle.Tensor:
+    zeros = paddle.zeros(parameter.shape, gradient.dtype)
+    return paddle.index_add(zeros, paddle.to_tensor(gradient.rows()), 0, stored_rows(gradient))
+
+
+def gradient_of(parameter: paddle.Tensor, *, main_first: bool = True) -> paddle.Tensor | None:
+    plain, main_grad = parameter._grad_ivar(), getattr(parameter, "main_grad", None)
+    return plain if main_grad is None or (plain is not None and not main_first) else main_grad
+
+
+def gradient_pairs(
+    parameters: list[paddle.Tensor], *, main_first: bool = True
+) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
+    """What an optimizer hands to its clip."""
+    found = ((p, gradient_of(p, main_first=main_first)) for p in parameters if not p.stop_gradient)
+    return [(parameter, gradient) for parameter, gradient in found if gradient is not None]
+
+
+def set_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
+    if hasattr(parameter, "main_grad"):
+        parameter.main_grad = gradient
+    else:
+        parameter._copy_gradient_from(gradient)
+
+
+def before_accumulation(parameter: paddle.Tensor, hook: Callable[[bool], None]) -> None:
+    """Calls `hook` whenever backward has a gradient for the parameter.
+
+    Its argument is true if it comes too late, as an earlier hook has added that to `main_grad`.
+    """
+    parameter._register_grad_hook(lambda new: hook(new is None or not new._is_initialized()))
+
+
+def local_shard(tensor: paddle.Tensor) -> paddle.Tensor | None:
+    """What this rank holds of a tensor, sharing its memory; None if it holds nothing."""
+    if not tensor.is_dist():
+        return tensor
+    if paddle.distributed.get_rank() not in tensor.process_mesh.process_ids:
+        return None
+    return None if 0 in tensor._local_shape else tensor._local_value()
+
+
+def new_parameter(value: paddle.Tensor) -> paddle.Tensor:
+    return paddle.base.framework.EagerParamBase.from_tensor(value)
+
+
+def take_over(parameter: paddle.Tensor, other: paddle.Tensor) -> None:
+    """Gives a parameter the values, shape and attributes of another. It stays the same object."""
+    parameter.clear_gradient(False)
+    other._share_underline_tensor_to(parameter)
+    vars(parameter).update(vars(other))
+
+
+def replace_values(tensor: paddle.Tensor, array: Any) -> None:
+    """They may have another shape. The tensor stays the same object."""
+    from_numpy(array, tensor)._share_underline_tensor_to(tensor)
+
+
+def from_numpy(array: Any, like: paddle.Tensor) -> paddle.Tensor:
+    """Inverts `like.numpy()`, which gives integers for the types that NumPy lacks."""
+    tensor = paddle.to_tensor(array, place=like.place)
+    return tensor if tensor.dtype == like.dtype else tensor.view(like.dtype)
+
+
+def padding_id(embedding: paddle.nn.Layer) -> int | None:
+    return getattr(embedding, "_padding_idx", None)
+
+
+def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)

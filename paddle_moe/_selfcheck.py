@@ -1,0 +1,115 @@
+"""Runs every kernel in every dtype, and compares with the portable CPU loops.
+
+It uses none of Paddle's kernels, so a failure is ours. A new kernel gets a check here.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from paddle_moe import ops
+
+# How far two devices may differ: a unit in the last place, or the order of a sum.
+_TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5, "float64": 1e-11}
+_SIZES = (1, 1029, 70_001)  # a lone element, a ragged end, and several chunks
+
+
+class _Inputs:
+    """The same values on any place."""
+
+    def __init__(self, dtype: str, place: Any) -> None:
+        self.dtype, self.wide = dtype, "float64" if dtype == "float64" else "float32"
+        self._place, self._random = place, np.random.default_rng(0)
+
+    def tensor(self, values: Any, dtype: str = "") -> Tensor:
+        if (dtype or self.dtype) != "bfloat16":
+            return paddle.to_tensor(np.asarray(values, dtype or self.dtype), place=self._place)
+        bits = np.asarray(values, "float32").view(np.uint32) >> 16
+        return paddle.to_tensor(bits.astype(np.uint16), place=self._place)
+
+    def random(self, size: int, dtype: str = "") -> Tensor:
+        return self.tensor(self._random.uniform(1, 2, size), dtype)
+
+
+_Results = list[Tensor | list[float]]
+
+
+def _norm_and_scale(inputs: _Inputs) -> _Results:
+    tensors = [inputs.random(size) for size in _SIZES]
+    squares = ops.squared_l2_norm(tensors, per_tensor=True)
+    ops.scale_(tensors, inputs.tensor([-0.3], "float64"))
+    return [squares, *tensors]
+
+
+def _clip(inputs: _Inputs) -> _Results:
+    results: _Results = []
+    for order, last in itertools.product((ops.Order.L2, ops.Order.L1, ops.Order.MAX), (3, np.inf)):
+        tensors = [*map(inputs.random, _SIZES), inputs.tensor([last])]
+        table, pairs = ops.GradientTable(), list(enumerate(tensors))
+        table.load([pairs], ops.Source.PAIRS, lambda i, _: (i % 2, i, True, i - 1.0), None, 7, -1)
+        totals = table.measure(order, True, 2, None)
+        rows = table.balance(totals, order, 5, 0.5)
+        limit = {ops.Order.L2: 100.0, ops.Order.L1: 30_000.0, ops.Order.MAX: 1.0}[order]
+        verdict = table.decide(totals, 2, limit, order, True, True)
+        results += [totals, rows, ops.Download(verdict).values(), *tensors]
+    return results
+
+
+def _update(inputs: _Inputs) -> _Results:
+    results: _Results = []
+    for rule in (ops.UpdateRule.SGD, ops.UpdateRule.ADAM, ops.UpdateRule.AMSGRAD):
+        items = []
+        for size in _SIZES:
+            weight, gradient = inputs.random(size), inputs.random(size)
+            arrays = [inputs.random(size, inputs.wide) for _ in range(4)]
+            state = (*arrays, *(inputs.tensor([beta], inputs.wide) for beta in (0.9, 0.99)))
+            options = (state, None, 1.0, 0.01, 0.01, True, True)
+            items.append((weight, weight, gradient, options, (0.1, 0.9, 0.99, 1e-3)))
+            results += [weight, *state]
+        updater = ops.Updater(rule)
+        updater.load_items(items)
+        for skip in (0.0, 1.0):
+            updater.run(0.1, inputs.tensor([1, 0.5, skip, 0, 0], "float64"), None)
+    return results
+
+
+# With the CUDA kernels that each launches.
+CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
+    _norm_and_scale: ("measure_chunks", "total_ranges", "scale_chunks"),
+    _clip: ("measure_chunks", "total_ranges", "balance_rows", "decide_and_scale"),
+    _update: ("update_chunks", "finish_rows"),
+}
+
+
+def failures(place: Any) -> list[str]:
+    """Such as 'clip in float16'."""
+    found = [] if _matches_numpy(place) else ["the norm, against NumPy"]
+    for check, (dtype, tolerance) in itertools.product(CHECKS, _TOLERANCES.items()):
+        path = ops.get_vector_path()
+        try:
+            ops.set_vector_path("portable")
+            expected = check(_Inputs(dtype, paddle.CPUPlace()))
+        finally:
+            ops.set_vector_path(path)
+        pairs = zip(check(_Inputs(dtype, place)), expected, strict=True)
+        if not all(np.allclose(_values(a), _values(b), tolerance, 0) for a, b in pairs):
+            found.append(f"{check.__name__.strip('_').replace('_', ' ')} in {dtype}")
+    return found
+
+
+def _matches_numpy(place: Any) -> bool:
+    tensors = [_Inputs(dtype, place).random(_SIZES[-1]) for dtype in _TOLERANCES]
+    expected = sum(np.sum(_values(each) ** 2) for each in tensors)
+    return bool(abs(_values(ops.squared_l2_norm(tensors)) / expected - 1) < 1e-6)
+
+
+def _values(result: Tensor | list[float]) -> NDArray[np.float64]:
+    array = np.asarray(result) if isinstance(result, list) else result.numpy()
+    if array.dtype == np.uint16:
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float64)

@@ -1,0 +1,6 @@
+"""Training state that loads into any layout. docs/checkpoints.md describes the format."""
+
+from paddle_moe.checkpoint.load import load_checkpoint
+from paddle_moe.checkpoint.save import save_checkpoint
+
+__all__ = ["load_checkpoint", "save_checkpoint"]

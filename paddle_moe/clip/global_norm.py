@@ -1,0 +1,346 @@
+"""The clip as users and optimizers see it."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _checks, _paddle, ops
+from paddle_moe.clip import attachment, loss_scaling
+from paddle_moe.clip.measure import Gradients, Meter
+from paddle_moe.clip.options import Options
+from paddle_moe.clip.pickles import upgraded
+from paddle_moe.clip.roles import Role, roles_by_tag
+from paddle_moe.clip.static import StaticClip
+from paddle_moe.clip.verdict import SkipLog, Verdict
+from paddle_moe.parallel import marks
+from paddle_moe.parallel.collectives import Group
+from paddle_moe.parallel.layout import Layout
+
+_Optimizer = TypeVar("_Optimizer")
+_Pair = tuple[Tensor, Tensor | None]
+
+
+# Not a subclass of nn.ClipGradByGlobalNorm: fleet swaps those for a clip of its own.
+class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
+    """Scales gradients in place by `clip_norm / max(norm, clip_norm)`. Pass it as `grad_clip`.
+
+    `norm` is that of the whole, unsharded model, and has the same bits on every rank.
+
+    Args:
+        clip_norm: The limit. With inf, the norm is only measured.
+        is_expert_param_func: Says whether a parameter is an expert's, in place of its marks.
+        moe_group: The ranks that hold different experts, if there is no other parallelism.
+        group_name: Kept for Paddle's signature. As there, it has no effect.
+        layout: Who holds what. With neither this nor `moe_group`, fleet's topology is used if
+            fleet is initialised.
+        norm_type: 1, 2 or inf.
+        nonfinite: What an inf or NaN in a gradient does, on all ranks together. "skip" leaves out
+            the step and warns, "raise" raises FloatingPointError, and "propagate" lets it through.
+        label_func: Gives each parameter one of `labels`, for `norms`.
+        labels: All that `label_func` can return, in the same order on every rank.
+        verify: Whether to check that the ranks' copies of a gradient agree. None does so wherever
+            there is an all-reduce anyway, and warns. True always does, and raises. False does not.
+
+    >>> clip = ClipGradForMOEByGlobalNorm(2.5)
+    >>> [(_, gradient)] = clip([(paddle.zeros([2]), paddle.to_tensor([3.0, 4.0]))])
+    >>> clip.last_norm, gradient.tolist()
+    (5.0, [1.5, 2.0])
+    """
+
+    # Auto-parallel sets this, and the groups to reduce over, when it passes slices of flat buffers.
+    should_comm_on_shard_dim = False
+
+    def __init__(
+        self,
+        clip_norm: float,
+        is_expert_param_func: Callable[[Tensor], bool] | None = None,
+        moe_group: Group | None = None,
+        group_name: str = "default_moe_group",
+        *,
+        layout: Layout | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Literal["skip", "raise", "propagate"] = "skip",
+        label_func: Callable[[Tensor], str] | None = None,
+        labels: Sequence[str] | None = None,
+        verify: bool | None = None,
+    ) -> None:
+        super().__init__()
+        self.clip_norm = clip_norm
+        self.group_name = group_name
+        self._options = Options(
+            is_expert_param_func,
+            moe_group,
+            layout,
+            norm_type,
+            nonfinite,
+            label_func,
+            labels,
+            verify,
+        )
+        self._static = StaticClip(self._options)
+        self._start()
+
+    def _start(self) -> None:
+        """Makes all that a copy does not take along."""
+        self._meter = Meter(self._options)
+        self._skips = SkipLog(self.nonfinite)
+        self._last: Verdict | None = None
+        self._late_attachment = attachment.LateAttachment()
+        self._split_norm_check = attachment.SplitNormCheck()
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_meter", "_skips", "_last", "_late_attachment", "_split_norm_check", "_lock")
+        return {k: v for k, v in vars(self).items() if k not in own} | {"_state": self.state_dict()}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update(upgraded(fields))
+        self._start()
+        self.set_state_dict(self.__dict__.pop("_state"))
+
+    def __copy__(self) -> "ClipGradForMOEByGlobalNorm":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __str__(self) -> str:
+        return f"Gradient Clip By GlobalNorm, global_norm={self.clip_norm:f}"
+
+    @property
+    def clip_norm(self) -> float:
+        """The limit. It can be set between steps."""
+        return self._clip_norm
+
+    @clip_norm.setter
+    def clip_norm(self, value: float) -> None:
+        self._clip_norm = _checks.limit("clip_norm", value)
+
+    @property
+    def is_expert_param_func(self) -> Callable[[Tensor], bool] | None:
+        return self._options.is_expert_param_func
+
+    @property
+    def moe_group(self) -> Group | None:
+        return self._options.moe_group
+
+    @property
+    def layout(self) -> Layout | None:
+        return self._options.layout
+
+    @property
+    def norm_type(self) -> float:
+        return self._options.norm_type
+
+    @property
+    def nonfinite(self) -> str:
+        return self._options.nonfinite
+
+    @property
+    def verify(self) -> bool | None:
+        return self._options.verify
+
+    @property
+    def last_norm(self) -> float | None:
+        """The norm before the last clip, or None before the first. Reading it waits for a GPU."""
+        self._catch_up()
+        return self._static.last_norm() if self._last is None else self._last.outcome.norm
+
+    @property
+    def norms(self) -> dict[str, float]:
+        """`last_norm` by label: dense, expert, gate and norm, or those of `labels`."""
+        return {} if self._last is None else self._last.format.norms(self._last.totals)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were left out for a non-finite gradient."""
+        self._catch_up()
+        return self._skips.count + self._static.skipped_steps()
+
+    @property
+    def stat(self) -> dict[str, float]:
+        """The last norms under the names that ERNIE's logging callback reads."""
+        if self._last is None:
+            return {}
+        dense, experts = self._last.format.norms_of_dense_and_experts(self._last.totals)
+        norm = self.last_norm or 0.0
+        return {"global_grad_norm": norm, "moe_grad_norm": experts, "local_grad_norm": dense}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the clip keeps from step to step. It is the same on every rank."""
+        return {"skipped_steps": self.skipped_steps}
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes what `state_dict` has given, on any layout."""
+        _checks.instance("state_dict", state_dict, Mapping, "a dict")
+        given, known = set(map(str, state_dict)), {"skipped_steps"}
+        if problems := _checks.listing(missing=[*known - given], unexpected=sorted(given - known)):
+            raise ValueError(f"This is not what a clip's state_dict() gives. {problems}")
+        count = _checks.integer("skipped_steps", state_dict["skipped_steps"], least=0)
+        self._catch_up()
+        self._skips.count = count - self._static.skipped_steps()
+
+    def attach(self, optimizer: _Optimizer) -> _Optimizer:
+        """Makes an optimizer with parameter groups clip by one norm a step, and returns it.
+
+        An optimizer without a clip gets this one. A group with a clip of its own keeps that.
+        """
+        inner = _paddle.innermost(optimizer)
+        _checks.instance("optimizer", inner, paddle.optimizer.Optimizer, "a Paddle optimizer")
+        groups = _paddle.param_groups(inner)
+        in_use = [attachment.behind(group.get("grad_clip")) for group in groups]
+        current = _paddle.option(inner, {}, "grad_clip")
+        if current is None and self not in in_use:
+            _paddle.set_option(inner, "grad_clip", self)
+            for group in groups:
+                group["grad_clip"] = group.get("grad_clip") or self
+        elif current is not self and self not in in_use:
+            raise ValueError(
+                f"The optimizer already has another grad_clip, a {type(current).__name__}. "
+                "Make it with grad_clip set to this clip."
+            )
+        attachment.attach(self, groups)
+        return optimizer
+
+    @staticmethod
+    def get_l2_norm_pow(
+        params_grads: Iterable[_Pair], sum_dtype: str | None = None
+    ) -> tuple[Tensor, str] | tuple[None, None]:
+        """This rank's sum of squares and its dtype, or (None, None) if there is no gradient.
+
+        As in Paddle, the dtype is float32 unless a gradient or `sum_dtype` is float64. With no
+        `sum_dtype`, a sum that float32 cannot hold is float64 too.
+        """
+        if sum_dtype is not None:
+            _checks.choice("sum_dtype", sum_dtype, ("float32", "float64"))
+        pairs = _checks.sequence("params_grads", params_grads, of="(parameter, gradient) pairs")
+        for pair in pairs:
+            _checks.instance("Each of params_grads", pair, tuple | list, "a pair")
+        gradients = [
+            _paddle.merged_rows(g) if isinstance(g, Tensor) and g.is_selected_rows() else g
+            for p, g in pairs
+            if g is not None and marks.read(p).clipped
+        ]
+        if not gradients:
+            return None, None
+        total = ops.squared_l2_norm(gradients).reshape([1])
+        wide = sum_dtype == "float64" or any(g.dtype == paddle.float64 for g in gradients)
+        if not wide and sum_dtype is None:
+            value = total.item()
+            wide = 0 < value < 2.0**-126 or 2.0**127 < value < math.inf
+        return (total, "float64") if wide else (total.astype("float32"), "float32")
+
+    def verdict_for(
+        self,
+        gradients: Gradients,
+        *,
+        scale: bool = False,
+        refusal: Exception | None = None,
+    ) -> Verdict:
+        """Measures and decides: the way in for this package's optimizers. Every rank must call it.
+
+        With `scale`, the verdict is also applied to the gradients. An optimizer that cannot take
+        its step passes the reason as `refusal`, which is raised once the other ranks know.
+        """
+        options, meter, call = self._options, self._meter, gradients.call
+        with self._lock:
+            self._follow_auto_parallel()
+            overflow = None
+            if call is not None:
+                loss_scaling.restore(call.optimizer, self)
+                overflow = loss_scaling.overflow(call.optimizer)
+            totals = meter.measure(gradients, self._clip_norm, overflow, refusal)
+            rule = (self._clip_norm, options.order, options.skips_nonfinite)
+            decided = meter.table.decide(totals, meter.format.counted, *rule, scale)
+            name_of_tag = partial(_name_of_tag, meter.table, gradients.stand_in_roles)
+            self._last = verdict = Verdict(decided, totals, meter.format, name_of_tag)
+            self._skips.add(verdict, has_other_ranks=meter.ownership().group is not None)
+            if call is not None and call.grad_clip is not None:
+                self._split_norm_check.note(call.optimizer, call.grad_clip)
+        if "_global_norm" in self.__dict__:
+            square = verdict.tensor[:1] ** 2
+            self._global_norm(square, paddle.zeros_like(square))
+        return verdict
+
+    def _dygraph_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+        pairs: Any = params_grads
+        if type(pairs) is not list:  # copying a long list would cost a tenth of the whole call
+            pairs = _checks.sequence("params_grads", pairs, of="(parameter, gradient) pairs")
+        call = _paddle.clip_call()
+        with self._lock:
+            if call is None:
+                return self._clip_pairs(pairs, call)
+            return self._late_attachment.run(pairs, call, partial(self._clip_pairs, call=call))
+
+    def _clip_pairs(self, pairs: list[_Pair], call: _paddle.ClipCall | None) -> list[_Pair]:
+        optimizer = None if call is None else call.optimizer
+        gradients = Gradients([pairs], ops.Source.PAIRS, call)
+        verdict = self.verdict_for(gradients, scale=True)
+        is_scaled = optimizer is not None and _paddle.skip_flag(optimizer) is not None
+        if (self.nonfinite == "skip" or is_scaled) and verdict.outcome.skip:
+            if optimizer is not None:
+                loss_scaling.join(optimizer, verdict, self)
+                _paddle.allow_no_gradients(optimizer)
+            self._catch_up()
+            return []  # which makes Paddle leave out the whole update, weight decay included
+        if gradients.summed:
+            pairs = [(p, gradients.summed.pop(id(p), g)) for p, g in pairs]
+        return (
+            [pair for pair in pairs if pair[1] is not None] if self._meter.table.missing else pairs
+        )
+
+    def _pir_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+        pairs = list(params_grads)
+        by_placement = any(g is not None and g.is_dist() for _, g in pairs)
+        given, needs_ranks = self._options.names_ranks, self._meter.ownership().group is not None
+        if self.should_comm_on_shard_dim or (
+            needs_ranks and (given or self.verify or not by_placement)
+        ):
+            raise NotImplementedError(
+                "In a static program the clip follows DistTensor placements only, and not "
+                "a layout, a moe_group, fleet, verify=True or fused ZeRO buffers. Use eager mode."
+            )
+        return self._static.build(pairs, self._clip_norm)
+
+    def _static_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+        raise NotImplementedError(
+            "paddle_moe's clip does not support Paddle's old static graphs. "
+            "Use eager mode, or PIR, which is the default from Paddle 3.0 on."
+        )
+
+    def _global_norm(self, *squares: Tensor) -> None:
+        """PaddleFormers' trainer wraps this, and logs the root of the sum of its arguments."""
+
+    def _follow_auto_parallel(self) -> None:
+        if not self.should_comm_on_shard_dim:
+            return
+        if hasattr(self, "mp_group"):
+            raise NotImplementedError(
+                "Tensor fusion in dist.shard_optimizer hides which weights are split over "
+                "'mp', so replicated ones would count several times. Turn tensor fusion off."
+            )
+        self._meter.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            self._skips.catch_up()
+
+
+ClipGradByGlobalNorm = ClipGradForMOEByGlobalNorm
+_OWN_METHODS = {name: getattr(ClipGradByGlobalNorm, name) for name in ("__call__", "_dygraph_clip")}
+
+
+def gives_verdicts(clip: Any) -> bool:
+    """Whether `verdict_for` does all that a call would, which an override may have changed."""
+    return isinstance(clip, ClipGradByGlobalNorm) and all(
+        getattr(getattr(clip, name), "__func__", None) is own for name, own in _OWN_METHODS.items()
+    )
+
+
+def _name_of_tag(table: ops.GradientTable, stand_in_roles: list[Role], tag: int) -> str | None:
+    role = roles_by_tag(table, stand_in_roles).get(tag)
+    return None if role is None else role.name

@@ -1,0 +1,48 @@
+"""GradScaler's `found_inf`, which it sets on the optimizer before a step and reads back after it.
+
+Each rank's flag goes into the clip's all-reduce, and the verdict comes back in its place. So all
+ranks skip together, and lower their scales together.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from paddle import Tensor
+
+from paddle_moe import _paddle
+from paddle_moe.clip.verdict import Verdict
+
+
+@dataclass(eq=False)
+class _JoinedFlag:
+    verdict: Verdict
+    clip: object
+    replaced: Any
+
+    def __bool__(self) -> bool:  # only now is the device waited for
+        return bool(self.verdict.outcome.skip)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # a copy of the optimizer gets the scaler's own flag
+        return operator.getitem, ([self.replaced], 0)
+
+
+def restore(optimizer: Any, clip: object = None) -> None:
+    """Takes away what an earlier step has left, by any clip or by that one."""
+    flag = _paddle.skip_flag(optimizer)
+    if isinstance(flag, _JoinedFlag) and clip in (None, flag.clip):
+        _paddle.set_skip_flag(optimizer, flag.replaced)
+
+
+def overflow(optimizer: Any) -> Tensor | bool | None:
+    """None without a scaler."""
+    flag = _paddle.skip_flag(optimizer)
+    if isinstance(flag, Tensor):
+        return _paddle.local_shard(flag)
+    return None if flag is None else bool(flag)
+
+
+def join(optimizer: Any, verdict: Verdict, clip: object) -> None:
+    if (flag := _paddle.skip_flag(optimizer)) is not None:
+        replaced = flag.replaced if isinstance(flag, _JoinedFlag) else flag
+        _paddle.set_skip_flag(optimizer, _JoinedFlag(verdict, clip, replaced))

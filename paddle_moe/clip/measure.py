@@ -1,0 +1,164 @@
+"""Measuring: from this rank's gradients to the totals of the whole model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle, ops
+from paddle_moe.clip import first_step
+from paddle_moe.clip.options import Options
+from paddle_moe.clip.roles import Role, Roles
+from paddle_moe.clip.totals import TotalsFormat
+from paddle_moe.clip.verify import CopyCheck, Measured
+from paddle_moe.parallel import collectives, meshes, reductions
+from paddle_moe.parallel.collectives import Group
+from paddle_moe.parallel.ownership import ByMesh, BySlices, Ownership, find_ownership
+
+_Item = tuple[Any, Tensor, Role]
+
+
+@dataclass
+class Gradients:
+    """A step's gradients: lists of parameters, or of (parameter, gradient) pairs."""
+
+    lists: list[list[Any]]
+    source: ops.Source
+    call: _paddle.ClipCall | None = None  # of the optimizer that they are from
+    # Dense tensors in the place of sparse and distributed ones. The table points into them.
+    stand_ins: list[_Item] = field(default_factory=list)
+    summed: dict[int, Tensor] = field(default_factory=dict)  # partial ones, by id of the parameter
+
+    @property
+    def stand_in_roles(self) -> list[Role]:
+        return [role for _, _, role in self.stand_ins]
+
+    def parameters(self) -> list[Any]:
+        are_pairs = self.source == ops.Source.PAIRS
+        return [item[0] if are_pairs else item for items in self.lists for item in items]
+
+
+class Meter:
+    def __init__(self, options: Options) -> None:
+        self.table = ops.GradientTable()
+        self._options = options
+        self._topology: Any = None
+        self._adopt(Ownership())
+        self._is_settled = False
+
+    @property
+    def format(self) -> TotalsFormat:
+        return self._roles.format
+
+    def ownership(self) -> Ownership:
+        """Follows fleet, which may be initialised after the clip is made."""
+        options, topology = self._options, _paddle.fleet_topology()
+        is_auto_parallel = isinstance(self._roles.ownership, ByMesh | BySlices)
+        if not is_auto_parallel and (not self._is_settled or topology is not self._topology):
+            always_reduce = bool(options.verify)
+            self._adopt(find_ownership(options.layout, options.moe_group, topology, always_reduce))
+            self._topology, self._is_settled = topology, True
+        return self._roles.ownership
+
+    def use_slices_of(self, group: Group) -> None:
+        if not isinstance(self._roles.ownership, BySlices):
+            self._adopt(BySlices(group))
+
+    def measure(
+        self, gradients: Gradients, clip_norm: float, overflow: Any, refusal: Exception | None
+    ) -> Tensor:
+        """If this rank refuses its input, it still takes part, since the others are waiting."""
+        self.ownership()
+        try:
+            if refusal is not None:
+                raise refusal
+            self.load(gradients)
+            reductions.note_step(gradients.parameters)
+            if isinstance(overflow, Tensor):  # the gradients may be offloaded
+                overflow = _paddle.on_device(overflow, self.table.device)
+            group = self._roles.ownership.group
+            order = self._options.order
+            totals = self.table.measure(order, group is not None, self.format.counted, overflow)
+        except Exception:
+            if self._roles.ownership.group is not None:
+                flagged = [float(at == self.format.refused) for at in range(self.format.length)]
+                self._all_reduce(paddle.to_tensor(flagged, "float64"), None, clip_norm)
+            raise
+        return totals if group is None else self._all_reduce(totals, gradients, clip_norm)
+
+    def load(self, gradients: Gradients) -> None:
+        def into_table(stand_ins: list[_Item] | None) -> list[_Item]:
+            arguments = (self._roles, stand_ins, self.format.length, _paddle.current_device())
+            return self.table.load(gradients.lists, gradients.source, *arguments)
+
+        try:
+            not_dense = into_table(None)
+            if not not_dense:
+                return
+            if any(gradient.is_dist() for _, gradient, _ in not_dense):
+                self._use_meshes(not_dense)
+            for parameter, gradient, role in not_dense:
+                if gradient.is_dist():
+                    gradients.stand_ins += self._local_shard(parameter, gradient, gradients.summed)
+                else:
+                    gradients.stand_ins += self._sparse_rows(parameter, gradient, role)
+            into_table(gradients.stand_ins)
+        finally:
+            self._roles.end_step()
+
+    def _adopt(self, ownership: Ownership) -> None:
+        self._roles = Roles(self._options, ownership)
+        self._check = CopyCheck(self._options, self._roles, self.table)
+        self._has_met_others = False
+        self.table.forget()
+
+    def _all_reduce(self, totals: Tensor, gradients: Gradients | None, clip_norm: float) -> Tensor:
+        """`gradients` is None on a rank that has refused its own."""
+        ownership = self._roles.ownership
+        if not self._has_met_others:
+            parameters = [] if gradients is None else gradients.parameters()
+            first_step.compare_set_ups(self._options, clip_norm, ownership, parameters)
+            self._has_met_others = True
+        step = Measured(None, [], clip_norm, False)
+        if gradients is not None:
+            rows = self._check.add_balance(totals, clip_norm)
+            step = Measured(rows, gradients.stand_in_roles, clip_norm, gradients.call is not None)
+        largest = self._options.order == ops.Order.MAX
+        totals = collectives.all_reduce(totals, ownership.group, largest=largest)
+        self._check.follow(totals, step)
+        return totals
+
+    def _use_meshes(self, not_dense: list[_Item]) -> None:
+        if isinstance(self._roles.ownership, ByMesh | BySlices):
+            return
+        if self._options.names_ranks:
+            name = next(role.name for _, gradient, role in not_dense if gradient.is_dist())
+            raise ValueError(
+                f"The gradient of parameter '{name}' is a DistTensor, whose placements say who "
+                "holds what. Make the clip without layout and moe_group."
+            )
+        self._adopt(ByMesh())
+
+    def _local_shard(
+        self, parameter: Any, gradient: Tensor, summed: dict[int, Tensor]
+    ) -> list[_Item]:
+        if id(parameter) in summed:
+            return []
+        if (whole := meshes.reduced(gradient)) is not gradient:
+            summed[id(parameter)] = whole
+        by_mesh = isinstance(self._roles.ownership, ByMesh)
+        role = self._roles(parameter, placement=meshes.placement_of(whole) if by_mesh else None)
+        shard = _paddle.local_shard(whole)
+        return [] if shard is None else [(parameter, shard, role)]
+
+    def _sparse_rows(self, parameter: Any, gradient: Tensor, role: Role) -> list[_Item]:
+        if not gradient.is_selected_rows():
+            return [(parameter, gradient, role)]  # to be refused by name
+        # Repeated rows add up before they are squared, but are scaled where they lie.
+        merged, stored = self._roles(parameter), self._roles(parameter)
+        stored = stored._replace(bucket=self.format.watched, weight=0, copies=())
+        return [
+            (parameter, _paddle.merged_rows(gradient), merged._replace(scaled=False)),
+            (parameter, _paddle.stored_rows(gradient), stored),
+        ]

@@ -1,0 +1,75 @@
+"""The arguments of a clip that stay as they were given."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from paddle import Tensor
+
+from paddle_moe import _checks, ops
+from paddle_moe.parallel import marks
+from paddle_moe.parallel.collectives import Group
+from paddle_moe.parallel.layout import Layout, require_layout
+
+_ORDERS = {1.0: ops.Order.L1, 2.0: ops.Order.L2, math.inf: ops.Order.MAX}
+
+
+@dataclass
+class Options:
+    is_expert_param_func: Callable[[Tensor], bool] | None
+    moe_group: Group | None
+    layout: Layout | None
+    norm_type: float
+    nonfinite: str
+    label_func: Callable[[Tensor], str] | None
+    labels: Any
+    verify: bool | None
+
+    def __post_init__(self) -> None:
+        for name in ("is_expert_param_func", "label_func"):
+            if (function := getattr(self, name)) is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
+        if (norm_type := _checks.real("norm_type", self.norm_type)) not in _ORDERS:
+            raise ValueError(f"norm_type is {self.norm_type}. Use 1, 2 or float('inf').")
+        self.norm_type = norm_type
+        _checks.choice("nonfinite", self.nonfinite, ("skip", "raise", "propagate"))
+        self.verify = None if self.verify is None else _checks.flag("verify", self.verify)
+        if (self.label_func is None) != (self.labels is None):
+            raise ValueError(
+                "label_func and labels go together: every rank needs the whole list of labels, "
+                "even those that none of its own parameters has."
+            )
+        listed = marks.LABELS if self.labels is None else self.labels
+        self.labels = tuple(dict.fromkeys(_checks.sequence("labels", listed, "strings")))
+        if self.layout is not None and self.moe_group is not None:
+            raise ValueError(
+                "Both layout and moe_group are given. Keep layout, which has ep_group."
+            )
+        if self.layout is not None:
+            require_layout(self.layout)
+        if self.moe_group is not None:
+            _checks.instance("moe_group", self.moe_group, Group, "a paddle.distributed group")
+            if self.moe_group.nranks > 1 and self.moe_group.rank < 0:
+                raise ValueError(
+                    f"moe_group has the ranks {self.moe_group.ranks}, without this one. "
+                    "Give each rank the group that it belongs to."
+                )
+
+    @cached_property
+    def order(self) -> ops.Order:
+        return _ORDERS[self.norm_type]
+
+    @property
+    def skips_nonfinite(self) -> bool:
+        return self.nonfinite != "propagate"
+
+    @property
+    def names_ranks(self) -> bool:
+        return self.layout is not None or self.moe_group is not None
+
+    def to_compare(self) -> dict[str, str]:
+        """What all ranks must have alike."""
+        shared = {name: repr(getattr(self, name)) for name in ("norm_type", "nonfinite", "verify")}
+        return shared | {"labels": repr(self.labels if self.label_func else None)}

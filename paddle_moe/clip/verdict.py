@@ -1,0 +1,83 @@
+"""What a clip has decided, and the record that it keeps of that."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+from paddle import Tensor
+
+from paddle_moe import _paddle, _warnings, ops
+from paddle_moe.clip import verify
+from paddle_moe.clip.totals import TotalsFormat
+
+
+class Outcome(NamedTuple):
+    """The Verdict of core/clip_rule.h, on the host."""
+
+    norm: float
+    factor: float
+    skip: float
+    refused: float
+    culprit: float
+
+
+class Verdict:
+    """`tensor` is for an update to read on the device. All else waits for the device."""
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        totals: Tensor,
+        totals_format: TotalsFormat,
+        name_of_tag: Callable[[int], str | None],
+    ) -> None:
+        self.tensor, self.format, self.name_of_tag = tensor, totals_format, name_of_tag
+        self._totals = totals
+        self._download = ops.Download(tensor)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(*self._download.values())
+
+    @cached_property
+    def totals(self) -> list[float]:
+        return ops.Download(self._totals).values()
+
+
+class SkipLog:
+    """Counts and reports skipped steps. A GPU's are looked at a few steps later, or on demand."""
+
+    def __init__(self, nonfinite: str) -> None:
+        self.count = 0
+        self._nonfinite = nonfinite
+        self._unread: deque[tuple[Verdict, bool]] = deque()
+
+    def add(self, verdict: Verdict, has_other_ranks: bool) -> None:
+        self._unread.append((verdict, has_other_ranks))
+        delay = verify.delay_on(_paddle.device_of(verdict.tensor))
+        self.catch_up(leave=0 if self._nonfinite == "raise" else delay)
+
+    def catch_up(self, leave: int = 0) -> None:
+        while len(self._unread) > leave:
+            self._report(*self._unread.popleft())
+
+    def _report(self, verdict: Verdict, has_other_ranks: bool) -> None:
+        outcome = verdict.outcome
+        if outcome.refused:
+            raise RuntimeError(
+                "Another rank refused its gradients, so this step was not taken. See its error."
+            )
+        if math.isfinite(outcome.norm) or self._nonfinite == "propagate":
+            return
+        if (name := verdict.name_of_tag(int(outcome.culprit))) is not None:
+            cause = f"The gradient of parameter '{name}' is not finite"
+        elif has_other_ranks:
+            cause = "A gradient on another rank is not finite"
+        else:
+            cause = "The gradient norm is not finite in float64"
+        if self._nonfinite == "raise":
+            raise FloatingPointError(f"{cause}. Nothing was changed; nonfinite='skip' would go on.")
+        self.count += 1
+        _warnings.warn(f"{cause}: step skipped ({self.count} so far).", RuntimeWarning)

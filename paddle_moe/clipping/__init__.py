@@ -1,1 +1,0 @@
-"""The workings of the clip. Its public face is `paddle_moe.clip`."""

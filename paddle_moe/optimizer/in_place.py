@@ -1,0 +1,53 @@
+"""The usual way: all tensors are updated where they lie, by one call to the extension."""
+
+from typing import Any
+
+from paddle import Tensor
+
+from paddle_moe import _checks, _paddle, ops
+from paddle_moe._paddle import ParamGroup
+from paddle_moe.clip.measure import Gradients
+from paddle_moe.optimizer import state
+from paddle_moe.optimizer.method import Method
+from paddle_moe.parallel.parameters import name_of
+
+LeftOut = list[tuple[Tensor, Tensor, int]]  # parameter, gradient, index of its group
+
+
+class InPlaceUpdate:
+    def __init__(self, optimizer: Any, method: Method) -> None:
+        self._method = method
+        self._updater = ops.Updater(method.rule(optimizer))
+        self._functions = state.functions_of(optimizer)
+
+    def load(self, optimizer: Any, groups: list[ParamGroup], gradients: Gradients) -> LeftOut:
+        """Checks every tensor and changes none. Returns those that need the staged way."""
+
+        def ask(parameter: Tensor, index: int) -> state.UpdateOptions | None:
+            if not state.has_fused_form(optimizer, parameter):
+                return None
+            _checks.has_storage(f"Parameter '{name_of(parameter)}'", parameter)
+            _paddle.create_state(optimizer, parameter, groups[index])
+            self._method.place_state(optimizer, parameter)
+            regularizer = state.regularizer_of(optimizer, parameter)
+            return state.options_for(
+                optimizer, parameter, state.of(optimizer, parameter), regularizer
+            )
+
+        if (functions := state.functions_of(optimizer)) != self._functions:
+            self._functions = functions
+            self.forget()
+        settings = [self._method.settings(optimizer, group) for group in groups]
+        left_out = self._updater.load(
+            gradients.lists, gradients.source, ask, settings, lambda: _paddle.state_dicts(optimizer)
+        )
+        for parameter, gradient, _ in left_out:
+            if gradient.is_selected_rows():
+                self._method.check_sparse(optimizer, parameter)
+        return left_out
+
+    def run(self, rate: float, verdict: Tensor | None, skip_flag: Tensor | bool | None) -> None:
+        self._updater.run(rate, verdict, skip_flag)
+
+    def forget(self) -> None:
+        self._updater.forget()

@@ -1,6 +1,0 @@
-"""Training state that loads into any layout. docs/checkpoints.md describes the format."""
-
-from paddle_moe.sharding.checkpoint.load import load_checkpoint
-from paddle_moe.sharding.checkpoint.save import save_checkpoint
-
-__all__ = ["load_checkpoint", "save_checkpoint"]

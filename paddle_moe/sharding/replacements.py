@@ -1,0 +1,39 @@
+"""Checks that a policy's new layer loses nothing of the one that it replaces."""
+
+from paddle import Tensor, nn
+
+from paddle_moe import _paddle, _warnings
+
+_STOCK = (nn.Linear, nn.Embedding, nn.Dropout)
+
+
+def check(path: str, old: nn.Layer, new: nn.Layer, target_module: object) -> None:
+    kinds = f"{path} is a {type(old).__name__}, and its replacement, a {type(new).__name__},"
+    had, has = _tensors(old), _tensors(new)
+    lost, gained = _without_successor(had, has), _without_successor(has, had)
+    if lost and not gained:
+        problem = (
+            f"{kinds} would lose its {', '.join(lost)}. Merge them into the weight first, or give "
+            "the policy a target_module that keeps them."
+        )
+        # A function of the user's may have merged them.
+        if getattr(target_module, "__module__", "").startswith("paddle_moe."):
+            raise ValueError(problem)
+        _warnings.warn(problem)
+    elif type(new) is target_module and type(new).__module__.startswith("paddle_moe."):
+        stock = next((kind for kind in _STOCK if isinstance(old, kind)), type(old))
+        if type(old).forward is not stock.forward or _paddle.has_forward_hooks(old):
+            _warnings.warn(
+                f"{kinds} will run neither its own forward nor its hooks. If they change the "
+                "result, give the policy a target_module that does the same."
+            )
+
+
+def _tensors(layer: nn.Layer) -> dict[str, Tensor]:
+    return dict([*layer.named_parameters(), *layer.named_buffers()])
+
+
+def _without_successor(tensors: dict[str, Tensor], others: dict[str, Tensor]) -> list[str]:
+    """A shard has the place of its whole in the layer, or else Paddle's name for it."""
+    names = {each.name for each in others.values()}
+    return [key for key, each in tensors.items() if key not in others and each.name not in names]

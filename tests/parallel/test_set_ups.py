@@ -1,0 +1,459 @@
+"""Set-ups in which gradients are reduced never, twice, or by something that does not know them."""
+
+import copy
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+
+import paddle_moe as pm
+from paddle_moe import _paddle
+from support.models import ids, own_slice, randomise, tiny_gpt2
+from support.ranks import init_fleet, mine
+from support.tensors import backward, norm_of, pairs, parameter, set_gradient, tensor, values
+
+Clip = pm.ClipGradByGlobalNorm
+two, four, in_fleet = pytest.mark.ranks(2), pytest.mark.ranks(4), pytest.mark.ranks(4, "fleet")
+both_optimizers = pytest.mark.parametrize(
+    "optimizers", [paddle.optimizer, pm.optimizer], ids=["stock", "fused"]
+)
+NEVER_SYNCED = r"experts\.w1' has not been through sync_gradients"
+
+
+def one_process_norm(experts):
+    model = tiny_gpt2(experts=experts)
+    model(ids(), labels=ids()).loss.backward()
+    return norm_of([values(each.grad) for each in model.parameters()])
+
+
+def run_backward(model, layout, parts=1, after_each=lambda: None):
+    for batch in paddle.split(own_slice(ids(), layout), parts):
+        (model(batch, labels=batch).loss / parts).backward()
+        after_each()
+
+
+@two
+@pytest.mark.parametrize("experts", [0, 4])
+@pytest.mark.parametrize("find_unused", [False, True])
+def test_gpt2_trains_in_data_parallel(experts, find_unused):
+    model, clip = tiny_gpt2(experts=experts), Clip(1, verify=True)
+    run_backward(paddle.DataParallel(model, find_unused_parameters=find_unused), pm.Layout())
+    pm.optimizer.AdamW(parameters=model.parameters(), grad_clip=clip).step()
+    assert clip.last_norm == pytest.approx(one_process_norm(experts), rel=1e-6)
+
+
+@two
+@both_optimizers
+@pytest.mark.parametrize("wrap", [paddle.DataParallel, copy.deepcopy], ids=["wrapped", "copied"])
+def test_experts_that_were_never_reduced(optimizers, wrap):
+    layout = pm.Layout(ep=2)
+    model = wrap(pm.shard_model(tiny_gpt2(experts=4), layout))
+    optimizer = optimizers.SGD(
+        0.1, model.parameters(), grad_clip=Clip(1, layout=layout, verify=False)
+    )
+    run_backward(model, layout)
+    with pytest.warns(UserWarning, match=NEVER_SYNCED):
+        optimizer.step()
+    run_backward(model, layout)
+    optimizer.step()
+
+
+@two
+def test_experts_that_were_never_reduced_and_no_clip_of_ours():
+    layout = pm.Layout(ep=2)
+    ours, stock = (pm.shard_model(tiny_gpt2(experts=4), layout) for _ in range(2))
+    run_backward(ours, layout)
+    with pytest.warns(UserWarning, match=NEVER_SYNCED):
+        pm.optimizer.SGD(0.1, ours.parameters()).step()
+    optimizer = paddle.optimizer.SGD(0.1, stock.parameters())
+    for _ in range(2):
+        run_backward(stock, layout, parts=2)
+        optimizer.step()
+    with pytest.warns(UserWarning, match=NEVER_SYNCED):
+        run_backward(stock, layout)
+
+
+@two
+def test_a_warm_up_and_a_load_are_not_taken_for_a_step():
+    layout = pm.Layout(ep=2)
+    model, saved = (pm.shard_model(tiny_gpt2(seed, experts=4), layout) for seed in (1, 0))
+    clip = Clip(1, layout=layout)
+    optimizer = paddle.optimizer.SGD(0.1, model.parameters(), grad_clip=clip)
+    run_backward(model, layout)
+    optimizer.clear_grad()
+    model.set_state_dict(saved.state_dict())
+    run_backward(model, layout)
+    pm.sync_gradients(model, layout)
+    optimizer.step()
+    assert clip.last_norm == pytest.approx(one_process_norm(4), rel=1e-6)
+
+
+@two
+def test_gradients_from_paddle_grad_that_were_never_reduced():
+    layout = pm.Layout(ep=2)
+    layer = pm.shard_model(pm.MoELayer(4, 8, 2), layout)
+    weights = layer.experts.parameters()
+    gradients = paddle.grad(layer(paddle.ones([3, 4])).sum(), weights)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient
+    with pytest.warns(UserWarning, match=NEVER_SYNCED):
+        Clip(1, layout=layout)(pairs(weights))
+
+
+@two
+def test_gradients_from_paddle_grad_that_are_added_up_by_hand_between_syncs():
+    layout = pm.Layout(ep=2)
+    layer = pm.shard_model(pm.MoELayer(4, 8, 2), layout)
+    weight = layer.experts.w1
+    [gradient] = paddle.grad(layer(paddle.ones([3, 4])).sum(), [weight])
+    weight.main_grad = gradient.clone()
+    pm.sync_gradients(layer, layout)
+    weight.main_grad = weight.main_grad + gradient
+    with pytest.warns(UserWarning, match="has been changed by hand"):
+        pm.sync_gradients(layer, layout)
+
+
+@two
+def test_gradients_that_are_set_by_hand_on_every_step_are_fresh():
+    layout, weight = pm.Layout(ep=2), parameter(weight=[0], is_expert=True)
+    optimizer = paddle.optimizer.SGD(0.1, [weight])
+    for gradient in (2, 1, 1):
+        weight.grad = tensor([gradient])
+        pm.sync_gradients([weight], layout)
+        assert weight.grad.item() == gradient / 2
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+@two
+@pytest.mark.parametrize("shards_the_wrapper", [False, True])
+def test_data_parallel_before_sharding(shards_the_wrapper):
+    layer = pm.MoELayer(4, 8, 4)
+    wrapper = paddle.DataParallel(layer)
+    with pytest.raises(ValueError, match="Shard first, and then wrap"):
+        pm.shard_model(wrapper if shards_the_wrapper else layer, pm.Layout(ep=2))
+    assert layer.experts.w1.shape == [4, 4, 8]
+
+
+@two
+@pytest.mark.parametrize(("degree", "mark"), [("ep", "is_expert"), ("tp", "is_distributed")])
+def test_data_parallel_around_weights_that_are_marked_by_hand(degree, mark):
+    layer = paddle.nn.Linear(1, 1)
+    setattr(layer.weight, mark, True)
+    wrapper = paddle.DataParallel(layer)
+    wrapper(tensor([[mine(6, 8)]])).sum().backward()
+    with pytest.warns(UserWarning, match="but DataParallel overwrites it"):
+        Clip(1, layout=pm.Layout(**{degree: 2}))(pairs(layer.parameters()))
+
+
+@two
+def test_an_expert_that_sync_gradients_takes_for_dense():
+    layout = pm.Layout(ep=2)
+    weights = [parameter([1], weight=[5]), parameter([mine(6, 8)], weight=[mine(1, 2)], name="w")]
+    with pytest.warns(UserWarning, match="'w' has different values .* mark it is_expert"):
+        pm.sync_gradients(weights, layout)
+    with pytest.raises(ValueError, match="sync_gradients has taken the two for copies"):
+        Clip(1, lambda each: each.name == "w", layout=layout)(pairs(weights))
+
+
+@two
+@pytest.mark.parametrize("degree", ["tp", "pp"])
+def test_a_partial_gradient_that_something_else_has_summed(random, degree):
+    marks = (
+        {"sequence_parallel": True} if degree == "tp" else {"is_firstly_shared": mine(True, False)}
+    )
+    gradient = random.normal(size=16)
+    pm.sync_gradients([parameter(gradient * mine(1, 2), **marks)], pm.Layout(**{degree: 2}))
+    with pytest.warns(UserWarning, match="probably summed it already"):
+        pm.sync_gradients([parameter(gradient, **marks)], pm.Layout(**{degree: 2}))
+
+
+@two
+def test_a_backward_after_the_last_sync():
+    layout = pm.Layout(ep=2)
+    model = pm.shard_model(tiny_gpt2(experts=4), layout)
+    run_backward(model, layout)
+    pm.sync_gradients(model, layout)
+    run_backward(paddle.DataParallel(model), layout)
+    with pytest.warns(UserWarning, match=NEVER_SYNCED):
+        Clip(1, layout=layout, verify=False)(pairs(model.parameters()))
+
+
+@two
+@pytest.mark.parametrize("degrees", [{"ep": 2}, {}], ids=["ep 2", "dp 2"])
+@pytest.mark.parametrize("wrap", [paddle.DataParallel, MixPrecisionLayer, lambda model: model])
+def test_a_sync_after_each_micro_batch_gives_the_one_process_norm(degrees, wrap):
+    layout, expected = pm.Layout(**degrees), one_process_norm(4)
+    model, clip = wrap(pm.shard_model(tiny_gpt2(experts=4), layout)), Clip(1, layout=layout)
+    optimizer = pm.optimizer.SGD(0.0, model.parameters(), grad_clip=clip)
+    for set_to_zero in (True, False, True):
+        run_backward(model, layout, 2, lambda: pm.sync_gradients(model, layout))
+        optimizer.step()
+        assert clip.last_norm == pytest.approx(expected, rel=1e-6)
+        for each in model.parameters():
+            each.main_grad.zero_() if wrap is MixPrecisionLayer else each.clear_gradient(
+                set_to_zero
+            )
+
+
+@four
+@pytest.mark.parametrize(
+    ("degrees", "marks", "expected"),
+    [
+        ({"ep": 4}, {"is_expert": True}, 0.25),
+        ({"ep": 2}, {"is_expert": True}, 0.5),
+        ({"tp": 2}, {"sequence_parallel": True}, 2),
+        ({"tp": 2, "ep": 2}, {"is_expert": True, "sequence_parallel": True}, 1),
+        ({"pp": 2}, {"is_firstly_shared": None}, 2),
+        ({"tp": 2}, {}, 1),
+    ],
+)
+def test_syncing_again_never_reduces_twice(degrees, marks, expected):
+    layout = pm.Layout(**degrees)
+    marks = {name: value or layout.pp_rank == 0 for name, value in marks.items()}
+    weight = parameter(weight=[0], **marks)
+
+    def synced():
+        pm.sync_gradients([weight], layout)
+        return weight.grad.item() / expected
+
+    for set_to_zero in (True, False):
+        backward(weight, [1])
+        assert synced() == synced() == 1
+        backward(weight, [1])
+        assert synced() == 2
+        weight.clear_gradient(set_to_zero)
+    set_gradient(weight, [3])
+    assert synced() == 3
+
+
+@two
+def test_a_micro_batch_that_reaches_an_expert_on_one_rank_only():
+    layout, weight = pm.Layout(ep=2), parameter(weight=[0], is_expert=True)
+    for takes_part in (True, mine(True, False)):
+        if takes_part:
+            backward(weight, [1])
+        pm.sync_gradients([weight], layout)
+    assert weight.grad.item() == mine(1, 0.5)
+
+
+@two
+@pytest.mark.parametrize("how", ["has been added to", "has been changed by hand"])
+def test_what_cannot_be_put_right_is_warned_of(how):
+    layout, holder = (
+        pm.Layout(ep=2),
+        paddle.nn.ParameterList([parameter(weight=[0], is_expert=True)]),
+    )
+    MixPrecisionLayer(holder)  # whose hook comes before ours
+    backward(holder[0], [1])
+    pm.sync_gradients(holder, layout)
+    holder[0].main_grad.zero_()
+    backward(holder[0], [1])
+    pm.sync_gradients(holder, layout)
+    holder[0].main_grad.scale_(3) if "hand" in how else backward(holder[0], [1])
+    with pytest.warns(UserWarning, match=f"{how} since the last sync_gradients"):
+        pm.sync_gradients(holder, layout)
+
+
+@two
+@pytest.mark.parametrize("halves", [([1, 2], [3, 4]), ([3, 4], [4, 3])])
+@pytest.mark.parametrize("marks", [{"is_norm": True}, {"is_gate": True}, {}, {"is_expert": True}])
+def test_an_unsplit_weight_that_is_applied_to_split_heads(halves, marks):
+    layout, weight = pm.Layout(tp=2), parameter(mine(*halves), name="q_norm", **marks)
+    with pytest.warns(UserWarning, match="'q_norm' differs .* mark it sequence_parallel"):
+        pm.sync_gradients([weight], layout)
+    is_averaged = "is_norm" in marks or "is_gate" in marks
+    assert weight.grad.tolist() == (np.mean(halves, 0).tolist() if is_averaged else mine(*halves))
+    marked = parameter(mine(*halves), sequence_parallel=True, **marks)
+    pm.sync_gradients([marked], layout)
+    assert marked.grad.tolist() == np.sum(halves, 0).tolist()
+
+
+@two
+def test_a_layout_that_is_not_the_models():
+    layout, other = pm.Layout(ep=2), pm.Layout()
+    model = pm.shard_model(tiny_gpt2(experts=4), layout)
+    run_backward(model, layout)
+    message = r"experts\.w1' was sharded over Layout.*ep=2.* Give it the model's layout"
+    with pytest.raises(ValueError, match=message):
+        pm.sync_gradients(model, other)
+    pm.sync_gradients(model, layout)
+    with pytest.raises(ValueError, match=message):
+        Clip(1, layout=other)(pairs(model.parameters()))
+
+
+@four
+def test_a_moe_group_that_is_not_the_models():
+    layout = pm.Layout(ep=2)
+    model = pm.shard_model(tiny_gpt2(experts=4), layout)
+    run_backward(model, layout)
+    pm.sync_gradients(model, layout)
+    clip = Clip(np.inf, moe_group=layout.ep_group)
+    clip(pairs(model.parameters()))
+    assert clip.last_norm == pytest.approx(one_process_norm(4), rel=1e-6)
+    with (
+        pytest.warns(UserWarning, match="moe_group that does not fit"),
+        pytest.raises(ValueError, match="sync_gradients has taken the two for copies"),
+    ):
+        Clip(1, moe_group=layout.world)(pairs(model.parameters()))
+
+
+@two
+def test_data_parallel_around_tensor_parallel_shards():
+    layout = pm.Layout(tp=2)
+    model = paddle.DataParallel(pm.shard_model(tiny_gpt2(), layout))
+    run_backward(model, layout)
+    with pytest.warns(UserWarning, match="DataParallel overwrites") as caught:
+        Clip(1, layout=layout)(pairs(model.parameters()))
+    assert any("hold the same values" in str(each.message) for each in caught)
+
+
+@in_fleet
+@pytest.mark.parametrize(
+    ("fleets", "given", "message"),
+    [
+        ({"sharding_degree": 2, "dp_degree": 2}, {}, "sharding=1, but fleet has sharding=2"),
+        ({"mp_degree": 2, "dp_degree": 2}, {"tp": 4}, "tp=4, but fleet has tp=2"),
+        ({"pp_degree": 2, "dp_degree": 2}, {"pp": 2}, r"the pp ranks \[., .\], but fleet has"),
+        ({"sharding_degree": 4}, {"ep": 2, "sharding": 4}, "overwrite one rank's experts"),
+        ({"sharding_degree": 4}, None, "moe_group says nothing"),
+    ],
+)
+def test_a_layout_that_is_not_fleets(fleets, given, message):
+    init_fleet(**fleets)
+    where = {"moe_group": dist.get_group(0)} if given is None else {"layout": pm.Layout(**given)}
+    weight = parameter([3, 4])
+    optimizer = pm.optimizer.SGD(1.0, [weight], grad_clip=Clip(1, **where))
+    with pytest.raises(ValueError, match=message):
+        fleet.distributed_optimizer(optimizer).step()
+    assert weight.tolist() == [0, 0]
+
+
+@in_fleet
+def test_a_layout_may_add_experts_to_fleets_but_no_other_cut():
+    init_fleet(dp_degree=4)
+    layout = pm.Layout(ep=2)
+    model = fleet.distributed_model(pm.shard_model(tiny_gpt2(experts=4), layout))
+    clip = Clip(1, layout=layout)
+    optimizer = fleet.distributed_optimizer(
+        pm.optimizer.SGD(0.1, model.parameters(), grad_clip=clip)
+    )
+    run_backward(model, layout)
+    pm.sync_gradients(model, layout)
+    optimizer.step()
+    assert clip.last_norm == pytest.approx(one_process_norm(4), rel=1e-6)
+    with pytest.warns(UserWarning, match="tp=2, but fleet has tp=1"):
+        Clip(1, layout=pm.Layout(tp=2))([])
+
+
+@in_fleet
+@both_optimizers
+def test_fleets_optimizer_would_average_different_experts(optimizers):
+    init_fleet(mp_degree=2, dp_degree=2)
+
+    def step(**degrees):
+        layout = pm.Layout(tp=2, **degrees)
+        expert, clip = parameter([[3, 4][layout.ep_rank]], no_sync=True), Clip(1, layout=layout)
+        fleet.distributed_optimizer(optimizers.SGD(1.0, [expert], grad_clip=clip)).step()
+        return clip.last_norm
+
+    assert step(ep=2, expert_tp=1) == 5  # whose data-parallel peers hold the same experts
+    with pytest.raises(ValueError, match="fleet's optimizer takes the two for copies"):
+        step(ep=2)
+
+
+@in_fleet
+def test_equal_slices_are_warned_of_unless_fleet_has_cut_them():
+    init_fleet(sharding_degree=4)
+    wrapped, bare = (
+        pm.optimizer.SGD(1.0, [parameter([1]) for _ in range(4)], grad_clip=Clip(1))
+        for _ in range(2)
+    )
+    fleet.distributed_optimizer(wrapped).step()
+    with pytest.warns(UserWarning, match="probably whole gradients"):
+        bare.step()
+
+
+@in_fleet
+@pytest.mark.parametrize("split_param", [False, True])
+def test_paddle_still_has_the_wrappers_that_we_look_for(split_param, monkeypatch):
+    from paddle.distributed.fleet.utils import tensor_fusion_helper
+
+    monkeypatch.setattr(tensor_fusion_helper, "get_current_device_type", lambda: "gpu")
+    layout, seen = init_fleet(dp_degree=2, sharding_degree=2, split_param=split_param), []
+    weight = parameter(weight=np.zeros(100))
+    optimizer = paddle.optimizer.SGD(1.0, [weight])
+    optimizer._grad_clip = lambda _: seen.append(_paddle.fleet_wrappers()) or []
+    optimizer = fleet.distributed_optimizer(optimizer)
+    weight.sum().backward()
+    (optimizer._inner_opt if split_param else optimizer).step()  # gloo has no reduce-scatter
+    [found] = seen
+    assert found.zero_over == layout.sharding_group.ranks
+    assert list(found.whole) == [weight.name] * split_param
+    assert len(found.averages_over) == (0 if split_param else 2)
+
+
+def test_group_sharded_parallel_is_warned_of():
+    from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimizer_stage2
+
+    # It cannot be made without a GPU, so only its step is real.
+    wrapper = object.__new__(group_sharded_optimizer_stage2.GroupShardedOptimizerStage2)
+    inner = paddle.optimizer.SGD(1.0, [parameter([1])], grad_clip=Clip(1))
+    vars(wrapper).update(
+        _optim=inner, _broadcast_overlap=False, offload=False, _broadcast_params=list
+    )
+    with pytest.warns(UserWarning, match="group_sharded_parallel"):
+        wrapper.step()
+
+
+@two
+@both_optimizers
+@pytest.mark.parametrize("nonfinite", ["skip", "propagate"])
+@pytest.mark.parametrize("overflows", ["a gradient", "a weight of another optimizer's"])
+@pytest.mark.filterwarnings("ignore:.*step skipped")
+def test_an_overflow_on_one_rank_lowers_every_ranks_scale(optimizers, nonfinite, overflows):
+    weights = [parameter(weight=[0], is_expert=True) for _ in range(2)]
+    clip = Clip(1, layout=pm.Layout(ep=2), nonfinite=nonfinite)
+    groups = [{"params": [each]} for each in weights]
+    optimizer = clip.attach(optimizers.SGD(1.0, groups, grad_clip=clip))
+    scaler = paddle.amp.GradScaler(init_loss_scaling=8, decr_every_n_nan_or_inf=1)
+    # Paddle turns it off on the CPU. This much of it is what reads and writes the optimizer's flag.
+    scaler._enable, scaler._unscale = True, lambda _: None
+    scaler._use_dynamic_loss_scaling = False
+    scaler._optimizer_states = paddle.amp.grad_scaler.defaultdict(
+        paddle.amp.grad_scaler._refresh_optimizer_state
+    )
+    for is_bad, after in [(mine(False, True), 0), (False, -0.5)]:
+        for each in weights:
+            set_gradient(each, [np.inf if is_bad and overflows == "a gradient" else 1])
+        scaler._found_inf = paddle.to_tensor([is_bad])
+        scaler.step(optimizer)
+        assert bool(scaler._cache_found_inf) == (after == 0)
+        assert [each.item() for each in weights] == [after] * 2
+
+
+@two
+def test_tensor_parallel_ranks_route_alike_when_their_scores_differ_by_a_bit():
+    layout = pm.Layout(tp=2)
+    layer = pm.shard_model(randomise(pm.MoELayer(2, 8, 2, 1)), layout)
+    layer.router.weight.set_value(tensor([[1, 0], [0, 1]]))
+    x = tensor([[1, 1 + mine(-1e-6, 1e-6)], [0, 1]])
+    layer(x).sum().backward()
+    assert layer.tokens_per_expert.tolist() == [1, 1]
+
+
+@four
+@pytest.mark.parametrize("degrees", [{"tp": 2}, {"tp": 4, "ep": 2, "expert_tp": 2}])
+def test_copies_stay_equal_when_backward_rounds_differently(degrees):
+    layout, noise = pm.Layout(**degrees), np.random.default_rng(dist.get_rank())
+    model = pm.shard_model(tiny_gpt2(experts=4), layout)
+    for each in model.parameters():  # as atomic adds would
+        each.register_hook(lambda g: g * tensor(1 + 1e-6 * noise.normal(size=g.shape)))
+    optimizer = pm.optimizer.SGD(1.0, model.parameters(), grad_clip=Clip(9, layout=layout))
+    run_backward(model, layout)
+    pm.sync_gradients(model, layout)
+    optimizer.step()
+    assert pm.check_replicas(model, layout) == []
