@@ -4,8 +4,8 @@ import ctypes
 import functools
 import subprocess
 import tempfile
+import timeit
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -130,7 +130,7 @@ def pytorch(case: Case) -> Contender | None:
 @functools.cache
 def _floor_library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O3", "-march=native", "-funroll-loops", "-shared", "-fPIC"]
+        flags = ["-O3", "-march=native", "-funroll-loops", "-fopenmp", "-shared", "-fPIC"]
         source = Path(__file__).with_name("floor.cc")
         subprocess.run(["g++", *flags, source, "-o", f"{folder}/floor.so"], check=True)
         return ctypes.CDLL(f"{folder}/floor.so")
@@ -146,28 +146,33 @@ def floor(case: Case) -> Contender:
         target = torch.empty_like(source)
         return lambda limit: [target.copy_(source) for _ in range(copies)]
 
-    share = case.elements // case.threads
     widths = [width] + ([4, 4, 4] + [2] * case.is_half if case.with_step else [])
     # Paddle's memory, so that pages are of the same size as the other contenders'.
-    arrays = [[paddle.ones([share * w // 4]) for w in widths] for _ in range(case.threads)]
-    library, pool = _floor_library(), ThreadPoolExecutor(case.threads)
+    arrays = [paddle.ones([case.elements * each // 4]) for each in widths]
+    library = _floor_library()
+    library.set_threads(case.threads)
 
-    def on_all_threads(name: str, streams: int, count: int) -> None:
-        def call(own: list[paddle.Tensor]) -> None:
-            pointers = [ctypes.c_void_p(array.data_ptr()) for array in own[:streams]]
-            getattr(library, name)(*pointers, ctypes.c_int64(count))
+    def call(name: str, used: list[paddle.Tensor], count: int, *streams: int) -> None:
+        pointers = [ctypes.c_void_p(array.data_ptr()) for array in used]
+        getattr(library, name)(*pointers, ctypes.c_int64(count), *streams)
 
-        others = [pool.submit(call, own) for own in arrays[1:]]
-        call(arrays[0])
-        for other in others:
-            other.result()
+    def fastest(name: str) -> Callable[[], None]:
+        """How many streams draw the most from memory depends on the processor."""
+        words = case.elements * width // 4
+        ways = [functools.partial(call, name, arrays[:1], words, n) for n in (1, 2, 4, 8)]
+        rounds = [[timeit.timeit(way, number=1) for way in ways] for _ in range(9)]
+        return ways[np.argmin(np.median(rounds, axis=0))]
+
+    first_pass = fastest("read_all")
+    if case.with_step:
+        name = "step_with_master" if case.is_half else "step"
+        second_pass = functools.partial(call, name, arrays, case.elements)
+    else:
+        second_pass = fastest("rewrite_all")
 
     def run(limit: float) -> None:
-        on_all_threads("read_all", 1, share * width // 4)
-        if case.with_step:
-            on_all_threads("step_with_master" if case.is_half else "step", len(widths), share)
-        else:
-            on_all_threads("rewrite_all", 1, share * width // 4)
+        first_pass()
+        second_pass()
 
     return run
 
