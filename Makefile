@@ -5,20 +5,31 @@ PADDLE ?= $(shell sed -n 's/^cpu = \["\([^"]*\)".*/\1/p' pyproject.toml)
 TEXT ?=
 ARGS ?=
 
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 BIN := $(VENV)/bin
 NATIVE := $(shell find custom_ops tests tools -name '*.cc' -o -name '*.h' -o -name '*.cu*')
-DEMO := examples/train.py $(if $(TEXT),"$(TEXT)") --steps 150
+DEMO := examples/train.py $(if $(TEXT),"$(TEXT)") --steps 150 --quiet
 
 .PHONY: demo test bench lint clean
 
+# Paddle warns of a missing compiler cache whenever it is imported, and logs every connection. Its
+# launcher warns of the loopback address, and lists a flag that Paddle has set itself.
+LAUNCH_NOISE := '^LAUNCH WARNING.*127.0.0.1$$|^=====|^FLAGS.name=.FLAGS_enable_pir'
+demo: export PYTHONWARNINGS := ignore:No ccache found,error:::paddle_moe
+demo: export GLOG_minloglevel := 2
 demo: $(VENV)/with-demo
-	rm -rf runs/demo
-	$(BIN)/python -m paddle_moe
-	$(BIN)/python $(DEMO) --out runs/demo/alone
-	$(BIN)/python tools/launch.py 2 $(DEMO) --ep 2 --out runs/demo/two-ranks
+	@rm -rf runs/demo
+	@$(BIN)/python -m paddle_moe
+	@printf '\nTraining in one process\n'
+	@$(BIN)/python $(DEMO) --out runs/demo/alone
+	@printf '\nThe same on two ranks, with half of the experts on each\n'
+	@$(BIN)/python tools/launch.py 2 $(DEMO) --ep 2 --out runs/demo/two-ranks 2>&1 \
+	  | grep --line-buffered -Ev $(LAUNCH_NOISE)
+	@$(BIN)/python tools/compare_runs.py runs/demo/alone runs/demo/two-ranks
 
 test: $(VENV)/with-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not slow' $(ARGS)
 
 bench: $(VENV)/with-bench
 	$(BIN)/python tools/bench.py $(ARGS)
@@ -39,5 +50,6 @@ $(VENV)/has-paddle: pyproject.toml
 	touch $@
 
 $(VENV)/with-%: $(VENV)/has-paddle setup.py $(filter custom_ops/%,$(NATIVE))
-	$(BIN)/pip install --quiet --no-build-isolation --editable '.[$*]'
+	PYTHONWARNINGS='ignore:Editable installation' \
+	  $(BIN)/pip install --quiet --no-build-isolation --editable '.[$*]'
 	touch $@

@@ -63,6 +63,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("runs/train"), help="for the log, chart and checkpoint")
     add("--save-every", type=int, default=500, metavar="STEPS")
     add("--resume", action="store_true", help="go on from the checkpoint in --out, on any layout")
+    add("--quiet", action="store_true", help="show no progress bar")
+    add("--sample", action="store_true", help="print a sample, as is done for a pretrained model")
     options = parser.parse_args(arguments)
     least = {"experts": 0, "seed": 0, "steps": 1, "batch": 1, "length": 2, "save_every": 1}
     for name, bound in least.items():
@@ -239,13 +241,16 @@ def main(options: argparse.Namespace) -> None:
     leads = trainer.layout.rank == 0
     say = print if leads else lambda *_: None
     say(f"{trainer.layout}, {paddle.get_device()}, vector path {pm.ops.get_vector_path()}")
-    say(f"Before: {trainer.sample()!r}")
+    shows_samples = options.sample or options.pretrained  # a new model's are not words for long
+    if shows_samples:
+        say(f"Before: {trainer.sample()!r}")
 
     if leads:  # a run that was cut short has logged steps past its checkpoint
         options.out.mkdir(parents=True, exist_ok=True)
         earlier = log.read_text().splitlines(keepends=True) if log.exists() else []
         log.write_text("".join(earlier[: trainer.step]))
-    progress = tqdm(trainer.run(), total=options.steps, initial=trainer.step, disable=not leads)
+    hidden = options.quiet or not leads
+    progress = tqdm(trainer.run(), total=options.steps, initial=trainer.step, disable=hidden)
     for record in progress:
         progress.set_postfix(
             loss=f"{record['loss']:.3f}", norm=f"{record['norm']:.3f}", refresh=False
@@ -256,7 +261,8 @@ def main(options: argparse.Namespace) -> None:
         if trainer.step % options.save_every == 0 or trainer.step == options.steps:
             trainer.save(checkpoint)
 
-    say(f"After: {trainer.sample()!r}")
+    if shows_samples:
+        say(f"After: {trainer.sample()!r}")
     if leads and (records := list(map(json.loads, log.read_text().splitlines()))):
         draw(records, options.clip, chart)
         first, last = records[0], records[-1]
