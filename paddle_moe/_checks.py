@@ -45,8 +45,14 @@ def flag(name: str, value: object) -> bool:
 
 def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
+        raise ValueError(f"{name} is {shown(value)}. Use one of {', '.join(map(repr, choices))}.")
     return value
+
+
+def shown(value: object) -> str:
+    """For a message. Printing a tensor that is freed or sparse can crash Paddle."""
+    is_plain = value is None or isinstance(value, str | numbers.Number | type)
+    return repr(value) if is_plain else f"a {type(value).__name__}"
 
 
 def instance(name: str, value: object, kind: type | UnionType, kind_name: str) -> None:

@@ -190,9 +190,8 @@ def a_rank_leaves():
 def test_when_a_rank_dies_the_others_end_with_an_error(tmp_path):
     code, text = ranks.finish(ranks.start(2, tmp_path, [__file__, "a_rank_leaves"]), tmp_path, 120)
     assert code not in (None, 0) and "all_reduce" in text, text
-    assert re.search(
-        r"RuntimeError: .*gloo.*(Connection (reset|closed) by peer|Broken pipe)", text
-    ), text
+    causes = "Connection (reset|closed) by peer|Broken pipe|TIMEOUT"  # by when the rank has gone
+    assert re.search(f"RuntimeError: .*gloo.*({causes})", text), text
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ class Options:
             if (function := getattr(self, name)) is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
         if (norm_type := _checks.real("norm_type", self.norm_type)) not in _ORDERS:
-            raise ValueError(f"norm_type is {self.norm_type}. Use 1, 2 or float('inf').")
+            raise ValueError(f"norm_type is {norm_type:g}. Use 1, 2 or float('inf').")
         self.norm_type = norm_type
         _checks.choice("nonfinite", self.nonfinite, ("skip", "raise", "propagate"))
         self.verify = None if self.verify is None else _checks.flag("verify", self.verify)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from paddle_moe import _paddle, _warnings, ops
+from paddle_moe import _checks, _paddle, _warnings, ops
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.totals import TotalsFormat
 from paddle_moe.parallel import agreement, marks, reductions
@@ -79,7 +79,7 @@ class Roles:
         label = mark.label if label_func is None else label_func(parameter)
         if label not in labels:
             raise ValueError(
-                f"label_func gives {label!r} for parameter '{name_of(parameter)}'. "
+                f"label_func gives {_checks.shown(label)} for parameter '{name_of(parameter)}'. "
                 f"Add it to labels={labels}."
             )
         return self.format.bucket(label, mark.expert)

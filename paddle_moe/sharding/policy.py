@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from paddle import Tensor, nn
 
+from paddle_moe import _checks
 from paddle_moe.parallel.layout import Layout
 
 
@@ -59,12 +60,14 @@ def register_policy(model_class: type[nn.Layer]) -> Callable[[_PolicyClass], _Po
     """A class decorator: `shard_model` will use that policy for this class and its subclasses."""
     if not (isinstance(model_class, type) and issubclass(model_class, nn.Layer)):
         raise TypeError(
-            f"register_policy takes a subclass of paddle.nn.Layer, not {model_class!r}."
+            f"register_policy takes a subclass of nn.Layer, not {_checks.shown(model_class)}."
         )
 
     def register(policy: _PolicyClass) -> _PolicyClass:
         if not (isinstance(policy, type) and issubclass(policy, Policy)):
-            raise TypeError(f"register_policy decorates a subclass of Policy, not {policy!r}.")
+            raise TypeError(
+                f"register_policy decorates a subclass of Policy, not {_checks.shown(policy)}."
+            )
         _registered[model_class] = policy
         return policy
 
