@@ -2,22 +2,17 @@
 
 import gc
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.nn.clip import ClipGradBase as ClipGradBase
 
+from paddle_moe._paddle.declarations import members
 from paddle_moe._paddle.tensors import HALF_TYPES
 
 ParamGroup = dict[str, Any]  # empty, where it stands for an optimizer without groups
-
-# The accumulators that are one number for the whole parameter, even if that has one element too.
-_SCALAR_STATE = {
-    "Adam": ("beta1_pow_acc", "beta2_pow_acc"),
-    "AdamW": ("beta1_pow_acc", "beta2_pow_acc"),
-    "Adamax": ("beta1_pow_acc",),
-    "Lamb": ("beta1_pow_acc", "beta2_pow_acc"),
-}
+_CREATED = ("_already_create_accumulator", "_already_create_accumulater")  # the second in 2.6
 
 
 def innermost(optimizer: Any) -> Any:
@@ -25,6 +20,38 @@ def innermost(optimizer: Any) -> Any:
     while "_inner_opt" in getattr(optimizer, "__dict__", ()):
         optimizer = optimizer._inner_opt
     return optimizer
+
+
+def optimizers_inside(outer: Any) -> list[Any]:
+    """It and all that it wraps, whoever wrote the wrappers, with the innermost first."""
+    seen, found = {id(outer)}, []
+
+    def visit(each: Any) -> None:
+        for _, member in members(each):
+            if id(member) not in seen and _is_or_wraps_optimizer(member):
+                seen.add(id(member))
+                visit(member)
+        found.append(each)
+
+    visit(outer)
+    return found
+
+
+def _is_or_wraps_optimizer(thing: Any) -> bool:
+    if isinstance(thing, paddle.optimizer.Optimizer):
+        return True
+    is_scheduler = isinstance(thing, paddle.optimizer.lr.LRScheduler)
+    return hasattr(type(thing), "step") and hasattr(thing, "clear_grad") and not is_scheduler
+
+
+def has_accumulators(optimizer: Any) -> bool:
+    """Whether it may have some of its own, and does not just pass on another's."""
+    is_wrapper = type(optimizer).__module__.startswith("paddle.distributed.")
+    return "_accumulators" in vars(optimizer) and not is_wrapper
+
+
+def is_known_wrapper(optimizer: Any) -> bool:
+    return "_inner_opt" in vars(optimizer) or type(optimizer).__module__.startswith("paddle.")
 
 
 def param_groups(optimizer: Any) -> list[ParamGroup]:
@@ -57,6 +84,11 @@ def option(optimizer: Any, group: ParamGroup, name: str) -> Any:
     if group and name in optimizer._default_dict:
         return optimizer._default_dict[name]
     return getattr(optimizer, f"_{name}", None)
+
+
+def default_options(optimizer: Any) -> dict[str, Any]:
+    """A step overwrites the attributes of these names with each group's values in turn."""
+    return getattr(optimizer, "_default_dict", {})
 
 
 def set_option(optimizer: Any, name: str, value: Any) -> None:
@@ -136,11 +168,6 @@ def state_dicts(optimizer: Any) -> list[dict[str, paddle.Tensor]]:
     return [optimizer._master_weights, *optimizer._accumulators.values()]
 
 
-def scalar_state(optimizer: Any) -> set[str]:
-    stock = [kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("paddle.")]
-    return {field for kind in stock for field in _SCALAR_STATE.get(kind.__name__, ())}
-
-
 def create_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGroup) -> None:
     """Does nothing if it exists."""
     if optimizer.helper is None:
@@ -154,5 +181,38 @@ def create_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGroup) ->
 def drop_state(optimizer: Any, parameter: paddle.Tensor) -> None:
     for held, key in state_slots(optimizer, parameter).values():
         del held[key]
-    for name in ("_already_create_accumulator", "_already_create_accumulater"):  # as in 2.6
+    for name in _CREATED:
         getattr(optimizer, name, set()).discard(parameter.name)
+
+
+def take_pending_state(optimizer: Any) -> dict[str, Any]:
+    """What `set_state_dict` has left for accumulators that do not exist yet, by their names."""
+    pending, optimizer._accumulators_holder = optimizer._accumulators_holder, {}
+    return pending
+
+
+def forget_state_lists(optimizer: Any) -> None:
+    """Those of `use_multi_tensor`, which the next step then makes anew."""
+    for lists in vars(optimizer).values():
+        if isinstance(lists, dict) and {"FP32_DenseTensor", "FP32_LODTensor"} & lists.keys():
+            for by_group in lists.values():
+                for each in by_group or ():
+                    if each:
+                        each.clear()
+
+
+def state_undoer(optimizer: Any) -> Callable[[], None]:
+    """A function that puts back which tensors of state there are, and the names for new ones."""
+    fields = dict(vars(optimizer))
+    containers = [optimizer._accumulators, optimizer._accumulators_holder, *state_dicts(optimizer)]
+    containers += [fields[name] for name in _CREATED if name in fields]
+    containers.append(paddle.base.unique_name.generator.ids)
+    contents = [each.copy() for each in containers]
+
+    def undo() -> None:
+        vars(optimizer).update(fields)
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            container.update(content)
+
+    return undo

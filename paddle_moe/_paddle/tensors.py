@@ -1,8 +1,10 @@
 """Tensors, parameters, their gradients and the layers that hold them."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import paddle
 from paddle.nn.clip import merge_selected_rows
 
@@ -121,6 +123,21 @@ def from_numpy(array: Any, like: paddle.Tensor) -> paddle.Tensor:
     """Inverts `like.numpy()`, which gives integers for the types that NumPy lacks."""
     tensor = paddle.to_tensor(array, place=like.place)
     return tensor if tensor.dtype == like.dtype else tensor.view(like.dtype)
+
+
+def host_bytes(tensor: paddle.Tensor) -> Any | None:
+    """Its own memory as a NumPy array of bytes. None unless that is in one piece on the host."""
+    if device_of(tensor) != HOST or not tensor.is_contiguous() or 0 in tensor.shape:
+        return None
+    size = int(numpy.prod(tensor.shape)) * tensor.element_size()
+    memory: Any = (ctypes.c_char * size).from_address(tensor.data_ptr())
+    memory.owner = tensor.detach()
+    return numpy.frombuffer(memory, numpy.uint8)
+
+
+def adopt(tensor: paddle.Tensor, array: Any) -> None:
+    """On the CPU the array becomes the tensor's memory, which nothing may have a view of."""
+    tensor.get_tensor().set(array, _own_place(tensor), tensor.place.is_cpu_place())
 
 
 def padding_id(embedding: paddle.nn.Layer) -> int | None:

@@ -1,25 +1,20 @@
 """Every rank reads and checks all that it needs. Only when all have does anything change."""
 
 import os
-from collections import defaultdict
 from contextlib import ExitStack
-from math import prod
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from paddle import nn
 
-from paddle_moe import _checks, _paddle
-from paddle_moe.checkpoint import contents
-from paddle_moe.checkpoint.contents import Job, Weight
-from paddle_moe.parallel import collectives, declared
+from paddle_moe import _warnings
+from paddle_moe.checkpoint import manifest, values, version_1
+from paddle_moe.checkpoint.job import Job, find_job
+from paddle_moe.checkpoint.pieces import Reader
+from paddle_moe.checkpoint.restoring import Restoration
+from paddle_moe.parallel import collectives
 from paddle_moe.parallel.layout import Layout
-from paddle_moe.sharding import tensor_files
-from paddle_moe.sharding.shards import Shard
 
-_Arrays = dict[str, NDArray[Any]]
+_ATTEMPTS = 5  # while another job's saves replace the checkpoint under us
 
 
 def load_checkpoint(
@@ -34,163 +29,75 @@ def load_checkpoint(
 
     Every rank must call it, with its model sharded already. Without `optimizer`, only the weights
     are loaded. If anything is missing or does not fit, all ranks raise and nothing has changed.
+    Settings that may have been changed on purpose, such as `top_k`, are warned of.
     """
-    layout = contents.layout_for(model, layout)
-    names = list(model.state_dict()) if isinstance(model, nn.Layer) else []
-    on_any_stage = {n for own in collectives.all_gather_json(names, layout.pp_group) for n in own}
-    with collectives.failing_together(layout.world), ExitStack() as files:
-        job = Job.of(path, model, optimizer, scheduler, layout)
+    job = find_job(path, model, optimizer, layout, scheduler)
+    for _ in range(_ATTEMPTS - 1):
+        before = _identity(job)
         try:
-            reader = _Reader(job.folder, files)
-            reader.check(job, on_any_stage)
-            weights = [reader.weight(each) for each in job.weights]
-            states = [reader.state(job, each) for each in job.weights]
-            extras = reader.manifest["extras"]
-        except (KeyError, TypeError, IndexError, AttributeError) as error:
-            raise ValueError(f"{job.folder / contents.MANIFEST} is damaged: {error!r}.") from error
+            return _load(job)
+        except (FileNotFoundError, ValueError):
+            if not any(collectives.all_gather_json(_identity(job) != before, job.layout.world)):
+                raise
+    return _load(job)
 
-    for weight, array, state in zip(job.weights, weights, states, strict=True):
-        tensor_files.assign(weight.tensor, array)
-        if weight.group is None:
-            continue
-        if not state:  # it had not been stepped yet
-            _paddle.drop_state(job.optimizer, weight.tensor)
-            continue
-        _paddle.create_state(job.optimizer, weight.tensor, weight.group)
-        for field, piece in declared.optimizer_state(job.optimizer, weight.tensor).items():
-            tensor_files.assign(piece.tensor, state[field])
-    if job.scheduler is not None:
-        job.scheduler.set_state_dict(reader.manifest["scheduler"]["state"])
+
+def _identity(job: Job) -> tuple[int, int] | None:
+    try:
+        status = (job.folder / manifest.NAME).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _load(job: Job) -> dict[str, Any]:
+    world, path = job.layout.world, job.folder / manifest.NAME
+    with collectives.patiently(world):
+        content = manifest.read(path)
+    given = collectives.all_gather_json([content["digest"], str(job.folder)], world)
+    for rank, (digest, folder) in enumerate(given):
+        if digest != given[0][0]:
+            raise ValueError(
+                f"Rank 0 finds one checkpoint in {given[0][1]}, and rank {rank} a different one "
+                f"in {folder}. Give every rank the same."
+            )
+    own = [name for each in job.weights for name in each.names]
+    own_labels = [each.label for each in job.steppers] + [each.label for each in job.keepers]
+    everyone = [each for _, each in collectives.all_gather_distinct([own, own_labels], world)]
+    names, labels = ({name for each in everyone for name in each[at]} for at in (0, 1))
+
+    with ExitStack() as undo:
+        with collectives.patiently(world), ExitStack() as files:
+            if content["version"] == 1:
+                version_1.fit_to(job, content, names)
+            reader = Reader(job.folder, content, files)
+            reader.check_files(slice(job.layout.rank, None, job.layout.world_size))
+            restoration = Restoration(job, content, reader, undo)
+            restoration.prepare(names)
+            extras = values.plain(content["extras"])
+        doubts = restoration.doubts + _unclaimed(content, labels)
+        found = collectives.all_gather_distinct(doubts, world)
+        # Before anything changes, since a warning may be an error.
+        if doubts := list(dict.fromkeys(doubt for _, each in found for doubt in each)):
+            _warnings.warn(
+                f"The run will not go on as the one in {job.folder} would have: "
+                f"{'; '.join(doubts[:10])}. If that is not on purpose, set it up as it was."
+            )
+        undo.pop_all()
+    with collectives.patiently(world):
+        restoration.finish()
     return extras
 
 
-def _nesting(state: dict[str, Any]) -> dict[str, Any]:
-    """Which schedulers lie inside a scheduler, by their state."""
-    return {key: _nesting(value) for key, value in state.items() if isinstance(value, dict)}
-
-
-class _Reader:
-    def __init__(self, folder: Path, files: ExitStack) -> None:
-        tensor_files.optional("ml_dtypes")
-        self.path = folder / contents.MANIFEST
-        if not self.path.is_file():
-            raise FileNotFoundError(f"{self.path} is missing, so {folder} holds no checkpoint.")
-        self.manifest = tensor_files.read_json(self.path)
-        if self.manifest.get("format") != contents.FORMAT:
-            raise ValueError(f"{self.path} is not a paddle_moe checkpoint.")
-        if self.manifest["version"] != contents.VERSION:
-            raise ValueError(
-                f"{self.path} has format version {self.manifest['version']}, and this release "
-                f"reads version {contents.VERSION}. Upgrade paddle_moe."
-            )
-        self.tensors = self.manifest["tensors"]
-        self._folder, self._stack = folder, files
-        self._files: dict[str, Any] = {}
-        self._fields = defaultdict(list)
-        for key in self.tensors:
-            owner, _, field = key.rpartition("/")
-            self._fields[f"{owner}/"].append(field)
-
-    def check(self, job: Job, names: set[str]) -> None:
-        for name, size in self.manifest["files"].items():
-            file = self._folder / name
-            if not file.is_file():
-                raise FileNotFoundError(f"{file} is missing. Copy the whole checkpoint folder.")
-            if file.stat().st_size != size:
-                raise ValueError(
-                    f"{file} has {file.stat().st_size} bytes, not {size}: it is truncated, or from "
-                    "another checkpoint. Copy it again."
-                )
-        saved = {key.removeprefix("model/") for key in self.tensors if key.startswith("model/")}
-        missing = [each.name for each in job.weights if each.name not in saved]
-        if problems := _checks.listing(missing=missing, unexpected=sorted(saved - names)):
-            raise ValueError(f"{self.path} is of another model. {problems}")
-        for layer, own in job.settings.items():
-            if (theirs := self.manifest["settings"].get(layer, own)) != own:
-                raise ValueError(
-                    f"{self.path} is of another model: {layer} has {theirs}, not {own}."
-                )
-        kinds = {
-            frozenset(v) - {"master"} for k, v in self._fields.items() if k.startswith("optimizer/")
-        }
-        if len(kinds - {frozenset()}) > 1:
-            raise ValueError(f"{self.path} lacks a part of the optimizer's state. It is damaged.")
-        if job.optimizer is not None and job.describe_optimizer() != self.manifest["optimizer"]:
-            raise ValueError(
-                f"{self.path} has the optimizer {self.manifest['optimizer']}, not "
-                f"{job.describe_optimizer()}. Load the weights alone, and then make the optimizer."
-            )
-        kind = (self.manifest["scheduler"] or {}).get("type")
-        if job.scheduler is not None and (
-            type(job.scheduler).__name__ != kind
-            or _nesting(job.scheduler.state_dict()) != _nesting(self.manifest["scheduler"]["state"])
-        ):
-            raise ValueError(
-                f"{self.path} has the scheduler {kind}, which this {type(job.scheduler).__name__} "
-                "does not match. Load with the one that was saved, and change it afterwards."
-            )
-
-    def weight(self, weight: Weight) -> NDArray[Any]:
-        saved, needed = self.tensors[weight.key]["dtype"], _paddle.dtype_name(weight.tensor)
-        if saved != needed:
-            raise ValueError(
-                f"'{weight.name}' is {saved} in {self.path}, but {needed} in the model."
-            )
-        return self._read(weight.key, weight.shard, weight.tensor.shape)
-
-    def state(self, job: Job, weight: Weight) -> _Arrays:
-        fields = [] if weight.group is None else self._fields[weight.state_key("")]
-        if fields and ("master" in fields) != _paddle.uses_master(job.optimizer, weight.tensor):
-            raise ValueError(
-                f"{self.path} was saved with multi_precision={'master' in fields}. "
-                "Make the optimizer with the same."
-            )
-        state = {}
-        for field in fields:
-            key = weight.state_key(field)
-            shape = self.tensors[key]["shape"]
-            if declared.is_cut(job.optimizer, field, shape, weight.shard.whole_shape):
-                state[field] = self._read(key, weight.shard, weight.tensor.shape)
-            else:
-                state[field] = self._read(key, Shard.everything(shape), shape)
-        return state
-
-    def _read(self, key: str, shard: Shard, local_shape: list[int]) -> NDArray[Any]:
-        entry = self.tensors[key]
-        if tuple(entry["shape"]) != shard.whole_shape:
-            raise ValueError(
-                f"'{key}' has the shape {entry['shape']} in {self.path}, "
-                f"but {list(shard.whole_shape)} in the model."
-            )
-        local, filled = np.zeros(local_shape, entry["dtype"]), 0
-        for piece in entry["pieces"]:
-            block = None
-            for there, here in shard.boxes():
-                source, target = [], []
-                for want, at, start, size in zip(
-                    there, here, piece["start"], piece["shape"], strict=True
-                ):
-                    low, high = max(want.start, start), min(want.stop, start + size)
-                    source.append(slice(low - start, max(low, high) - start))
-                    target.append(slice(low + at.start - want.start, high + at.start - want.start))
-                if count := prod(axis.stop - axis.start for axis in source):
-                    block = self._block(piece) if block is None else block
-                    local[tuple(target)] = block[tuple(source)]
-                    filled += count
-        if filled != prod(shard.shape):
-            raise ValueError(f"{self.path} does not list all of '{key}'. It is damaged.")
-        return local
-
-    def _block(self, piece: dict[str, Any]) -> NDArray[Any]:
-        path = self._folder / piece["file"]
-        if piece["file"] not in self._files:
-            file = self._stack.enter_context(tensor_files.opened(path))
-            self._files[piece["file"]] = file, set(file.keys())
-        file, names = self._files[piece["file"]]
-        block = file.get_tensor(piece["name"]) if piece["name"] in names else None
-        if block is None or contents.checksum(block) != piece["crc32"]:
-            raise ValueError(
-                f"{path} does not hold the '{piece['name']}' that was saved: it is damaged, or "
-                "from another checkpoint. Copy it again."
-            )
-        return block
+def _unclaimed(content: manifest.Manifest, labels: set[str]) -> list[str]:
+    """State that nothing here takes. Without an optimizer, only the model's counts."""
+    owners = {key.partition("/")[0] for key in content["tensors"]}
+    saved = {
+        label: each["type"] for label, each in content["optimizers"].items() if label in owners
+    }
+    saved |= {label: label for label in content["state"] if not label.startswith("clip")}
+    return [
+        f"nothing here takes the state of {name}"
+        for label, name in saved.items()
+        if label not in labels and ("optimizer" in labels or label.startswith("model"))
+    ]

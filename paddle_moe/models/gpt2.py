@@ -11,7 +11,7 @@ from paddle.nn import functional
 from paddle_moe import _checks
 from paddle_moe.models.config import GPT2Config
 from paddle_moe.models.pretrained import Pretrained
-from paddle_moe.moe.activations import ACTIVATIONS
+from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.parameters import remember_names
@@ -77,6 +77,10 @@ class GPT2Attention(nn.Layer):
         self.attn_dropout = nn.Dropout(config.attn_pdrop)
         self.resid_dropout = nn.Dropout(config.resid_pdrop)
 
+    @property
+    def adjustable_settings(self) -> dict[str, Any]:
+        return {"scale": self.scale}
+
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         batch, length, _ = x.shape
         heads = self.c_attn(x).reshape([batch, length, 3, self.num_heads, self.head_dim])
@@ -94,6 +98,10 @@ class GPT2MLP(nn.Layer):
         self.c_proj = _projection(config, config.inner_size)
         self.act = ACTIVATIONS[config.activation_function]
         self.dropout = nn.Dropout(config.resid_pdrop)
+
+    @property
+    def adjustable_settings(self) -> dict[str, Any]:
+        return {"activation": first_name_of(self.act)}
 
     def forward(self, x: Tensor) -> Tensor:
         return self.dropout(self.c_proj(self.act(self.c_fc(x))))

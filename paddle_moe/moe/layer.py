@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _checks, _warnings
-from paddle_moe.moe.activations import ACTIVATIONS
+from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
 from paddle_moe.moe.dispatch import Integers, with_spare_row
 from paddle_moe.moe.experts import Experts
 from paddle_moe.moe.router import Linear, route
@@ -67,6 +67,12 @@ class MoELayer(MarkedLayer):
         self.dropout = nn.Dropout(_checks.real("dropout", dropout))
         self.layout: Layout | None = None
         self._last = _LastBatch()
+
+    @property
+    def adjustable_settings(self) -> dict[str, Any]:
+        """What a checkpoint warns of if it has changed."""
+        activation = first_name_of(ACTIVATIONS[self.experts.activation])
+        return {"top_k": self.top_k, "activation": activation}
 
     @property
     def aux_loss(self) -> Tensor | None:

@@ -1,8 +1,11 @@
 """Collectives that give the same result on NCCL and gloo, and on a group of one rank."""
 
 import json
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -17,8 +20,10 @@ from paddle_moe import _paddle
 __all__ = ["Group"]
 
 _SHARED_ERRORS = {
-    kind.__name__: kind for kind in (FileNotFoundError, OSError, TypeError, ValueError)
+    kind.__name__: kind
+    for kind in (FileNotFoundError, FileExistsError, OSError, TypeError, ValueError, ImportError)
 }
+_SECONDS_BETWEEN_SIGNS = 2  # gloo gives up on a rank after 30
 
 
 def is_gloo(group: Group) -> bool:
@@ -73,6 +78,21 @@ def all_gather_json(value: Any, group: Group) -> list[Any]:
     return list(map(json.loads, all_gather_bytes(json.dumps(value).encode(), group)))
 
 
+def all_gather_distinct(value: Any, group: Group) -> list[tuple[list[int], Any]]:
+    """Each distinct value once, after the ranks that have it. For what many have alike."""
+    text, me = json.dumps(value).encode(), group.ranks[max(group.rank, 0)]
+    ranks_by_digest: dict[bytes, list[int]] = {}
+    for rank, digest in zip(
+        group.ranks, all_gather_bytes(sha256(text).digest(), group), strict=True
+    ):
+        ranks_by_digest.setdefault(digest, []).append(rank)
+    sets = list(ranks_by_digest.values())
+    if len(sets) == 1:
+        return [(sets[0], json.loads(text))]
+    texts = all_gather_bytes(text if any(ranks[0] == me for ranks in sets) else b"", group)
+    return [(ranks, json.loads(texts[group.ranks.index(ranks[0])])) for ranks in sets]
+
+
 @contextmanager
 def failing_together(group: Group) -> Iterator[None]:
     """If the body raises on any rank, every rank raises, so that none is left waiting.
@@ -88,6 +108,37 @@ def failing_together(group: Group) -> Iterator[None]:
     for rank, failure in zip(group.ranks, all_gather_json(None, group), strict=True):
         if failure:
             raise _SHARED_ERRORS.get(failure[0], RuntimeError)(f"On rank {rank}: {failure[1]}")
+
+
+@contextmanager
+def patiently(group: Group) -> Iterator[None]:
+    """As `failing_together`, for a body that may take long. A rank that dies is still noticed."""
+    if group.nranks == 1 or not is_gloo(group):
+        with failing_together(group):
+            yield
+        return
+
+    def anyone_is_busy(own: Tensor) -> bool:
+        dist.all_reduce(own, op=dist.ReduceOp.MAX, group=group)
+        return bool(own.item())
+
+    def flag(value: int) -> Tensor:
+        return paddle.to_tensor([value], "int32", paddle.CPUPlace())
+
+    def give_signs_of_life(busy: Tensor) -> None:
+        while not done.wait(_SECONDS_BETWEEN_SIGNS):
+            anyone_is_busy(busy)
+
+    done = threading.Event()
+    with failing_together(group), ThreadPoolExecutor(1) as thread:
+        signs = thread.submit(give_signs_of_life, flag(1))
+        try:
+            yield
+        finally:
+            done.set()
+            signs.result()
+            while anyone_is_busy(flag(0)):
+                pass
 
 
 def broadcast(tensor: Tensor, group: Group) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from typing import Any
+from zlib import crc32
 
 import paddle.distributed as dist
 from paddle import Tensor
@@ -147,6 +148,29 @@ class Layout:
 
 def require_layout(layout: object) -> None:
     _checks.instance("layout", layout, Layout, "a paddle_moe.Layout")
+
+
+def common_layout(own: Layout | None) -> Layout:
+    """The layout that some ranks know of, or else fleet's, or else plain data parallelism."""
+    found = collectives.all_gather_distinct(own and own._grid.places, process_groups.world())
+    known = [(ranks, places) for ranks, places in found if places]
+    if len(known) > 1:
+        raise ValueError(
+            f"Ranks {known[0][0][0]} and {known[1][0][0]} go by different layouts. "
+            "Give every rank the same one."
+        )
+    if not known:
+        return Layout() if _paddle.fleet_topology() is None else Layout.from_fleet()
+    if own is not None and len(found) == 1:
+        return own
+    layout = Layout.__new__(Layout)
+    layout._settle(Grid([Place(*each) for each in known[0][1]]), {})
+    return layout
+
+
+def fingerprint(layout: Layout) -> str:
+    """The same for layouts that put every rank in the same place."""
+    return f"{layout}, order {crc32(repr(layout._grid.places).encode()):08x}"
 
 
 def require_same_cut(name: str, mark: marks.Marks, grid: Grid, user: str) -> None:

@@ -15,21 +15,25 @@ class Tie(NamedTuple):
     stages: list[int]  # those with a copy
 
 
-def find_ties(parameters: list[Tensor], layout: Layout) -> list[Tie]:
-    """The same list on every stage. Copies match by `shared_weight_name`, shape and then order."""
-    if layout.pp == 1:
-        return []
-    mine: dict[str, Tensor] = {}
-    listing = []
+def tied_by_key(parameters: list[Tensor]) -> dict[str, Tensor]:
+    """Copies have one key on all stages: from `shared_weight_name`, shape and then order."""
+    found: dict[str, Tensor] = {}
     seen: Counter[str] = Counter()
     for parameter in parameters:
         mark = marks.read(parameter)
         if mark.first_copy or mark.later_copy:
             kind = f"{mark.tie_name} {list(parameter.shape)}"
             seen[kind] += 1
-            mine[f"{kind} {seen[kind]}"] = parameter
-            listing.append([f"{kind} {seen[kind]}", parameter.shape, mark.first_copy])
+            found[f"{kind} {seen[kind]}"] = parameter
+    return found
 
+
+def find_ties(parameters: list[Tensor], layout: Layout) -> list[Tie]:
+    """The same list on every stage."""
+    if layout.pp == 1:
+        return []
+    mine = tied_by_key(parameters)
+    listing = [[key, each.shape, marks.read(each).first_copy] for key, each in mine.items()]
     ties: dict[str, Tie] = {}
     firsts: Counter[str] = Counter()
     for stage, theirs in enumerate(collectives.all_gather_json(listing, layout.pp_group)):

@@ -20,11 +20,12 @@ def cut_state(successors: Iterable[tuple[Tensor, Tensor]]) -> None:
         for parameter, _ in _paddle.stepped_parameters(optimizer):
             if (new := shards.get(id(parameter))) is None:
                 continue
-            for tensor, is_cut in declared.optimizer_state(optimizer, parameter).values():
-                if is_cut:
-                    _paddle.replace_values(
-                        tensor, new.shard_of_whole.take(tensor.numpy(), new.shape)
-                    )
+            for tensor, axes in declared.optimizer_state(optimizer, parameter).values():
+                sizes = zip(axes, tensor.shape, strict=True)
+                shape = [size if axis is None else new.shape[axis] for axis, size in sizes]
+                if shape != list(tensor.shape):
+                    shard = new.shard_of_whole.along(axes, shape)
+                    _paddle.replace_values(tensor, shard.take(tensor.numpy(), shape))
 
 
 def retire(before: list[Tensor], after: list[Tensor], cause: str) -> None:

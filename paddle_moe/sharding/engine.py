@@ -19,6 +19,7 @@ from paddle_moe.sharding.shards import shard_of
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 _LAYOUT = "sharded_over"
+_UNSHARDED = "unsharded_attributes"
 
 
 def shard_model(
@@ -64,6 +65,11 @@ def layout_of(model: nn.Layer) -> Layout | None:
     return getattr(model, _LAYOUT, None)
 
 
+def unsharded_attributes(layer: nn.Layer) -> dict[str, Any]:
+    """What those were that a policy has replaced, by their names without a leading underscore."""
+    return getattr(layer, _UNSHARDED, {})
+
+
 def _policies(model: nn.Layer, given: Any) -> Iterator[Policy]:
     own = policy_for(model) if given is None else given
     nested = dict.fromkeys(policy_for(layer) for layer in model.sublayers(include_self=True))
@@ -85,6 +91,7 @@ def _policies(model: nn.Layer, given: Any) -> Iterator[Policy]:
 class _Plan:
     layout: Layout
     assignments: list[tuple[Any, str, Any]] = field(default_factory=list)
+    replaced: list[tuple[Any, str, Any]] = field(default_factory=list)  # attributes, as they were
     # By id of the parameter: itself, and what it is to become.
     successors: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     covered: set[tuple[int, str]] = field(default_factory=set)  # (id of layer, name of parameter)
@@ -97,7 +104,9 @@ class _Plan:
             "a ModulePolicyDescription",
         )
         for suffix, value in description.attribute_replacement.items():
-            self.assignments.append((*_resolve(path, layer, suffix, object)[:2], value))
+            owner, name, old = _resolve(path, layer, suffix, object)
+            self.assignments.append((owner, name, value))
+            self.replaced.append((owner, name, old))
         for suffix, replace in description.param_replacement.items():
             owner, name, old = _resolve(path, layer, suffix, Tensor)
             self._succeed(f"{path}.{suffix}", owner, name, replace(old, self.layout))
@@ -144,6 +153,9 @@ class _Plan:
         cut_state(self.successors.values())
         for old, new in self.successors.values():
             _paddle.take_over(old, new)
+        for owner, name, old in self.replaced:
+            if isinstance(owner, nn.Layer):
+                vars(owner).setdefault(_UNSHARDED, {})[name.lstrip("_")] = old
         for owner, name, value in self.assignments:
             if isinstance(value, nn.Layer) and not getattr(owner, name).training:
                 value.eval()

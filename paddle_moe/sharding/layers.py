@@ -1,6 +1,7 @@
 """Tensor-parallel layers. Each is made from the whole layer, which it leaves as it is."""
 
 from functools import partial
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -103,6 +104,10 @@ class VocabParallelEmbedding(_VocabularySlice):
         padding = _paddle.padding_id(embedding)
         self.padding_id = -1 if padding is None else padding % self.vocab_size
 
+    @property
+    def adjustable_settings(self) -> dict[str, Any]:
+        return {"padding_idx": None if self.padding_id < 0 else self.padding_id}
+
     def forward(self, ids: Tensor) -> Tensor:
         require_in_vocabulary("The ids", ids, self.vocab_size)
         rows, is_here = self._locate(ids)
@@ -172,6 +177,10 @@ class ParallelDropout(nn.Layer):
         if dropout.axis is not None or dropout.mode != "upscale_in_train":
             raise ValueError("Only a Dropout with the default axis and mode can be made parallel.")
         self.p, self.layout, self.split = dropout.p, layout, _checks.flag("split", split)
+
+    @property
+    def adjustable_settings(self) -> dict[str, Any]:
+        return {"p": self.p}
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:

@@ -1,7 +1,7 @@
 """The arithmetic of cutting a tensor. Functions, layers and checkpoints all use this one."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks, _paddle
+from paddle_moe.parallel.declared import Axes
 from paddle_moe.parallel.layout import Layout, require_layout
 
 Range = tuple[int, int]
@@ -83,6 +84,14 @@ class Shard:
         every = list(self.ranges)
         every[axis] = tuple(ranges)
         return Shard(self.whole_shape, tuple(every))
+
+    def along(self, axes: Axes, local_shape: Sequence[int]) -> "Shard":
+        """Of a tensor whose axes run along those of this one. Where they are None, it is whole."""
+        parts = [
+            (size, ((0, size),)) if axis is None else (self.whole_shape[axis], self.ranges[axis])
+            for axis, size in zip(axes, local_shape, strict=True)
+        ]
+        return Shard(tuple(size for size, _ in parts), tuple(ranges for _, ranges in parts))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -34,19 +34,38 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
     return tensor.numpy().view(dtype_of(tensor))  # Paddle gives bfloat16 as uint16
 
 
+def view(tensor: Tensor) -> NDArray[Any]:
+    """As `to_array`, but where it can be, it is the tensor's own memory."""
+    memory = _paddle.host_bytes(tensor)
+    if memory is None:
+        return to_array(tensor)
+    return memory.view(dtype_of(tensor)).reshape(tuple(tensor.shape))
+
+
+def for_paddle(array: NDArray[Any]) -> NDArray[Any]:
+    return array.view(np.uint16) if array.dtype.name == "bfloat16" else array
+
+
 def assign(tensor: Tensor, array: NDArray[Any]) -> None:
     array = array.astype(dtype_of(tensor), copy=False)
-    tensor.set_value(array.view(np.uint16) if array.dtype.name == "bfloat16" else array)
+    if _paddle.host_bytes(tensor) is None:
+        tensor.set_value(for_paddle(array))
+    else:
+        np.copyto(view(tensor), array)
 
 
 def write(path: Path, arrays: dict[str, NDArray[Any]]) -> None:
     """The file is on the disk when this returns."""
     library = optional("safetensors.numpy")
     packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    path.touch()
+    mode = path.stat().st_mode  # as the umask has it, where safetensors takes 0600
     try:
         library.save_file(packed, path, metadata={"format": "pt"})  # which transformers asks for
     except optional("safetensors").SafetensorError as error:
+        path.unlink()
         raise OSError(f"Could not write {path}: {error}") from error
+    path.chmod(mode)
     flush(path)
 
 
@@ -74,17 +93,18 @@ def opened(path: Path) -> Iterator[Any]:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds a {type(content).__name__}, where a JSON object belongs.")
     return content
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any], draft: Path | None = None) -> None:
     """All or nothing."""
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    draft = draft or path.with_name(f".{path.name}.draft")
+    text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+    draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # for lone surrogates
     flush(draft)
     draft.replace(path)
     flush(path.parent)

@@ -1,0 +1,113 @@
+"""What Paddle's own classes keep and are set to, which they do not all declare."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import paddle
+
+# State that is neither an accumulator nor, as it is, in the class's state_dict.
+_UNDECLARED = {
+    "CosineAnnealingWarmRestarts": ("T_cur", "T_i"),
+    "LookAhead": ("_global_step_var",),
+    "ReduceOnPlateau": ("best",),  # whose type decides how later losses are rounded against it
+}
+# Accumulators that are one number for the whole parameter, even if that has one element too.
+_SCALARS = {
+    "ASGD": ("m",),
+    "Adam": ("beta1_pow_acc", "beta2_pow_acc"),
+    "AdamW": ("beta1_pow_acc", "beta2_pow_acc"),
+    "Adamax": ("beta1_pow_acc",),
+    "Lamb": ("beta1_pow_acc", "beta2_pow_acc"),
+    "ModelAverage": ("num_accumulates", "old_num_accumulates", "num_updates"),
+}
+# Accumulators with one more axis in front of the parameter's.
+_STACKS = {"ASGD": ("y",)}
+# Accumulators that a later step writes back to the parameter.
+_WEIGHT_COPIES = {"LookAhead": ("slow",)}
+# Their state_dict holds nothing but registered tensors, accumulators and the scheduler's.
+_PLAIN = ("paddle.optimizer.optimizer", "paddle.nn.", "paddle.distributed.", "paddle_moe.optimizer")
+
+
+def stock_class(thing: Any) -> type | None:
+    kind: type = type(thing)
+    return next(iter(_stock_classes(kind)), None)
+
+
+@cache
+def _stock_classes(kind: type) -> list[type]:
+    return [each for each in kind.__mro__ if each.__module__.startswith("paddle.")]
+
+
+def _listed(table: Mapping[str, tuple[str, ...]], thing: Any) -> list[str]:
+    kind: type = type(thing)
+    return [name for each in _stock_classes(kind) for name in table.get(each.__name__, ())]
+
+
+def undeclared_state(thing: Any) -> list[str]:
+    """Names of attributes."""
+    return _listed(_UNDECLARED, thing)
+
+
+def scalar_state(optimizer: Any) -> list[str]:
+    return _listed(_SCALARS, optimizer)
+
+
+def stacked_state(optimizer: Any) -> list[str]:
+    return _listed(_STACKS, optimizer)
+
+
+def copies_of_weight(optimizer: Any) -> list[str]:
+    return ["master", *_listed(_WEIGHT_COPIES, optimizer)]
+
+
+def has_own(thing: Any, method: str) -> bool:
+    """Whether its class gives `state_dict` or a setter of it a meaning beyond the usual one."""
+    owner = next((kind for kind in type(thing).__mro__ if method in vars(kind)), None)
+    return owner is not None and not owner.__module__.startswith(_PLAIN)
+
+
+def members(thing: Any) -> Iterator[tuple[str, Any]]:
+    """Its attributes, with the items of those that are lists or dicts in their place."""
+    for name, value in getattr(thing, "__dict__", {}).items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", each) for key, each in value.items())
+        elif isinstance(value, list | tuple):
+            yield from ((f"{name}.{index}", each) for index, each in enumerate(value))
+        else:
+            yield name, value
+
+
+@cache
+def _argument_names(kind: type) -> list[str]:
+    return list(inspect.signature(kind).parameters)
+
+
+def arguments_of(thing: Any) -> dict[str, Any]:
+    """Those of its Paddle class, as far as it has kept them under their own names."""
+    fields, kind = vars(thing), stock_class(thing)
+    names = [] if kind is None else _argument_names(kind)
+    return {name: fields[key] for name in names for key in (f"_{name}", name) if key in fields}
+
+
+def scheduler_settings(scheduler: Any) -> dict[str, Any]:
+    others = {*scheduler.state_dict(), *undeclared_state(scheduler), "verbose", "keys", "_var_name"}
+    return {name: value for name, value in vars(scheduler).items() if name not in others}
+
+
+def is_stock_layer(layer: paddle.nn.Layer) -> bool:
+    return type(layer).__module__.startswith("paddle.nn.")
+
+
+def batch_statistics(layer: paddle.nn.Layer) -> list[paddle.Tensor]:
+    is_norm = "BatchNorm" in getattr(stock_class(layer), "__name__", "")
+    return [layer._mean, layer._variance] if is_norm else []
+
+
+def bare_model(model: paddle.nn.Layer) -> paddle.nn.Layer:
+    """The model inside DataParallel and fleet's wrappers."""
+    kind, layers = stock_class(model), model._sub_layers
+    is_wrapper = kind is not None and kind.__module__.startswith("paddle.distributed.")
+    inner = layers.get("_layers", layers.get("_layer")) if is_wrapper else None
+    return model if inner is None else bare_model(inner)

@@ -1,0 +1,71 @@
+"""The arguments of a save or a load, checked, and all the state that they lead to."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from paddle_moe import _checks, _paddle
+from paddle_moe.checkpoint import keepers, optimizers, settings, weights
+from paddle_moe.parallel import collectives, marks, process_groups
+from paddle_moe.parallel.layout import Layout, common_layout, require_layout
+from paddle_moe.parallel.parameters import remember_names
+from paddle_moe.sharding.engine import layout_of
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    layout: Layout
+    weights: list[weights.Weight]
+    steppers: list[optimizers.Stepper]
+    schedulers: dict[str, Any]
+    keepers: list[keepers.Keeper]
+    fixed_settings: settings.Settings
+    adjustable_settings: settings.Settings
+    running_statistics: list[str]  # names of weights that may differ between copies
+
+
+def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler: Any) -> Job:
+    """Every rank must call it."""
+    world = process_groups.world()
+    with collectives.failing_together(world):
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"path must name a folder, but is a {type(path).__name__}.")
+        _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
+        model = _paddle.bare_model(model)
+        if layout is not None:
+            require_layout(layout)
+    layout = common_layout(layout or _layout_in(model))
+    with collectives.patiently(world):
+        remember_names(model)
+        held = weights.weights_of(model, layout)
+        parts = [] if optimizer is None else optimizers.parts_of(optimizer)
+        steppers = list(optimizers.steppers_of(parts, held))
+        stepping = [each.optimizer for each in steppers]
+        schedulers = _schedulers([scheduler, *map(_paddle.scheduler_of, stepping)])
+        # Schedulers come last, since an optimizer's set_state_dict sets its scheduler too.
+        kept = [*keepers.of_layers(model, held), *keepers.of_optimizers(parts)]
+        kept += keepers.of_clips(stepping)
+        kept += [each for item in schedulers.items() for each in keepers.of_scheduler(*item)]
+        compared = settings.fixed(model), settings.adjustable(model, steppers, schedulers)
+        local = weights.running_statistics(model, held)
+    weights.add_names_on_other_stages(held, layout)
+    return Job(Path(path).expanduser(), layout, held, steppers, schedulers, kept, *compared, local)
+
+
+def _layout_in(model: nn.Layer) -> Layout | None:
+    """A pipeline stage may have been put together from layers that were sharded one by one."""
+    found = [*map(layout_of, model.sublayers(include_self=True))]
+    found += [marks.read(each).layout for each in model.parameters()]
+    return next(filter(None, found), None)
+
+
+def _schedulers(given: list[Any]) -> dict[str, Any]:
+    distinct = {id(each): each for each in given if each is not None}.values()
+    for each in distinct:
+        _checks.instance("scheduler", each, paddle.optimizer.lr.LRScheduler, "an LRScheduler")
+    return {f"scheduler{n + 1 if n else ''}": each for n, each in enumerate(distinct)}

@@ -1,0 +1,154 @@
+"""`checkpoint.json`: its versions, and all that can be checked without a model or the tensors."""
+
+import json
+from hashlib import sha256
+from math import prod
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from paddle_moe.sharding import tensor_files
+
+FORMAT = "paddle_moe checkpoint"
+VERSION = 2
+NAME = "checkpoint.json"
+Manifest = dict[str, Any]
+
+# A list stands for any number of its item, {str: ...} for any keys, and a tuple for a choice.
+_PIECE = {"file": str, "name": str, "start": [int], "shape": [int], "crc32": int}
+_OPTIMIZER = {"type": str, "amsgrad": bool}
+_COMMON = {
+    "extras": dict,
+    "files": {str: int},
+    "tensors": {str: {"dtype": str, "shape": [int], "pieces": [_PIECE]}},
+}
+_FIELDS: dict[int, dict[str, Any]] = {
+    1: {
+        "optimizer": (None, _OPTIMIZER),
+        "scheduler": (None, {"type": str, "state": dict}),
+        "settings": dict,
+    },
+    2: {
+        "digest": str,
+        "layout": str,
+        "tied": [[str]],
+        "optimizers": {str: _OPTIMIZER},
+        "schedulers": {str: str},
+        "state": {str: [{"ranks": [int], "value": dict}]},
+        "settings": {str: list},
+        "adjustable": {str: [dict]},
+    },
+}
+
+
+def piece_name(key: str, start: list[int]) -> str:
+    return f"{key}@{','.join(map(str, start))}"
+
+
+def digest_of(manifest: Manifest) -> str:
+    """Of its content, however that is spelt and ordered."""
+    content = {name: value for name, value in manifest.items() if name != "digest"}
+    return sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def read(path: Path) -> Manifest:
+    """In the form of the current version, with the `version` that it was written in."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing, so {path.parent} holds no checkpoint.")
+    manifest = tensor_files.read_json(path)
+    if manifest.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a paddle_moe checkpoint.")
+    version = manifest.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{VERSION}. Upgrade paddle_moe."
+        )
+    try:
+        problem = _problem(manifest)
+        upgraded = _from_version_1(manifest) if version == 1 and not problem else manifest
+    except RecursionError:
+        problem = "it is nested too deeply"
+    if problem:
+        raise damaged(path, problem)
+    return upgraded
+
+
+def damaged(path: Path, problem: str) -> ValueError:
+    return ValueError(f"{path} is damaged: {problem}. Copy it again from where it was saved.")
+
+
+def _problem(manifest: Manifest) -> str:
+    version = manifest.get("version")
+    if type(version) is not int or version not in _FIELDS:
+        return "it has no valid version"
+    if problem := _misfit(manifest, _COMMON | _FIELDS[version], ""):
+        return problem
+    for name in manifest["files"]:
+        if (file := PurePosixPath(name)).is_absolute() or ".." in file.parts or "\0" in name:
+            return f"it names the file {name!r}, which is outside the checkpoint's folder"
+    for key, entry in manifest["tensors"].items():
+        for piece in entry["pieces"]:
+            if piece["file"] not in manifest["files"]:
+                return f"'{key}' names the file {piece['file']!r}, which is not one of its files"
+        if not is_whole(key, entry):
+            return f"it does not list all of '{key}', once"
+    if (version > 1 or "digest" in manifest) and manifest["digest"] != digest_of(manifest):
+        return "its content has changed since the save"
+    return ""
+
+
+def is_whole(key: str, entry: dict[str, Any]) -> bool:
+    shape, pieces = entry["shape"], entry["pieces"]
+    for piece in pieces:
+        start, sizes = piece["start"], piece["shape"]
+        if piece["name"] != piece_name(key, start) or not len(shape) == len(start) == len(sizes):
+            return False
+        if not all(0 <= a <= a + b <= c for a, b, c in zip(start, sizes, shape, strict=True)):
+            return False
+    is_distinct = len({piece["name"] for piece in pieces}) == len(pieces)
+    return is_distinct and sum(prod(piece["shape"]) for piece in pieces) == prod(shape)
+
+
+def _misfit(value: Any, form: Any, where: str) -> str:
+    if isinstance(form, tuple):
+        return "" if value is None else _misfit(value, form[1], where)
+    kind: Any = form if isinstance(form, type) else type(form)
+    if type(value) is not kind:
+        return f"{where} is of the type {type(value).__name__}, where {kind.__name__} belongs"
+    if isinstance(form, list):
+        inner = [(each, form[0], f"{where}[{index}]") for index, each in enumerate(value)]
+    elif isinstance(form, dict) and str in form:
+        inner = [(each, form[str], f"{where}[{key!r}]") for key, each in value.items()]
+    elif isinstance(form, dict):
+        if missing := [name for name in form if name not in value]:
+            return f"{where or 'it'} lacks '{missing[0]}'"
+        inner = [(value[name], each, f"{where}.{name}".lstrip(".")) for name, each in form.items()]
+    else:
+        return ""
+    return next(filter(None, (_misfit(*each) for each in inner)), "")
+
+
+def _from_version_1(old: Manifest) -> Manifest:
+    """Its tensors are listed as today's are."""
+    optimizer, scheduler = old["optimizer"], old["scheduler"]
+    state = scheduler and [{"ranks": [0], "value": _escaped(scheduler["state"])}]
+    return old | {
+        "digest": digest_of(old),
+        "layout": "",
+        "tied": [],
+        "optimizers": {"optimizer": optimizer} if optimizer else {},
+        "schedulers": {"scheduler": scheduler["type"]} if scheduler else {},
+        "state": {"scheduler": state} if scheduler else {},
+        "settings": {path: [_escaped(each)] for path, each in old["settings"].items()},
+        "adjustable": {},
+        "extras": _escaped(old["extras"]),
+    }
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    if not isinstance(value, dict):
+        return value
+    inner = {key: _escaped(each) for key, each in value.items()}
+    return {"$": "dict", "items": list(map(list, inner.items()))} if "$" in inner else inner

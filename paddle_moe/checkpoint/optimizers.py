@@ -1,0 +1,127 @@
+"""Optimizers' accumulators and masters, which are cut like the weights that they belong to."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _checks, _paddle
+from paddle_moe._paddle import ParamGroup
+from paddle_moe.checkpoint.weights import Weight
+from paddle_moe.parallel import declared
+from paddle_moe.parallel.parameters import name_of
+from paddle_moe.sharding import tensor_files
+from paddle_moe.sharding.shards import Shard
+
+_COUNTER = re.compile(r"_\d+$")  # which Paddle puts behind a name
+
+
+class Held(NamedTuple):
+    tensor: Tensor
+    shard: Shard
+    is_by_expert: bool = False  # whether its first axis is the weight's
+
+
+@dataclass
+class Stepper:
+    """An optimizer, or a wrapper with accumulators of its own, and the weights that it steps."""
+
+    label: str
+    optimizer: Any
+    stepped: list[tuple[Weight, ParamGroup]]
+
+    @property
+    def kind(self) -> str:
+        return getattr(_paddle.stock_class(self.optimizer), "__name__", "")
+
+    def describe(self) -> dict[str, Any]:
+        has_maximum = _paddle.arguments_of(self.optimizer).get("amsgrad")
+        return {"type": self.kind, "amsgrad": bool(has_maximum)}
+
+    def state(self, weight: Weight) -> dict[str, Held]:
+        pieces = declared.optimizer_state(self.optimizer, weight.tensor)
+        return {
+            field: Held(tensor, weight.shard.along(axes, tensor.shape), axes[:1] == (0,))
+            for field, (tensor, axes) in pieces.items()
+        }
+
+    def create_pending_state(self) -> None:
+        """From what `set_state_dict` has left for the first step."""
+        pending = {
+            _COUNTER.sub("", name): value
+            for name, value in _paddle.take_pending_state(self.optimizer).items()
+            if isinstance(value, Tensor | np.ndarray)
+        }
+        if not pending:
+            return
+        without = []
+        for weight, group in self.stepped:
+            had = self.state(weight).keys() - {"master"}
+            _paddle.create_state(self.optimizer, weight.tensor, group)
+            tensors = [held.tensor for f, held in self.state(weight).items() if f != "master"]
+            values = [pending.pop(_COUNTER.sub("", each.name), None) for each in tensors]
+            if had:
+                continue
+            if any(value is None for value in values):
+                _paddle.drop_state(self.optimizer, weight.tensor)
+                without += [] if weight.tensor.stop_gradient else [weight.name]
+                continue
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.set_value(value)
+        if pending and without:
+            raise ValueError(
+                f"The optimizer's set_state_dict was given '{next(iter(pending))}', which is of "
+                f"none of its parameters, and nothing for '{without[0]}'. Paddle goes by the names "
+                "that it gives parameters, so build the model as it was built then."
+            )
+
+
+def parts_of(optimizer: Any) -> list[Any]:
+    """It and all that it wraps, with the innermost first."""
+    parts = _paddle.optimizers_inside(optimizer)
+    _checks.instance("optimizer", parts[0], paddle.optimizer.Optimizer, "a Paddle optimizer")
+    for each in parts:
+        kind = type(each).__name__
+        if getattr(_paddle.stock_class(each), "__name__", "") == "LBFGS":
+            raise TypeError(
+                f"The state of {kind} is not shaped like the weights, so it cannot move between "
+                "layouts. Leave it out, and save it with paddle.save."
+            )
+        declares = _paddle.has_accumulators(each) or _paddle.has_own(each, "state_dict")
+        if not declares and not _paddle.is_known_wrapper(each):
+            raise TypeError(
+                f"{kind} wraps an optimizer, and does not say what it keeps itself. Give it "
+                "state_dict and set_state_dict, or pass the optimizer inside it."
+            )
+    return parts
+
+
+def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
+    by_id = {id(each.tensor): each for each in weights}
+    for index, optimizer in enumerate(filter(_paddle.has_accumulators, parts)):
+        stepped = {}
+        for parameter, group in _paddle.stepped_parameters(optimizer):
+            if id(parameter) not in by_id:
+                raise ValueError(
+                    f"The optimizer steps '{name_of(parameter)}', which is not in the model's "
+                    "state_dict. Pass the layer that holds it, and turn off fleet's split_param "
+                    "and tensor_fusion."
+                )
+            stepped[id(parameter)] = by_id[id(parameter)], group
+        yield Stepper(f"optimizer{index + 1 if index else ''}", optimizer, list(stepped.values()))
+
+
+def renew_copies(weights: list[Weight], but_in: list[Any]) -> None:
+    """Other optimizers' masters and slow weights would bring back what a load has overwritten."""
+    by_id = {id(each.tensor): each.tensor for each in weights}
+    for optimizer in _paddle.living_optimizers():
+        if not _paddle.has_accumulators(optimizer) or any(optimizer is each for each in but_in):
+            continue
+        for parameter, _ in _paddle.stepped_parameters(optimizer):
+            slots = _paddle.state_slots(optimizer, parameter) if id(parameter) in by_id else {}
+            for held, key in (slots[f] for f in _paddle.copies_of_weight(optimizer) if f in slots):
+                tensor_files.assign(held[key], tensor_files.view(parameter))

@@ -1,0 +1,126 @@
+"""Tensors as pieces in safetensors files. A piece is a block of the whole, unsharded tensor."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack
+from math import prod
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_moe.checkpoint import manifest
+from paddle_moe.sharding import tensor_files
+from paddle_moe.sharding.shards import Box, Shard
+
+
+def checksum(array: NDArray[Any]) -> int:
+    return crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def blocks(shard: Shard, by_expert: bool) -> Iterator[tuple[list[int], Box]]:
+    """Where each starts in the whole tensor, and where it lies in the local one.
+
+    Each expert is a block of its own, so that a loading rank reads only the ones that it needs.
+    """
+    for there, here in shard.boxes():
+        start = [axis.start for axis in there]
+        if not by_expert:
+            yield start, here
+            continue
+        for index, row in enumerate(range(here[0].start, here[0].stop)):
+            yield [start[0] + index, *start[1:]], (slice(row, row + 1), *here[1:])
+
+
+class Reader:
+    """Gives any part of a saved tensor, checked against its checksums. Threads may share it."""
+
+    def __init__(self, folder: Path, content: manifest.Manifest, files: ExitStack) -> None:
+        tensor_files.optional("ml_dtypes")
+        self.path, self.tensors = folder / manifest.NAME, content["tensors"]
+        self._folder, self._sizes, self._stack = folder, content["files"], files
+        self._opened: dict[str, tuple[Any, set[str]]] = {}
+        self._lock = threading.Lock()
+
+    def check_files(self, share: slice) -> None:
+        """Their sizes, and for this rank's share, that the manifest lists all that they hold."""
+        for name, size in self._sizes.items():
+            file = self._folder / name
+            if not file.is_file():
+                raise FileNotFoundError(f"{file} is missing. Copy the whole checkpoint folder.")
+            if file.stat().st_size != size:
+                raise ValueError(
+                    f"{file} has {file.stat().st_size} bytes, not {size}: it is truncated, or from "
+                    "another checkpoint. Copy it again."
+                )
+        listed = {piece["name"] for entry in self.tensors.values() for piece in entry["pieces"]}
+        for name in sorted(self._sizes)[share]:
+            if unlisted := self._open(name)[1] - listed:
+                raise manifest.damaged(self.path, f"it lacks '{min(unlisted)}', which {name} holds")
+
+    def whole(self, key: str) -> NDArray[Any]:
+        if key not in self.tensors:
+            raise manifest.damaged(self.path, f"it lacks '{key}'")
+        shape = self.tensors[key]["shape"]
+        return self.read(key, Shard.everything(shape), shape)
+
+    def require_fit(self, key: str, shard: Shard, dtype: str | None) -> None:
+        entry = self.tensors[key]
+        if tuple(entry["shape"]) != shard.whole_shape:
+            raise ValueError(
+                f"'{key}' has the shape {entry['shape']} in {self.path}, "
+                f"but {list(shard.whole_shape)} in the model."
+            )
+        if dtype not in (None, entry["dtype"]):
+            raise ValueError(
+                f"'{key.removeprefix('model/')}' is {entry['dtype']} in {self.path}, but {dtype} "
+                "in the model. Load into a model of that type, and cast it afterwards."
+            )
+
+    def read(self, key: str, shard: Shard, local_shape: list[int]) -> NDArray[Any]:
+        """A new array. What lies past the shard is zero."""
+        entry, local, filled = self.tensors[key], None, 0
+        for piece in entry["pieces"]:
+            block = None
+            for source, target in _overlaps(piece, shard):
+                block = self._block(piece, entry["dtype"]) if block is None else block
+                filled += block[source].size
+                if list(block.shape) == list(block[source].shape) == list(local_shape):
+                    return block
+                local = np.zeros(local_shape, block.dtype) if local is None else local
+                local[target] = block[source]
+        if filled != prod(shard.shape):
+            raise manifest.damaged(self.path, f"it does not list all of '{key}'")
+        return np.zeros(local_shape, entry["dtype"]) if local is None else local
+
+    def _open(self, name: str) -> tuple[Any, set[str]]:
+        with self._lock:
+            if name not in self._opened:
+                file = self._stack.enter_context(tensor_files.opened(self._folder / name))
+                self._opened[name] = file, set(file.keys())
+            return self._opened[name]
+
+    def _block(self, piece: dict[str, Any], dtype: str) -> NDArray[Any]:
+        file, names = self._open(piece["file"])
+        block = file.get_tensor(piece["name"]) if piece["name"] in names else None
+        listed = (piece["shape"], dtype, piece["crc32"])
+        if block is None or (list(block.shape), block.dtype.name, checksum(block)) != listed:
+            raise ValueError(
+                f"{self._folder / piece['file']} does not hold the '{piece['name']}' that "
+                f"{manifest.NAME} lists: one is damaged, or from another checkpoint. Copy it again."
+            )
+        return block
+
+
+def _overlaps(piece: dict[str, Any], shard: Shard) -> Iterator[tuple[Box, Box]]:
+    """Pairs of the same values in the piece and in the local tensor."""
+    for there, here in shard.boxes():
+        source, target = [], []
+        for want, at, start, size in zip(there, here, piece["start"], piece["shape"], strict=True):
+            low, high = max(want.start, start), min(want.stop, start + size)
+            source.append(slice(low - start, high - start))
+            target.append(slice(low + at.start - want.start, high + at.start - want.start))
+        if all(axis.start < axis.stop for axis in source):
+            yield tuple(source), tuple(target)

@@ -1,0 +1,227 @@
+"""A load, up to the point where only copying is left. All that it changes before can be undone."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from paddle_moe import _checks, _paddle
+from paddle_moe._paddle import ParamGroup
+from paddle_moe.checkpoint import manifest, optimizers, settings, values
+from paddle_moe.checkpoint.job import Job
+from paddle_moe.checkpoint.keepers import Keeper, Tree
+from paddle_moe.checkpoint.optimizers import Stepper
+from paddle_moe.checkpoint.pieces import Reader
+from paddle_moe.checkpoint.weights import Weight
+from paddle_moe.parallel.layout import fingerprint
+from paddle_moe.sharding import tensor_files
+
+_THREADS = 2  # one reads while the other checks
+
+
+class Restoration:
+    def __init__(
+        self, job: Job, content: manifest.Manifest, reader: Reader, undo: ExitStack
+    ) -> None:
+        self._job, self._content, self._reader, self._undo = job, content, reader, undo
+        self._path = reader.path
+        self._ties = {name: names for names in content["tied"] for name in names}
+        self._fields = defaultdict(list)
+        for key in reader.tensors:
+            owner, _, field = key.rpartition("/")
+            self._fields[owner].append(field)
+        self._copies: list[tuple[Tensor, NDArray[Any]]] = []
+        self.doubts: list[str] = []
+
+    def prepare(self, names: set[str]) -> None:
+        """`names` are those of the weights on all stages."""
+        job, content = self._job, self._content
+        self._check_names(names)
+        settings.require_same(job.fixed_settings, content["settings"], self._path)
+        self.doubts += settings.changes(job.adjustable_settings, content["adjustable"])
+        self._check_schedulers()
+        steppers = [each for each in job.steppers if self._has_state_for(each)]
+        for weight in job.weights:
+            for name in self._saved_names(weight):
+                dtype = _paddle.dtype_name(weight.tensor)
+                self._reader.require_fit(f"model/{name}", weight.shard, dtype)
+        with ThreadPoolExecutor(_THREADS) as self._threads:
+            try:
+                weights = [self._threads.submit(self._read_weight, each) for each in job.weights]
+                for stepper in steppers:
+                    self._prepare_optimizer(stepper)
+                pairs = zip(job.weights, weights, strict=True)
+                self._copies += [(weight.tensor, read.result()) for weight, read in pairs]
+            finally:
+                self._threads.shutdown(cancel_futures=True)
+        for keeper in job.keepers:
+            self._restore(keeper)
+        self._loaded = [each.optimizer for each in steppers]
+
+    def finish(self) -> None:
+        while self._copies:
+            tensor_files.assign(*self._copies.pop())
+        for optimizer in self._loaded:
+            _paddle.take_pending_state(optimizer)
+            _paddle.forget_state_lists(optimizer)
+        optimizers.renew_copies(self._job.weights, but_in=self._loaded)
+
+    def _saved_names(self, weight: Weight) -> list[str]:
+        """Those of its names that have a tensor, or failing that, one that it was tied to."""
+        found = []
+        for name in weight.names:
+            candidates = [name, *self._ties.get(name, [])]
+            found += [each for each in candidates if f"model/{each}" in self._reader.tensors][:1]
+        return list(dict.fromkeys(found))
+
+    def _check_names(self, names: set[str]) -> None:
+        saved = [key[6:] for key in self._reader.tensors if key.startswith("model/")]
+        unexpected = [n for n in saved if names.isdisjoint(self._ties.get(n, [n]))]
+        missing = [each.name for each in self._job.weights if not self._saved_names(each)]
+        if problems := _checks.listing(missing=missing, unexpected=sorted(unexpected)):
+            raise ValueError(f"{self._path} is of another model. {problems}")
+        for weight in self._job.weights:
+            tied = self._ties.get(weight.name, [])
+            if others := [name for name in tied if name in names and name not in weight.names]:
+                self.doubts.append(f"{' and '.join(sorted([weight.name, others[0]]))} were tied")
+
+    def _read_weight(self, weight: Weight) -> NDArray[Any]:
+        first, *others = self._saved_names(weight)
+        array = self._reader.read(f"model/{first}", weight.shard, weight.tensor.shape)
+        for name in others:
+            other = self._reader.read(f"model/{name}", weight.shard, weight.tensor.shape)
+            if not np.array_equal(array.reshape(-1).view("u1"), other.reshape(-1).view("u1")):
+                raise ValueError(
+                    f"'{first}' and '{name}' are tied in the model, but differ in {self._path}, so "
+                    "one would be lost. Load into a model that does not tie them."
+                )
+        return array
+
+    def _check_schedulers(self) -> None:
+        saved = self._content["schedulers"]
+        for label, scheduler in self._job.schedulers.items():
+            kind, state = saved.get(label), self._content["state"].get(label, [{"value": {}}])
+            if kind is None and label != "scheduler":
+                continue
+            theirs = _nesting(values.decode(state[0]["value"], self._reader.whole))
+            if (type(scheduler).__name__, _nesting(scheduler.state_dict())) != (kind, theirs):
+                raise ValueError(
+                    f"{self._path} has the scheduler {kind}, which this {type(scheduler).__name__} "
+                    "does not match. Load with the one that was saved, and change it afterwards."
+                )
+
+    def _has_state_for(self, stepper: Stepper) -> bool:
+        listed = self._content["optimizers"]
+        saved, is_first = listed.get(stepper.label), stepper is self._job.steppers[0]
+        if saved == stepper.describe():
+            return True
+        if is_first and (saved or not listed):
+            raise ValueError(
+                f"{self._path} has the optimizer {saved}, not {stepper.describe()}. "
+                "Load the weights alone, and then make the optimizer."
+            )
+        if type(stepper.optimizer).__module__.startswith("paddle") or any(
+            stepper.state(weight) for weight, _ in stepper.stepped
+        ):
+            self.doubts.append(f"it has no state for {type(stepper.optimizer).__name__}")
+        return False
+
+    def _prepare_optimizer(self, stepper: Stepper) -> None:
+        self._undo.callback(_paddle.state_undoer(stepper.optimizer))
+        _paddle.take_pending_state(stepper.optimizer)
+        waiting: list[tuple[Tensor, bool, Future[NDArray[Any]]]] = []
+        for weight, group in stepper.stepped:
+            waiting += self._start_reading(stepper, weight, group)
+            # New tensors hand back their zeros soon, so that the next ones can reuse that memory.
+            while len(waiting) > 8 * _THREADS:
+                self._take(*waiting.pop(0))
+        for each in waiting:
+            self._take(*each)
+
+    def _start_reading(
+        self, stepper: Stepper, weight: Weight, group: ParamGroup
+    ) -> list[tuple[Tensor, bool, Future[NDArray[Any]]]]:
+        owners = [f"{stepper.label}/{name}" for name in self._saved_names(weight)]
+        if not (owner := next((each for each in owners if self._fields[each]), None)):
+            _paddle.drop_state(stepper.optimizer, weight.tensor)  # it had not been stepped yet
+            return []
+        fields, had = self._fields[owner], stepper.state(weight).keys()
+        _paddle.create_state(stepper.optimizer, weight.tensor, group)
+        state = stepper.state(weight)
+        if ("master" in fields) != ("master" in state):
+            raise ValueError(
+                f"{self._path} was saved with multi_precision={'master' in fields}. "
+                "Make the optimizer with the same."
+            )
+        if fields != ["master"] and state.keys() != set(fields):
+            raise ValueError(
+                f"{self._path} has the state {sorted(fields)} for '{weight.name}', but this "
+                f"{type(stepper.optimizer).__name__} keeps {sorted(state)}. Load the weights "
+                "alone, and then make the optimizer."
+            )
+        reads = []
+        for field in fields:
+            key, (tensor, shard, _) = f"{owner}/{field}", state[field]
+            self._reader.require_fit(key, shard, None)
+            read = self._threads.submit(self._reader.read, key, shard, tensor.shape)
+            reads.append((tensor, field not in had, read))
+        return reads
+
+    def _take(self, tensor: Tensor, is_new: bool, read: Future[NDArray[Any]]) -> None:
+        array = read.result().astype(tensor_files.dtype_of(tensor), copy=False)
+        if is_new and array.ndim:
+            _paddle.adopt(tensor, tensor_files.for_paddle(array))
+        else:
+            self._copies.append((tensor, array))
+
+    def _restore(self, keeper: Keeper) -> None:
+        before = values.copied(keeper.get(), f"The state of {keeper.label}")
+        if not (variants := self._content["state"].get(keeper.label)):
+            if before and not keeper.is_optional:
+                self.doubts.append(f"it has no state for {keeper.label}")
+            return
+        own = [each for each in variants if self._job.layout.rank in each["ranks"]]
+        if len(variants) > 1 and not (
+            own and self._content["layout"] == fingerprint(self._job.layout)
+        ):
+            if not keeper.may_differ:
+                raise ValueError(
+                    f"The state of {keeper.label} differs between the ranks that saved "
+                    f"{self._path}, so it loads only on their layout: {self._content['layout']}."
+                )
+            self.doubts.append(f"the state of {keeper.label} differed between ranks")
+            own = []
+        state = values.decode((own or variants)[0]["value"], self._reader.whole)
+        _require_same_shapes(state, before, f"{keeper.label} in {self._path}")
+        self._undo.callback(keeper.put, before)
+        try:
+            keeper.put(state)
+        except Exception as error:
+            raise ValueError(
+                f"{keeper.label} does not take its state from {self._path}: {error!r}."
+            ) from error
+
+
+def _nesting(state: Tree) -> Tree:
+    """Which schedulers lie inside a scheduler, by their state."""
+    inner = state.get("LinearWarmup_LR")
+    return {"inner": _nesting(inner)} if isinstance(inner, dict) else {}
+
+
+def _require_same_shapes(saved: Any, own: Any, where: str) -> None:
+    if isinstance(saved, Tensor) and isinstance(own, Tensor) and saved.shape != own.shape:
+        raise ValueError(
+            f"A tensor of {where} has the shape {list(saved.shape)}, and here {list(own.shape)}. "
+            "To have it cut like a weight, keep it as a parameter, a buffer or an accumulator."
+        )
+    if isinstance(saved, Mapping) and isinstance(own, Mapping):
+        for key in saved.keys() & own.keys():
+            _require_same_shapes(saved[key], own[key], where)
+    elif isinstance(saved, list | tuple) and isinstance(own, list | tuple):
+        for pair in zip(saved, own, strict=False):
+            _require_same_shapes(*pair, where)

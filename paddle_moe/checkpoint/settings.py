@@ -1,0 +1,117 @@
+"""What changes the maths and shows in no shape, by the label of what is set to it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.regularizer import L1Decay, L2Decay
+
+from paddle_moe import _checks, _paddle
+from paddle_moe.checkpoint import keepers, values
+from paddle_moe.checkpoint.optimizers import Stepper
+from paddle_moe.sharding.engine import unsharded_attributes
+
+Settings = dict[str, dict[str, Any]]
+# Arguments that change no result, or that programs set anew from step to step.
+_LEFT_OUT = {
+    *("name", "dtype", "device", "weight_attr", "bias_attr", "sparse", "inplace", "verbose"),
+    *("parameters", "learning_rate", "grad_clip", "multi_precision", "use_multi_tensor"),
+    *("apply_decay_param_fun", "lr_ratio", "in_features", "out_features"),
+}
+
+
+def fixed(model: nn.Layer) -> Settings:
+    """What must match."""
+    return {
+        path: values.encode(
+            layer.checkpoint_settings, f"checkpoint_settings of {path or 'the model'}"
+        )
+        for path, layer in model.named_sublayers(include_self=True)
+        if hasattr(layer, "checkpoint_settings")
+    }
+
+
+def adjustable(model: nn.Layer, steppers: list[Stepper], schedulers: dict[str, Any]) -> Settings:
+    """What people may change on purpose."""
+    found = [*_of_layers(model), *_of_schedulers(schedulers)]
+    found += [each for stepper in steppers for each in _of_optimizer(stepper)]
+    return {label: plain for label, own in found if (plain := _comparable(own))}
+
+
+def _of_layers(model: nn.Layer) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for path, layer in model.named_sublayers(include_self=True):
+        own = _paddle.arguments_of(layer)
+        own |= {name: old for name, old in unsharded_attributes(layer).items() if name in own}
+        if own.get("padding_idx") is not None and "num_embeddings" in own:
+            own["padding_idx"] %= own["num_embeddings"]
+        if _paddle.is_stock_layer(layer) and not layer.sublayers():
+            own["class"] = type(layer).__name__
+        given = getattr(layer, "adjustable_settings", {})
+        _checks.instance(f"adjustable_settings of {path or 'the model'}", given, Mapping, "a dict")
+        yield f"model.{path}".rstrip("."), _without_left_out(own) | dict(given)
+
+
+def _of_schedulers(schedulers: dict[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for label, outer in schedulers.items():
+        for path, each in keepers.nested(outer, paddle.optimizer.lr.LRScheduler, label).items():
+            yield path, _paddle.scheduler_settings(each) | {"class": type(each).__name__}
+
+
+def _of_optimizer(stepper: Stepper) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """As they hold for each weight, so that it does not matter how the weights are grouped."""
+    optimizer = stepper.optimizer
+    arguments = _paddle.arguments_of(optimizer)
+    chooses = arguments.get("apply_decay_param_fun")
+    common = arguments | _paddle.default_options(optimizer)
+    for weight, group in stepper.stepped:
+        own = _without_left_out(common | {name: group[name] for name in common.keys() & group})
+        decay = own.get("weight_decay") if chooses is None or chooses(weight.tensor.name) else None
+        if isinstance(decay, L1Decay | L2Decay):
+            decay = _paddle.coefficient_of(decay) * (-1 if isinstance(decay, L1Decay) else 1)
+        yield f"{stepper.label} of {weight.name}", own | {"weight_decay": decay or 0}
+
+
+def _without_left_out(own: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in own.items() if name not in _LEFT_OUT}
+
+
+def _comparable(own: Mapping[str, Any]) -> dict[str, Any]:
+    """Functions go by their names. Other objects cannot be compared with those of another run."""
+    found = {}
+    for name, value in own.items():
+        with suppress(TypeError, ValueError):
+            found[str(name)] = values.encode(_name_of(value) if callable(value) else value, name)
+    return found
+
+
+def _name_of(function: Any) -> Any:
+    if isinstance(function, partial):
+        options = ", ".join(f"{k}={_checks.shown(v)}" for k, v in function.keywords.items())
+        return f"{_name_of(function.func)}({options})"
+    return getattr(function, "__name__", function)
+
+
+def require_same(own: Settings, saved: dict[str, list[Any]], source: object) -> None:
+    for path, ours in own.items():
+        if values.plain(ours) not in (theirs := values.plain(saved.get(path, [ours]))):
+            raise ValueError(
+                f"{source} is of another model: {path or 'it'} has {theirs[0]}, not "
+                f"{values.plain(ours)}. Build the model as it was saved."
+            )
+
+
+def changes(own: Settings, saved: dict[str, list[Any]]) -> list[str]:
+    """Each kind of change once, with the first place that has it."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for label, ours in own.items():
+        for name, value in values.plain(ours).items():
+            theirs = [each[name] for each in values.plain(saved.get(label, [])) if name in each]
+            if theirs and value not in theirs and repr(value) not in map(repr, theirs):
+                places.setdefault((name, f"{theirs[0]!r} and is now {value!r}"), []).append(label)
+    return [
+        f"{name} of {labels[0]}{f' and {len(labels) - 1} more' if labels[1:] else ''} was {change}"
+        for (name, change), labels in places.items()
+    ]

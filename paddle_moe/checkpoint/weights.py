@@ -1,0 +1,69 @@
+"""A model's tensors: their names, ties included, and which part of each this rank has."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from paddle import Tensor, nn
+
+from paddle_moe import _paddle
+from paddle_moe.parallel import collectives, marks, ties
+from paddle_moe.parallel.layout import Layout
+from paddle_moe.sharding.gather import known_shard
+from paddle_moe.sharding.shards import Shard
+
+
+@dataclass
+class Weight:
+    names: list[str]  # this rank's come first
+    tensor: Tensor
+    shard: Shard
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def registered_tensors(layer: nn.Layer) -> dict[str, Tensor]:
+    return {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, each in layer.named_sublayers(include_self=True)
+        for listing in (each.named_parameters, each.named_buffers)
+        for name, tensor in listing(include_sublayers=False)
+    }
+
+
+def live_entries(model: nn.Layer) -> dict[str, Any]:
+    """Those of its `state_dict` that are the model's own tensors, and not made for the occasion."""
+    first, second, registered = model.state_dict(), model.state_dict(), registered_tensors(model)
+    # A hook of Paddle's, for one, gives copies in another type.
+    found = {n: each if each is second.get(n) else registered.get(n) for n, each in first.items()}
+    return {name: each for name, each in found.items() if isinstance(each, Tensor)}
+
+
+def weights_of(model: nn.Layer, layout: Layout) -> list[Weight]:
+    weights: dict[int, Weight] = {}
+    for name, tensor in live_entries(model).items():
+        if id(tensor) not in weights:
+            weights[id(tensor)] = Weight([], tensor, known_shard(name, tensor, layout))
+        weights[id(tensor)].names.append(name)
+    return list(weights.values())
+
+
+def add_names_on_other_stages(weights: list[Weight], layout: Layout) -> None:
+    by_id = {id(each.tensor): each for each in weights}
+    tied = ties.tied_by_key([each.tensor for each in weights])
+    own = {key: [marks.read(each).first_copy, by_id[id(each)].names] for key, each in tied.items()}
+    stages = collectives.all_gather_json(own, layout.pp_group)
+    for key, tensor in tied.items():
+        copies = [stage[key] for stage in stages if key in stage]
+        if sum(is_first for is_first, _ in copies) == 1:  # or the key may stand for several ties
+            weight = by_id[id(tensor)]
+            names = (name for _, theirs in copies for name in theirs)
+            weight.names = list(dict.fromkeys([*weight.names, *names]))
+
+
+def running_statistics(model: nn.Layer, weights: list[Weight]) -> list[str]:
+    """Those of batch norms, which each rank takes of its own data, and training does not read."""
+    layers = model.sublayers(include_self=True)
+    ids = {id(each) for layer in layers for each in _paddle.batch_statistics(layer)}
+    return [each.name for each in weights if id(each.tensor) in ids]
