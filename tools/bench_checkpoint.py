@@ -1,6 +1,6 @@
 """Times a save and a load of GPT-2 with AdamW, beside safetensors alone on the same bytes.
 
-Contenders take turns. Memory is the rise of the resident size at its peak, mapped files included.
+Contenders take turns. Extra memory is the peak of the resident size over what stays resident.
 """
 
 import argparse
@@ -31,8 +31,12 @@ def seconds_and_bytes(call: Callable[[], object]) -> tuple[float, int]:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = resident("VmRSS"), time.perf_counter()
-    call()
-    return time.perf_counter() - start, resident("VmHWM") - before
+    kept = call()
+    seconds = time.perf_counter() - start
+    ctypes.CDLL(None).malloc_trim(0)
+    extra = resident("VmHWM") - max(before, resident("VmRSS"))
+    del kept
+    return seconds, extra
 
 
 def main(folder: Path, layers: int, rounds: int) -> None:
@@ -49,8 +53,10 @@ def main(folder: Path, layers: int, rounds: int) -> None:
         save_file(arrays, file)
         flush(file)
 
-    def load_afresh() -> None:
-        pm.load_checkpoint(folder, model, pm.optimizer.AdamW(parameters=model.parameters()))
+    def load_afresh() -> object:
+        fresh = pm.optimizer.AdamW(parameters=model.parameters())
+        pm.load_checkpoint(folder, model, fresh)
+        return fresh
 
     bare_load = partial(load_file, file)
     rows = {

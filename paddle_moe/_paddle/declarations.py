@@ -26,6 +26,7 @@ _SCALARS = {
 _STACKS = {"ASGD": ("y",)}
 # Accumulators that a later step writes back to the parameter.
 _WEIGHT_COPIES = {"LookAhead": ("slow",)}
+_KEPT_AS = {"kernel_size": "ksize", "weight_decay": "regularization"}
 # Their state_dict holds nothing but registered tensors, accumulators and the scheduler's.
 _PLAIN = ("paddle.optimizer.optimizer", "paddle.nn.", "paddle.distributed.", "paddle_moe.optimizer")
 
@@ -85,15 +86,24 @@ def _argument_names(kind: type) -> list[str]:
 
 
 def arguments_of(thing: Any) -> dict[str, Any]:
-    """Those of its Paddle class, as far as it has kept them under their own names."""
+    """Those of its Paddle class, as far as it has kept them."""
     fields, kind = vars(thing), stock_class(thing)
     names = [] if kind is None else _argument_names(kind)
-    return {name: fields[key] for name in names for key in (f"_{name}", name) if key in fields}
+    keys = ((name, key) for name in names for key in (_KEPT_AS.get(name), f"_{name}", name))
+    return {name: fields[key] for name, key in keys if key in fields}
 
 
 def scheduler_settings(scheduler: Any) -> dict[str, Any]:
     others = {*scheduler.state_dict(), *undeclared_state(scheduler), "verbose", "keys", "_var_name"}
-    return {name: value for name, value in vars(scheduler).items() if name not in others}
+    found = {name: value for name, value in vars(scheduler).items() if name not in others}
+    if type(scheduler) is stock_class(scheduler):
+        return found
+    # The user's other attributes may be worked out anew in each step.
+    given = {
+        "base_lr",
+        *(n for kind in type(scheduler).__mro__[:-1] for n in _argument_names(kind)),
+    }
+    return {name: value for name, value in found.items() if name.lstrip("_") in given}
 
 
 def is_stock_layer(layer: paddle.nn.Layer) -> bool:
@@ -105,9 +115,9 @@ def batch_statistics(layer: paddle.nn.Layer) -> list[paddle.Tensor]:
     return [layer._mean, layer._variance] if is_norm else []
 
 
-def bare_model(model: paddle.nn.Layer) -> paddle.nn.Layer:
-    """The model inside DataParallel and fleet's wrappers."""
+def wrappers_and_model(model: paddle.nn.Layer) -> list[paddle.nn.Layer]:
+    """DataParallel and fleet's wrappers, from the outside in, and last the model inside them."""
     kind, layers = stock_class(model), model._sub_layers
     is_wrapper = kind is not None and kind.__module__.startswith("paddle.distributed.")
     inner = layers.get("_layers", layers.get("_layer")) if is_wrapper else None
-    return model if inner is None else bare_model(inner)
+    return [model] if inner is None else [model, *wrappers_and_model(inner)]

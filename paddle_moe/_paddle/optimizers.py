@@ -24,17 +24,20 @@ def innermost(optimizer: Any) -> Any:
 
 def optimizers_inside(outer: Any) -> list[Any]:
     """It and all that it wraps, whoever wrote the wrappers, with the innermost first."""
-    seen, found = {id(outer)}, []
+    seen = {id(outer)}
+    found: list[Any] = []
 
     def visit(each: Any) -> None:
+        before = len(found)
         for _, member in members(each):
             if id(member) not in seen and _is_or_wraps_optimizer(member):
                 seen.add(id(member))
                 visit(member)
-        found.append(each)
+        if len(found) > before or isinstance(each, paddle.optimizer.Optimizer):
+            found.append(each)
 
     visit(outer)
-    return found
+    return found or [outer]
 
 
 def _is_or_wraps_optimizer(thing: Any) -> bool:
@@ -176,6 +179,16 @@ def create_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGroup) ->
     optimizer._create_accumulators(
         block, {**group, "params": [parameter]} if group else [parameter]
     )
+
+
+def makes_state_late(optimizer: Any) -> bool:
+    return type(optimizer)._create_accumulators is paddle.optimizer.Optimizer._create_accumulators
+
+
+def add_accumulator(
+    optimizer: Any, field: str, parameter: paddle.Tensor, dtype: str, shape: list[int] | None
+) -> None:
+    optimizer._add_accumulator(field, parameter, dtype=dtype, shape=shape)
 
 
 def drop_state(optimizer: Any, parameter: paddle.Tensor) -> None:

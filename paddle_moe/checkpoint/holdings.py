@@ -46,6 +46,7 @@ class Holdings:
         self._state = {}
         for each in job.keepers:
             if state := each.get():
+                each.check()
                 name = f"The state of {each.label}"
                 self._state[each.label] = values.encode(state, name, self._store)
 

@@ -15,6 +15,8 @@ from paddle_moe.parallel.layout import Layout, common_layout, require_layout
 from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.engine import layout_of
 
+OWN_SCHEDULER = "optimizer's scheduler"  # where another is given, and takes the label "scheduler"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -27,6 +29,9 @@ class Job:
     fixed_settings: settings.Settings
     adjustable_settings: settings.Settings
     running_statistics: list[str]  # names of weights that may differ between copies
+    undeclared: list[str]  # attributes that may be state
+    layers: list[str]  # their labels
+    is_scheduler_given: bool
 
 
 def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler: Any) -> Job:
@@ -36,7 +41,7 @@ def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"path must name a folder, but is a {type(path).__name__}.")
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
-        model = _paddle.bare_model(model)
+        *wrappers, model = _paddle.wrappers_and_model(model)
         if layout is not None:
             require_layout(layout)
     layout = common_layout(layout or _layout_in(model))
@@ -46,15 +51,27 @@ def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler:
         parts = [] if optimizer is None else optimizers.parts_of(optimizer)
         steppers = list(optimizers.steppers_of(parts, held))
         stepping = [each.optimizer for each in steppers]
-        schedulers = _schedulers([scheduler, *map(_paddle.scheduler_of, stepping)])
+        schedulers = _schedulers(scheduler, list(map(_paddle.scheduler_of, stepping)))
         # Schedulers come last, since an optimizer's set_state_dict sets its scheduler too.
-        kept = [*keepers.of_layers(model, held), *keepers.of_optimizers(parts)]
+        kept = [*keepers.of_layers(model, wrappers, held), *keepers.of_optimizers(parts)]
         kept += keepers.of_clips(stepping)
         kept += [each for item in schedulers.items() for each in keepers.of_scheduler(*item)]
-        compared = settings.fixed(model), settings.adjustable(model, steppers, schedulers)
-        local = weights.running_statistics(model, held)
+        job = Job(
+            Path(path).expanduser(),
+            layout,
+            held,
+            steppers,
+            schedulers,
+            kept,
+            fixed_settings=settings.fixed(model),
+            adjustable_settings=settings.adjustable(model, steppers, schedulers),
+            running_statistics=weights.running_statistics(model, held),
+            undeclared=optimizers.undeclared_numbers(parts),
+            layers=[f"model.{name}" for name, _ in model.named_sublayers()],
+            is_scheduler_given=scheduler is not None,
+        )
     weights.add_names_on_other_stages(held, layout)
-    return Job(Path(path).expanduser(), layout, held, steppers, schedulers, kept, *compared, local)
+    return job
 
 
 def _layout_in(model: nn.Layer) -> Layout | None:
@@ -64,8 +81,10 @@ def _layout_in(model: nn.Layer) -> Layout | None:
     return next(filter(None, found), None)
 
 
-def _schedulers(given: list[Any]) -> dict[str, Any]:
-    distinct = {id(each): each for each in given if each is not None}.values()
+def _schedulers(given: Any, of_optimizers: list[Any]) -> dict[str, Any]:
+    distinct = {id(each): each for each in (given, *of_optimizers) if each is not None}.values()
     for each in distinct:
         _checks.instance("scheduler", each, paddle.optimizer.lr.LRScheduler, "an LRScheduler")
-    return {f"scheduler{n + 1 if n else ''}": each for n, each in enumerate(distinct)}
+    labels = ["scheduler", *[OWN_SCHEDULER] * (given is not None)]
+    labels += [f"scheduler{n + 1}" for n in range(1, len(distinct))]
+    return dict(zip(labels, distinct, strict=False))

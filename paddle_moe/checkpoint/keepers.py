@@ -1,6 +1,7 @@
 """State that is not cut: what schedulers, clips, layers and wrappers give in a `state_dict`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _paddle
-from paddle_moe.checkpoint import weights
+from paddle_moe.checkpoint import values, weights
 
 Tree = dict[Any, Any]
 _SETTERS = ("set_state_dict", "load_state_dict")
@@ -18,10 +19,24 @@ _SAVED_ELSEWHERE = ("master_weights", "LR_Scheduler")  # keys of Paddle's optimi
 @dataclass(frozen=True)
 class Keeper:
     label: str
+    owner: Any
     get: Callable[[], Tree]
     put: Callable[[Tree], object]
     may_differ: bool = False  # between ranks, with any rank's state as good as another's
     is_optional: bool = False  # a load without it, or without its state, loses nothing of note
+    check: Callable[[], object] = lambda: None  # raises if `put` would not work
+
+    def undoer(self) -> Callable[[], None]:
+        before = values.copied(self.get(), f"The state of {self.label}")
+        fields = dict(vars(self.owner))
+
+        def undo() -> None:
+            with suppress(Exception):  # a setter that has just failed may fail again
+                self.put(before)
+            vars(self.owner).clear()  # since a setter need not unset anything
+            vars(self.owner).update(fields)
+
+        return undo
 
 
 def nested(thing: Any, kind: type, label: str) -> dict[str, Any]:
@@ -37,8 +52,9 @@ def nested(thing: Any, kind: type, label: str) -> dict[str, Any]:
 
 
 def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
-    yield Keeper(label, scheduler.state_dict, scheduler.set_state_dict, may_differ=True)
     for path, each in nested(scheduler, paddle.optimizer.lr.LRScheduler, label).items():
+        # An inner one is often in the outer one's state as well.
+        yield Keeper(path, each, each.state_dict, each.set_state_dict, True, each is not scheduler)
         yield from _of_attributes(path, each, may_differ=True)
 
 
@@ -58,15 +74,15 @@ def of_clips(optimizers: list[Any]) -> Iterator[Keeper]:
     for index, clip in enumerate(clips.values()):
         label = f"clip{index + 1 if index else ''}"
         is_ours = type(clip).state_dict.__module__.startswith("paddle_moe.")
-        yield Keeper(label, clip.state_dict, _setter(label, clip), is_ours, is_ours)
+        yield Keeper(label, clip, clip.state_dict, _setter(label, clip), is_ours, is_ours)
 
 
 def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:
     """Of what they keep beside accumulators, masters and a scheduler."""
 
-    def accumulators() -> set[int]:
+    def accumulators() -> list[Tensor]:
         held = (_paddle.state_dicts(each) for each in parts if _paddle.has_accumulators(each))
-        return {id(tensor) for dicts in held for each in dicts for tensor in each.values()}
+        return [tensor for dicts in held for each in dicts for tensor in each.values()]
 
     labels: list[str] = []
     for each in parts:
@@ -78,22 +94,29 @@ def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:
             yield _of_the_rest(label, each, accumulators)
 
 
-def of_layers(model: nn.Layer, saved: list[weights.Weight]) -> Iterator[Keeper]:
+def of_layers(
+    model: nn.Layer, wrappers: list[nn.Layer], saved: list[weights.Weight]
+) -> Iterator[Keeper]:
     """Of what they keep beside the weights. Paddle itself never asks a sublayer for that."""
-    ids, live = {id(each.tensor) for each in saved}, weights.live_entries(model).keys()
+    tensors, live = [each.tensor for each in saved], weights.live_entries(model).keys()
+    ids = set(map(id, tensors))
     for path, layer in model.named_sublayers(include_self=True):
         if not path:
-            yield _of_the_rest("model", layer, lambda: ids, live)
+            yield _of_the_rest("model", layer, lambda: tensors, live)
         elif _paddle.has_own(layer, "state_dict"):
             own = weights.registered_tensors(layer)
             names = [name for name, tensor in own.items() if id(tensor) in ids]
-            yield _of_the_rest(f"model.{path}", layer, lambda: ids, names)
+            yield _of_the_rest(f"model.{path}", layer, lambda: tensors, names)
+    for each in wrappers:
+        if _paddle.has_own(each, "state_dict"):
+            yield _of_the_rest(f"model's {type(each).__name__}", each, lambda: tensors, live)
 
 
 def _of_attributes(label: str, thing: Any, may_differ: bool = False) -> Iterator[Keeper]:
     if names := _paddle.undeclared_state(thing):
         yield Keeper(
             f"{label} attributes",
+            thing,
             lambda: {name: vars(thing)[name] for name in names},
             lambda state: vars(thing).update({name: state[name] for name in names}),
             may_differ,
@@ -101,38 +124,47 @@ def _of_attributes(label: str, thing: Any, may_differ: bool = False) -> Iterator
 
 
 def _of_the_rest(
-    label: str, thing: Any, known: Callable[[], set[int]], names: Any = _SAVED_ELSEWHERE
+    label: str, thing: Any, known: Callable[[], list[Tensor]], names: Container[str] = ()
 ) -> Keeper:
-    """Of a `state_dict` without the tensors of those ids and the entries of those names."""
+    """Of a `state_dict` without the known tensors, and without its own entries of those names."""
+    anywhere = () if isinstance(thing, nn.Layer) else _SAVED_ELSEWHERE
 
-    def split(tree: Mapping[Any, Any], ids: set[int]) -> tuple[Tree, Tree]:
-        elsewhere, rest = {}, {}
+    def split(tree: Mapping[Any, Any], places: set[Any], depth: int = 0) -> tuple[Tree, Tree]:
+        elsewhere: Tree = {}
+        rest: Tree = {}
         for key, value in tree.items():
-            if key in names or id(value) in ids:
+            is_named = (key in names and depth == 0) or key in anywhere
+            if is_named or (isinstance(value, Tensor) and _place(value) in places):
                 elsewhere[key] = value
-            elif isinstance(value, Mapping):
-                elsewhere[key], inner = split(value, ids)
-                if inner:
-                    rest[key] = inner
+            elif isinstance(value, Mapping) and (inner := split(value, places, depth + 1))[0]:
+                elsewhere[key] = inner[0]
+                rest |= {key: inner[1]} if inner[1] else {}
             else:
                 rest[key] = value
         return elsewhere, rest
 
-    def get() -> Tree:
-        rest = split(thing.state_dict(), known())[1]
-        if rest and not _lies_in_place(thing, rest):
+    def halves() -> tuple[Tree, Tree]:
+        return split(thing.state_dict(), set(map(_place, known())))
+
+    def check() -> None:
+        if not _lies_in_place(thing, halves()[1]):
             _setter(label, thing)
-        return rest
 
     def put(saved: Tree) -> None:
-        elsewhere, rest = split(thing.state_dict(), known())
+        elsewhere, rest = halves()
         if _lies_in_place(thing, rest) and rest.keys() == saved.keys():
             for key, tensor in rest.items():
                 tensor.set_value(saved[key])
         else:
             _setter(label, thing)(_merged(elsewhere, saved))
 
-    return Keeper(label, get, put)
+    return Keeper(label, thing, lambda: halves()[1], put, check=check)
+
+
+def _place(tensor: Tensor) -> object:
+    """The same for a tensor and what `detach` gives of it."""
+    has_memory = tensor.is_dense() and not _paddle.is_freed(tensor) and 0 not in tensor.shape
+    return (tensor.data_ptr(), *tensor.shape) if has_memory else id(tensor)
 
 
 def _lies_in_place(thing: Any, rest: Tree) -> bool:

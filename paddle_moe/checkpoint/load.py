@@ -1,6 +1,7 @@
 """Every rank reads and checks all that it needs. Only when all have does anything change."""
 
 import os
+import re
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,7 +9,7 @@ from paddle import nn
 
 from paddle_moe import _warnings
 from paddle_moe.checkpoint import manifest, values, version_1
-from paddle_moe.checkpoint.job import Job, find_job
+from paddle_moe.checkpoint.job import OWN_SCHEDULER, Job, find_job
 from paddle_moe.checkpoint.pieces import Reader
 from paddle_moe.checkpoint.restoring import Restoration
 from paddle_moe.parallel import collectives
@@ -63,6 +64,11 @@ def _load(job: Job) -> dict[str, Any]:
             )
     own = [name for each in job.weights for name in each.names]
     own_labels = [each.label for each in job.steppers] + [each.label for each in job.keepers]
+    own_labels += job.layers
+    for stepper in job.steppers:
+        own_labels += [
+            f"{stepper.label}/{n}" for weight, _ in stepper.stepped for n in weight.names
+        ]
     everyone = [each for _, each in collectives.all_gather_distinct([own, own_labels], world)]
     names, labels = ({name for each in everyone for name in each[at]} for at in (0, 1))
 
@@ -70,6 +76,8 @@ def _load(job: Job) -> dict[str, Any]:
         with collectives.patiently(world), ExitStack() as files:
             if content["version"] == 1:
                 version_1.fit_to(job, content, names)
+            if OWN_SCHEDULER in content["schedulers"] and not job.is_scheduler_given:
+                _take_the_optimizers_scheduler(content)
             reader = Reader(job.folder, content, files)
             reader.check_files(slice(job.layout.rank, None, job.layout.world_size))
             restoration = Restoration(job, content, reader, undo)
@@ -83,21 +91,47 @@ def _load(job: Job) -> dict[str, Any]:
                 f"The run will not go on as the one in {job.folder} would have: "
                 f"{'; '.join(doubts[:10])}. If that is not on purpose, set it up as it was."
             )
+        with collectives.patiently(world):
+            restoration.put_states()
         undo.pop_all()
     with collectives.patiently(world):
         restoration.finish()
     return extras
 
 
+def _take_the_optimizers_scheduler(content: manifest.Manifest) -> None:
+    for field in ("schedulers", "state", "adjustable"):
+        content[field] = {
+            re.sub(r"^scheduler\b", "given scheduler", label).replace(
+                OWN_SCHEDULER, "scheduler"
+            ): each
+            for label, each in content[field].items()
+        }
+
+
 def _unclaimed(content: manifest.Manifest, labels: set[str]) -> list[str]:
-    """State that nothing here takes. Without an optimizer, only the model's counts."""
-    owners = {key.partition("/")[0] for key in content["tensors"]}
+    """What nothing here takes. Without an optimizer, only the model's counts."""
     saved = {
-        label: each["type"] for label, each in content["optimizers"].items() if label in owners
+        label: f"the state of {label}"
+        for label, variants in content["state"].items()
+        if variants[0]["value"].keys() != {"skipped_steps"}  # which changes no step
     }
-    saved |= {label: label for label in content["state"] if not label.startswith("clip")}
-    return [
-        f"nothing here takes the state of {name}"
-        for label, name in saved.items()
+    ties = {name: names for names in content["tied"] for name in names}
+    for key in content["tensors"]:
+        label, _, name = key.rpartition("/")[0].partition("/")
+        if label not in content["optimizers"]:
+            continue
+        if label not in labels:
+            saved[label] = f"the state of {content['optimizers'][label]['type']}"
+        elif labels.isdisjoint(f"{label}/{each}" for each in ties.get(name, [name])):
+            saved[f"{label}/{name}"] = f"the optimizer's state for {name}"
+    doubts = [
+        f"nothing here takes {what}"
+        for label, what in saved.items()
         if label not in labels and ("optimizer" in labels or label.startswith("model"))
+    ]
+    return doubts + [
+        f"{label} was a {variants[0]['class']} and is gone"
+        for label, variants in content["adjustable"].items()
+        if label.startswith("model.") and label not in labels and "class" in variants[0]
     ]

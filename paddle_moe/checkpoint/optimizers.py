@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks, _paddle
@@ -100,6 +101,20 @@ def parts_of(optimizer: Any) -> list[Any]:
     return parts
 
 
+def undeclared_numbers(parts: list[Any]) -> list[str]:
+    """Attributes of the user's wrappers that may be state, as far as anyone can tell."""
+    own = (each for each in parts[1:] if not type(each).__module__.startswith("paddle"))
+    return [
+        f"{type(each).__name__}.{name}"
+        for each in own
+        if not _paddle.has_own(each, "state_dict")
+        for name, value in _paddle.members(each)
+        if type(value) in (int, float) or isinstance(value, Tensor)
+        if not (name.startswith("_") and isinstance(each, paddle.optimizer.Optimizer))
+        if not name.startswith(("_parameter_list.", "_param_groups."))
+    ]
+
+
 def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
     by_id = {id(each.tensor): each for each in weights}
     for index, optimizer in enumerate(filter(_paddle.has_accumulators, parts)):
@@ -115,13 +130,15 @@ def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
         yield Stepper(f"optimizer{index + 1 if index else ''}", optimizer, list(stepped.values()))
 
 
-def renew_copies(weights: list[Weight], but_in: list[Any]) -> None:
-    """Other optimizers' masters and slow weights would bring back what a load has overwritten."""
-    by_id = {id(each.tensor): each.tensor for each in weights}
+def renew_copies(loads: list[tuple[Tensor, NDArray[Any]]], but_in: list[Any]) -> None:
+    """Other optimizers' masters and slow weights would bring back what a load is to overwrite."""
+    new = {id(tensor): array for tensor, array in loads}
     for optimizer in _paddle.living_optimizers():
         if not _paddle.has_accumulators(optimizer) or any(optimizer is each for each in but_in):
             continue
         for parameter, _ in _paddle.stepped_parameters(optimizer):
-            slots = _paddle.state_slots(optimizer, parameter) if id(parameter) in by_id else {}
-            for held, key in (slots[f] for f in _paddle.copies_of_weight(optimizer) if f in slots):
-                tensor_files.assign(held[key], tensor_files.view(parameter))
+            state = declared.optimizer_state(optimizer, parameter) if id(parameter) in new else {}
+            copies = [state[f] for f in _paddle.copies_of_weight(optimizer) if f in state]
+            if copies and not np.array_equal(tensor_files.view(parameter), new[id(parameter)]):
+                for each in copies:
+                    tensor_files.assign(each.tensor, new[id(parameter)])

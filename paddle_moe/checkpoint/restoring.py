@@ -17,7 +17,7 @@ from paddle_moe.checkpoint.job import Job
 from paddle_moe.checkpoint.keepers import Keeper, Tree
 from paddle_moe.checkpoint.optimizers import Stepper
 from paddle_moe.checkpoint.pieces import Reader
-from paddle_moe.checkpoint.weights import Weight
+from paddle_moe.checkpoint.weights import ON_STAGE, Weight
 from paddle_moe.parallel.layout import fingerprint
 from paddle_moe.sharding import tensor_files
 
@@ -59,29 +59,44 @@ class Restoration:
                 self._copies += [(weight.tensor, read.result()) for weight, read in pairs]
             finally:
                 self._threads.shutdown(cancel_futures=True)
-        for keeper in job.keepers:
-            self._restore(keeper)
+        self._states = [(each, self._state_for(each)) for each in job.keepers]
         self._loaded = [each.optimizer for each in steppers]
 
+    def put_states(self) -> None:
+        """Users' setters may fail, so this can still be undone."""
+        for keeper, state in self._states:
+            if state is None:
+                continue
+            self._undo.callback(keeper.undoer())
+            try:
+                keeper.put(state)
+            except Exception as error:
+                raise ValueError(
+                    f"{keeper.label} does not take its state from {self._path}: {error!r}."
+                ) from error
+
     def finish(self) -> None:
+        optimizers.renew_copies(self._copies, but_in=self._loaded)
         while self._copies:
             tensor_files.assign(*self._copies.pop())
         for optimizer in self._loaded:
             _paddle.take_pending_state(optimizer)
             _paddle.forget_state_lists(optimizer)
-        optimizers.renew_copies(self._job.weights, but_in=self._loaded)
 
     def _saved_names(self, weight: Weight) -> list[str]:
         """Those of its names that have a tensor, or failing that, one that it was tied to."""
         found = []
         for name in weight.names:
-            candidates = [name, *self._ties.get(name, [])]
+            candidates = [name, *self._ties.get(name, []), name.partition(ON_STAGE)[0]]
             found += [each for each in candidates if f"model/{each}" in self._reader.tensors][:1]
         return list(dict.fromkeys(found))
 
     def _check_names(self, names: set[str]) -> None:
         saved = [key[6:] for key in self._reader.tensors if key.startswith("model/")]
         unexpected = [n for n in saved if names.isdisjoint(self._ties.get(n, [n]))]
+        of_stages = [name for name in unexpected if ON_STAGE in name]
+        self.doubts += [f"nothing here takes {name}" for name in of_stages]
+        unexpected = [name for name in unexpected if name not in of_stages]
         missing = [each.name for each in self._job.weights if not self._saved_names(each)]
         if problems := _checks.listing(missing=missing, unexpected=sorted(unexpected)):
             raise ValueError(f"{self._path} is of another model. {problems}")
@@ -106,7 +121,9 @@ class Restoration:
         saved = self._content["schedulers"]
         for label, scheduler in self._job.schedulers.items():
             kind, state = saved.get(label), self._content["state"].get(label, [{"value": {}}])
-            if kind is None and label != "scheduler":
+            # Version 1 did not look for one inside a wrapper.
+            is_unseen = self._content["version"] == 1 and len(self._job.steppers) > 1
+            if kind is None and (label != "scheduler" or is_unseen):
                 continue
             theirs = _nesting(values.decode(state[0]["value"], self._reader.whole))
             if (type(scheduler).__name__, _nesting(scheduler.state_dict())) != (kind, theirs):
@@ -152,6 +169,8 @@ class Restoration:
             return []
         fields, had = self._fields[owner], stepper.state(weight).keys()
         _paddle.create_state(stepper.optimizer, weight.tensor, group)
+        if _paddle.makes_state_late(stepper.optimizer):
+            self._add_accumulators(stepper, weight, owner)
         state = stepper.state(weight)
         if ("master" in fields) != ("master" in state):
             raise ValueError(
@@ -172,6 +191,13 @@ class Restoration:
             reads.append((tensor, field not in had, read))
         return reads
 
+    def _add_accumulators(self, stepper: Stepper, weight: Weight, owner: str) -> None:
+        """For an optimizer that makes them only when it first uses them."""
+        for field in sorted(set(self._fields[owner]) - {"master"}):
+            entry = self._reader.tensors[f"{owner}/{field}"]
+            shape = None if tuple(entry["shape"]) == weight.shard.whole_shape else entry["shape"]
+            _paddle.add_accumulator(stepper.optimizer, field, weight.tensor, entry["dtype"], shape)
+
     def _take(self, tensor: Tensor, is_new: bool, read: Future[NDArray[Any]]) -> None:
         array = read.result().astype(tensor_files.dtype_of(tensor), copy=False)
         if is_new and array.ndim:
@@ -179,12 +205,12 @@ class Restoration:
         else:
             self._copies.append((tensor, array))
 
-    def _restore(self, keeper: Keeper) -> None:
-        before = values.copied(keeper.get(), f"The state of {keeper.label}")
+    def _state_for(self, keeper: Keeper) -> Tree | None:
+        before = keeper.get()
         if not (variants := self._content["state"].get(keeper.label)):
             if before and not keeper.is_optional:
                 self.doubts.append(f"it has no state for {keeper.label}")
-            return
+            return None
         own = [each for each in variants if self._job.layout.rank in each["ranks"]]
         if len(variants) > 1 and not (
             own and self._content["layout"] == fingerprint(self._job.layout)
@@ -198,13 +224,7 @@ class Restoration:
             own = []
         state = values.decode((own or variants)[0]["value"], self._reader.whole)
         _require_same_shapes(state, before, f"{keeper.label} in {self._path}")
-        self._undo.callback(keeper.put, before)
-        try:
-            keeper.put(state)
-        except Exception as error:
-            raise ValueError(
-                f"{keeper.label} does not take its state from {self._path}: {error!r}."
-            ) from error
+        return state
 
 
 def _nesting(state: Tree) -> Tree:

@@ -65,6 +65,11 @@ def save_checkpoint(
                 content = header | {"layout": fingerprint(job.layout), "files": written} | body
                 content["digest"] = manifest.digest_of(content)
                 folder.switch_to(job.folder, data, content)
+    if job.undeclared:
+        _warnings.warn(
+            f"The checkpoint lacks {', '.join(job.undeclared[:10])}. Give the class state_dict and "
+            "set_state_dict, with what changes during a run."
+        )
     if differing:
         _warnings.warn(
             "The checkpoint has only the first rank's values of tensors that differ between ranks "

@@ -19,7 +19,7 @@ Settings = dict[str, dict[str, Any]]
 _LEFT_OUT = {
     *("name", "dtype", "device", "weight_attr", "bias_attr", "sparse", "inplace", "verbose"),
     *("parameters", "learning_rate", "grad_clip", "multi_precision", "use_multi_tensor"),
-    *("apply_decay_param_fun", "lr_ratio", "in_features", "out_features"),
+    *("apply_decay_param_fun", "lr_ratio", "in_features", "out_features", "data_format"),
 }
 
 
@@ -47,7 +47,9 @@ def _of_layers(model: nn.Layer) -> Iterator[tuple[str, Mapping[str, Any]]]:
         own |= {name: old for name, old in unsharded_attributes(layer).items() if name in own}
         if own.get("padding_idx") is not None and "num_embeddings" in own:
             own["padding_idx"] %= own["num_embeddings"]
-        if _paddle.is_stock_layer(layer) and not layer.sublayers():
+        is_users = not type(layer).__module__.startswith("paddle")
+        is_function = path and is_users and not layer.parameters()
+        if (_paddle.is_stock_layer(layer) or is_function) and not layer.sublayers():
             own["class"] = type(layer).__name__
         given = getattr(layer, "adjustable_settings", {})
         _checks.instance(f"adjustable_settings of {path or 'the model'}", given, Mapping, "a dict")
@@ -71,7 +73,8 @@ def _of_optimizer(stepper: Stepper) -> Iterator[tuple[str, Mapping[str, Any]]]:
         decay = own.get("weight_decay") if chooses is None or chooses(weight.tensor.name) else None
         if isinstance(decay, L1Decay | L2Decay):
             decay = _paddle.coefficient_of(decay) * (-1 if isinstance(decay, L1Decay) else 1)
-        yield f"{stepper.label} of {weight.name}", own | {"weight_decay": decay or 0}
+        derived = {"weight_decay": decay or 0, "rate factor": group.get("learning_rate", 1.0)}
+        yield f"{stepper.label} of {weight.name}", own | derived
 
 
 def _without_left_out(own: Mapping[str, Any]) -> dict[str, Any]:

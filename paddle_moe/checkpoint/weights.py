@@ -11,6 +11,8 @@ from paddle_moe.parallel.layout import Layout
 from paddle_moe.sharding.gather import known_shard
 from paddle_moe.sharding.shards import Shard
 
+ON_STAGE = " on stage "
+
 
 @dataclass
 class Weight:
@@ -60,6 +62,15 @@ def add_names_on_other_stages(weights: list[Weight], layout: Layout) -> None:
             weight = by_id[id(tensor)]
             names = (name for _, theirs in copies for name in theirs)
             weight.names = list(dict.fromkeys([*weight.names, *names]))
+    # Fleet builds a shared layer on each of its stages, under one name, and ties only a part of it.
+    tied_ids = set(map(id, tied.values()))
+    untied = [
+        w for w in weights if w.name.startswith("shared_layers.") and id(w.tensor) not in tied_ids
+    ]
+    stages = collectives.all_gather_json([each.name for each in untied], layout.pp_group)
+    for each in untied:
+        if any(each.name in names for names in stages[: layout.pp_rank]):
+            each.names = [f"{each.name}{ON_STAGE}{layout.pp_rank}"]
 
 
 def running_statistics(model: nn.Layer, weights: list[Weight]) -> list[str]:

@@ -16,7 +16,7 @@ from paddle_moe import _paddle
 from paddle_moe.parallel import collectives, process_groups
 from support.models import assert_close, ids, own_slice, randomise, state_bits, tiny_gpt2
 from support.ranks import init_fleet, mine, on_every_rank
-from support.tensors import bits, set_gradient
+from support.tensors import bits, set_gradient, tensor
 from support.training import SAMPLE_EXTRAS, SAMPLES, everything, job, train
 
 
@@ -347,3 +347,20 @@ def test_ranks_must_be_given_the_same_checkpoint(shared_path):
 def test_copies_that_differ_are_warned_of(shared_path):
     with pytest.warns(UserWarning, match="only the first rank's values.*model/weight"):
         pm.save_checkpoint(shared_path, randomise(nn.Linear(2, 2), mine(0, 1)))
+
+
+@pytest.mark.ranks(2)
+def test_the_untied_part_of_a_shared_layer_is_kept_for_each_stage(shared_path):
+    def make(seed):
+        model = nn.LayerDict({"shared_layers": nn.LayerDict({"e": nn.Linear(2, 2)})})
+        randomise(model, seed)["shared_layers"]["e"].bias.set_value(tensor([seed, layout.rank]))
+        model["shared_layers"]["e"].weight.is_firstly_shared = layout.rank == 0
+        return model
+
+    layout = pm.Layout(pp=2)
+    pm.save_checkpoint(shared_path, make(0), layout=layout)
+    model = make(1)
+    pm.load_checkpoint(shared_path, model, layout=layout)
+    assert state_bits(model.state_dict()) == state_bits(make(0).state_dict())
+    with pytest.warns(UserWarning, match="nothing here takes shared_layers.e.bias on stage 1"):
+        pm.load_checkpoint(shared_path, model, layout=pm.Layout())

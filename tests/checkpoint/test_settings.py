@@ -40,9 +40,14 @@ def experts(top_k=2, **options):
     return pm.MoELayer(4, 8, 4, top_k, **options)
 
 
-def adamw(rate=0.1, **options):
+class Square(nn.Layer):
+    def forward(self, x):
+        return x * x
+
+
+def adamw(rate=0.1, kind=pm.optimizer.AdamW, **options):
     model = nn.Linear(2, 2)
-    return model, pm.optimizer.AdamW(rate, parameters=model.parameters(), **options)
+    return model, kind(rate, parameters=model.parameters(), **options)
 
 
 CHANGES = {
@@ -58,6 +63,18 @@ CHANGES = {
     "class of model.1 was 'Tanh' and is now 'ReLU'": lambda changed: [
         nn.Sequential(nn.Linear(2, 2), nn.ReLU() if changed else nn.Tanh())
     ],
+    "class of model.1 was 'Tanh' and is now 'Square'": lambda changed: [
+        nn.Sequential(nn.Linear(2, 2), Square() if changed else nn.Tanh())
+    ],
+    "model.1 was a Tanh and is gone": lambda changed: [
+        nn.Sequential(*[nn.Linear(2, 2), nn.Tanh()][: 2 - changed])
+    ],
+    "kernel_size of model.1": lambda changed: [
+        nn.Sequential(nn.Linear(2, 2), nn.MaxPool2D(2 + changed))
+    ],
+    "weight_decay of .* was 0.1 and is now 1.1": lambda changed: adamw(
+        kind=paddle.optimizer.Adagrad, weight_decay=0.1 + changed
+    ),
     "stride of model": lambda changed: [nn.Conv1D(1, 1, 2, stride=1 + changed)],
     "beta2 of optimizer of weight and 1 more": lambda changed: adamw(beta2=0.9 - changed / 2),
     "weight_decay of optimizer": lambda changed: adamw(weight_decay=changed / 2),
@@ -112,3 +129,11 @@ def test_another_dtype_is_refused(tmp_path):
     pm.save_checkpoint(tmp_path, nn.Linear(2, 2))
     with pytest.raises(ValueError, match="'weight' is float32 in .* but bfloat16 in the model"):
         pm.load_checkpoint(tmp_path, nn.Linear(2, 2).to(dtype="bfloat16"))
+
+
+def test_a_layer_that_rewrites_its_arguments_in_forward_is_no_alarm(tmp_path):
+    used, fresh = nn.BatchNorm1D(4), nn.BatchNorm1D(4)
+    used(paddle.rand([3, 4, 2]))
+    pm.save_checkpoint(tmp_path, used)
+    pm.load_checkpoint(tmp_path, fresh)
+    assert state_bits(fresh.state_dict()) == state_bits(used.state_dict())

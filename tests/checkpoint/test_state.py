@@ -242,6 +242,19 @@ def test_masters_of_an_optimizer_that_is_left_out_do_not_bring_old_weights_back(
     assert values(model.weight) == 7
 
 
+def test_a_second_load_leaves_the_first_optimizers_state_alone(tmp_path):
+    model = network()
+    optimizers = [SPECIAL["LookAhead"](model[at].parameters()) for at in (0, 2)]
+    for each in optimizers:
+        weights_after(model, each, range(3))
+    before = [state_bits(each.state_dict()) for each in optimizers]
+    for index, each in enumerate(optimizers):
+        pm.save_checkpoint(tmp_path / str(index), model, each)
+    for index, each in enumerate(optimizers):
+        pm.load_checkpoint(tmp_path / str(index), model, each)
+    assert [state_bits(each.state_dict()) for each in optimizers] == before
+
+
 def test_the_count_of_skipped_steps_resumes(tmp_path):
     def make():
         model, clip = network(), pm.ClipGradByGlobalNorm(1.0)
@@ -344,3 +357,86 @@ def test_a_save_changes_nothing_in_the_run(tmp_path):
         pm.save_checkpoint(tmp_path, model, optimizer)
         train(model, optimizer, layout, [step])
     assert state_bits(model.state_dict()) == state_bits(train(*job(layout), layout, range(3)))
+
+
+def test_nested_state_may_use_the_names_of_weights(tmp_path):
+    saved, loaded = Counting({"seen": tensor([2]), "a": {}}), Counting({"old": {"x": 1}})
+    pm.save_checkpoint(tmp_path, saved)
+    pm.load_checkpoint(tmp_path, loaded)
+    assert loaded.state.pop("seen").tolist() == [2] and loaded.state == {"a": {}}
+
+
+def test_a_setter_that_fails_undoes_those_before_it(tmp_path):
+    class Failing(Counting):
+        def set_state_dict(self, state):
+            self.touched = True
+            raise KeyError("best")
+
+    pm.save_checkpoint(tmp_path, nn.Sequential(Counting(1), Counting(2)))
+    model = nn.Sequential(Counting(3), Failing(4))
+    with (
+        pytest.warns(UserWarning, match="class of model.1"),
+        pytest.raises(ValueError, match="model.1 does not take its state.*KeyError"),
+    ):
+        pm.load_checkpoint(tmp_path, model)
+    assert [each.state for each in model] == [3, 4] and not hasattr(model[1], "touched")
+
+
+def test_schedulers_inside_the_users_and_beside_the_optimizers(tmp_path):
+    class Floor(lr.LRScheduler):
+        def __init__(self):
+            self.inner = lr.ExponentialDecay(0.1, 0.5)
+            super().__init__()
+
+        def get_lr(self):
+            self.progress = self.last_epoch / 100
+            self.inner.step()
+            return max(self.inner(), 1e-9)
+
+    model, (first, second) = network(), (Floor(), Floor())
+    rates(first, range(5))
+    optimizers = [pm.optimizer.SGD(each, model.parameters()) for each in (first, second)]
+    pm.save_checkpoint(tmp_path, model, optimizers[0], scheduler=Floor())
+    with pytest.warns(UserWarning, match="nothing here takes the state of given scheduler"):
+        pm.load_checkpoint(tmp_path, model, optimizers[1])
+    assert rates(second, range(3)) == rates(first, range(3))
+
+
+def test_accumulators_that_are_made_at_their_first_use(tmp_path):
+    class Late(paddle.optimizer.Optimizer):
+        def _append_optimize_op(self, block, param_and_grad):
+            weight, gradient = param_and_grad
+            weight.detach().subtract_(0.1 * self._add_accumulator("sum", weight).add_(gradient))
+
+    assert_resumes(tmp_path, lambda parameters: Late(0.1, parameters))
+
+
+def test_numbers_that_a_wrapper_does_not_declare_are_warned_of(tmp_path):
+    class Wrapper:
+        def __init__(self, inner):
+            self._inner_opt, self.count = inner, 0
+
+    model = network()
+    with pytest.warns(UserWarning, match="lacks Wrapper.count"):
+        pm.save_checkpoint(tmp_path, model, Wrapper(pm.optimizer.SGD(0.1, model.parameters())))
+
+
+def test_what_only_looks_like_state_is_not_refused(tmp_path):
+    class Detaching(nn.Linear):
+        def state_dict(self):
+            return {"w": self.weight.detach()}
+
+    model = nn.Sequential(Detaching(1, 1))
+    optimizer = pm.optimizer.SGD(0.1, model.parameters())
+    optimizer.trainer = object.__new__(Averaged)
+    pm.save_checkpoint(tmp_path, model, optimizer, extras={"step": 1})
+    assert pm.load_checkpoint(tmp_path, model, optimizer) == {"step": 1}
+
+
+def test_moments_of_weights_that_are_no_longer_stepped_are_warned_of(tmp_path):
+    model = network()
+    optimizer = pm.optimizer.Adam(0.1, parameters=model.parameters())
+    weights_after(model, optimizer, [0])
+    pm.save_checkpoint(tmp_path, model, optimizer)
+    with pytest.warns(UserWarning, match="nothing here takes the optimizer's state for 0.weight"):
+        pm.load_checkpoint(tmp_path, model, pm.optimizer.Adam(parameters=model[2].parameters()))
