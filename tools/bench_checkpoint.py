@@ -27,6 +27,7 @@ def resident(field: str) -> int:
 
 
 def seconds_and_bytes(call: Callable[[], object]) -> tuple[float, int]:
+    call()  # a virtual machine is slow to hand out memory that has not just been freed
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -68,12 +69,12 @@ def main(folder: Path, layers: int, rounds: int) -> None:
         ),
     }
     results = defaultdict(list)
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name, (ours, bare) in rows.items():
             results[name].append((*seconds_and_bytes(ours), seconds_and_bytes(bare)[0]))
     print(f"{size / 1e9:.2f} GB of state.\n")
     print(f"| call | ours | safetensors | our time over theirs | extra copies |\n{'|---' * 5}|")
-    for name, (_, *timed) in results.items():  # the first round has nothing to replace
+    for name, timed in results.items():
         ours, peaks, bare = zip(*timed, strict=True)
         ratio = median(a / b for a, b in zip(ours, bare, strict=True))
         cells = (

@@ -181,6 +181,24 @@ def create_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGroup) ->
     )
 
 
+def create_hollow_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGroup) -> None:
+    """As `create_state`, but each new tensor must be given memory by `adopt` before it is used.
+
+    Filling Adam's moments with zeros takes as long as reading them from a file.
+    """
+    known = [kind._create_accumulators for kind in (paddle.optimizer.Adam, paddle.optimizer.AdamW)]
+    is_known = type(optimizer)._create_accumulators in known
+    if not is_known or state_slots(optimizer, parameter) or parameter.size < 2:
+        return create_state(optimizer, parameter, group)
+    small = paddle.zeros([2], parameter.dtype)
+    small.name = parameter.name
+    create_state(optimizer, small, group)
+    for held, key in state_slots(optimizer, parameter).values():
+        if held[key].shape == [2]:
+            held[key].get_tensor()._set_dims(parameter.shape)
+    return None
+
+
 def makes_state_late(optimizer: Any) -> bool:
     return type(optimizer)._create_accumulators is paddle.optimizer.Optimizer._create_accumulators
 

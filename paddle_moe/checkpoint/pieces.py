@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe.checkpoint import manifest
+from paddle_moe.checkpoint.data_file import DataFile
 from paddle_moe.sharding import tensor_files
 from paddle_moe.sharding.shards import Box, Shard
 
@@ -41,7 +42,7 @@ class Reader:
         tensor_files.optional("ml_dtypes")
         self.path, self.tensors = folder / manifest.NAME, content["tensors"]
         self._folder, self._sizes, self._stack = folder, content["files"], files
-        self._opened: dict[str, tuple[Any, set[str]]] = {}
+        self._opened: dict[str, DataFile] = {}
         self._lock = threading.Lock()
 
     def check_files(self, share: slice) -> None:
@@ -57,7 +58,7 @@ class Reader:
                 )
         listed = {piece["name"] for entry in self.tensors.values() for piece in entry["pieces"]}
         for name in sorted(self._sizes)[share]:
-            if unlisted := self._open(name)[1] - listed:
+            if unlisted := self._open(name).header.keys() - listed:
                 raise manifest.damaged(self.path, f"it lacks '{min(unlisted)}', which {name} holds")
 
     def whole(self, key: str) -> NDArray[Any]:
@@ -95,18 +96,15 @@ class Reader:
             raise manifest.damaged(self.path, f"it does not list all of '{key}'")
         return np.zeros(local_shape, entry["dtype"]) if local is None else local
 
-    def _open(self, name: str) -> tuple[Any, set[str]]:
+    def _open(self, name: str) -> DataFile:
         with self._lock:
             if name not in self._opened:
-                file = self._stack.enter_context(tensor_files.opened(self._folder / name))
-                self._opened[name] = file, set(file.keys())
+                path = self._folder / name
+                self._opened[name] = DataFile(path, self._stack.enter_context(path.open("rb")))
             return self._opened[name]
 
     def _block(self, piece: dict[str, Any], dtype: str) -> NDArray[Any]:
-        file, names = self._open(piece["file"])
-        block = file.get_tensor(piece["name"]) if piece["name"] in names else None
-        listed = (piece["shape"], dtype, piece["crc32"])
-        if block is None or (list(block.shape), block.dtype.name, checksum(block)) != listed:
+        if (block := self._open(piece["file"]).read(piece, dtype)) is None:
             raise ValueError(
                 f"{self._folder / piece['file']} does not hold the '{piece['name']}' that "
                 f"{manifest.NAME} lists: one is damaged, or from another checkpoint. Copy it again."

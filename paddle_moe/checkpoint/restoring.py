@@ -154,7 +154,7 @@ class Restoration:
         waiting: list[tuple[Tensor, bool, Future[NDArray[Any]]]] = []
         for weight, group in stepper.stepped:
             waiting += self._start_reading(stepper, weight, group)
-            # New tensors hand back their zeros soon, so that the next ones can reuse that memory.
+            # New tensors hand back any zeros soon, so that the next ones can reuse that memory.
             while len(waiting) > 8 * _THREADS:
                 self._take(*waiting.pop(0))
         for each in waiting:
@@ -168,7 +168,8 @@ class Restoration:
             _paddle.drop_state(stepper.optimizer, weight.tensor)  # it had not been stepped yet
             return []
         fields, had = self._fields[owner], stepper.state(weight).keys()
-        _paddle.create_state(stepper.optimizer, weight.tensor, group)
+        create = _paddle.create_state if fields == ["master"] else _paddle.create_hollow_state
+        create(stepper.optimizer, weight.tensor, group)
         if _paddle.makes_state_late(stepper.optimizer):
             self._add_accumulators(stepper, weight, owner)
         state = stepper.state(weight)

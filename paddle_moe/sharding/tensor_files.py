@@ -79,13 +79,12 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    """Not mapped: mapped pages count as resident, and a file that is cut short would crash us."""
     optional("ml_dtypes")
     library = optional("safetensors")
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Copy or download it again.")
     try:
-        with library.safe_open(path, framework="np", backend="pread") as file:
+        with library.safe_open(path, framework="np") as file:
             yield file
     except library.SafetensorError as error:
         raise ValueError(f"{path} is damaged ({error}). Copy or download it again.") from error
