@@ -68,7 +68,7 @@ def _update(inputs: _Inputs) -> _Results:
             weight, gradient = inputs.random(size), inputs.random(size)
             arrays = [inputs.random(size, inputs.wide) for _ in range(4)]
             state = (*arrays, *(inputs.tensor([beta], inputs.wide) for beta in (0.9, 0.99)))
-            options = (state, None, 1.0, 0.01, 0.01, True, True)
+            options = (state, None, 1.0, 0.01, 0.01, True, True, size == _SIZES[1], 0, 0)
             items.append((weight, weight, gradient, options, (0.1, 0.9, 0.99, 1e-3)))
             results += [weight, *state]
         updater = ops.Updater(rule)
@@ -78,11 +78,23 @@ def _update(inputs: _Inputs) -> _Results:
     return results
 
 
+def _transfer(inputs: _Inputs) -> _Results:
+    tensors = [inputs.random(size) for size in _SIZES]
+    spans = [(slot, 0, size, sum(_SIZES[:slot])) for slot, size in enumerate(_SIZES)]
+    route = ops.Route(ops.ParameterList(tensors), ops.Part.WEIGHT, spans)
+    flat, total = (inputs.random(sum(_SIZES), inputs.wide) for _ in range(2))
+    route.pack(flat)
+    ops.transfer(flat, total, 2, adds=True)
+    route.unpack(total, 0.3, b"")
+    return [flat, total, *tensors]
+
+
 # With the CUDA kernels that each launches.
 CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     _norm_and_scale: ("measure_chunks", "total_ranges", "scale_chunks"),
     _clip: ("measure_chunks", "total_ranges", "balance_rows", "decide_and_scale"),
     _update: ("update_chunks", "finish_rows"),
+    _transfer: ("transfer_chunks",),
 }
 
 

@@ -33,10 +33,13 @@ __all__ = [
 
 # For the rest of the package.
 Download = _C.Download
+GradientRecord = _C.GradientRecord
 GradientTable = _C.GradientTable
 Order = _C.Order
+ParameterList = _C.ParameterList
+Part = _C.Part
+Route = _C.Route
 Source = _C.Source
-StorageIdentity = _C.StorageIdentity
 UpdateRule = _C.UpdateRule
 Updater = _C.Updater
 CUDA_ARCHS = _C.cuda_archs
@@ -94,6 +97,11 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
     verdict = _C.verdict(_replicated(squared_l2_norm(listed)), max_norm, Order.L2, True)
     scale_(listed, verdict[1])
     return verdict[0]
+
+
+def transfer(source: Tensor | None, target: Tensor, factor: float = 1, adds: bool = False) -> None:
+    """target (+)= factor * source, between contiguous tensors of any types. None is zeros."""
+    _C.transfer(source, target, factor, adds)
 
 
 # The registered ops. They go through Paddle's dispatcher, which applies their SPMD rules.

@@ -7,8 +7,9 @@ import paddle_moe as pm
 from support import ranks
 from support.ranks import pytest_pyfunc_call, pytest_runtest_logreport, shared_path
 from support.tensors import HAS_GPU
+from support.zero import timing
 
-__all__ = ["pytest_pyfunc_call", "pytest_runtest_logreport", "shared_path"]
+__all__ = ["pytest_pyfunc_call", "pytest_runtest_logreport", "shared_path", "timing"]
 
 settings.register_profile(
     "seeded",

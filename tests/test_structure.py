@@ -97,7 +97,7 @@ def test_imports_make_no_circle(unit):
 
 def test_no_part_uses_the_private_names_of_another_or_of_paddle():
     """Outside _paddle, Paddle's private names appear only as hooks that a subclass overrides."""
-    defined = defaultdict(lambda: {"_replace", "_asdict"})
+    defined = defaultdict(lambda: {"_replace", "_asdict", "_fields"})
     for module, tree in MODULES.items():
         defined[part_of(module)].update(names_defined(tree))
     for module, tree in MODULES.items():

@@ -6,6 +6,7 @@
 #include "core/balance.h"
 #include "core/clip_rule.h"
 #include "core/table.h"
+#include "core/transfer.h"
 #include "core/update_table.h"
 
 namespace paddle_moe {
@@ -50,6 +51,8 @@ class Backend {
 
   // Steps every row, or none if `inputs` say to skip.
   virtual void update(const UpdateTable& table, UpdateRule rule, StepInputs inputs) = 0;
+
+  virtual void transfer(const TransferTable& table) = 0;
 
   virtual std::unique_ptr<Download> download(const double* source, int64_t count) = 0;
 };

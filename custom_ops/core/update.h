@@ -19,7 +19,7 @@ struct Settings {
 // One parameter. All arrays are contiguous, and either all float64 or none.
 struct UpdateRow {
   char* weight;
-  char* master;  // float32, or null; if there is one, `weight` is only written
+  char* master;  // float32, or null; if there is one, it stands for `weight`
   char* gradient;
   char* states[kMaxStates];
   char* powers[2];  // of beta1 and beta2, one element each, in the type of the arithmetic
@@ -27,7 +27,8 @@ struct UpdateRow {
   Settings settings;
   DType weight_type, gradient_type, state_type;
   bool clipped;
-  uint32_t padding;  // spelled out, so that rows can be compared as bytes
+  bool weight_leads;  // an element that is not its master, rounded, has been set by hand, and stays
+  uint8_t padding[3];  // spelled out, so that rows can be compared as bytes
 };
 
 // What all rows of a step share. Pointers are to the backend's memory, and may be null.

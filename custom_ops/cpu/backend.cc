@@ -37,6 +37,11 @@ PM_INLINE void prefetch(const UpdateRow& row) {
   }
 }
 
+PM_INLINE void prefetch(const TransferRow& row) {
+  if (row.source) prefetch(row.source, row.size * size_of(row.source_type));
+  prefetch(row.target, row.size * size_of(row.target_type));
+}
+
 // Calls body(index, chunk) for every chunk, on all threads.
 template <class RowType, class Body>
 void for_each_chunk(const Plan<RowType>& plan, Direction direction, Body body) {
@@ -185,6 +190,13 @@ class CpuBackend : public Backend {
     for (const UpdateRow& row : rows) {
       if (row.size > kChunkSize) finish(row);
     }
+  }
+
+  void transfer(const TransferTable& table) override {
+    const Variant& variant = active_variant();
+    for_each_chunk(table.plan(), Direction::kForward, [&](int64_t, const Chunk& chunk) {
+      variant.transfer(table.plan().rows[chunk.row], chunk);
+    });
   }
 
   std::unique_ptr<Download> download(const double* source, int64_t count) override {

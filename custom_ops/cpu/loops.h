@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/norm.h"
+#include "cpu/transfer_loops.h"
 #include "cpu/update_loops.h"
 #include "cpu/variants.h"
 #include "cpu/vectors.h"
@@ -187,7 +188,8 @@ class Loops {
 
 template <class Isa>
 constexpr Variant make_variant(const char* name) {
-  return {name, Loops<Isa>::measure, Loops<Isa>::scale, UpdateLoops<Isa>::update};
+  return {name, Loops<Isa>::measure, Loops<Isa>::scale, UpdateLoops<Isa>::update,
+          TransferLoops<Isa>::transfer};
 }
 
 }  // namespace paddle_moe::cpu

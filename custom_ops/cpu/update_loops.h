@@ -12,7 +12,7 @@ class UpdateLoops {
   // Types are values here. Where a caller passes constants, inlining leaves a loop with no tests.
   struct Types {
     DType weight, gradient, state;
-    bool master;
+    bool master, weight_leads = false;
   };
 
   struct Arrays {
@@ -44,6 +44,12 @@ class UpdateLoops {
     for (int index = 0; index < count; index += kLanes<Isa, S>) {
       auto weight = types.master ? load_as<S>(DType::kFloat32, arrays.master, index)
                                  : load_as<S>(types.weight, arrays.weight, index);
+      if (types.weight_leads) {
+        char rounded[sizeof(weight)];
+        store_as<S>(types.weight, rounded, 0, weight);
+        const auto own = load_as<S>(types.weight, arrays.weight, index);
+        weight = own == load_as<S>(types.weight, rounded, 0) ? weight : own;
+      }
       decltype(weight) states[kMaxStates];
 #pragma GCC unroll 3
       for (int state = 0; state < Functor::kStates; ++state) {
@@ -64,7 +70,12 @@ class UpdateLoops {
   static __attribute__((noinline)) void loop_for(const Functor& functor, const Arrays& arrays,
                                                  Types types, int count) {
     constexpr DType kFloat = DType::kFloat32, kBFloat = DType::kBFloat16, kHalf = DType::kFloat16;
-    if (std::is_same_v<S, float> && types.state == kFloat && types.gradient == types.weight) {
+    if (types.weight_leads) {
+      const bool is_usual =
+          types.weight == kBFloat && types.gradient == kFloat && types.state == kFloat;
+      if (is_usual) return loop<S>(functor, arrays, {kBFloat, kFloat, kFloat, true, true}, count);
+    } else if (std::is_same_v<S, float> && types.state == kFloat &&
+               types.gradient == types.weight) {
       if (types.weight == kFloat)
         return loop<S>(functor, arrays, {kFloat, kFloat, kFloat, false}, count);
       if (types.master && types.weight == kBFloat) {
@@ -78,7 +89,8 @@ class UpdateLoops {
   template <class S, class Functor>
   static void update_as(const UpdateRow& row, const Chunk& chunk, double rate, double factor) {
     const Functor functor = Functor::of(row, rate, factor);
-    const Types types{row.weight_type, row.gradient_type, row.state_type, row.master != nullptr};
+    const Types types{row.weight_type, row.gradient_type, row.state_type, row.master != nullptr,
+                      row.weight_leads};
     // Gives each of the row's arrays, from element `begin` on, to place(number, address, width).
     const auto arrays_at = [&](int64_t begin, auto place) {
       const auto at = [&](int number, char* array, DType dtype) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/plan.h"
+#include "core/transfer.h"
 #include "core/update.h"
 
 namespace paddle_moe::cpu {
@@ -24,6 +25,7 @@ struct Variant {
   void (*scale)(Run run, DType dtype, double factor);
   void (*update)(UpdateRule rule, const UpdateRow& row, const Chunk& chunk, double rate,
                  double factor);
+  void (*transfer)(const TransferRow& row, const Chunk& chunk);
 };
 
 extern const Variant kPortable, kAvx2, kAvx512;

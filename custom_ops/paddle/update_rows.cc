@@ -17,7 +17,10 @@ UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Setting
   const int states = with_rule(rule, [](auto both) { return decltype(both)::InFloat::kStates; });
 
   UpdateRow row{};
-  const Elements weight = elements_of(*tensors.slots[Slot::kWeight], name, code);
+  Elements weight = elements_of(*tensors.slots[Slot::kWeight], name, code);
+  if (!tensors.slice.cut(weight)) {
+    throw std::invalid_argument(name(code) + " is strided, or is smaller than its slice.");
+  }
   const bool in_double = weight.dtype == DType::kFloat64;
   const DType wide = in_double ? DType::kFloat64 : DType::kFloat32;
   bool in_place = weight.contiguous;

@@ -6,6 +6,20 @@
 
 namespace paddle_moe {
 
+// The elements of a weight that its gradient and its state are for.
+struct WeightSlice {
+  int64_t begin = 0, end = 0;  // both 0 for all
+
+  // False if they are not all there.
+  bool cut(Elements& weight) const {
+    if (end == 0) return true;
+    if (!weight.contiguous || begin < 0 || begin >= end || end > weight.size) return false;
+    weight.data += begin * size_of(weight.dtype);
+    weight.size = end - begin;
+    return true;
+  }
+};
+
 // Null where the rule has no use for one.
 struct ParameterTensors {
   enum Slot {
@@ -17,6 +31,7 @@ struct ParameterTensors {
     kSlots = kPower + 2
   };
   const phi::DenseTensor* slots[kSlots];
+  WeightSlice slice{};
 };
 
 constexpr int64_t kNeedsCopies = -1;

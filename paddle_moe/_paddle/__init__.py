@@ -15,4 +15,5 @@ from paddle_moe._paddle.fleet import *  # noqa: F403
 from paddle_moe._paddle.optimizers import *  # noqa: F403
 from paddle_moe._paddle.runtime import *  # noqa: F403
 from paddle_moe._paddle.static import *  # noqa: F403
+from paddle_moe._paddle.streams import *  # noqa: F403
 from paddle_moe._paddle.tensors import *  # noqa: F403

@@ -1,10 +1,12 @@
 """Optimizers: their groups, options, flags and state."""
 
 import gc
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
 import paddle
 from paddle.nn.clip import ClipGradBase as ClipGradBase
 
@@ -13,6 +15,11 @@ from paddle_moe._paddle.tensors import HALF_TYPES
 
 ParamGroup = dict[str, Any]  # empty, where it stands for an optimizer without groups
 _CREATED = ("_already_create_accumulator", "_already_create_accumulater")  # the second in 2.6
+# What GradScaler and users' training loops take from whatever optimizer they are given.
+READ_THROUGH_WRAPPERS = (
+    *("_learning_rate", "_grad_clip", "_parameter_list"),
+    *("_set_auxiliary_var", "_get_auxiliary_var"),
+)
 
 
 def innermost(optimizer: Any) -> Any:
@@ -216,10 +223,29 @@ def drop_state(optimizer: Any, parameter: paddle.Tensor) -> None:
         getattr(optimizer, name, set()).discard(parameter.name)
 
 
+def has_pending_state(optimizer: Any) -> bool:
+    return bool(optimizer._accumulators_holder) and not any(optimizer._accumulators.values())
+
+
 def take_pending_state(optimizer: Any) -> dict[str, Any]:
     """What `set_state_dict` has left for accumulators that do not exist yet, by their names."""
     pending, optimizer._accumulators_holder = optimizer._accumulators_holder, {}
     return pending
+
+
+def entries_of_state_dict(
+    optimizer: Any, state_dict: Mapping[str, Any], fields: Sequence[str]
+) -> Iterator[tuple[str, str, Any]]:
+    """The parameter's name, the field and the value of each, whatever counters their keys have."""
+    yield from (
+        (name, "master", each) for name, each in state_dict.get("master_weights", {}).items()
+    )
+    prefix = re.escape(f"{optimizer._name}_") if optimizer._name is not None else ""
+    form = re.compile(rf"(.*?)(?:_fp32_master_\d+)?_{prefix}({'|'.join(fields)})_\d+")
+    for key, value in state_dict.items():
+        if isinstance(value, paddle.Tensor | numpy.ndarray):
+            match = form.fullmatch(key)
+            yield (match[1], match[2], value) if match else (key, "", value)
 
 
 def forget_state_lists(optimizer: Any) -> None:

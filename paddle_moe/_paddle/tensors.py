@@ -1,7 +1,10 @@
 """Tensors, parameters, their gradients and the layers that hold them."""
 
 import ctypes
-from collections.abc import Callable
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 import numpy
@@ -86,12 +89,76 @@ def set_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
         parameter._copy_gradient_from(gradient)
 
 
+def replace_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
+    """The one that `gradient_of` gives."""
+    if getattr(parameter, "main_grad", None) is None:
+        parameter._copy_gradient_from(gradient)
+    else:
+        parameter.main_grad = gradient
+
+
+def packed(tensor: Any) -> paddle.Tensor:
+    # Not `contiguous`, which in some versions repoints the tensor that it is called on.
+    return tensor if tensor.is_contiguous() else paddle.assign(tensor.detach())
+
+
 def before_accumulation(parameter: paddle.Tensor, hook: Callable[[bool], None]) -> None:
     """Calls `hook` whenever backward has a gradient for the parameter.
 
     Its argument is true if it comes too late, as an earlier hook has added that to `main_grad`.
     """
     parameter._register_grad_hook(lambda new: hook(new is None or not new._is_initialized()))
+
+
+def after_accumulation(parameter: paddle.Tensor, hook: Callable[[], None]) -> None:
+    parameter._register_backward_hook(hook)
+
+
+def after_this_backward(hook: Callable[[], None]) -> None:
+    paddle.base.core.eager._add_backward_final_hook(hook)
+
+
+def own_gradient(parameter: paddle.Tensor) -> paddle.Tensor | None:
+    """The one that backward adds to, whether or not there is a `main_grad`."""
+    return parameter._grad_ivar()
+
+
+def set_own_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
+    parameter._copy_gradient_from(gradient)
+
+
+class GradientHolder:
+    """As much of a parameter as a GradScaler looks at."""
+
+    def __init__(self, gradient: paddle.Tensor) -> None:
+        self.grad = gradient
+
+    def _grad_ivar(self) -> paddle.Tensor:
+        return self.grad
+
+
+def drop_own_gradients(parameters: Iterable[paddle.Tensor]) -> None:
+    deque(map(paddle.Tensor.clear_gradient, parameters, repeat(False)), maxlen=0)
+
+
+def uninitialised(size: int, dtype: Any, device: int) -> paddle.Tensor:
+    place = paddle.CPUPlace() if device == HOST else paddle.CUDAPlace(device)
+    dtype = (
+        paddle.base.framework.convert_np_dtype_to_dtype_(dtype) if isinstance(dtype, str) else dtype
+    )
+    return paddle._C_ops.empty([size], dtype, place)
+
+
+def flat_view(tensor: paddle.Tensor, span: range, shape: Any = None) -> paddle.Tensor:
+    """Some elements of a contiguous tensor, sharing its memory."""
+    whole = tensor
+    if tensor.ndim > 1:
+        whole = tensor._slice(0, tensor.shape[0])  # what `detach` gives would share its shape
+        whole.get_tensor()._set_dims([math.prod(tensor.shape)])
+    view = whole._slice(span.start, span.stop)
+    if shape is not None:
+        view.get_tensor()._set_dims(shape)
+    return view
 
 
 def local_shard(tensor: paddle.Tensor) -> paddle.Tensor | None:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from paddle_moe.checkpoint import manifest, pieces, values
 from paddle_moe.checkpoint.job import Job
 from paddle_moe.checkpoint.optimizers import Held
 from paddle_moe.checkpoint.weights import Weight
-from paddle_moe.parallel import marks
+from paddle_moe.parallel import declared, marks
 from paddle_moe.sharding import tensor_files
 from paddle_moe.sharding.shards import Box, Shard
 
@@ -24,13 +26,17 @@ class _Entry:
     key: str
     source: Tensor | NDArray[Any]
     shard: Shard
-    blocks: dict[str, tuple[list[int], Box]]  # by the name of the piece
+    shapes: list[list[int]]  # of the parts that it is made of
+    blocks: dict[str, tuple[list[int], Box, int]]  # by the name of the piece, and with its part
     copies: int  # the first of the ranks that should have the same
 
     def arrays(self) -> Iterator[tuple[str, NDArray[Any]]]:
         source = self.source
         array = tensor_files.view(source) if isinstance(source, Tensor) else source
-        return ((name, np.asarray(array[here])) for name, (_, here) in self.blocks.items())
+        ends = list(accumulate(map(prod, self.shapes)))[:-1]
+        flat = np.split(array.reshape(-1), ends) if ends else [array]
+        parts = [each.reshape(shape) for each, shape in zip(flat, self.shapes, strict=True)]
+        return ((name, np.asarray(parts[n][here])) for name, (_, here, n) in self.blocks.items())
 
 
 class Holdings:
@@ -41,6 +47,10 @@ class Holdings:
             self._add(f"model/{weight.name}", Held(weight.tensor, weight.shard, True), weight)
         for stepper in job.steppers:
             for weight, _ in stepper.stepped:
+                if declared.is_distributed(stepper.optimizer) and not self._has_first_slices(
+                    weight
+                ):
+                    continue
                 for field, held in stepper.state(weight).items():
                     self._add(f"{stepper.label}/{weight.name}/{field}", held, weight)
         self._state = {}
@@ -50,22 +60,46 @@ class Holdings:
                 name = f"The state of {each.label}"
                 self._state[each.label] = values.encode(state, name, self._store)
 
+    def _has_first_slices(self, weight: Weight) -> bool:
+        """Another replica or stage may be sliced in another way, so that pieces would overlap."""
+        layout = self._job.layout
+        is_elsewhere = marks.read(weight.tensor).later_copy and weight.is_tied_to_another_stage
+        is_first = layout.rank in layout.placement(weight.tensor).copies[0]
+        return layout.sharding == 1 or (is_first and not is_elsewhere)
+
     def _add(self, key: str, held: Held, weight: Weight) -> None:
         _checks.has_storage(f"'{key}'", held.tensor)
-        by_expert = held.is_by_expert and marks.read(weight.tensor).expert and held.tensor.ndim > 1
+        by_expert = (
+            held.is_by_expert and marks.read(weight.tensor).expert and len(held.shard.ranges) > 1
+        )
         copies = self._job.layout.placement(weight.tensor).holders[0]
-        self._enter(key, held.tensor, held.shard, by_expert, copies)
+        self._enter(key, held.tensor, held.shard, list(held.parts()), by_expert, copies)
 
     def _store(self, array: NDArray[Any]) -> str:
         """Named by its content, so that ranks that have different ones can all write theirs."""
         content = sha256(f"{array.dtype} {array.shape}".encode() + array.tobytes())
         key = f"state/{content.hexdigest()[:32]}"
-        self._enter(key, array, Shard.everything(array.shape), False, 0)
+        shard = Shard.everything(array.shape)
+        self._enter(key, array, shard, [(shard, list(array.shape))], False, 0)
         return key
 
-    def _enter(self, key: str, source: Any, shard: Shard, by_expert: bool, copies: int) -> None:
-        blocks = {manifest.piece_name(key, b[0]): b for b in pieces.blocks(shard, by_expert)}
-        self._entries[key] = _Entry(key, source, shard, blocks, copies)
+    def _enter(
+        self,
+        key: str,
+        source: Any,
+        shard: Shard,
+        parts: list[tuple[Shard, list[int]]],
+        by_expert: bool,
+        copies: int,
+    ) -> None:
+        blocks = {
+            manifest.piece_name(key, start): (start, here, index)
+            for index, (part, _) in enumerate(parts)
+            for start, here in pieces.blocks(part, by_expert)
+        }
+        self._entries[key] = _Entry(
+            key, source, shard, [shape for _, shape in parts], blocks, copies
+        )
 
     def stepped_weights(self) -> list[tuple[str, int]]:
         stepped = (weight for each in self._job.steppers for weight, _ in each.stepped)

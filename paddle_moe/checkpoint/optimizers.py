@@ -1,7 +1,7 @@
 """Optimizers' accumulators and masters, which are cut like the weights that they belong to."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.parallel import declared
 from paddle_moe.parallel.parameters import name_of
 from paddle_moe.sharding import tensor_files
-from paddle_moe.sharding.shards import Shard
+from paddle_moe.sharding.shards import Shard, boxes_of_span
 
 _COUNTER = re.compile(r"_\d+$")  # which Paddle puts behind a name
 
@@ -25,6 +25,15 @@ class Held(NamedTuple):
     tensor: Tensor
     shard: Shard
     is_by_expert: bool = False  # whether its first axis is the weight's
+    span: range | None = None  # under ZeRO, the elements that it has of a tensor of `shape`
+    shape: Sequence[int] = ()
+
+    def parts(self) -> Iterator[tuple[Shard, list[int]]]:
+        """With their local shapes. The tensor is those, flattened, one after another."""
+        if self.span is None:
+            yield self.shard, list(self.tensor.shape)
+        for box in boxes_of_span(self.shape, self.span or range(0)):
+            yield self.shard.within(box), [axis.stop - axis.start for axis in box]
 
 
 @dataclass
@@ -45,10 +54,16 @@ class Stepper:
 
     def state(self, weight: Weight) -> dict[str, Held]:
         pieces = declared.optimizer_state(self.optimizer, weight.tensor)
-        return {
-            field: Held(tensor, weight.shard.along(axes, tensor.shape), axes[:1] == (0,))
-            for field, (tensor, axes) in pieces.items()
-        }
+        state = {}
+        for field, (tensor, axes, span) in pieces.items():
+            shape = tensor.shape if span is None else weight.tensor.shape
+            state[field] = Held(
+                tensor, weight.shard.along(axes, shape), axes[:1] == (0,), span, shape
+            )
+        return state
+
+    def steps_a_part_of(self, weight: Weight) -> bool:
+        return declared.span_of(self.optimizer, weight.tensor) != range(0)
 
     def create_pending_state(self) -> None:
         """From what `set_state_dict` has left for the first step."""
@@ -140,5 +155,7 @@ def renew_copies(loads: list[tuple[Tensor, NDArray[Any]]], but_in: list[Any]) ->
             state = declared.optimizer_state(optimizer, parameter) if id(parameter) in new else {}
             copies = [state[f] for f in _paddle.copies_of_weight(optimizer) if f in state]
             if copies and not np.array_equal(tensor_files.view(parameter), new[id(parameter)]):
-                for each in copies:
-                    tensor_files.assign(each.tensor, new[id(parameter)])
+                for tensor, _, span in copies:
+                    array = new[id(parameter)]
+                    own = array if span is None else array.reshape(-1)[span.start : span.stop]
+                    tensor_files.assign(tensor, own)

@@ -15,9 +15,10 @@ from paddle_moe._paddle import ParamGroup
 from paddle_moe.checkpoint import manifest, optimizers, settings, values
 from paddle_moe.checkpoint.job import Job
 from paddle_moe.checkpoint.keepers import Keeper, Tree
-from paddle_moe.checkpoint.optimizers import Stepper
+from paddle_moe.checkpoint.optimizers import Held, Stepper
 from paddle_moe.checkpoint.pieces import Reader
 from paddle_moe.checkpoint.weights import ON_STAGE, Weight
+from paddle_moe.parallel import declared
 from paddle_moe.parallel.layout import fingerprint
 from paddle_moe.sharding import tensor_files
 
@@ -164,12 +165,12 @@ class Restoration:
         self, stepper: Stepper, weight: Weight, group: ParamGroup
     ) -> list[tuple[Tensor, bool, Future[NDArray[Any]]]]:
         owners = [f"{stepper.label}/{name}" for name in self._saved_names(weight)]
-        if not (owner := next((each for each in owners if self._fields[each]), None)):
-            _paddle.drop_state(stepper.optimizer, weight.tensor)  # it had not been stepped yet
+        owner = next((each for each in owners if self._fields[each]), None)
+        if owner is None or not stepper.steps_a_part_of(weight):  # None if it was never stepped
+            _paddle.drop_state(stepper.optimizer, weight.tensor)
             return []
         fields, had = self._fields[owner], stepper.state(weight).keys()
-        create = _paddle.create_state if fields == ["master"] else _paddle.create_hollow_state
-        create(stepper.optimizer, weight.tensor, group)
+        declared.create_state(stepper.optimizer, weight.tensor, group, hollow=fields != ["master"])
         if _paddle.makes_state_late(stepper.optimizer):
             self._add_accumulators(stepper, weight, owner)
         state = stepper.state(weight)
@@ -186,11 +187,16 @@ class Restoration:
             )
         reads = []
         for field in fields:
-            key, (tensor, shard, _) = f"{owner}/{field}", state[field]
-            self._reader.require_fit(key, shard, None)
-            read = self._threads.submit(self._reader.read, key, shard, tensor.shape)
-            reads.append((tensor, field not in had, read))
+            key, held = f"{owner}/{field}", state[field]
+            self._reader.require_fit(key, held.shard, None)
+            reads.append(
+                (held.tensor, field not in had, self._threads.submit(self._read, key, held))
+            )
         return reads
+
+    def _read(self, key: str, held: Held) -> NDArray[Any]:
+        parts = [self._reader.read(key, *part) for part in held.parts()]
+        return parts[0] if held.span is None else np.concatenate([each.ravel() for each in parts])
 
     def _add_accumulators(self, stepper: Stepper, weight: Weight, owner: str) -> None:
         """For an optimizer that makes them only when it first uses them."""

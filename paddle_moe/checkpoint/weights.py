@@ -19,6 +19,7 @@ class Weight:
     names: list[str]  # this rank's come first
     tensor: Tensor
     shard: Shard
+    is_tied_to_another_stage: bool = False
 
     @property
     def name(self) -> str:
@@ -60,6 +61,7 @@ def add_names_on_other_stages(weights: list[Weight], layout: Layout) -> None:
         copies = [stage[key] for stage in stages if key in stage]
         if sum(is_first for is_first, _ in copies) == 1:  # or the key may stand for several ties
             weight = by_id[id(tensor)]
+            weight.is_tied_to_another_stage = len(copies) > 1
             names = (name for _, theirs in copies for name in theirs)
             weight.names = list(dict.fromkeys([*weight.names, *names]))
     # Fleet builds a shared layer on each of its stages, under one name, and ties only a part of it.

@@ -72,7 +72,11 @@ class Diagnosis:
             for copies in sliced
             for rank in self._own(copies)
         )
-        if look_whole and not self._are_slices_fleets(by_optimizer):
+        if (
+            look_whole
+            and not self._ownership.zero_is_ours
+            and not self._are_slices_fleets(by_optimizer)
+        ):
             doubt = (
                 "With sharding above 1, the clip adds up the slices that ZeRO has given each rank. "
                 "These are the same on all ranks, so they are probably whole gradients, and the "

@@ -341,6 +341,21 @@ def gives_verdicts(clip: Any) -> bool:
     )
 
 
+def expect_our_slices(clip: ClipGradByGlobalNorm, layout: Layout) -> None:
+    """For the clip of a DistributedOptimizer."""
+    options = clip._options
+    if not options.slices_are_ours:
+        options.layout, options.slices_are_ours = options.layout or layout, True
+        clip._meter = Meter(options)
+
+
+def rehearse(clip: ClipGradByGlobalNorm, gradients: Gradients) -> None:
+    """Raises what `verdict_for` would refuse on this rank, and does not communicate."""
+    with clip._lock:
+        clip._meter.ownership()
+        clip._meter.load(gradients)
+
+
 def _name_of_tag(table: ops.GradientTable, stand_in_roles: list[Role], tag: int) -> str | None:
     role = roles_by_tag(table, stand_in_roles).get(tag)
     return None if role is None else role.name

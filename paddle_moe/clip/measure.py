@@ -56,8 +56,8 @@ class Meter:
         options, topology = self._options, _paddle.fleet_topology()
         is_auto_parallel = isinstance(self._roles.ownership, ByMesh | BySlices)
         if not is_auto_parallel and (not self._is_settled or topology is not self._topology):
-            always_reduce = bool(options.verify)
-            self._adopt(find_ownership(options.layout, options.moe_group, topology, always_reduce))
+            notes = bool(options.verify), options.slices_are_ours
+            self._adopt(find_ownership(options.layout, options.moe_group, topology, *notes))
             self._topology, self._is_settled = topology, True
         return self._roles.ownership
 

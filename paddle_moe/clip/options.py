@@ -26,6 +26,7 @@ class Options:
     label_func: Callable[[Tensor], str] | None
     labels: Any
     verify: bool | None
+    slices_are_ours: bool = False  # set by a DistributedOptimizer
 
     def __post_init__(self) -> None:
         for name in ("is_expert_param_func", "label_func"):

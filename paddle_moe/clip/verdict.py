@@ -9,8 +9,8 @@ from typing import NamedTuple
 from paddle import Tensor
 
 from paddle_moe import _paddle, _warnings, ops
-from paddle_moe.clip import verify
 from paddle_moe.clip.totals import TotalsFormat
+from paddle_moe.parallel import agreement
 
 
 class Outcome(NamedTuple):
@@ -56,7 +56,7 @@ class SkipLog:
 
     def add(self, verdict: Verdict, has_other_ranks: bool) -> None:
         self._unread.append((verdict, has_other_ranks))
-        delay = verify.delay_on(_paddle.device_of(verdict.tensor))
+        delay = agreement.delay_on(_paddle.device_of(verdict.tensor))
         self.catch_up(leave=0 if self._nonfinite == "raise" else delay)
 
     def catch_up(self, leave: int = 0) -> None:

@@ -7,18 +7,11 @@ from zlib import crc32
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, _warnings, ops
+from paddle_moe import _warnings, ops
 from paddle_moe.clip.diagnosis import Diagnosis
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.roles import BALANCE_UNIT, Role, Roles, roles_by_tag
-from paddle_moe.parallel import collectives, process_groups
-
-# A GPU has finished a step this many steps later, so reading its results then does not stall it.
-GPU_DELAY = 4
-
-
-def delay_on(device: int) -> int:
-    return 0 if device == _paddle.HOST else GPU_DELAY
+from paddle_moe.parallel import agreement, collectives, process_groups
 
 
 class Measured(NamedTuple):
@@ -58,8 +51,8 @@ class CopyCheck:
             return
         self._waiting.append((ops.Download(totals), step))
         # By the group and not by the tensors, which may be offloaded on some ranks only.
-        delay = 0 if self._options.verify else delay_on(collectives.wire_device(self._group))
-        if len(self._waiting) > delay:
+        delay = agreement.delay_on(collectives.wire_device(self._group))
+        if len(self._waiting) > (0 if self._options.verify else delay):
             self._judge(*self._waiting.popleft())
 
     def _judge(self, download: ops.Download, step: Measured) -> None:

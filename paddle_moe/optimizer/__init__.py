@@ -8,10 +8,11 @@ import paddle
 
 from paddle_moe import _paddle
 from paddle_moe.optimizer import adam
+from paddle_moe.optimizer.distributed import DistributedOptimizer
 from paddle_moe.optimizer.fused import Fused
 from paddle_moe.optimizer.method import Method
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["SGD", "Adam", "AdamW", "DistributedOptimizer"]
 
 
 class SGD(Fused, paddle.optimizer.SGD):

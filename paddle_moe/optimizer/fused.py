@@ -8,6 +8,8 @@
 """
 
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -16,7 +18,7 @@ from paddle import Tensor
 from paddle_moe import _paddle, ops
 from paddle_moe._paddle import ClipCall, ParamGroup
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment, loss_scaling
-from paddle_moe.clip.global_norm import gives_verdicts
+from paddle_moe.clip.global_norm import gives_verdicts, rehearse
 from paddle_moe.clip.measure import Gradients
 from paddle_moe.clip.static import TakesSkipFlag
 from paddle_moe.optimizer import registered, state
@@ -24,13 +26,26 @@ from paddle_moe.optimizer.in_place import InPlaceUpdate, LeftOut
 from paddle_moe.optimizer.method import Method
 from paddle_moe.optimizer.staged import StagedUpdate
 from paddle_moe.parallel import reductions
+from paddle_moe.parallel.parameters import name_of
 
 # A mixin, which comes before a Paddle optimizer in the bases.
 _Base: Any = paddle.optimizer.Optimizer if TYPE_CHECKING else object
 
 
+@dataclass
+class Supervision:
+    """By a DistributedOptimizer."""
+
+    wrapper: Callable[[], Any]  # a weak reference
+    slices: Any
+    # These are set during its step.
+    guard: ClipGradByGlobalNorm | None = None  # skips non-finite steps where no clip of ours does
+    gradients_of: Callable[[list[list[Any]]], Gradients] | None = None  # under ZeRO
+
+
 class Fused(TakesSkipFlag, _Base):
     _method_class: type[Method]
+    _supervision: Supervision | None = None
 
     def _start_fusing(self) -> None:
         self._method = self._method_class()
@@ -39,7 +54,11 @@ class Fused(TakesSkipFlag, _Base):
         self._attach_clips()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k not in ("_in_place", "_staged")}
+        return {
+            k: v
+            for k, v in self.__dict__.items()
+            if k not in ("_in_place", "_staged", "_supervision")
+        }
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)
@@ -52,26 +71,65 @@ class Fused(TakesSkipFlag, _Base):
     @paddle.no_grad()
     def step(self) -> None:
         """Clips and updates every parameter that has a gradient, or a `main_grad`."""
+        guard = self._guard()
         if not self._can_fuse():
             return super().step()
         loss_scaling.restore(self)
         # Groups without a clip come last, so that they follow the ranks' joint overflow flag.
         for clip, groups in sorted(self._attach_clips().items(), key=lambda item: item[0] is None):
-            lists = [_paddle.parameters_of(self, group) for group in groups]
+            gradients = self._gradients_of(groups)
             if clip is None or gives_verdicts(clip):
-                self._update(groups, Gradients(lists, ops.Source.PARAMETERS), clip)
+                self._update(groups, gradients, guard if clip is None else clip)
             else:
-                given = zip(groups, map(_paddle.gradient_pairs, lists), strict=True)
+                are_pairs = gradients.source == ops.Source.PAIRS
+                lists = (
+                    gradients.lists if are_pairs else map(_paddle.gradient_pairs, gradients.lists)
+                )
+                given = zip(groups, lists, strict=True)
                 clipped = [
                     self._call_clip(group, pairs, in_our_step=True) for group, pairs in given
                 ]
-                self._update(groups, Gradients(clipped, ops.Source.PAIRS), None)
+                second = None if isinstance(clip, ClipGradByGlobalNorm) else guard
+                self._update(groups, Gradients(clipped, ops.Source.PAIRS), second)
         return None
+
+    def _rehearse(self) -> None:
+        """Raises what a step would refuse, and does not communicate."""
+        for clip, groups in self._attach_clips().items():
+            gradients = self._gradients_of(groups)
+            left_out = self._in_place.load(self, groups, gradients)
+            if left_out and gradients.source == ops.Source.PAIRS:
+                raise NotImplementedError(
+                    f"Parameter '{name_of(left_out[0][0])}' has a regularizer of your own, a "
+                    "tensor for a learning rate, or offloaded state, which ZeRO cannot slice. "
+                    "Use sharding=1."
+                )
+            if isinstance(clip, ClipGradByGlobalNorm):
+                rehearse(clip, gradients)
+
+    def _guard(self) -> ClipGradByGlobalNorm | None:
+        given = self._supervision
+        is_bypassed = given is not None and given.guard is None and given.wrapper() is not None
+        if is_bypassed or (
+            getattr(self, "state_spans", None) and (given is None or given.guard is None)
+        ):
+            raise RuntimeError(
+                "This optimizer is inside a DistributedOptimizer, which reduces its gradients and "
+                "slices its state. Step that one."
+            )
+        return None if given is None else given.guard
+
+    def _gradients_of(self, groups: list[ParamGroup]) -> Gradients:
+        lists = [_paddle.parameters_of(self, group) for group in groups]
+        if self._supervision is None or self._supervision.gradients_of is None:
+            return Gradients(lists, ops.Source.PARAMETERS)
+        return self._supervision.gradients_of(lists)
 
     def _apply_optimize(
         self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
     ) -> Any:
         """`minimize` and fleet's wrappers come in here, with one group at a time."""
+        self._guard()
         if not self._can_fuse():
             return super()._apply_optimize(loss, startup_program, params_grads, param_group_idx)
         group = params_grads if isinstance(params_grads, dict) else {}

@@ -9,6 +9,7 @@ from paddle_moe._paddle import ParamGroup
 from paddle_moe.clip.measure import Gradients
 from paddle_moe.optimizer import state
 from paddle_moe.optimizer.method import Method
+from paddle_moe.parallel import declared
 from paddle_moe.parallel.parameters import name_of
 
 LeftOut = list[tuple[Tensor, Tensor, int]]  # parameter, gradient, index of its group
@@ -27,7 +28,7 @@ class InPlaceUpdate:
             if not state.has_fused_form(optimizer, parameter):
                 return None
             _checks.has_storage(f"Parameter '{name_of(parameter)}'", parameter)
-            _paddle.create_state(optimizer, parameter, groups[index])
+            declared.create_state(optimizer, parameter, groups[index])
             self._method.place_state(optimizer, parameter)
             regularizer = state.regularizer_of(optimizer, parameter)
             return state.options_for(

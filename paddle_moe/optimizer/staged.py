@@ -6,7 +6,6 @@ in one go, and the copies go back to where they came from.
 
 from typing import Any
 
-import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle, ops
@@ -54,7 +53,7 @@ class StagedUpdate:
             weight = meshes.placed(parameter, mesh, placements)
             gradient = meshes.placed(gradient, mesh, placements)
         else:
-            weight = _packed(parameter)
+            weight = _paddle.packed(parameter)
         if weight is not parameter:
             self._moved.append((parameter, weight))
         if (local_weight := _paddle.local_shard(weight)) is None:
@@ -67,13 +66,8 @@ class StagedUpdate:
         self._moved += [(old, new) for old, new in copied if old is not given[0]]
         options = state.options_for(optimizer, parameter, State(*beside[1:]), regularizer=None)
         settings = self._method.settings(optimizer, group)
-        self._items.append((parameter, local_weight, _packed(beside[0]), options, settings))
+        self._items.append((parameter, local_weight, _paddle.packed(beside[0]), options, settings))
         return bool(copied)
-
-
-def _packed(tensor: Any) -> Tensor:
-    # Not `contiguous`, which in some versions repoints the tensor that it is called on.
-    return tensor if tensor.is_contiguous() else paddle.assign(tensor.detach())
 
 
 def _sharded_state(optimizer: Any, parameter: Tensor, own: State) -> tuple[State, Any, list[Any]]:

@@ -10,7 +10,7 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from paddle_moe import _checks, _paddle
 from paddle_moe._paddle import ParamGroup
-from paddle_moe.parallel import marks
+from paddle_moe.parallel import declared, marks
 
 
 class State(NamedTuple):
@@ -34,6 +34,9 @@ class UpdateOptions(NamedTuple):
     l2: float
     decays: bool
     clipped: bool
+    weight_leads: bool  # whether a weight that was set by hand outweighs its master
+    begin: int  # of the weight's elements that the state is for; with `end`, 0 for all
+    end: int
 
 
 def unpack(param_and_grad: Any) -> tuple[ParamGroup, Tensor, Tensor]:
@@ -86,7 +89,7 @@ def decays(optimizer: Any, parameter: Tensor) -> bool:
 
 
 def options_for(optimizer: Any, parameter: Tensor, state: State, regularizer: Any) -> UpdateOptions:
-    own_rate = _own_rate(parameter)
+    own_rate, span = _own_rate(parameter), declared.span_of(optimizer, parameter)
     if isinstance(own_rate, Tensor):  # which Paddle takes for the rate itself, not a multiple
         own_rate = own_rate.item() / (optimizer.get_lr() or 1.0)
     return UpdateOptions(
@@ -97,4 +100,7 @@ def options_for(optimizer: Any, parameter: Tensor, state: State, regularizer: An
         l2=_paddle.coefficient_of(regularizer) if isinstance(regularizer, L2Decay) else 0.0,
         decays=decays(optimizer, parameter),
         clipped=marks.read(parameter).clipped,
+        weight_leads=declared.is_distributed(optimizer),
+        begin=0 if span is None else span.start,
+        end=0 if span is None else span.stop,
     )

@@ -23,6 +23,7 @@ _SHARED_ERRORS = {
     kind.__name__: kind
     for kind in (FileNotFoundError, FileExistsError, OSError, TypeError, ValueError, ImportError)
 }
+_GLOO_GATHERS_UP_TO = 1 << 18  # elements; past that, broadcasts are up to three times as fast
 _SECONDS_BETWEEN_SIGNS = 2  # gloo gives up on a rank after 30
 
 
@@ -63,6 +64,39 @@ def all_gather(tensor: Tensor, group: Group) -> list[Tensor]:
     pieces: list[Tensor] = []
     dist.all_gather(pieces, _message(tensor, group), group=group)
     return [_received(piece, tensor) for piece in pieces]
+
+
+def all_gather_flat(own: Tensor, group: Group) -> Tensor:
+    """Every rank's one-dimensional tensor, end to end. It must lie on the `wire_device`."""
+    whole = _paddle.uninitialised(own.shape[0] * group.nranks, own.dtype, wire_device(group))
+    dist.stream.all_gather(whole, own, group=group)
+    return whole
+
+
+def part_of(flat: Tensor, rank: int, parts: int) -> Tensor:
+    size = flat.shape[0] // parts
+    return _paddle.flat_view(flat, range(rank * size, (rank + 1) * size))
+
+
+def reduce_scatter(flat: Tensor, group: Group) -> Tensor:
+    """The sum of this rank's part. Use the result: `flat` may or may not be overwritten."""
+    if is_gloo(group):  # which has none, and reduces to one rank no faster than to all
+        return part_of(all_reduce(flat, group), group.rank, group.nranks)
+    message = _message(flat, group)
+    own = part_of(message, group.rank, group.nranks)
+    dist.stream.reduce_scatter(own, message, group=group)
+    return _received(own, flat)
+
+
+def fill_in_parts(flat: Tensor, group: Group) -> Tensor:
+    """`flat` with every rank's own part of it. Use the result: it may or may not be `flat`."""
+    message = _paddle.on_device(flat, wire_device(group))
+    if is_gloo(group) and flat.shape[0] > _GLOO_GATHERS_UP_TO:
+        for index, rank in enumerate(group.ranks):
+            dist.broadcast(part_of(message, index, group.nranks), src=rank, group=group)
+    else:
+        message = all_gather_flat(part_of(message, group.rank, group.nranks), group)
+    return _received(message, flat)
 
 
 def all_gather_bytes(data: bytes, group: Group) -> list[bytes]:

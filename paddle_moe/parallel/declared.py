@@ -4,6 +4,9 @@ Paddle's accumulators are its declaration. One that has its parameter's shape is
 parameter, and any other is whole, unless the class says otherwise. A user's does so in
 `checkpoint_axes`, which gives for each axis of an accumulator the parameter's axis that it runs
 along, or None.
+
+Under DistributedOptimizer, an optimizer has `state_spans`: by the name of each parameter that this
+rank does not step whole, the elements that it does. Its pieces are flat, and have only those.
 """
 
 from collections.abc import Sequence
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 from paddle import Tensor
 
 from paddle_moe import _paddle
+from paddle_moe._paddle import ParamGroup
 from paddle_moe.parallel.parameters import name_of
 
 Axes = tuple[int | None, ...]
@@ -20,12 +24,37 @@ Axes = tuple[int | None, ...]
 class Piece(NamedTuple):
     tensor: Tensor
     axes: Axes
+    span: range | None = None  # if it has only these elements of a tensor with those axes
+
+
+def is_distributed(optimizer: Any) -> bool:
+    return hasattr(optimizer, "state_spans")
+
+
+def span_of(optimizer: Any, parameter: Tensor) -> range | None:
+    return getattr(optimizer, "state_spans", {}).get(parameter.name)
+
+
+def create_state(
+    optimizer: Any, parameter: Tensor, group: ParamGroup, hollow: bool = False
+) -> None:
+    """Does nothing if it exists. With `hollow`, it may lack memory until it is given values."""
+    if (span := span_of(optimizer, parameter)) is not None:
+        name, parameter = parameter.name, _paddle.flat_view(parameter.detach(), span)
+        parameter.name = name
+    (_paddle.create_hollow_state if hollow else _paddle.create_state)(optimizer, parameter, group)
 
 
 def optimizer_state(optimizer: Any, parameter: Tensor) -> dict[str, Piece]:
     held = {
         field: at[key] for field, (at, key) in _paddle.state_slots(optimizer, parameter).items()
     }
+    if (span := span_of(optimizer, parameter)) is not None:
+        scalars, axes = _paddle.scalar_state(optimizer), tuple(range(parameter.ndim))
+        return {
+            field: Piece(tensor, (None,)) if field in scalars else Piece(tensor, axes, span)
+            for field, tensor in held.items()
+        }
     return {
         field: Piece(tensor, _axes(optimizer, field, tensor.shape, parameter))
         for field, tensor in held.items()

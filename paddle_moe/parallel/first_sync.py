@@ -1,25 +1,29 @@
-"""What ranks compare in a layout's first `sync_gradients`. Its sums would hide these for good."""
+"""What ranks compare in a layout's first reduction. Its sums would hide these for good."""
 
 from paddle import Tensor
 
 from paddle_moe import _paddle, ops
-from paddle_moe.parallel import collectives, marks
+from paddle_moe.parallel import collectives
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.inspection import digest
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.parameters import name_of
-from paddle_moe.parallel.ties import Tie
+from paddle_moe.parallel.plan import Plan
 
 _TELLING_SIZE = 16  # fewer values may be the same on all ranks by chance
 
 
-def doubts(marked: list[tuple[Tensor, marks.Marks]], ties: list[Tie], layout: Layout) -> list[str]:
-    partial = [
-        p for p, mark in marked if mark.sequence_parallel and not (mark.split or mark.expert)
+def doubts(plan: Plan) -> list[str]:
+    layout, own = plan.layout, plan.parameters
+    partial = plan.sums["stage"].slots
+    found = [
+        _summed_already(own[partial[0]] if partial else None, layout.tp_group, range(layout.tp))
     ]
-    found = [_summed_already(partial[0] if partial else None, layout.tp_group, range(layout.tp))]
-    found += [_summed_already(tie.parameter, layout.pp_group, tie.stages) for tie in ties]
-    found.append(_unmarked_expert([p for p, mark in marked if not mark.expert], layout))
+    for slot, stages in plan.ties:
+        found.append(_summed_already(None if slot is None else own[slot], layout.pp_group, stages))
+    found.append(
+        _unmarked_expert([own[s] for s, mark in plan.marks.items() if not mark.expert], layout)
+    )
     return [doubt for doubt in found if doubt]
 
 

@@ -102,6 +102,26 @@ class Grid:
         """The ranks of this stage whose values of such a parameter are the same as `rank`'s."""
         return self.peers(self.axis_of_copies(marks), rank)
 
+    def zero_parts(self, expert: bool) -> list[Ranks]:
+        """The sets of ranks that slice a dense parameter, or an expert's, between them."""
+        if not expert:
+            return self.parts("sharding")
+        parts = defaultdict(list)
+        for rank, at in enumerate(self.places):
+            parts[at.pp, at.ep, at.expert_tp, at.expert_zero].append(rank)
+        return list(map(tuple, parts.values()))
+
+    def same_slice_parts(self, expert: bool) -> list[Ranks] | None:
+        """The sets of replicas that have the same slice. None if they are not all sliced alike."""
+        axis, zero_parts = "expert_dp" if expert else "dp", self.zero_parts(expert)
+        if len(set(map(len, zero_parts))) > 1:
+            return None
+        parts = defaultdict(list)
+        for part in zero_parts:
+            for index, rank in enumerate(part):
+                parts[self.peers(axis, rank)[0], index].append(rank)
+        return [tuple(sorted(part)) for part in parts.values()]
+
     @cached_property
     def _copies(self) -> dict[tuple[str, int], tuple[Ranks, ...]]:
         return {}

@@ -1,8 +1,10 @@
 """Shows who holds what, and finds or mends copies that differ."""
 
+import math
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -56,21 +58,35 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
     """Prints and returns a table of this rank's parameters. It does not communicate.
 
     `copies` are the ranks that should hold the same values, and `owner` those whose gradient goes
-    into the norm.
+    into the norm. The first line has the bytes that the rank keeps in training with Adam, float32
+    masters for half types, and DistributedOptimizer.
     """
     require_layout(layout)
     rows = [["parameter", "shape", "role", "copies", "owner"]]
+    kept = np.zeros(3)
     for name, parameter in named(parameters):
         mark = marks.read(parameter)
         holders, copies, _ = layout.placement(parameter)
+        kept += _bytes_kept(parameter, next(len(each) for each in copies if layout.rank in each))
         owner = _ranks(copies[0])
         owner = "first copy" if mark.later_copy else owner if mark.clipped else "none"
         rows.append([name, str(list(parameter.shape)), _role(mark), _ranks(holders), owner])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    text = "\n".join([f"Rank {layout.rank} of {layout}", *lines])
+    sizes = "{:,.0f} bytes of weights, {:,.0f} of gradients and {:,.0f} of Adam's state".format(
+        *kept
+    )
+    text = "\n".join([f"Rank {layout.rank} of {layout} keeps {sizes}", *lines])
     print(text)
     return text
+
+
+def _bytes_kept(parameter: Tensor, slices: int) -> tuple[float, float, float]:
+    size, width = math.prod(parameter.shape), parameter.element_size()
+    if parameter.stop_gradient:
+        return size * width, 0, 0
+    gradient = max(width, 4) if hasattr(parameter, "main_grad") else width
+    return size * width, size * gradient, size * (12 if width == 2 else 2 * width) / slices
 
 
 def _role(mark: marks.Marks) -> str:

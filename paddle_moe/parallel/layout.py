@@ -168,6 +168,10 @@ def common_layout(own: Layout | None) -> Layout:
     return layout
 
 
+def is_pure_data_parallel(layout: Layout) -> bool:
+    return layout._grid.is_pure_data_parallel
+
+
 def fingerprint(layout: Layout) -> str:
     """The same for layouts that put every rank in the same place."""
     return f"{layout}, order {crc32(repr(layout._grid.places).encode()):08x}"

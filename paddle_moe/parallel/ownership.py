@@ -23,7 +23,7 @@ class Ownership:
         self.rank: int = dist.get_rank()
         self.stages: Ranks = (self.rank,)  # this rank and its peers in the other pipeline stages
         self.uses_zero = False
-        self.zero_is_fleets = False
+        self.zero_is_fleets = self.zero_is_ours = False
         self._everywhere = Placement.of_whole_copies(
             (self.rank,) if group is None else tuple(group.ranks), self.rank
         )
@@ -125,7 +125,11 @@ _CUTS = ("tp", "pp", "ep", "expert_tp", "sharding")
 
 
 def find_ownership(
-    layout: Layout | None, moe_group: Group | None, topology: Any | None, always_reduce: bool
+    layout: Layout | None,
+    moe_group: Group | None,
+    topology: Any | None,
+    always_reduce: bool,
+    zero_is_ours: bool,
 ) -> Ownership:
     """From what the clip was given, checked against fleet's `topology` if there is one."""
     fleet = None if topology is None else fleet_grid(topology)
@@ -138,7 +142,7 @@ def find_ownership(
         return ByExpertGroup(moe_group)
     if layout is not None:
         if fleet is not None:
-            _require_fit(layout, fleet)
+            _require_fit(layout, fleet, zero_is_ours)
         ownership = ByGrid(layout._grid, always_reduce)
     elif fleet is not None:
         ownership = (ByFleet if moe_group is None else ByGrid)(fleet, always_reduce)
@@ -146,13 +150,15 @@ def find_ownership(
         checks_all = always_reduce and dist.get_world_size() > 1
         return WithoutLayout(process_groups.world() if checks_all else None)
     ownership.zero_is_fleets = fleet is not None and fleet.degree("sharding") > 1
+    ownership.zero_is_ours = zero_is_ours
     return ownership
 
 
-def _require_fit(layout: Layout, fleet: Grid) -> None:
+def _require_fit(layout: Layout, fleet: Grid, zero_is_ours: bool) -> None:
     # Experts of the user's own are fine, as long as no optimizer of fleet's divides them up.
     may_add_experts = fleet.degree("ep") == fleet.degree("sharding") == 1
-    for axis in ("tp", "pp", "sharding") if may_add_experts else _CUTS:
+    axes = ("tp", "pp", "sharding") if may_add_experts else _CUTS
+    for axis in axes[:2] if zero_is_ours else axes:
         ours, theirs = layout._grid.parts(axis), fleet.parts(axis)
         if ours == theirs:
             continue

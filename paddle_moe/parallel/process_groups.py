@@ -2,6 +2,7 @@
 
 import itertools
 import socket
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from paddle.distributed.communication.group import Group
 from paddle_moe import _paddle
 from paddle_moe.parallel.collectives import all_gather_json, is_gloo
 
-_made: dict[tuple[int, ...], Group | None] = {}
+_made: dict[str, dict[tuple[int, ...], Group | None]] = defaultdict(dict)
 _stores: list[Any] = []  # a gloo group does not keep its store alive
 _ids = itertools.count(1 << 20)  # far above the ones that Paddle hands out
 
@@ -31,20 +32,25 @@ def alone() -> Group:
     return Group(0, next(_ids), [dist.get_rank()])
 
 
-def split(parts: Sequence[tuple[int, ...]]) -> Group:
-    """This rank's group, when every rank calls it with the same partition of the world."""
+def split(parts: Sequence[tuple[int, ...]], purpose: str = "") -> Group:
+    """This rank's group, when every rank calls it with the same partition of the world.
+
+    On NCCL, a `purpose` gets communicators of its own, whose work queues behind no other's.
+    """
     mine = next(part for part in parts if dist.get_rank() in part)
-    if len(parts) == 1:
+    shared = [part for part in parts if len(part) > 1]
+    made = _made["" if not shared or is_gloo(world()) else purpose]
+    if shared and len(parts) == 1 and made is _made[""]:
         return world()
-    if len(mine) == 1:
-        return alone()
-    if not all(part in _made for part in parts):
-        if is_gloo(world()):
-            _made.update(dict.fromkeys(set(parts) - set(_made)))
-            _made[mine] = _new_gloo_group(mine)
+    if not all(part in made for part in shared):
+        if not is_gloo(world()):
+            made.update({part: dist.new_group(list(part)) for part in shared})
+        elif len(mine) > 1:
+            made.update(dict.fromkeys(set(shared) - set(made)) | {mine: _new_gloo_group(mine)})
         else:
-            _made.update({part: dist.new_group(list(part)) for part in parts})
-    return _made[mine]
+            made.update(dict.fromkeys(set(shared) - set(made)))
+            all_gather_json(0, world())  # in which the others tell their ports
+    return made[mine] if len(mine) > 1 else alone()
 
 
 def _new_gloo_group(ranks: tuple[int, ...]) -> Group:

@@ -1,48 +1,82 @@
 """Turns each rank's gradients into those of the mean loss over the global batch."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
-from zlib import crc32
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, _warnings, ops
-from paddle_moe.parallel import agreement, buckets, collectives, first_sync, marks, reductions
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.layout import Layout, require_layout, require_same_cut
-from paddle_moe.parallel.parameters import name_of, named
-from paddle_moe.parallel.ties import find_ties
+from paddle_moe import _paddle
+from paddle_moe.parallel import buckets, collectives, handshake
+from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.parallel.parameters import name_of
+from paddle_moe.parallel.plan import Mask, Plan, as_list
+from paddle_moe.parallel.reducer import Reducer
 
-_BUCKET_ELEMENTS = 1 << 23
-_warned_of: WeakKeyDictionary[Layout, set[str]] = WeakKeyDictionary()
+_NEEDS_A_COPY = 2  # of `gradient_states`: strided, on another device, or not dense
 
 
-class _Batch(NamedTuple):
-    """Parameters that the ranks of a group reduce together, as each of them describes its own."""
+class _Sync(Reducer):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._sums = [
+            buckets.Sum(b, plan.parameters, 1 / plan.layout.dp) for b in plan.sums.values()
+        ]
+        own = [plan.parameters[slot] for slot in plan.marks]
+        gradients = (g for g in map(_paddle.gradient_of, own) if g is not None and g.is_dense())
+        first = next(gradients, own[0] if own else None)
+        self._device = _paddle.current_device() if first is None else _paddle.device_of(first)
 
-    parameters: list[Tensor]
-    group: Group
-    descriptions: list[dict[str, Any]]
+    def look(self) -> bool:
+        """At this rank's gradients. Returns whether they can be reduced."""
+        parameters = self.plan.parameters
+        self._states = np.frombuffer(parameters.gradient_states(self._device), np.uint8)
+        is_unusual = (self._states == _NEEDS_A_COPY) & self.plan.is_member
+        self._unusual = np.flatnonzero(is_unusual).tolist()
+        return not any(_problem_with(parameters[slot]) for slot in self._unusual)
 
-    def in_buckets(self) -> Iterable[tuple[str, list[Tensor]]]:
-        on_ranks = zip(*(each["dtypes"] for each in self.descriptions), strict=True)
-        typed = zip(self.parameters, map(max, on_ranks), strict=True)
-        return buckets.in_buckets(typed, _BUCKET_ELEMENTS)
+    def agree(self) -> Mask | None:
+        answer = self.plan.agree(self._states > 0)
+        return None if answer is None else answer[1]
 
-    def mismatch(self) -> str:
-        first = self.descriptions[0]
-        for rank, other in zip(self.group.ranks, self.descriptions, strict=True):
-            if other["shapes"] != first["shapes"]:
-                return (
-                    f"Ranks {self.group.ranks[0]} and {rank} should hold copies of the same "
-                    f"parameters, but list {len(first['dtypes'])} and {len(other['dtypes'])} of "
-                    "them, or of different shapes. Pass the same ones in the same order, and check "
-                    "the marks with describe()."
-                )
-        return ""
+    def run(self, has_gradient: Mask) -> None:
+        self.before_sums()
+        for slot in np.flatnonzero(has_gradient & (self._states == 0)).tolist():
+            self._give_zeros(self.plan.parameters[slot])
+        with self._usual_gradients():
+            for each in self._sums:
+                each.run(self._device)
+            self.after_sums(self._device)
+        self.ledger.close(has_gradient, self._device)
+        self.warn()
+
+    def _give_zeros(self, parameter: Tensor) -> None:
+        is_widened = hasattr(parameter, "main_grad") and parameter.dtype in _paddle.HALF_TYPES
+        zeros = paddle.zeros(parameter.shape, paddle.float32 if is_widened else parameter.dtype)
+        _paddle.set_gradient(parameter, _paddle.on_device(zeros, self._device))
+
+    @contextmanager
+    def _usual_gradients(self) -> Iterator[None]:
+        parameters = [self.plan.parameters[slot] for slot in self._unusual]
+        originals = list(map(_paddle.gradient_of, parameters))
+        for parameter, original in zip(parameters, originals, strict=True):
+            _paddle.replace_gradient(
+                parameter, _paddle.on_device(_paddle.packed(original), self._device)
+            )
+        try:
+            yield
+        finally:
+            for parameter, original in zip(parameters, originals, strict=True):
+                _paddle.copy_into(original, _paddle.gradient_of(parameter))
+                _paddle.replace_gradient(parameter, original)
+
+
+# A job may reduce several models, or one in several calls.
+_recent: deque[_Sync] = deque(maxlen=16)
 
 
 @paddle.no_grad()
@@ -57,125 +91,55 @@ def sync_gradients(parameters: Iterable[Tensor], layout: Layout) -> None:
     micro-batches gives what one call after the last does.
     """
     require_layout(layout)
-    with collectives.failing_together(layout.world):
-        marked = [(p, marks.read(p)) for _, p in named(parameters) if not p.stop_gradient]
-        for parameter, mark in marked:
-            _check_gradient(parameter, layout)
-            require_same_cut(name_of(parameter), mark, layout._grid, "sync_gradients")
-    if layout.world_size == 1:
+    try:
+        given, failure = as_list(parameters), None
+    except Exception as error:  # in the user's generator
+        given, failure = None, error
+    sync = next(
+        (s for s in _recent if s.plan.layout is layout and s.plan.changes(given) is not None), None
+    )
+    if layout.world_size == 1 and sync is not None:
         return
-    trainable = [parameter for parameter, _ in marked]
+    if sync is not None and sync.look():
+        has_gradient = sync.agree()
+    else:
+        has_gradient = None
+        handshake.ask_for_a_new_plan()
+    if sync is None or has_gradient is None:
+        if sync is not None:
+            _recent.remove(sync)
+        sync, has_gradient = _plan_anew(given, layout, failure)
+    if layout.world_size > 1:
+        sync.run(has_gradient)
 
-    # All that can be refused is settled before the first gradient changes.
-    ties = find_ties(trainable, layout)
-    sums = [
-        _batch([p for p, mark in marked if reductions.axis_to_sum(mark) == axis], layout, axis)
-        for axis in reductions.AXES_TO_SUM
-    ]
-    unsplit = [(p, mark) for p, mark in marked if not mark.split and not mark.sequence_parallel]
-    copies = [
-        (_batch([p for p, mark in unsplit if mark.expert == expert], layout, axis), group)
-        for expert, axis, group in [
-            (False, "stage", layout.tp_group),
-            (True, "expert_copies", layout.expert_tp_group),
-        ]
-        if group.nranks > 1
-    ]
+
+def _plan_anew(given: Any, layout: Layout, failure: Exception | None) -> tuple[_Sync, Any]:
     with collectives.failing_together(layout.world):
-        if mismatch := max(batch.mismatch() for batch in sums):
-            raise ValueError(mismatch)
+        if failure is not None:
+            raise failure
 
-    doubts = [] if layout in _warned_of else first_sync.doubts(marked, ties, layout)
-    doubts += reductions.before_sync(trainable)[:1]
-    for batch in sums:
-        _sum(batch, layout.dp)
-    for batch, group in copies:
-        doubts += _average_copies(batch, group)
-    for tie in ties:
-        _sum_over_stages(tie.parameter, tie.shape, layout.pp_group)
-    stages = {id(tie.parameter): len(tie.stages) for tie in ties}
-    for batch in sums:
-        for parameter in batch.parameters:
-            holders = batch.group.nranks * stages.get(id(parameter), 1)
-            reductions.after_sync(parameter, batch.group.ranks, share=layout.dp / holders)
+    def check(parameter: Tensor) -> None:
+        if layout.world_size > 1 and (problem := _problem_with(parameter)):
+            raise TypeError(problem)
 
-    # Last, so that a warning that is an error leaves no rank waiting.
-    warned = _warned_of.setdefault(layout, set())
-    for doubt in doubts:
-        if doubt not in warned:
-            warned.add(doubt)
-            _warnings.warn(doubt)
+    sync = _Sync(Plan(given, layout, "sync_gradients", check))
+    sync.look()
+    _recent.appendleft(sync)
+    return sync, sync.agree()
 
 
-def _check_gradient(parameter: Tensor, layout: Layout) -> None:
-    gradient = _paddle.gradient_of(parameter)
-    if gradient is not None and layout.world_size > 1 and not gradient.is_dense():
-        raise TypeError(
+def _problem_with(parameter: Tensor) -> str:
+    if (gradient := _paddle.gradient_of(parameter)) is None:
+        return ""
+    if not gradient.is_dense():
+        return (
             f"The gradient of parameter '{name_of(parameter)}' is sparse or a DistTensor, which "
             "sync_gradients cannot reduce. Use sparse=False, and leave DistTensors to Paddle."
         )
-
-
-def _dtype_of_gradient(parameter: Tensor | None) -> str:
-    gradient = None if parameter is None else _paddle.gradient_of(parameter)
-    return "" if gradient is None else _paddle.dtype_name(gradient)
-
-
-def _batch(parameters: list[Tensor], layout: Layout, axis: str) -> _Batch:
-    description = {
-        "shapes": crc32(repr([parameter.shape for parameter in parameters]).encode()),
-        "dtypes": [_dtype_of_gradient(parameter) for parameter in parameters],
-    }
-    group = layout._groups[axis]
-    return _Batch(parameters, group, collectives.all_gather_json(description, group))
-
-
-def _sum(batch: _Batch, divisor: int) -> None:
-    if batch.group.nranks == 1 and divisor == 1:
-        return
-    for dtype, bucket in batch.in_buckets():
-        flat = collectives.all_reduce(buckets.pack(bucket, dtype), batch.group) / divisor
-        for parameter, piece in zip(bucket, buckets.unpack(flat, bucket), strict=True):
-            buckets.store(parameter, piece, dtype)
-
-
-def _average_copies(batch: _Batch, group: Group) -> list[str]:
-    """Keeps rounding from driving tensor-parallel copies apart. Returns what is to be warned of.
-
-    Gradients that differ by more than rounding are no copies, and a mean would hide that.
-    """
-    if mismatch := batch.mismatch():
-        return [mismatch]
-    differing = []
-    for dtype, bucket in batch.in_buckets():
-        flat = buckets.pack(bucket, dtype)
-        own = ops.squared_l2_norm(buckets.unpack(flat, bucket), per_tensor=True)
-        squares = paddle.stack(collectives.all_gather(own, group)).numpy()
-        means = buckets.unpack(collectives.all_reduce(flat, group) / group.nranks, bucket)
-        squares_of_means = ops.squared_l2_norm(means, per_tensor=True).numpy()
-        with np.errstate(invalid="ignore"):  # what is not finite is left to the clip
-            # The second is the variance, which also shows different values of equal size.
-            gaps = np.maximum(np.ptp(squares, axis=0), squares.mean(0) - squares_of_means)
-        sizes = squares.max(0)
-        noise = agreement.NOISE * sizes[np.isfinite(sizes)].sum()
-        for parameter, mean, gap, size in zip(bucket, means, gaps, sizes, strict=True):
-            mark, tolerance = marks.read(parameter), agreement.tolerance_for(parameter)
-            differs = gap > max(tolerance * size, noise)
-            if differs:
-                differing.append(parameter)
-            if not differs or (not mark.expert and (mark.gate or mark.norm)):
-                buckets.store(parameter, mean, dtype)
-    return [
-        f"The gradient of parameter '{name_of(parameter)}' differs between the tensor-parallel "
-        f"ranks {group.ranks}, which should hold copies of it. {agreement.REMEDY}"
-        for parameter in differing[:1]
-    ]
-
-
-def _sum_over_stages(parameter: Tensor | None, shape: list[int], group: Group) -> None:
-    if dtype := max(collectives.all_gather_json(_dtype_of_gradient(parameter), group)):
-        total = collectives.all_reduce(
-            buckets.flat_gradient(parameter, shape, dtype).clone(), group
-        )
-        if parameter is not None:
-            buckets.store(parameter, total, dtype)
+    is_float = _paddle.dtype_name(gradient) in ("float16", "bfloat16", "float32", "float64")
+    if is_float and not _paddle.is_freed(gradient) and gradient.size == math.prod(parameter.shape):
+        return ""
+    return (
+        f"The gradient of parameter '{name_of(parameter)}' must have as many elements as that, of "
+        "a floating-point type. Set another, or None."
+    )

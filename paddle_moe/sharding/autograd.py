@@ -5,7 +5,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from paddle_moe.parallel import collectives
+from paddle_moe.parallel import collectives, overlap
 from paddle_moe.parallel.collectives import Group
 
 Transform = Callable[[Tensor], Tensor]
@@ -21,6 +21,7 @@ class _Paired(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: paddle.autograd.PyLayerContext, gradient: Tensor) -> Tensor:
+        overlap.before_collective_in_backward()
         return ctx.backward_transform(gradient)
 
 

@@ -20,7 +20,7 @@ def cut_state(successors: Iterable[tuple[Tensor, Tensor]]) -> None:
         for parameter, _ in _paddle.stepped_parameters(optimizer):
             if (new := shards.get(id(parameter))) is None:
                 continue
-            for tensor, axes in declared.optimizer_state(optimizer, parameter).values():
+            for tensor, axes, _ in declared.optimizer_state(optimizer, parameter).values():
                 sizes = zip(axes, tensor.shape, strict=True)
                 shape = [size if axis is None else new.shape[axis] for axis, size in sizes]
                 if shape != list(tensor.shape):

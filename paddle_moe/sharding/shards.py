@@ -1,6 +1,7 @@
 """The arithmetic of cutting a tensor. Functions, layers and checkpoints all use this one."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -93,6 +94,18 @@ class Shard:
         ]
         return Shard(tuple(size for size, _ in parts), tuple(ranges for _, ranges in parts))
 
+    def within(self, box: Box) -> "Shard":
+        """Of a block of the local tensor."""
+        every = []
+        for ranges, axis in zip(self.ranges, box, strict=True):
+            starts = itertools.accumulate((stop - start for start, stop in ranges), initial=0)
+            cut = (
+                (max(start, start + axis.start - at), min(stop, start + axis.stop - at))
+                for (start, stop), at in zip(ranges, starts, strict=False)
+            )
+            every.append(tuple((start, stop) for start, stop in cut if start < stop))
+        return Shard(self.whole_shape, tuple(every))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(sum(stop - start for start, stop in ranges) for ranges in self.ranges)
@@ -118,6 +131,18 @@ class Shard:
     def put(self, local: NDArray[Any], whole: NDArray[Any]) -> None:
         for there, here in self.boxes():
             whole[there] = local[here]
+
+
+def boxes_of_span(shape: Sequence[int], span: range) -> Iterator[Box]:
+    """The blocks that some consecutive elements of a tensor make up, in order."""
+    start, strides = span.start, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < span.stop:
+        index = [start // stride % size for stride, size in zip(strides, shape, strict=True)]
+        axis = next(a for a, s in enumerate(strides) if start % s == 0 and start + s <= span.stop)
+        count = min(shape[axis] - index[axis], (span.stop - start) // strides[axis])
+        lengths = [*[1] * axis, count, *shape[axis + 1 :]]
+        yield tuple(slice(at, at + length) for at, length in zip(index, lengths, strict=True))
+        start += count * strides[axis]
 
 
 def shard_of(tensor: Tensor) -> Shard | None:

@@ -147,6 +147,12 @@ void check_update(Backend& backend, UpdateTable& table, UpdateRule rule, bool sk
       row.settings = {size == 1029 ? 0.25 : 0.5, states ? 0.25 : 0, 0, 0, 0.5, 0.75, 0.125};
       row.weight_type = dtype, row.gradient_type = own[1].dtype, row.state_type = wide;
       row.clipped = true;
+      row.weight_leads = row.master && size > kChunkSize;
+      for (int64_t index = 0; row.weight_leads && index < size; ++index) {
+        // Even elements are their masters, rounded. Odd ones have been set by hand.
+        own[0].set(index, index % 2 ? 64 : own[2].start[index]);
+        if (index % 2 && !skip) own[2].start[index] = 64;
+      }
       table.add(row);
     }
   }
@@ -171,6 +177,31 @@ void check_update(Backend& backend, UpdateTable& table, UpdateRule rule, bool sk
   }
 }
 
+// Between all types, from zeros, and in place. A table of one row goes another way on CUDA.
+void check_transfer(Backend& backend, TransferTable& table, bool adds, size_t rows) {
+  std::vector<std::pair<Array, Array>> pairs;
+  const double second_factor = 0.5;
+  table.begin();
+  for (size_t index = 0; index < rows; ++index) {
+    const int64_t size = index % 5 ? 1 + 37 * index : kChunkSize + 2100;
+    const auto& [source, target] =
+        pairs.emplace_back(Array(kTypes[index % 4], size, 1), Array(kTypes[index / 4 % 4], size));
+    const char* from = index == 16 ? nullptr : index == 20 ? target.data : source.data;
+    const DType type = index == 20 ? target.dtype : source.dtype;
+    table.add({from, target.data, size, 2.0 + index % 3, &second_factor, type, target.dtype, adds});
+  }
+  table.finish();
+  backend.transfer(table);
+  backend.download(&second_factor, 1)->values();
+  for (size_t index = 0; index < rows; ++index) {
+    const auto& [source, target] = pairs[index];
+    for (int64_t at = 0; at < target.size; ++at) {
+      const long double value = index == 16 ? 0 : (index == 20 ? target : source).start[at];
+      CHECK(target.is_near(at, value * (1 + index % 3 / 2.0) + adds * target.start[at], 1e-6));
+    }
+  }
+}
+
 void check_backend(Backend& backend) {
   Table table;
   for (const Order order : {Order::kL2, Order::kL1, Order::kMax})
@@ -180,6 +211,10 @@ void check_backend(Backend& backend) {
   for (const UpdateRule rule : {UpdateRule::kSgd, UpdateRule::kAdam, UpdateRule::kAmsGrad})
     check_update(backend, updates, rule, false);
   check_update(backend, updates, UpdateRule::kAdam, true);
+  TransferTable transfers;
+  for (const size_t rows : {22, 1}) {
+    for (const bool adds : {false, true}) check_transfer(backend, transfers, adds, rows);
+  }
 }
 
 std::unique_ptr<Backend> simulated_gpu() {

@@ -3,7 +3,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
-from paddle_moe.parallel import sync
+from paddle_moe.parallel import buckets
 from support.ranks import counting_collectives
 from support.tensors import parameter, sparse_parameter, tensor, values
 
@@ -79,7 +79,7 @@ def test_tied_weights_are_summed_across_stages():
 @two
 def test_gradients_travel_in_buckets(monkeypatch):
     layout = pm.Layout()
-    monkeypatch.setattr(sync, "_BUCKET_ELEMENTS", 100)
+    monkeypatch.setattr(buckets, "ELEMENTS", 100)
 
     def collectives(count):
         weights = [parameter(np.full((2, 5), index + dist.get_rank())) for index in range(count)]

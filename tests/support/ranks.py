@@ -139,7 +139,8 @@ def counting_collectives():
         return lambda *arguments, **options: calls.append(name) or real(*arguments, **options)
 
     with contextlib.ExitStack() as stack:
-        for name in ("all_reduce", "all_gather", "broadcast", "reduce", "send", "recv", "barrier"):
+        names = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce")
+        for name in (*names, "send", "recv", "barrier"):
             stack.enter_context(mock.patch.object(backend, name, spy(name)))
         yield calls
 

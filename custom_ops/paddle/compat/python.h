@@ -35,6 +35,11 @@ inline PyObject* attributes_of(PyObject* object) {
   return dict ? *dict : nullptr;
 }
 
+inline bool has_died(PyObject* weak_reference) {
+  PyObject* target = reinterpret_cast<PyWeakReference*>(weak_reference)->wr_object;
+  return target == Py_None || Py_REFCNT(target) == 0;
+}
+
 // A number that no other dict has, and that changes with every write.
 inline uint64_t version_of(PyObject* dict) {
 #pragma GCC diagnostic push

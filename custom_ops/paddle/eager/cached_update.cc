@@ -6,8 +6,9 @@ CachedUpdate::CachedUpdate(const py::object& answer) : answer_(answer) {
   if (answer.is_none()) return;
   py::tuple tensors;
   py::handle watched;
-  std::tie(tensors, watched, rate_scale_, l1_, l2_, decays_, clipped_) =
-      answer.cast<std::tuple<py::tuple, py::handle, double, double, double, bool, bool>>();
+  std::tie(tensors, watched, rate_scale_, l1_, l2_, decays_, clipped_, weight_leads_, slice_.begin,
+           slice_.end) = answer.cast<std::tuple<py::tuple, py::handle, double, double, double, bool,
+                                                bool, bool, int64_t, int64_t>>();
   for (size_t slot = 0; slot < std::size(state_); ++slot) {
     if (tensors[slot].is_none()) continue;
     state_[slot].tensor = &require_tensor(tensors[slot], "An optimizer's state");
@@ -24,7 +25,7 @@ bool CachedUpdate::StateTensor::holds() const {
 const UpdateRow* CachedUpdate::row(const paddle::Tensor& weight, const paddle::Tensor& gradient,
                                    UpdateRule rule, const GroupSettings& group, const Namer& name,
                                    size_t position, CommonDevice& device) {
-  ParameterTensors tensors{{as_dense(weight), as_dense(gradient)}};
+  ParameterTensors tensors{{as_dense(weight), as_dense(gradient)}, slice_};
   if (answer_.is_none() || !tensors.slots[0] || !tensors.slots[1]) return nullptr;
   const Settings settings{rate_scale_, decays_ ? group[0] : 0, l1_, l2_, group[1], group[2],
                           group[3]};
@@ -44,6 +45,7 @@ const UpdateRow* CachedUpdate::row(const paddle::Tensor& weight, const paddle::T
     state.offset = state.dense->meta().offset;
   }
   row_ = row_of(tensors, rule, settings, clipped_, name, position, device);
+  row_.weight_leads = weight_leads_ && row_.master;
   device_ = device.value_or(kHost);
   return row_.size == kNeedsCopies ? nullptr : &row_;
 }
@@ -54,14 +56,15 @@ bool CachedUpdate::reuse_row(const phi::DenseTensor& weight, const phi::DenseTen
   for (const StateTensor& state : state_) {
     if (!state.holds()) return false;
   }
-  const auto take = [&](const phi::DenseTensor& tensor, DType dtype, char*& data) {
-    const std::optional<Elements> elements = plain_elements_of(tensor);
-    if (elements) data = elements->data;
-    return elements && elements->size == row_.size && elements->dtype == dtype &&
-           elements->device == device_;
+  const auto take = [&](const phi::DenseTensor& tensor, WeightSlice slice, DType dtype,
+                        char*& data) {
+    std::optional<Elements> elements = plain_elements_of(tensor);
+    if (!elements || !slice.cut(*elements)) return false;
+    data = elements->data;
+    return elements->size == row_.size && elements->dtype == dtype && elements->device == device_;
   };
-  return take(weight, row_.weight_type, row_.weight) &&
-         take(gradient, row_.gradient_type, row_.gradient);
+  return take(weight, slice_, row_.weight_type, row_.weight) &&
+         take(gradient, {}, row_.gradient_type, row_.gradient);
 }
 
 }  // namespace paddle_moe

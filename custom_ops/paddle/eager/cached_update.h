@@ -57,7 +57,8 @@ class CachedUpdate {
   PyObject* watched_ = nullptr;
   uint64_t version_ = 0;
   double rate_scale_ = 1, l1_ = 0, l2_ = 0;
-  bool decays_ = false, clipped_ = false;
+  bool decays_ = false, clipped_ = false, weight_leads_ = false;
+  WeightSlice slice_;
   int device_ = kHost;
   UpdateRow row_{};
   StateTensor state_[ParameterTensors::kSlots - ParameterTensors::kMaster];

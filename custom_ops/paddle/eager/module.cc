@@ -2,6 +2,7 @@
 // Every call keeps the GIL, so no other thread can free a tensor while its pointer is in a table.
 #include "cpu/threads.h"
 #include "cpu/variants.h"
+#include "paddle/eager/gradient_record.h"
 #include "paddle/eager/gradient_table.h"
 #include "paddle/eager/updater.h"
 
@@ -14,6 +15,7 @@ const char kBuildStamp[] = "paddle_moe built for <" PADDLE_MOE_BUILT_FOR ">";
 // Never destroyed, as Paddle's allocator may be gone by then.
 Workspace& workspace = *new Workspace;
 Backends& backends = *new Backends;
+Transfers& transfers = *new Transfers;
 
 std::unique_ptr<Download> download(py::handle object) {
   const paddle::Tensor& tensor = require_tensor(object, "tensor");
@@ -21,20 +23,16 @@ std::unique_ptr<Download> download(py::handle object) {
   return backends.on(device_of(tensor)).download(doubles_of(tensor), tensor.numel());
 }
 
-// Tells whether a tensor has the memory that one had before, without keeping that alive.
-class StorageIdentity {
- public:
-  explicit StorageIdentity(py::handle tensor) : storage_(storage(tensor)) {}
-  bool matches(py::handle tensor) const { return is_same_object(storage_, storage(tensor)); }
-
- private:
-  static std::shared_ptr<phi::Allocation> storage(py::handle tensor) {
-    const phi::DenseTensor* dense = as_dense(require_tensor(tensor, "tensor"));
-    return dense ? storage_of(*dense) : nullptr;
-  }
-
-  std::weak_ptr<phi::Allocation> storage_;
-};
+void transfer(py::handle source, py::handle target, double factor, bool adds) {
+  const Elements to = flat_elements_of(target, "The target");
+  const Elements from = source.is_none() ? Elements{nullptr, to.size, to.dtype, to.device}
+                                         : flat_elements_of(source, "The source");
+  if (from.size != to.size || from.device != to.device)
+    throw std::invalid_argument("The source and the target differ in size or device.");
+  transfers.begin();
+  transfers.add({from.data, to.data, to.size, factor, nullptr, from.dtype, to.dtype, adds});
+  transfers.run(to.device);
+}
 
 Workspace::Tensors unpack(const py::list& list) {
   Workspace::Tensors tensors;
@@ -82,6 +80,35 @@ void bind_operators(py::module_& module) {
   });
 }
 
+void bind_reducer(py::module_& module) {
+  module.def("transfer", transfer);
+  py::enum_<Part>(module, "Part", py::module_local())
+      .value("GRADIENT", Part::kGradient)
+      .value("WEIGHT", Part::kWeight);
+  using Parameters = std::shared_ptr<ParameterList>;
+  py::class_<ParameterList, Parameters>(module, "ParameterList", py::module_local())
+      .def(py::init<py::list>())
+      .def("changes", &ParameterList::changes)
+      .def("gradient_states", &ParameterList::gradient_states)
+      .def("__getitem__", &ParameterList::parameter)
+      .def("__len__", &ParameterList::size);
+  py::class_<Route>(module, "Route", py::module_local())
+      .def(py::init<Parameters, Part, std::vector<Route::Span>>())
+      .def("pack", &Route::pack)
+      .def("unpack", &Route::unpack)
+      .def("scale", &Route::scale)
+      .def("squares", &Route::squares)
+      .def("misplaced", &Route::misplaced);
+  py::class_<GradientRecord>(module, "GradientRecord", py::module_local())
+      .def(py::init<Parameters, std::vector<size_t>>())
+      .def("remember", &GradientRecord::remember)
+      .def("state", &GradientRecord::state)
+      .def("states", &GradientRecord::states)
+      .def("version", &GradientRecord::version)
+      .def("squares", &GradientRecord::squares)
+      .def("scale", &GradientRecord::scale);
+}
+
 void bind_settings(py::module_& module) {
   module.attr("build_stamp") = kBuildStamp;
   module.attr("cuda_archs") = PADDLE_MOE_CUDA_ARCHS;
@@ -118,9 +145,6 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Download>(module, "Download", py::module_local())
       .def(py::init(&download))
       .def("values", &Download::values);
-  py::class_<StorageIdentity>(module, "StorageIdentity", py::module_local())
-      .def(py::init<py::handle>())
-      .def("matches", &StorageIdentity::matches);
   py::class_<GradientTable>(module, "GradientTable", py::module_local())
       .def(py::init())
       .def("load", &GradientTable::load)
@@ -142,6 +166,7 @@ PYBIND11_MODULE(_C, module) {
       .def("run", &Updater::run)
       .def("forget", &Updater::forget);
   bind_operators(module);
+  bind_reducer(module);
   bind_settings(module);
 }
 

@@ -5,7 +5,7 @@ namespace paddle_moe {
 bool AttributeSnapshot::is_dead() const {
   if (!reference_) return true;
   if (reference_.ptr() == parameter_) return Py_REFCNT(parameter_) == 1;
-  return reference_().is_none();
+  return has_died(reference_.ptr());
 }
 
 bool AttributeSnapshot::compare_and_copy(PyObject* dict) {

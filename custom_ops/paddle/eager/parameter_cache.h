@@ -23,6 +23,7 @@ class AttributeSnapshot {
 
   PyObject* parameter() const { return parameter_; }
   PyObject* main_grad() const { return main_grad_; }
+  PyObject* reference() const { return reference_.ptr(); }
   bool is_dead() const;
 
   // True if anything but main_grad has changed since the last call.

@@ -1,0 +1,109 @@
+"""Keeps each parameter's gradient in its place in a flat bucket, whatever backward and users do."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from paddle import Tensor
+
+from paddle_moe import _paddle, ops
+from paddle_moe.parallel.buckets import Span
+from paddle_moe.parallel.parameters import name_of
+
+_CLEARING = ("clear_gradient", "clear_grad")
+# A hook cannot be taken off again, so each parameter gets one pair, which serves its newest view.
+_newest: "dict[int, Callable[[], GradientView | None]]" = {}
+
+
+class GradientView:
+    """A widened one is `main_grad`, which we add to. Any other is `grad`, which Paddle adds to."""
+
+    def __init__(self, parameter: Tensor, bucket: Tensor, span: Span, is_widened: bool) -> None:
+        self.parameter, self.is_widened, self._bucket = parameter, is_widened, bucket
+        self._place = range(span.offset, span.offset + span.size)
+        self._flat = _paddle.flat_view(bucket, self._place)
+        self._address = self._flat.data_ptr()
+        self.before_backward: Callable[[bool], None]
+        self.after_backward: Callable[[], None]
+        self.on_replacement: Callable[[], None]
+        key = id(parameter)
+        if key not in _newest:
+            weakref.finalize(parameter, _newest.pop, key)
+            _paddle.before_accumulation(parameter, partial(_before_backward, key))
+            _paddle.after_accumulation(parameter, partial(_after_backward, key))
+        earlier, _newest[key] = _newest.get(key, _no_view)(), weakref.ref(self)
+        self.main_grad_is_users = hasattr(parameter, "main_grad")
+        if earlier is not None:
+            self.main_grad_is_users &= earlier.main_grad_is_users
+            earlier.on_replacement()
+        if is_widened:
+            vars(parameter).setdefault("main_grad", None)
+            # Paddle's own would leave main_grad as it is, and nothing would show the call.
+            vars(parameter).update(dict.fromkeys(_CLEARING, _clearing(weakref.ref(parameter))))
+
+    def attach(self) -> None:
+        # A new tensor each time, since clearing a gradient takes the memory from that object.
+        view = _paddle.flat_view(self._bucket, self._place, self.parameter.shape)
+        if self.is_widened:
+            self.parameter.main_grad = view
+        else:
+            _paddle.set_own_gradient(self.parameter, view)
+
+    def take_in(self, adds: bool = False) -> None:
+        """Moves the gradient here if it lies elsewhere. A missing one becomes zeros."""
+        parameter = self.parameter
+        own = _paddle.own_gradient(parameter)
+        gradient = getattr(parameter, "main_grad", None) if self.is_widened else own
+        if gradient is None or not gradient.is_dense() or gradient.data_ptr() != self._address:
+            self._copy(gradient, adds)
+            self.attach()
+        if self.is_widened and own is not None:
+            self._copy(own, adds=True)
+            _paddle.drop_own_gradients([parameter])
+
+    def release(self) -> None:
+        """Leaves the parameter as any other optimizer expects it."""
+        if _newest.get(id(self.parameter), _no_view)() is not self:
+            return
+        _newest[id(self.parameter)] = _no_view
+        for name in (*_CLEARING, *["main_grad"] * (not self.main_grad_is_users)):
+            vars(self.parameter).pop(name, None)
+
+    def _copy(self, gradient: Any, adds: bool) -> None:
+        if gradient is not None:
+            if gradient.is_selected_rows():
+                gradient = _paddle.rows_as_dense(gradient, self.parameter)
+            if not gradient.is_dense() or gradient.size != len(self._place):
+                raise ValueError(
+                    f"The gradient of parameter '{name_of(self.parameter)}' must be a dense tensor "
+                    f"of its {len(self._place)} elements. Set another, or None."
+                )
+            gradient = _paddle.on_device(_paddle.packed(gradient), _paddle.device_of(self._flat))
+        ops.transfer(gradient, self._flat, adds=adds)
+
+
+def _no_view() -> None:
+    return None
+
+
+def _before_backward(key: int, too_late: bool) -> None:
+    if (view := _newest.get(key, _no_view)()) is not None:
+        view.before_backward(too_late)
+
+
+def _after_backward(key: int) -> None:
+    if (view := _newest.get(key, _no_view)()) is not None:
+        view.after_backward()
+
+
+def _clearing(reference: Callable[[], Any]) -> Callable[..., None]:
+    def clear_gradient(set_to_zero: bool = True) -> None:
+        parameter = reference()
+        _paddle.drop_own_gradients([parameter])
+        if not set_to_zero:
+            parameter.main_grad = None
+        elif getattr(parameter, "main_grad", None) is not None:
+            ops.transfer(None, parameter.main_grad)
+
+    return clear_gradient

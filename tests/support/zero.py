@@ -1,0 +1,20 @@
+"""For tests of DistributedOptimizer."""
+
+import pytest
+
+import paddle_moe as pm
+from paddle_moe.parallel import buckets, overlap
+
+
+def distributed(parameters, layout, kind="SGD", rate=1.0, clip=None, grad_dtype=None, **options):
+    inner = getattr(pm.optimizer, kind)(rate, parameters=parameters, grad_clip=clip, **options)
+    return pm.optimizer.DistributedOptimizer(inner, layout, grad_dtype=grad_dtype)
+
+
+@pytest.fixture(params=["at the step", "overlapping"])
+def timing(request, monkeypatch):
+    """Small buckets, which in the second case start during backward on gloo too."""
+    monkeypatch.setattr(buckets, "ELEMENTS", 600)
+    if request.param == "overlapping":
+        monkeypatch.setattr(overlap, "can_overlap", lambda world: world.nranks > 1)
+    return request.param
