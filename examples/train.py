@@ -52,10 +52,14 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--tp", type=int, default=1, help="tensor-parallel ranks")
     add("--ep", type=int, default=1, help="expert-parallel ranks")
     add("--expert-tp", type=int, help="tensor-parallel ranks of an expert (default: --tp)")
+    add(
+        "--sharding", type=int, default=1, help="data-parallel ranks that share Adam's state (ZeRO)"
+    )
     add("--experts", type=int, default=4, help="0 keeps the model dense (default: 4)")
     add("--top-k", type=int, default=2, help="experts for each token (default: 2)")
     add("--steps", type=int, default=200, help="the step to stop at (default: 200)")
     add("--batch", type=int, default=8, help="sequences a step, over all ranks (default: 8)")
+    add("--accumulate", type=int, default=1, metavar="N", help="cut a batch into N micro-batches")
     add("--length", type=int, default=64, help="tokens a sequence (default: 64)")
     add("--rate", type=float, help="learning rate (default: 3e-3, or 1e-4 if pretrained)")
     add("--clip", type=float, default=1.0, help="limit of the gradient norm (default: 1)")
@@ -67,6 +71,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--sample", action="store_true", help="print a sample, as is done for a pretrained model")
     options = parser.parse_args(arguments)
     least = {"experts": 0, "seed": 0, "steps": 1, "batch": 1, "length": 2, "save_every": 1}
+    least["accumulate"] = 1
     for name, bound in least.items():
         if getattr(options, name) < bound:
             parser.error(f"--{name.replace('_', '-')} must be {bound} or more")
@@ -115,9 +120,13 @@ class Vocabulary:
 class Trainer:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        self.layout = layout = pm.Layout(tp=options.tp, ep=options.ep, expert_tp=options.expert_tp)
-        if options.batch % layout.dp:
-            raise ValueError(f"--batch {options.batch} must be a multiple of dp={layout.dp}.")
+        degrees = {name: getattr(options, name) for name in ("tp", "ep", "expert_tp", "sharding")}
+        self.layout = layout = pm.Layout(**degrees)
+        if options.batch % (layout.dp * options.accumulate):
+            raise ValueError(
+                f"--batch {options.batch} must be a multiple of dp={layout.dp} times "
+                f"--accumulate {options.accumulate}."
+            )
         text = read_text(options.text)
         self.model = pm.shard_model(self._whole_model(), layout)
         self.vocabulary = Vocabulary(options.pretrained)
@@ -131,7 +140,8 @@ class Trainer:
         self.schedule = paddle.optimizer.lr.LinearWarmup(rate, WARMUP_STEPS, rate / 10, rate)
         self.clip = pm.ClipGradByGlobalNorm(options.clip, layout=layout)
         groups = pm.create_param_groups(self.model, 0.01, exempt_norms_and_biases=True)
-        self.optimizer = pm.optimizer.AdamW(self.schedule, parameters=groups, grad_clip=self.clip)
+        adamw = pm.optimizer.AdamW(self.schedule, parameters=groups, grad_clip=self.clip)
+        self.optimizer = pm.optimizer.DistributedOptimizer(adamw, layout)
         self.step = 0
 
     def _whole_model(self) -> GPT2LMHeadModel:
@@ -163,32 +173,40 @@ class Trainer:
             # Data and dropout follow from the step alone, so a resumed run sees the same.
             random = np.random.default_rng([options.seed, self.step])
             starts = random.integers(len(self.tokens) - options.length + 1, size=options.batch)
-            own = np.split(starts, layout.dp)[layout.dp_rank]
-            ids = paddle.to_tensor(
-                self.tokens[own[:, None] + np.arange(options.length)].astype("int64")
-            )
             paddle.seed(int(random.integers(2**30)) + layout.dp_rank)
-
-            output = self.model(ids, labels=ids, return_logits=False)
-            balance = 0 if output.aux_loss is None else BALANCE_WEIGHT * output.aux_loss
-            (output.loss + balance).backward()
-            pm.sync_gradients(self.model.parameters(), layout)
+            *earlier, last = np.split(starts, options.accumulate)
+            with self.optimizer.no_sync():
+                figures = list(map(self._backward, earlier))
+            figures.append(self._backward(last))
             self.optimizer.step()
             self.schedule.step()
             self.step += 1
-            yield self._record(output)
+            yield self._record(figures)
             self.optimizer.clear_grad()
 
-    def _record(self, output: pm.models.GPT2Output) -> Record:
-        loss = output.loss.detach() / self.layout.dp
-        if self.layout.dp > 1:
-            paddle.distributed.all_reduce(loss, group=self.layout.dp_group)
-        record = {"step": self.step, "loss": loss.item(), "norm": self.clip.last_norm}
-        record |= {"norms": self.clip.norms, "skipped_steps": self.clip.skipped_steps}
+    def _backward(self, starts: np.ndarray) -> dict[str, paddle.Tensor]:
+        """Of a micro-batch. Returns its share of the step's figures."""
+        options, layout = self.options, self.layout
+        own = np.split(starts, layout.dp)[layout.dp_rank]
+        ids = paddle.to_tensor(
+            self.tokens[own[:, None] + np.arange(options.length)].astype("int64")
+        )
+        output = self.model(ids, labels=ids, return_logits=False)
+        balance = 0 if output.aux_loss is None else BALANCE_WEIGHT * output.aux_loss
+        ((output.loss + balance) / options.accumulate).backward()
+        figures = {"loss": output.loss.detach() / (layout.dp * options.accumulate)}
         if output.aux_loss is not None:
-            record["aux_loss"] = output.aux_loss.item()
-            record["tokens_per_expert"] = output.tokens_per_expert.tolist()
-        return record
+            figures["aux_loss"] = output.aux_loss.detach() / options.accumulate
+            figures["tokens_per_expert"] = output.tokens_per_expert
+        return figures
+
+    def _record(self, figures: list[dict[str, paddle.Tensor]]) -> Record:
+        sums = {name: sum(each[name] for each in figures) for name in figures[0]}
+        if self.layout.dp > 1:
+            paddle.distributed.all_reduce(sums["loss"], group=self.layout.dp_group)
+        record = {"step": self.step, "loss": sums.pop("loss").item(), "norm": self.clip.last_norm}
+        record |= {"norms": self.clip.norms, "skipped_steps": self.clip.skipped_steps}
+        return record | {name: each.tolist() for name, each in sums.items()}
 
     @paddle.no_grad()
     def sample(self, length: int = 40) -> str:

@@ -17,6 +17,7 @@ from support.tensors import needs_paddle_3, values
 
 STEPS = 8
 LAYOUTS = ["", "--ep 2", "--ep 4", "--tp 2 --ep 2", "--tp 2 --ep 4 --expert-tp 1"]
+LAYOUTS += ["--ep 2 --sharding 4"]
 
 
 def arguments(folder, more="", text=None, **changes):
@@ -65,6 +66,15 @@ def test_every_layout_follows_the_one_process_run(shared_path):
         job = trainer(shared_path, layout)
         assert_follows(list(job.run()), expected)
         assert pm.check_replicas(job.model, job.layout) == []
+
+
+@pytest.mark.ranks(2)
+def test_accumulating_follows_the_whole_batch(shared_path):
+    whole, parts = (
+        trainer(shared_path, f"--experts 0 {e}") for e in ("", "--accumulate 4 --sharding 2")
+    )
+    for got, want in zip(parts.run(), whole.run(), strict=True):
+        assert (got["loss"], got["norm"]) == pytest.approx((want["loss"], want["norm"]), rel=1e-4)
 
 
 @pytest.mark.ranks(4)

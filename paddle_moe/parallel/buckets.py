@@ -1,30 +1,23 @@
 """Gradients that travel in buckets: packed into a flat buffer, reduced, and unpacked."""
 
-from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from paddle import Tensor
 
 from paddle_moe import _paddle, ops
 from paddle_moe.parallel import collectives
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.plan import Batch
+from paddle_moe.parallel.plan import Batch, Member
 
-ELEMENTS = 1 << 23
-_ELEMENTS_ON_GLOO = 1 << 21  # which stay in the cache from packing to unpacking
-
-
-def capacity(group: Group) -> int:
-    is_gloo = group.nranks > 1 and collectives.is_gloo(group)
-    return min(ELEMENTS, _ELEMENTS_ON_GLOO) if is_gloo else ELEMENTS
-
+ELEMENTS = 1 << 24
 
 _scratch: dict[str, Tensor] = {}
 
 
 def scratch(size: int, dtype: str, device: int) -> Tensor:
     """Until the next call. The host keeps it, as new memory costs more to touch than to fill."""
-    if device != _paddle.HOST:
+    if device != _paddle.HOST or size > ELEMENTS:
         return _paddle.uninitialised(size, dtype, device)
     if dtype not in _scratch or _scratch[dtype].shape[0] < size:
         _scratch[dtype] = _paddle.uninitialised(size, dtype, device)
@@ -54,9 +47,19 @@ class Bucket:
     def __init__(
         self, parameters: ops.ParameterList, spans: list[Span], size: int, wire: str
     ) -> None:
-        self.spans, self.size, self.wire = spans, size, wire
+        self.spans, self.size, self.wire, self._parameters = spans, size, wire, parameters
         self.route = ops.Route(parameters, ops.Part.GRADIENT, spans)
         self._has_gaps = sum(span.size for span in spans) < size  # for other stages' tied weights
+
+    def in_place(self) -> Tensor | None:
+        """The gradient's own memory, if that is all there is to send."""
+        if len(self.spans) != 1 or self._has_gaps:
+            return None
+        slot, begin, size, _ = self.spans[0]
+        gradient = _paddle.gradient_of(self._parameters[slot])
+        if gradient is None or gradient.ndim == 0 or _paddle.dtype_name(gradient) != self.wire:
+            return None
+        return _paddle.flat_view(gradient, range(begin, begin + size))
 
     def packed(self, device: int) -> Tensor:
         """In `scratch`."""
@@ -68,22 +71,21 @@ class Bucket:
 
 
 def buckets_of(batch: Batch, parameters: ops.ParameterList) -> list[Bucket]:
-    """All but the last of each type are full, so a parameter may reach over several."""
-    most = capacity(batch.group)
-    filled: dict[str, int] = defaultdict(int)
-    spans: dict[tuple[str, int], list[Span]] = defaultdict(list)
-    for slot, size, wire in batch.members:
-        begin = 0
-        while begin < size:
-            index, offset = divmod(filled[wire], most)
-            count = min(size - begin, most - offset)
-            spans[wire, index] += [] if slot is None else [Span(slot, begin, count, offset)]
-            filled[wire] += count
-            begin += count
-    return [
-        Bucket(parameters, own, min(most, filled[wire] - index * most), wire)
-        for (wire, index), own in spans.items()
-    ]
+    """A large parameter has buckets of its own. Small ones fill theirs, and may reach over two."""
+    shared = [each for each in batch.members if each.size < ELEMENTS // 8]
+    own = [each for each in batch.members if each.size >= ELEMENTS // 8]
+    streams = [([m for m in shared if m.wire == wire], ELEMENTS) for wire in ("float32", "float64")]
+    streams += [([each], 4 * ELEMENTS) for each in own]
+    return [bucket for each in streams for bucket in _fill(*each, parameters)]
+
+
+def _fill(members: list[Member], capacity: int, parameters: ops.ParameterList) -> Iterator[Bucket]:
+    ends = list(accumulate(each.size for each in members))
+    placed = zip(members, ends, strict=True)
+    spans = [Span(m.slot, 0, m.size, end - m.size) for m, end in placed if m.slot is not None]
+    for start in range(0, ends[-1] if ends else 0, capacity):
+        part = range(start, min(start + capacity, ends[-1]))
+        yield Bucket(parameters, spans_within(spans, part), len(part), members[0].wire)
 
 
 class Sum:
@@ -100,5 +102,6 @@ class Sum:
             if self._group.nranks == 1:
                 bucket.route.scale(self._factor, device)
             else:
-                total = collectives.all_reduce(bucket.packed(device), self._group)
-                bucket.route.unpack(total, self._factor, b"")
+                own = bucket.in_place()
+                flat = bucket.packed(device) if own is None else own
+                bucket.route.unpack(collectives.all_reduce(flat, self._group), self._factor, b"")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
-from paddle_moe import _paddle
+from paddle_moe import _paddle, ops
 
 __all__ = ["Group"]
 
@@ -23,7 +23,8 @@ _SHARED_ERRORS = {
     kind.__name__: kind
     for kind in (FileNotFoundError, FileExistsError, OSError, TypeError, ValueError, ImportError)
 }
-_GLOO_GATHERS_UP_TO = 1 << 18  # elements; past that, broadcasts are up to three times as fast
+# Past this many elements, gloo's sends and broadcasts beat its all-reduce and all-gather for ZeRO.
+_LARGE_ON_GLOO = 1 << 18
 _SECONDS_BETWEEN_SIGNS = 2  # gloo gives up on a rank after 30
 
 
@@ -73,25 +74,53 @@ def all_gather_flat(own: Tensor, group: Group) -> Tensor:
     return whole
 
 
-def part_of(flat: Tensor, rank: int, parts: int) -> Tensor:
-    size = flat.shape[0] // parts
-    return _paddle.flat_view(flat, range(rank * size, (rank + 1) * size))
+def part_of(flat: Tensor, index: int, parts: int) -> Tensor:
+    size = flat.shape[0]
+    return _paddle.flat_view(flat, range(index * size // parts, (index + 1) * size // parts))
 
 
-def reduce_scatter(flat: Tensor, group: Group) -> Tensor:
-    """The sum of this rank's part. Use the result: `flat` may or may not be overwritten."""
-    if is_gloo(group):  # which has none, and reduces to one rank no faster than to all
-        return part_of(all_reduce(flat, group), group.rank, group.nranks)
-    message = _message(flat, group)
-    own = part_of(message, group.rank, group.nranks)
-    dist.stream.reduce_scatter(own, message, group=group)
-    return _received(own, flat)
+def reduce_scatter(flat: Tensor, group: Group, factor: float) -> Tensor:
+    """Makes this rank's part its sum times a factor, and returns it. Other parts may be lost."""
+    own = part_of(flat, group.rank, group.nranks)
+    if _goes_in_pairs(flat, group):
+        _reduce_scatter_in_pairs(flat, group, factor)
+    elif is_gloo(group):  # which reduces to one rank no faster than to all
+        ops.transfer(part_of(all_reduce(flat, group), group.rank, group.nranks), own, factor)
+    else:
+        message = _message(flat, group)
+        total = part_of(message, group.rank, group.nranks)
+        dist.stream.reduce_scatter(total, message, group=group)
+        ops.transfer(_received(total, flat), own, factor)
+    return own
+
+
+def _goes_in_pairs(flat: Tensor, group: Group) -> bool:
+    """gloo matches sends with receives by counting calls, so all need a partner each round."""
+    count, is_on_host = group.nranks, _paddle.device_of(flat) == _paddle.HOST
+    has_partners = count > 1 and count & (count - 1) == 0 and is_gloo(group)
+    return has_partners and is_on_host and flat.shape[0] > _LARGE_ON_GLOO
+
+
+def _reduce_scatter_in_pairs(flat: Tensor, group: Group, factor: float) -> None:
+    """In pieces that stay in the cache."""
+    parts = [part_of(flat, index, group.nranks) for index in range(group.nranks)]
+    pieces = -(-parts[-1].shape[0] // (8 * _LARGE_ON_GLOO))
+    inbox = _paddle.uninitialised(parts[-1].shape[0] // pieces + 1, flat.dtype, _paddle.HOST)
+    for piece in range(pieces):
+        own = part_of(parts[group.rank], piece, pieces)
+        theirs = _paddle.flat_view(inbox, range(own.shape[0]))
+        for partner in (group.rank ^ distance for distance in range(1, group.nranks)):
+            calls = [(dist.send, part_of(parts[partner], piece, pieces)), (dist.recv, theirs)]
+            for call, tensor in calls if group.rank < partner else reversed(calls):
+                call(tensor, group.ranks[partner], group=group)
+            ops.transfer(theirs, own, adds=True)
+        ops.transfer(own, own, factor)
 
 
 def fill_in_parts(flat: Tensor, group: Group) -> Tensor:
     """`flat` with every rank's own part of it. Use the result: it may or may not be `flat`."""
     message = _paddle.on_device(flat, wire_device(group))
-    if is_gloo(group) and flat.shape[0] > _GLOO_GATHERS_UP_TO:
+    if is_gloo(group) and flat.shape[0] > _LARGE_ON_GLOO:
         for index, rank in enumerate(group.ranks):
             dist.broadcast(part_of(message, index, group.nranks), src=rank, group=group)
     else:

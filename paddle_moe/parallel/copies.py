@@ -8,7 +8,7 @@ from collections import deque
 
 import numpy as np
 
-from paddle_moe import ops
+from paddle_moe import _paddle, ops
 from paddle_moe.parallel import agreement, buckets, collectives
 from paddle_moe.parallel.parameters import name_of
 from paddle_moe.parallel.plan import Batch, Plan

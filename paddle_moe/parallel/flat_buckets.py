@@ -47,9 +47,9 @@ class FlatBucket:
         self._same_slice = None if kind.is_copy or kind.stages > 1 else ranks.same_slice
         self._summed = range(size) if self._same_slice is None else self.own
         self._sum = _paddle.flat_view(self.tensor, self._summed)
-        # A large parameter is summed in pieces, which are widened and scaled in the cache.
-        is_cut = self._same_slice is None
-        step = math.ceil(size / max(1, size // buckets.capacity(ranks.sum))) if is_cut else size
+        # Half types are summed in float32, in pieces, so that this takes little memory.
+        is_cut = self._same_slice is None and self.tensor.dtype in _paddle.HALF_TYPES
+        step = buckets.ELEMENTS if is_cut else size
         self._pieces = [
             _paddle.flat_view(self.tensor, range(a, min(a + step, size)))
             for a in range(0, size, step)
@@ -66,11 +66,13 @@ class FlatBucket:
         for piece in self._pieces:
             flat = piece
             if self._ranks.sum.nranks > 1 and piece.dtype in _paddle.HALF_TYPES:
-                flat = buckets.scratch(piece.shape[0], "float32", self.device)
+                flat = _paddle.uninitialised(piece.shape[0], "float32", self.device)
                 ops.transfer(piece, flat)
+            factor = 1 / self._dp
             if self._same_slice is not None:
-                flat, piece = collectives.reduce_scatter(flat, self.zero_group), self._sum
-            ops.transfer(collectives.all_reduce(flat, group), piece, 1 / self._dp)
+                flat = collectives.reduce_scatter(flat, self.zero_group, factor)
+                piece, factor = self._sum, 1
+            ops.transfer(collectives.all_reduce(flat, group), piece, factor)
         self.share = self._dp / group.nranks
 
     @property
@@ -97,7 +99,8 @@ class FlatBucket:
 
     def _plan_gather(self, parameters: ops.ParameterList) -> list[tuple[int, ops.Route, ops.Route]]:
         group, windows = self.zero_group, []
-        most = _round_up(buckets.capacity(group) // group.nranks + 1, _ALIGNMENT)
+        size = buckets.ELEMENTS // 8 if self.device == _paddle.HOST else buckets.ELEMENTS * 2
+        most = _round_up(size // group.nranks + 1, _ALIGNMENT)
         for start in range(0, self._part, most):
             width = min(most, self._part - start)
             firsts = enumerate(range(start, self.tensor.shape[0], self._part))
@@ -118,9 +121,9 @@ def is_widened(parameter: Tensor, widen: bool) -> bool:
 def make_buckets(plan: Plan, widen: bool, purpose: str) -> list[FlatBucket]:
     """Every rank must call it. The last parameters come first, as they do in backward."""
     made, copies = [], {slot for batch in plan.copies for slot in batch.slots}
+    most = buckets.ELEMENTS if purpose else buckets.ELEMENTS * 4  # small ones only help to overlap
     for axis in AXES_TO_SUM:
         ranks = _ranks_of(plan, axis, purpose)
-        most = buckets.capacity(ranks.sum)
         by_kind: dict[_Kind, list[list[Span]]] = defaultdict(list)
         for slot, size, _ in reversed(plan.sums[axis].members):
             if slot is None or size == 0:

@@ -478,8 +478,8 @@ def test_a_steady_step_runs_no_python_for_each_tensor(call, degrees, monkeypatch
 
 
 @two
-def test_large_slices_travel_by_broadcasts(monkeypatch):
-    monkeypatch.setattr(collectives, "_GLOO_GATHERS_UP_TO", 0)
+def test_large_slices_travel_by_sends_and_broadcasts(monkeypatch):
+    monkeypatch.setattr(collectives, "_LARGE_ON_GLOO", 16)
     for dtype in ("float16", "bfloat16", "float64"):
         job = Job(pm.Layout(sharding=2), dtype)
         job.backward(1)

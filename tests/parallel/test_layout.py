@@ -97,6 +97,11 @@ def test_describe(capsys):
     text = pm.describe(named.items(), pm.Layout(tp=2, ep=2))
     assert capsys.readouterr().out.endswith(text + "\n")
     rank = dist.get_rank()
+    assert "keeps 12 bytes of weights, 12 of gradients and 24 of Adam's state" in text
+    half = parameter(None, "bfloat16", weight=[0] * 100, main_grad=None)
+    assert "200 bytes of weights, 400 of gradients and 300 of" in pm.describe(
+        [half], pm.Layout(sharding=4)
+    )
     assert [line.split() for line in text.splitlines()[2:]] == [
         ["bias", "[1]", "dense", "0,1,2,3", "0"],
         f"columns [1] dense, split over tp {rank & 1},{rank | 2} {rank & 1}".split(),

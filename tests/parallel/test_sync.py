@@ -3,9 +3,10 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
+from paddle_moe import _paddle
 from paddle_moe.parallel import buckets
-from support.ranks import counting_collectives
-from support.tensors import parameter, sparse_parameter, tensor, values
+from support.ranks import counting_collectives, on_every_rank
+from support.tensors import bits, parameter, set_gradient, sparse_parameter, tensor, values
 
 two, four = pytest.mark.ranks(2), pytest.mark.ranks(4)
 
@@ -100,3 +101,44 @@ def test_a_refusal_reaches_every_rank_and_changes_nothing():
     with pytest.raises(TypeError, match="is sparse"):
         pm.sync_gradients([good, sparse_parameter([0], [1]) if rank else parameter([1])], layout)
     assert good.grad.item() == rank
+
+
+@four
+@pytest.mark.parametrize("degrees", [{}, {"tp": 2}, {"ep": 2}], ids=str)
+def test_large_and_strided_gradients_against_numpy(monkeypatch, random, degrees):
+    monkeypatch.setattr(buckets, "ELEMENTS", 400)
+    layout, shapes = pm.Layout(**degrees), [(), (7, 3), (31, 29), (0, 2), (101,), (5, 9)]
+    gradients = [random.normal(size=(layout.dp, *shape)) for shape in shapes]
+    weights = [parameter(each[layout.dp_rank]) for each in gradients]
+    strided = tensor(gradients[-1][layout.dp_rank].T).transpose([1, 0])
+    weights[-1].main_grad = strided
+    pm.sync_gradients(weights, layout)
+    for weight, gradient in zip(weights[:-1], gradients, strict=False):
+        np.testing.assert_allclose(values(weight.grad), gradient.mean(0), atol=1e-6)
+    np.testing.assert_allclose(values(strided), gradients[-1].mean(0), atol=1e-6)
+    assert len(set(on_every_rank(bits(weights[2].grad)))) == 1 and weights[-1].main_grad is strided
+
+
+@two
+def test_a_change_on_one_rank_makes_a_new_plan_on_all():
+    layout, rank = pm.Layout(ep=2), dist.get_rank()
+    weights = [parameter(weight=[0]) for _ in range(2)]
+
+    def synced():
+        for each in weights:
+            set_gradient(each, [2 + 2 * rank], _paddle.dtype_name(each))
+        with counting_collectives() as calls:
+            pm.sync_gradients(weights, layout)
+        return [each.grad.item() for each in weights], len(calls)
+
+    assert synced()[1] > 2 and synced() == ([3, 3], 2)
+    weights[0].note = "no mark"
+    assert synced() == ([3, 3], 2)
+    if rank == 1:
+        weights[0] = parameter(None, "float64", weight=[0])
+    assert synced()[0] == [3, 3] and synced() == ([3, 3], 3)
+    weights[1].is_expert = True
+    assert synced()[0] == [3, 1 + rank]
+    weights[0].stop_gradient = rank == 0
+    with pytest.raises(ValueError, match="should hold copies of the same"):
+        synced()

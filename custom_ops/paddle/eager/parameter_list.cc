@@ -62,7 +62,7 @@ py::bytes ParameterList::gradient_states(int device) {
     if (!gradient) continue;
     const phi::DenseTensor* dense = as_dense(*gradient);
     PyObject* parameter = slots_[slot].attributes.parameter();
-    PrefetchList<16>& prefetches = slots_[slot].prefetches;
+    auto& prefetches = slots_[slot].prefetches;
     prefetches.clear();
     prefetches.add(slots_[slot].attributes.reference());
     prefetches.add(parameter);
@@ -70,6 +70,8 @@ py::bytes ParameterList::gradient_states(int device) {
     prefetches.add(attributes_of(parameter));
     prefetches.add(as_tensor(parameter)->get_autograd_meta());
     prefetches.add(gradient);
+    if (const phi::DenseTensor* weight = as_dense(*as_tensor(parameter)))
+      prefetches.add_whole(*weight);
     if (dense) prefetches.add_whole(*dense);
     const auto elements = dense ? plain_elements_of(*dense) : std::nullopt;
     const int64_t size = common::product(slots_[slot].form.dims);

@@ -40,7 +40,7 @@ class ParameterList {
     AttributeSnapshot attributes;
     Form form;
     bool has_changed = false;
-    PrefetchList<16> prefetches;  // all that a look at its gradient reads
+    PrefetchList<20> prefetches;  // all that a look at it reads
   };
 
   Slot* living(size_t slot);
