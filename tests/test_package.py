@@ -1,25 +1,18 @@
-"""The package as a whole: how it loads, and the code in its docs."""
+"""The package as a whole: how it loads, and what it keeps of earlier releases."""
 
-import doctest
-import importlib
 import os
 import pickle
-import pkgutil
-import re
 import shutil
 import subprocess
 import sys
 from math import prod
 from pathlib import Path
 
-import numpy as np
 import paddle
 import pytest
 
 import paddle_moe as pm
 from paddle_moe import _selfcheck, _threads
-from support import ranks
-from support.tensors import needs_paddle_3
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
@@ -135,37 +128,3 @@ def test_the_workloads_have_their_models_sizes():
         "moe-fine": (3000, 197e6),
         "tiny": (10_000, 2.56e6),
     }
-
-
-def test_docstring_examples():
-    modules = [each.name for each in pkgutil.walk_packages(pm.__path__, "paddle_moe.")]
-    results = [
-        doctest.testmod(importlib.import_module(name), extraglobs={"paddle": paddle, "np": np})
-        for name in modules
-    ]
-    assert sum(each.failed for each in results) == 0 < sum(each.attempted for each in results)
-
-
-def test_the_reference_lists_every_public_name():
-    text = (ROOT / "docs/reference.md").read_text()
-    for module in (pm, pm.ops, pm.optimizer, pm.sharding, pm.models):
-        assert [name for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
-
-
-def pages():
-    """A page's Python blocks run in order, as one script. A comment may ask for ranks."""
-    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        text = path.read_text()
-        asked = re.search(r"<!-- The tests run this page on (\d) ranks(?: with (\w+))?", text)
-        marks = [pytest.mark.ranks(int(asked[1]), *filter(None, [asked[2]]))] if asked else []
-        if asked and asked[2] == "mesh":
-            marks.append(needs_paddle_3)
-        if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
-            yield pytest.param(code, id=path.name, marks=marks)
-
-
-@pytest.mark.parametrize("code", list(pages()))
-def test_the_code_in_the_docs_runs(code, shared_path, monkeypatch):
-    monkeypatch.chdir(shared_path)
-    with ranks.reliable_fleet():
-        exec(compile(code, "page", "exec"), {})

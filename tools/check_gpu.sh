@@ -21,11 +21,13 @@ if [ -z "${KERNELS_ONLY:-}" ]; then
   pytest -q -m 'gpu and paddle_kernels'
   python examples/train.py --steps 20 --out "$scratch/alone"
   if [ "$(python -c 'import paddle; print(paddle.device.cuda.device_count())')" -ge 2 ]; then
-    PADDLE_MOE_TEST_NCCL=1 pytest -q -m 'ranks and not pretrained' tests/parallel tests/models tests/sharding
-    for cut in ep tp; do
+    PADDLE_MOE_TEST_NCCL=1 pytest -q -m 'ranks and not pretrained' tests/parallel tests/models \
+      tests/sharding tests/optimizer/test_distributed*.py
+    for cut in ep tp sharding; do
       python tools/launch.py --gpus 2 examples/train.py --steps 20 "--$cut" 2 --out "$scratch/$cut"
       python tools/compare_runs.py "$scratch/alone" "$scratch/$cut"
     done
+    python tools/launch.py --gpus 2 tools/bench_reduce.py
   else
     echo "NCCL is not checked: that takes two GPUs."
   fi

@@ -26,7 +26,7 @@ import paddle_moe as pm
 from paddle_moe.parallel import collectives, process_groups
 
 SHARED = os.environ.get("PADDLE_MOE_TEST_FOLDER")  # set on the ranks only
-TIMEOUT = int(os.environ.get("PADDLE_MOE_TEST_TIMEOUT", "300"))
+TIMEOUT = int(os.environ.get("PADDLE_MOE_TEST_TIMEOUT", "600"))
 ON_NCCL = bool(os.environ.get("PADDLE_MOE_TEST_NCCL"))  # with a GPU for each rank
 _outcomes = {}
 

@@ -1,0 +1,83 @@
+"""The manual: its code runs, and its figures follow from the package."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe as pm
+from paddle_moe.parallel.grid import Grid
+from support import ranks
+from support.tensors import needs_paddle_3
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_docstring_examples():
+    modules = [each.name for each in pkgutil.walk_packages(pm.__path__, "paddle_moe.")]
+    results = [
+        doctest.testmod(
+            importlib.import_module(name), extraglobs={"paddle": paddle, "np": np, "pm": pm}
+        )
+        for name in modules
+    ]
+    assert sum(each.failed for each in results) == 0 < sum(each.attempted for each in results)
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    for module in (pm, pm.ops, pm.optimizer, pm.sharding, pm.models):
+        assert [name for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+def pages():
+    """A page's Python blocks run in order, as one script. A comment may ask for ranks."""
+    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        text = path.read_text()
+        asked = re.search(r"<!-- The tests run this page on (\d) ranks(?: with (\w+))?", text)
+        marks = [pytest.mark.ranks(int(asked[1]), *filter(None, [asked[2]]))] if asked else []
+        if asked and asked[2] == "mesh":
+            marks.append(needs_paddle_3)
+        if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
+            yield pytest.param(code, id=path.name, marks=marks)
+
+
+@pytest.mark.parametrize("code", list(pages()))
+def test_the_code_in_the_docs_runs(code, shared_path, monkeypatch):
+    monkeypatch.chdir(shared_path)
+    with ranks.reliable_fleet():
+        exec(compile(code, "page", "exec"), {})
+
+
+def test_the_bytes_on_paper():
+    attention = 2 * 2048 * (32 + 4) * 128 + 2 * 128
+    dense = 2 * 151936 * 2048 + 48 * (attention + 2 * 2048 + 2048 * 128) + 2048
+    experts = 48 * 128 * 3 * 2048 * 768
+    text = (ROOT / "docs/distributed-optimizer.md").read_text()
+    assert f"{dense / 1e9:.2f} B dense parameters and {experts / 1e9:.2f} B in" in text
+    rows = re.findall(r"^\| (\d+) \| (\d+) \| (\d+) \| (.*) \|$", text.replace(",", ""), re.M)
+    assert len(rows) == 5
+    for world, ep, sharding, figures in rows:
+        grid = Grid.of_degrees(int(world), 1, 1, int(ep), 1, int(sharding))
+        held = np.array([dense, experts / int(ep)]) / 1e9
+        slices = np.array([len(grid.zero_parts(expert)[0]) for expert in (False, True)])
+        replicas = np.array([grid.degree("dp"), grid.degree("expert_dp")])
+        kept, sent = (
+            held @ (6 + 12 / slices),
+            held @ (np.where(slices > 1, 6, 8) * (1 - 1 / replicas)),
+        )
+        assert figures == f"{held.sum():.2f} B | {kept:.1f} GB | {sent:.1f} GB"
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
