@@ -154,7 +154,7 @@ def _piece_of(parameter: Tensor, own_name: str, mixed: bool) -> tuple[int, str, 
     if mark.expert:
         return 4, mark.expert_group, {"moe": True}
     if mark.gate or mark.norm:
-        return 3 if mark.gate else 2, mark.label, {"sync_tp": True}
+        return 3 if mark.gate else 2, "gate" if mark.gate else "norm", {"sync_tp": True}
     if mixed and parameter.dtype == paddle.float32:
         return 1, "fp32", {}
     return 0, own_name, {}

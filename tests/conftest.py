@@ -1,3 +1,6 @@
+import importlib.util
+import os
+
 import numpy as np
 import paddle
 import pytest
@@ -7,9 +10,16 @@ import paddle_moe as pm
 from support import ranks
 from support.ranks import pytest_pyfunc_call, pytest_runtest_logreport, shared_path
 from support.tensors import HAS_GPU
+from support.trainers import trainer_on_the_cpu
 from support.zero import timing
 
-__all__ = ["pytest_pyfunc_call", "pytest_runtest_logreport", "shared_path", "timing"]
+__all__ = [
+    "pytest_pyfunc_call",
+    "pytest_runtest_logreport",
+    "shared_path",
+    "timing",
+    "trainer_on_the_cpu",
+]
 
 settings.register_profile(
     "seeded",
@@ -24,6 +34,20 @@ if not (ranks.ON_NCCL and ranks.SHARED):
     paddle.set_device("cpu")
 
 GPU = pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="no GPU")])
+
+
+def pytest_runtest_setup(item):
+    for name in ("paddleformers", "transformers"):
+        if item.get_closest_marker(name) and not importlib.util.find_spec(name):
+            pytest.skip(f"needs {name}, which tools/test_neighbours.sh installs")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("PADDLE_MOE_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"No test may be skipped: {report.longreprtext}"
+    return report
 
 
 def _use(name):

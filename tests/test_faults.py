@@ -41,14 +41,24 @@ def two_threads():
 
 
 def fork():
-    busy = threading.Thread(target=clip_many_times, args=[100_000])
+    """Paddle locks its allocator while a thread begins or ends, so the forks come in between."""
+    has_begun, has_forked = threading.Event(), threading.Event()
+
+    def keep_busy():
+        while not has_forked.is_set():
+            clip_many_times(100_000, 20)
+            has_begun.set()
+
+    busy = threading.Thread(target=keep_busy, daemon=True)
     clip_many_times(100_000, 2)  # so that the parent has workers, which the child does not
-    busy.start()
     x = tensor(np.ones(10**6))
+    busy.start()
+    has_begun.wait()
     for _ in range(5):
         if (child := os.fork()) == 0:
             os._exit(0 if pm.ops.squared_l2_norm([x]).item() == 10**6 else 1)
         assert os.waitpid(child, 0)[1] == 0
+    has_forked.set()
     busy.join()
 
 

@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "moe": {"sharding", "parallel"},
     "ops": {"_extension", "_C", "_threads"},
     "optimizer": {"clip", "parallel", "ops"},
+    "paddleformers": {"clip", "optimizer", "parallel"},
     "parallel": {"ops"},
     "sharding": {"parallel"},
 }

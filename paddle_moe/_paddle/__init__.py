@@ -14,6 +14,7 @@ from paddle_moe._paddle.declarations import *  # noqa: F403
 from paddle_moe._paddle.fleet import *  # noqa: F403
 from paddle_moe._paddle.optimizers import *  # noqa: F403
 from paddle_moe._paddle.runtime import *  # noqa: F403
+from paddle_moe._paddle.state_names import *  # noqa: F403
 from paddle_moe._paddle.static import *  # noqa: F403
 from paddle_moe._paddle.streams import *  # noqa: F403
 from paddle_moe._paddle.tensors import *  # noqa: F403

@@ -41,3 +41,10 @@ def tcp_store(host: str, port: int, *, serve: bool) -> Any:
 def gloo_backend(store: Any, ranks: Sequence[int], group_id: int) -> Any:
     rank = ranks.index(paddle.distributed.get_rank())
     return core.ProcessGroupGloo.create(store, rank, len(ranks), group_id)
+
+
+def clip_inside(clip: Any) -> Any:
+    """The clip that fleet's optimizer, or PaddleFormers' version of it, has put its own around."""
+    while type(clip).__name__ in ("HybridParallelClipGrad", "MoEHybridParallelClipGrad"):
+        clip = clip._clip
+    return clip

@@ -78,6 +78,41 @@ def stepped_parameters(optimizer: Any) -> list[tuple[paddle.Tensor, ParamGroup]]
     return [(parameter, group) for group in groups for parameter in group["params"]]
 
 
+class _Placeholder:
+    def __init__(self) -> None:
+        self.dtype, self.optimize_attr = None, {"learning_rate": 1.0}
+
+
+def construct(optimizer: Any, init: Callable[..., None], arguments: dict[str, Any]) -> None:
+    """Calls Paddle's `__init__`, which reads a first parameter even where there is none."""
+    given = arguments.get("parameters")
+    if given is None or isinstance(given, paddle.Tensor | dict):
+        return init(**arguments)
+    given = list(given)
+    first = given[0].get("params") if given and isinstance(given[0], dict) else given
+    if not isinstance(first, list | tuple) or first:
+        return init(**arguments | {"parameters": given})
+    init(**arguments | {"parameters": [{"params": [_Placeholder()]}, *given]})
+    del optimizer._parameter_list[0], optimizer._param_groups[0]
+    optimizer._dtype = next((p.dtype for p, _ in stepped_parameters(optimizer)), None)
+    return None
+
+
+def without_caches(fields: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's fields, less what an eager step keeps of Paddle's programs."""
+    is_eager = paddle.in_dynamic_mode()
+    return fields | ({"helper": None, "_learning_rate_map": {}} if is_eager else {})
+
+
+def fuse_state(optimizer: Any) -> bool:
+    """Does what `use_fusion_storage` has asked for. Returns whether the state has moved."""
+    if not getattr(optimizer, "_use_fusion_storage", False) or param_groups(optimizer):
+        return False
+    before = optimizer.fused_buffer_version
+    optimizer._maybe_refuse()
+    return bool(optimizer.fused_buffer_version != before)
+
+
 def living_optimizers() -> list[Any]:
     """A parameter does not know its optimizers. This takes as long as a garbage collection."""
     return [each for each in gc.get_objects() if issubclass(type(each), paddle.optimizer.Optimizer)]
@@ -164,9 +199,13 @@ def uses_master(optimizer: Any, parameter: paddle.Tensor) -> bool:
 def state_slots(optimizer: Any, parameter: paddle.Tensor) -> dict[str, tuple[dict[str, Any], str]]:
     """For "master" and each accumulator that a parameter has: the dict it is in, and its key."""
     slots, key = {}, parameter.name
-    if uses_master(optimizer, parameter) and key in optimizer._master_weights:
+    master = getattr(optimizer, "_master_weights", {}).get(key)
+    if master is not None and (
+        uses_master(optimizer, parameter)  # or it did, before it was cast
+        or any(master.name in held for held in optimizer._accumulators.values())
+    ):
         slots["master"] = optimizer._master_weights, key
-        key = optimizer._master_weights[key].name
+        key = master.name
     prefix = f"{optimizer._name}_" if optimizer._name is not None else ""
     for name, held in optimizer._accumulators.items():
         if key in held:
@@ -219,8 +258,12 @@ def add_accumulator(
 def drop_state(optimizer: Any, parameter: paddle.Tensor) -> None:
     for held, key in state_slots(optimizer, parameter).values():
         del held[key]
-    for name in _CREATED:
-        getattr(optimizer, name, set()).discard(parameter.name)
+    created_names(optimizer).discard(parameter.name)
+
+
+def created_names(optimizer: Any) -> set[str]:
+    """The live set of the parameters whose state has been made."""
+    return next((vars(optimizer)[name] for name in _CREATED if name in vars(optimizer)), set())
 
 
 def has_pending_state(optimizer: Any) -> bool:
@@ -262,8 +305,7 @@ def state_undoer(optimizer: Any) -> Callable[[], None]:
     """A function that puts back which tensors of state there are, and the names for new ones."""
     fields = dict(vars(optimizer))
     containers = [optimizer._accumulators, optimizer._accumulators_holder, *state_dicts(optimizer)]
-    containers += [fields[name] for name in _CREATED if name in fields]
-    containers.append(paddle.base.unique_name.generator.ids)
+    containers += [created_names(optimizer), paddle.base.unique_name.generator.ids]
     contents = [each.copy() for each in containers]
 
     def undo() -> None:

@@ -64,7 +64,8 @@ class Holdings:
         """Another replica or stage may be sliced in another way, so that pieces would overlap."""
         layout = self._job.layout
         is_elsewhere = marks.read(weight.tensor).later_copy and weight.is_tied_to_another_stage
-        is_first = layout.rank in layout.placement(weight.tensor).copies[0]
+        holders, copies, _ = layout.placement(weight.tensor)
+        is_first = layout.rank in next(each for each in copies if holders[0] in each)
         return layout.sharding == 1 or (is_first and not is_elsewhere)
 
     def _add(self, key: str, held: Held, weight: Weight) -> None:

@@ -1,5 +1,6 @@
 """What ranks compare once, before a clip's first all-reduce."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from paddle_moe import _warnings
@@ -13,26 +14,43 @@ def compare_set_ups(
     options: Options, clip_norm: float, ownership: Ownership, parameters: list[Any]
 ) -> None:
     own = {"clip_norm": repr(clip_norm), **options.to_compare(), "layout": str(ownership)}
-    shard = None if options.verify is False else next(filter(_is_telling_shard, parameters), None)
+    looked_at = [] if options.verify is False else parameters
+    shard = next(filter(_is_telling_shard, looked_at), None)
+    is_split = len(ownership.expert_shards) > 1
+    expert = next(filter(_is_telling_expert, looked_at), None) if is_split else None
     group: Any = ownership.group
-    everyone = collectives.all_gather_json(
-        [own, shard is not None and inspection.digest(shard)], group
+    digests = [each is not None and inspection.digest(each) for each in (shard, expert)]
+    everyone = dict(
+        zip(group.ranks, collectives.all_gather_json([own, digests], group), strict=True)
     )
-    for rank, (theirs, _) in zip(group.ranks, everyone, strict=True):
-        for name, first in everyone[0][0].items():
+    for rank, (theirs, _) in everyone.items():
+        for name, first in everyone[group.ranks[0]][0].items():
             if theirs[name] != first:
                 raise ValueError(
                     differing_option(name, {group.ranks[0]: first, rank: theirs[name]})
                 )
-    if shard is None:
-        return
-    mark, digests = marks.read(shard), dict(zip(group.ranks, (d for _, d in everyone), strict=True))
-    peers = (mark.layout.expert_tp_group if mark.expert else mark.layout.tp_group).ranks
-    if len({digests.get(rank) for rank in peers}) == 1:
+
+    def are_alike(ranks: Sequence[int], which: int) -> bool:
+        return all(
+            each in everyone and everyone[each][1][which] == digests[which] for each in ranks
+        )
+
+    if shard is not None:
+        mark = marks.read(shard)
+        peers = (mark.layout.expert_tp_group if mark.expert else mark.layout.tp_group).ranks
+        if are_alike(peers, 0):
+            _warnings.warn(
+                f"The ranks {peers} should hold different shards of parameter '{name_of(shard)}', "
+                "but hold the same values. DataParallel overwrites every rank's with the first's, "
+                "whatever its group. Leave it out, and call paddle_moe.sync_gradients before the "
+                "step."
+            )
+    if expert is not None and are_alike(ownership.expert_shards, 1):
         _warnings.warn(
-            f"The ranks {peers} should hold different shards of parameter '{name_of(shard)}', but "
-            "hold the same values. DataParallel overwrites every rank's with the first's, whatever "
-            "its group. Leave it out, and call paddle_moe.sync_gradients before the step."
+            f"The expert parameter '{name_of(expert)}' is marked is_distributed, but the ranks "
+            f"{list(ownership.expert_shards)} hold the same values, so it counts once for each. "
+            "If experts are not split, use Layout(..., expert_tp=1) or fleet's ep_degree, or take "
+            "the mark off."
         )
 
 
@@ -42,9 +60,20 @@ def differing_option(name: str, by_rank: dict[int, Any]) -> str:
 
 
 def _is_telling_shard(parameter: Any) -> bool:
-    """One that we have cut, and whose values would not be alike on all ranks anyway."""
+    """One that we have cut."""
     mark = marks.read(parameter)
-    if not mark.split or mark.layout is None or parameter.ndim < 2:
+    return mark.split and mark.layout is not None and _has_own_values(parameter)
+
+
+def _is_telling_expert(parameter: Any) -> bool:
+    """PaddleFormers marks experts as split even where they are whole."""
+    mark = marks.read(parameter)
+    return mark.expert and mark.split and mark.layout is None and _has_own_values(parameter)
+
+
+def _has_own_values(parameter: Any) -> bool:
+    """Biases and constants may be alike on all ranks anyway."""
+    if parameter.ndim < 2:
         return False
     values = parameter.numpy()
     return bool(values.size and values.min() != values.max())

@@ -267,6 +267,12 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         return verdict
 
     def _dygraph_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+        if "_comm_and_clip" in self.__dict__:
+            squares = [paddle.zeros([1], "float64") for _ in range(2)]
+            return self._comm_and_clip(params_grads, *squares)
+        return self._clip_call(params_grads)
+
+    def _clip_call(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
         pairs: Any = params_grads
         if type(pairs) is not list:  # copying a long list would cost a tenth of the whole call
             pairs = _checks.sequence("params_grads", pairs, of="(parameter, gradient) pairs")
@@ -315,6 +321,13 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
     def _global_norm(self, *squares: Tensor) -> None:
         """PaddleFormers' trainer wraps this, and logs the root of the sum of its arguments."""
 
+    def _comm_and_clip(self, params_grads: Iterable[_Pair], *squares: Tensor) -> list[_Pair]:
+        """ERNIE's trainer wraps this, and afterwards logs the root of the sum of `squares`."""
+        clipped = self._clip_call(params_grads)
+        if self._last is not None:
+            paddle.assign(self._last.tensor[:1] ** 2, squares[0])
+        return clipped
+
     def _follow_auto_parallel(self) -> None:
         if not self.should_comm_on_shard_dim:
             return
@@ -331,7 +344,10 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
 
 
 ClipGradByGlobalNorm = ClipGradForMOEByGlobalNorm
-_OWN_METHODS = {name: getattr(ClipGradByGlobalNorm, name) for name in ("__call__", "_dygraph_clip")}
+_OWN_METHODS = {
+    name: getattr(ClipGradByGlobalNorm, name)
+    for name in ("__call__", "_dygraph_clip", "_comm_and_clip")
+}
 
 
 def gives_verdicts(clip: Any) -> bool:
@@ -347,6 +363,11 @@ def expect_our_slices(clip: ClipGradByGlobalNorm, layout: Layout) -> None:
     if not options.slices_are_ours:
         options.layout, options.slices_are_ours = options.layout or layout, True
         clip._meter = Meter(options)
+
+
+def reduce_on_every_layout(clip: ClipGradByGlobalNorm) -> None:
+    """For a new clip, so that data-parallel ranks skip together, whoever reduces for them."""
+    clip._options.always_reduces = clip.verify is not False
 
 
 def rehearse(clip: ClipGradByGlobalNorm, gradients: Gradients) -> None:

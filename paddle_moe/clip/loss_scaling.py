@@ -12,6 +12,7 @@ from paddle import Tensor
 
 from paddle_moe import _paddle
 from paddle_moe.clip.verdict import Verdict
+from paddle_moe.parallel import meshes
 
 
 @dataclass(eq=False)
@@ -38,7 +39,7 @@ def overflow(optimizer: Any) -> Tensor | bool | None:
     """None without a scaler."""
     flag = _paddle.skip_flag(optimizer)
     if isinstance(flag, Tensor):
-        return _paddle.local_shard(flag)
+        return _paddle.local_shard(meshes.reduced(flag) if flag.is_dist() else flag)
     return None if flag is None else bool(flag)
 
 

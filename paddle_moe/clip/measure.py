@@ -56,7 +56,7 @@ class Meter:
         options, topology = self._options, _paddle.fleet_topology()
         is_auto_parallel = isinstance(self._roles.ownership, ByMesh | BySlices)
         if not is_auto_parallel and (not self._is_settled or topology is not self._topology):
-            notes = bool(options.verify), options.slices_are_ours
+            notes = bool(options.verify) or options.always_reduces, options.slices_are_ours
             self._adopt(find_ownership(options.layout, options.moe_group, topology, *notes))
             self._topology, self._is_settled = topology, True
         return self._roles.ownership
@@ -125,9 +125,10 @@ class Meter:
             rows = self._check.add_balance(totals, clip_norm)
             step = Measured(rows, gradients.stand_in_roles, clip_norm, gradients.call is not None)
         largest = self._options.order == ops.Order.MAX
+        own = totals.clone() if self._roles.keeps_own_norm else None
         totals = collectives.all_reduce(totals, ownership.group, largest=largest)
         self._check.follow(totals, step)
-        return totals
+        return totals if own is None else self.format.with_own_norm(own, totals)
 
     def _use_meshes(self, not_dense: list[_Item]) -> None:
         if isinstance(self._roles.ownership, ByMesh | BySlices):

@@ -27,6 +27,7 @@ class Options:
     labels: Any
     verify: bool | None
     slices_are_ours: bool = False  # set by a DistributedOptimizer
+    always_reduces: bool = False  # set by TrainerMixin
 
     def __post_init__(self) -> None:
         for name in ("is_expert_param_func", "label_func"):

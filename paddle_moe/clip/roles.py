@@ -36,6 +36,10 @@ class Roles:
     def __init__(self, options: Options, ownership: Ownership) -> None:
         self.ownership = ownership
         self.format = TotalsFormat(options, ownership.group)
+        # As without the all-reduce, which is then only there to skip together and to check copies.
+        self.keeps_own_norm = (
+            options.always_reduces and not options.verify and ownership.has_only_copies
+        )
         self._options = options
         self._tags = itertools.count()
         self._weights: dict[tuple[Ranks, ...], int] = {}
@@ -58,7 +62,8 @@ class Roles:
             if (mark.expert or mark.split) and self.ownership.group is not None:
                 self._check_reducers(parameter, mark, placement, wrappers)
         bucket = self._bucket(parameter, mark) if mark.clipped else self.format.watched
-        bucket = bucket if placement.counts and mark.enters_norm else self.format.watched
+        counts = placement.counts or self.keeps_own_norm
+        bucket = bucket if counts and mark.enters_norm else self.format.watched
         weight = self.weight(placement.copies) * round(agreement.HALF_TOLERANCE / tolerance)
         is_first = mark.first_copy if mark.first_copy or mark.later_copy else None
         return Role(bucket, tag, mark.clipped, weight, name, is_first, placement.copies, tolerance)
@@ -82,7 +87,7 @@ class Roles:
                 f"label_func gives {_checks.shown(label)} for parameter '{name_of(parameter)}'. "
                 f"Add it to labels={labels}."
             )
-        return self.format.bucket(label, mark.expert)
+        return self.format.bucket(label, mark.label == "expert")
 
     def _find_wrappers(self) -> _paddle.Wrappers:
         self._wrappers = _paddle.fleet_wrappers()

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import paddle
+from paddle import Tensor
+
 from paddle_moe import ops
 from paddle_moe.clip.options import Options
 from paddle_moe.parallel.collectives import Group
@@ -30,6 +33,11 @@ class TotalsFormat:
         return self._labels.index(label) + (
             len(self._labels) if self._is_doubled and is_expert else 0
         )
+
+    def with_own_norm(self, own: Tensor, reduced: Tensor) -> Tensor:
+        """What the other ranks have counted is only watched."""
+        watched = reduced[: self.watched + 1].sum(keepdim=True)
+        return paddle.concat([own[: self.counted], watched, reduced[self.watched + 1 :]])
 
     def norms(self, totals: Sequence[float]) -> dict[str, float]:
         counted, stride = totals[: self.counted], len(self._labels)

@@ -132,14 +132,17 @@ class GPT2Model(Pretrained):
         self.ln_f = _layer_norm(config)
         remember_names(self)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> GPT2Output:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+    ) -> GPT2Output:
+        """Without `position_ids`, positions count from the left, padding included."""
         _require_batch("input_ids", input_ids, like=input_ids)
         length = input_ids.shape[1]
-        if length > self.config.n_positions:
-            raise ValueError(
-                f"The sequences have {length} tokens, but n_positions={self.config.n_positions}. "
-                "Cut them shorter."
-            )
+        positions = _positions(position_ids, input_ids, self.config.n_positions)
         if isinstance(self.wte, nn.Embedding):  # a parallel one checks for itself
             require_in_vocabulary("The ids", input_ids, self.config.vocab_size)
         visible = paddle.tril(paddle.ones([length, length], "float32"))
@@ -149,7 +152,7 @@ class GPT2Model(Pretrained):
             real = attention_mask.astype("bool").astype("float32").unsqueeze([1, 2])
             visible = paddle.maximum(visible * real, paddle.eye(length, dtype="float32"))
         bias = paddle.log(visible)
-        x = self.drop(self.wte(input_ids) + self.wpe(paddle.arange(length)))
+        x = self.drop(self.wte(input_ids) + self.wpe(positions))
         for block in self.h:
             x = block(x, bias, attention_mask)
         output = GPT2Output(last_hidden_state=self.ln_f(x))
@@ -191,9 +194,10 @@ class GPT2LMHeadModel(Pretrained):
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         *,
+        position_ids: Tensor | None = None,
         return_logits: bool = True,
     ) -> GPT2Output:
-        output = self.transformer(input_ids, attention_mask)
+        output = self.transformer(input_ids, attention_mask, position_ids=position_ids)
         logits = self.lm_head(output.last_hidden_state)
         if labels is not None:
             _require_batch("labels", labels, like=input_ids)
@@ -226,13 +230,32 @@ class GPT2LMHeadModel(Pretrained):
         return losses.sum() / paddle.where(count > 0, count, paddle.ones_like(count))
 
 
+def _positions(position_ids: Tensor | None, input_ids: Tensor, n_positions: int) -> Tensor:
+    if position_ids is None:
+        if (length := input_ids.shape[1]) > n_positions:
+            raise ValueError(
+                f"The sequences have {length} tokens, but n_positions={n_positions}. "
+                "Cut them shorter."
+            )
+        return paddle.arange(length)
+    is_shared = isinstance(position_ids, Tensor) and position_ids.shape[:1] == [1]
+    _require_batch("position_ids", position_ids, like=input_ids[:1] if is_shared else input_ids)
+    low, high = paddle.stack([position_ids.min(), position_ids.max()]).tolist()
+    if low < 0 or high >= n_positions:
+        raise ValueError(
+            f"position_ids hold {low if low < 0 else high}, but n_positions={n_positions}. Give "
+            f"every token, padding too, a position from 0 to {n_positions - 1}."
+        )
+    return position_ids
+
+
 def _require_batch(name: str, tensor: Tensor, like: Tensor, integers: bool = True) -> None:
     _checks.instance(name, tensor, Tensor, "a paddle.Tensor")
     _checks.has_storage(name, tensor)
     if tensor.ndim != 2 or 0 in tensor.shape or tensor.shape != like.shape:
         raise ValueError(
             f"{name} has the shape {list(tensor.shape)}. It must be [batch, length], not empty, "
-            "and the same for ids, mask and labels."
+            "and the same for ids, mask, positions and labels."
         )
     if integers and tensor.dtype not in (paddle.int32, paddle.int64):
         raise TypeError(f"{name} has dtype {tensor.dtype}. Use int64 or int32.")

@@ -1,12 +1,10 @@
 """Paddle's optimizers, with the same arguments and state, stepping all tensors in one pass."""
 
 import functools
-import inspect
 from typing import Any
 
 import paddle
 
-from paddle_moe import _paddle
 from paddle_moe.optimizer import adam
 from paddle_moe.optimizer.distributed import DistributedOptimizer
 from paddle_moe.optimizer.fused import Fused
@@ -21,8 +19,7 @@ class SGD(Fused, paddle.optimizer.SGD):
     _method_class = Method
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._start_fusing()
+        self._construct(arguments, options)
 
 
 class Adam(Fused, paddle.optimizer.Adam):
@@ -31,9 +28,7 @@ class Adam(Fused, paddle.optimizer.Adam):
     _method_class = adam.AdamMethod
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        _paddle.set_option(self, "use_multi_tensor", False)
-        self._start_fusing()
+        self._construct(arguments, options)
 
 
 class AdamW(Fused, paddle.optimizer.AdamW):
@@ -42,13 +37,7 @@ class AdamW(Fused, paddle.optimizer.AdamW):
     _method_class = adam.AdamWMethod
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
-        lr_ratio = given.pop("lr_ratio", None)  # which Paddle refuses on the CPU
-        if lr_ratio is not None and not callable(lr_ratio):
-            raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
-        super().__init__(**given)
-        _paddle.set_option(self, "lr_ratio", lr_ratio)
-        self._start_fusing()
+        self._construct(arguments, options)
 
 
 # So that help() and inspect.signature show the arguments of the installed Paddle.

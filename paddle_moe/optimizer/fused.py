@@ -7,6 +7,8 @@
 | values of a static program                              | registered.py |
 """
 
+import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +23,7 @@ from paddle_moe.clip import ClipGradByGlobalNorm, attachment, loss_scaling
 from paddle_moe.clip.global_norm import gives_verdicts, rehearse
 from paddle_moe.clip.measure import Gradients
 from paddle_moe.clip.static import TakesSkipFlag
-from paddle_moe.optimizer import registered, state
+from paddle_moe.optimizer import copying, registered, state
 from paddle_moe.optimizer.in_place import InPlaceUpdate, LeftOut
 from paddle_moe.optimizer.method import Method
 from paddle_moe.optimizer.staged import StagedUpdate
@@ -44,21 +46,37 @@ class Supervision:
 
 
 class Fused(TakesSkipFlag, _Base):
+    follows_casts = True  # see parallel/declared.py
     _method_class: type[Method]
     _supervision: Supervision | None = None
 
+    def _construct(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
+        lr_ratio = given.pop("lr_ratio", None)  # which Paddle refuses on the CPU
+        if lr_ratio is not None and not callable(lr_ratio):
+            raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
+        _paddle.construct(self, super().__init__, given)
+        if lr_ratio is not None:
+            _paddle.set_option(self, "lr_ratio", lr_ratio)
+        self._start_fusing()
+
     def _start_fusing(self) -> None:
+        _paddle.set_option(self, "use_multi_tensor", False)
+        self.clear_gradients = self.clear_grad
         self._method = self._method_class()
         self._in_place = InPlaceUpdate(self, self._method)
         self._staged = StagedUpdate(self, self._method)
         self._attach_clips()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            k: v
-            for k, v in self.__dict__.items()
-            if k not in ("_in_place", "_staged", "_supervision")
-        }
+        own = ("_in_place", "_staged", "_supervision")
+        return _paddle.without_caches({k: v for k, v in vars(self).items() if k not in own})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Fused":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        copying.follow_new_names(self, twin)
+        return twin
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)
@@ -67,6 +85,20 @@ class Fused(TakesSkipFlag, _Base):
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().set_state_dict(state_dict)
         self._in_place.forget()
+
+    @paddle.no_grad()
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """Clears `main_grad` too, since `step` reads it."""
+        for parameter, _ in _paddle.stepped_parameters(self):
+            if parameter.stop_gradient:
+                continue
+            parameter.clear_gradient(set_to_zero)
+            if (main_grad := vars(parameter).get("main_grad")) is None:
+                continue
+            if set_to_zero and not main_grad.is_selected_rows():
+                main_grad.zero_()
+            else:
+                parameter.main_grad = None
 
     @paddle.no_grad()
     def step(self) -> None:
@@ -145,7 +177,7 @@ class Fused(TakesSkipFlag, _Base):
         """Paddle's pass comes in here, with one tensor at a time."""
         group, parameter, gradient = state.unpack(param_and_grad)
         if not paddle.in_dynamic_mode():
-            if not registered.fits(self, parameter, gradient):
+            if not registered.fits(self, parameter, gradient, group):
                 registered.check_stock_op(self, parameter)
                 return super()._append_optimize_op(block, param_and_grad)
             registered.append_update(self, self._method, parameter, gradient, group)

@@ -1,5 +1,6 @@
 """The usual way: all tensors are updated where they lie, by one call to the extension."""
 
+from functools import partial
 from typing import Any
 
 from paddle import Tensor
@@ -26,9 +27,11 @@ class InPlaceUpdate:
 
         def ask(parameter: Tensor, index: int) -> state.UpdateOptions | None:
             if not state.has_fused_form(optimizer, parameter):
+                declared.follow_dtype(optimizer, parameter)
                 return None
             _checks.has_storage(f"Parameter '{name_of(parameter)}'", parameter)
             declared.create_state(optimizer, parameter, groups[index])
+            declared.follow_dtype(optimizer, parameter)
             self._method.place_state(optimizer, parameter)
             regularizer = state.regularizer_of(optimizer, parameter)
             return state.options_for(
@@ -39,9 +42,10 @@ class InPlaceUpdate:
             self._functions = functions
             self.forget()
         settings = [self._method.settings(optimizer, group) for group in groups]
-        left_out = self._updater.load(
-            gradients.lists, gradients.source, ask, settings, lambda: _paddle.state_dicts(optimizer)
-        )
+        arguments = (gradients.lists, gradients.source, ask, settings)
+        left_out = self._updater.load(*arguments, partial(_paddle.state_dicts, optimizer))
+        if _paddle.fuse_state(optimizer):
+            left_out = self._updater.load(*arguments, partial(_paddle.state_dicts, optimizer))
         for parameter, gradient, _ in left_out:
             if gradient.is_selected_rows():
                 self._method.check_sparse(optimizer, parameter)

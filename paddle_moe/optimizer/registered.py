@@ -10,9 +10,12 @@ from paddle_moe.optimizer import state
 from paddle_moe.optimizer.method import Method
 
 
-def fits(optimizer: Any, parameter: Any, gradient: Any) -> bool:
+def fits(optimizer: Any, parameter: Any, gradient: Any, group: ParamGroup) -> bool:
     """Whether Paddle can run a custom op on these in place. If not, its own op serves."""
     if not _paddle.is_static_value(parameter) or gradient.is_selected_row_type():
+        return False
+    settings = (_paddle.option(optimizer, group, name) for name in ("beta1", "beta2", "epsilon"))
+    if any(map(_paddle.is_static_value, settings)):  # they are attributes of our op
         return False
     arrays = [parameter, *(each for each in state.of(optimizer, parameter)[:4] if each is not None)]
     mappings = {tuple(each.dist_attr().dims_mapping) for each in arrays if each.is_dist()}

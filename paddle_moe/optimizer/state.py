@@ -48,7 +48,7 @@ def unpack(param_and_grad: Any) -> tuple[ParamGroup, Tensor, Tensor]:
 
 def functions_of(optimizer: Any) -> tuple[Any, ...]:
     """What UpdateOptions depend on, besides the parameter and the state."""
-    names = ("lr_ratio", "apply_decay_param_fun")
+    names = ("lr_ratio", "apply_decay_param_fun", "multi_precision")
     return optimizer.regularization, *(_paddle.option(optimizer, {}, name) for name in names)
 
 

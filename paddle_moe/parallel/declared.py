@@ -45,7 +45,25 @@ def create_state(
     (_paddle.create_hollow_state if hollow else _paddle.create_state)(optimizer, parameter, group)
 
 
+def follow_dtype(optimizer: Any, parameter: Tensor) -> None:
+    """After a cast, a master must not stay behind: it would undo these steps after a cast back."""
+    follows = getattr(optimizer, "follows_casts", False)
+    if not follows or not _paddle.has_outlived_its_dtype(optimizer, parameter):
+        return
+    if parameter.is_dist():
+        raise NotImplementedError(
+            f"Parameter '{name_of(parameter)}' is a DistTensor, and has been cast since its last "
+            "step, which its master weight cannot follow. Make a new optimizer."
+        )
+    if not _paddle.uses_master(optimizer, parameter):
+        return _paddle.drop_master(optimizer, parameter.name)
+    span, weight = span_of(optimizer, parameter), parameter.detach()
+    weight = weight if span is None else _paddle.flat_view(weight, span)
+    return _paddle.add_master(optimizer, parameter.name, weight.astype("float32"))
+
+
 def optimizer_state(optimizer: Any, parameter: Tensor) -> dict[str, Piece]:
+    follow_dtype(optimizer, parameter)
     held = {
         field: at[key] for field, (at, key) in _paddle.state_slots(optimizer, parameter).items()
     }

@@ -127,15 +127,20 @@ class Grid:
         return {}
 
     def placement(self, rank: int, marks: Marks) -> Placement:
+        copies = self._copies_in_stage(rank, marks)
+        if marks.on_every_stage:
+            stages = self.peers("pp", rank)
+            copies = tuple(each for peer in stages for each in self._copies_in_stage(peer, marks))
+        return Placement(self.holders(rank, marks), copies, marks.enters_norm and rank in copies[0])
+
+    def _copies_in_stage(self, rank: int, marks: Marks) -> tuple[Ranks, ...]:
         holders = self.holders(rank, marks)
         key = (self.axis_of_copies(marks), holders[0])
         if key not in self._copies:
             by_zero_group = defaultdict(list)
             for holder in holders:
                 at = self.places[holder]
-                by_zero_group[(at.expert_zero, at.expert_tp) if marks.expert else at.zero].append(
-                    holder
-                )
+                zero_group = (at.expert_zero, at.expert_tp) if marks.expert else at.zero
+                by_zero_group[zero_group].append(holder)
             self._copies[key] = tuple(map(tuple, by_zero_group.values()))
-        copies = self._copies[key]
-        return Placement(holders, copies, marks.enters_norm and rank in copies[0])
+        return self._copies[key]

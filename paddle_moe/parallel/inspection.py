@@ -93,6 +93,7 @@ def _role(mark: marks.Marks) -> str:
     notes = {
         f"split over {'expert_tp' if mark.expert else 'tp'}": mark.split,
         "tied": mark.first_copy or mark.later_copy,
+        "on every stage": mark.on_every_stage,
         "sequence parallel": mark.sequence_parallel,
         "not clipped": not mark.clipped,
     }

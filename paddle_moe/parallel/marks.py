@@ -8,11 +8,13 @@ LABELS = ("dense", "expert", "gate", "norm")
 class Marks(NamedTuple):
     split: bool  # over tp, or over expert_tp on an expert
     expert: bool
+    expert_over_tp: bool  # whole experts on the ranks of tp, which is a dense split in all but name
     expert_group: str
     no_sync: bool
     first_copy: bool  # of a weight that is tied across pipeline stages
     later_copy: bool
     tie_name: str
+    on_every_stage: bool  # with the same gradient, so that nothing has to sum it
     sequence_parallel: bool
     gate: bool
     norm: bool
@@ -26,9 +28,9 @@ class Marks(NamedTuple):
 
     @property
     def label(self) -> str:
-        return (
-            "expert" if self.expert else "gate" if self.gate else "norm" if self.norm else "dense"
-        )
+        if self.expert or self.expert_over_tp:
+            return "expert"
+        return "gate" if self.gate else "norm" if self.norm else "dense"
 
 
 def read(parameter: Any) -> Marks:
@@ -38,10 +40,15 @@ def read(parameter: Any) -> Marks:
     color = getattr(parameter, "color", None)
     color = color if isinstance(color, dict) else {}
     firstly_shared = getattr(parameter, "is_firstly_shared", None)
+    need_clip = getattr(parameter, "need_clip", True)
+    expert = color.get("color") == "moe_expert" or any(
+        map(has, ("is_expert", "no_sync", "expert", "is_moe_param"))
+    )
+    expert_over_tp = has("mp_moe") and not expert
     return Marks(
-        split=has("is_distributed"),
-        expert=any(map(has, ("is_expert", "no_sync", "expert", "is_moe_param")))
-        or color.get("color") == "moe_expert",
+        split=has("is_distributed") or expert_over_tp,
+        expert=expert,
+        expert_over_tp=expert_over_tp,
         expert_group=str(getattr(parameter, "group_name", None) or "expert"),
         no_sync=has("no_sync"),
         first_copy=bool(firstly_shared),
@@ -49,10 +56,11 @@ def read(parameter: Any) -> Marks:
         tie_name=str(
             getattr(parameter, "shared_weight_name", None) or color.get("shared_weight_name", "")
         ),
+        on_every_stage=need_clip == "pp_non_distributed" and firstly_shared is None,
         sequence_parallel=has("sequence_parallel"),
         gate=has("is_gate"),
         norm=has("is_norm"),
-        clipped=getattr(parameter, "need_clip", True) is not False,
+        clipped=need_clip is not False,
         all_experts=getattr(parameter, "no_sync", None) is False,
         layout=getattr(parameter, "sharded_over", None),
     )

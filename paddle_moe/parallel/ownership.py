@@ -18,10 +18,13 @@ from paddle_moe.parallel.placement import Placement, Ranks
 class Ownership:
     """Every rank of `group` has a copy of each gradient. With no group, nothing is added up."""
 
+    has_only_copies = False
+
     def __init__(self, group: Group | None = None) -> None:
         self.group = group
         self.rank: int = dist.get_rank()
         self.stages: Ranks = (self.rank,)  # this rank and its peers in the other pipeline stages
+        self.expert_shards: Ranks = (self.rank,)  # the ranks that split this one's experts
         self.uses_zero = False
         self.zero_is_fleets = self.zero_is_ours = False
         self._everywhere = Placement.of_whole_copies(
@@ -50,6 +53,8 @@ class Ownership:
 
 
 class WithoutLayout(Ownership):
+    has_only_copies = True
+
     def placement(self, marks: Marks, name: str) -> Placement:
         if (marks.split or (marks.expert and not marks.all_experts)) and dist.get_world_size() > 1:
             self._warn_once(name, "was given no layout, so it measures one rank's part alone")
@@ -79,8 +84,9 @@ class ByGrid(Ownership):
     def __init__(self, grid: Grid, always_reduce: bool) -> None:
         needs_others = not grid.is_pure_data_parallel or (always_reduce and len(grid.places) > 1)
         super().__init__(process_groups.world() if needs_others else None)
-        self._grid = grid
+        self._grid, self.has_only_copies = grid, grid.is_pure_data_parallel
         self.stages = grid.peers("pp", self.rank)
+        self.expert_shards = grid.peers("expert_tp", self.rank)
         self.uses_zero = grid.degree("sharding") > 1
 
     def __str__(self) -> str:

@@ -10,8 +10,8 @@ class Placement(NamedTuple):
 
     `holders` are the ranks of this pipeline stage that have the same values. `copies` are those
     ranks again, in sets that have one copy of the gradient between them: single ranks, unless ZeRO
-    slices it. The first set stands for all. `counts` says whether this rank's gradient enters the
-    norm.
+    slices it. For a weight that every stage has, they take in the other stages' too. The first set
+    stands for all. `counts` says whether this rank's gradient enters the norm.
     """
 
     holders: Ranks

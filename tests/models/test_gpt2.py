@@ -128,8 +128,11 @@ def test_masked_tokens_are_not_seen():
     "changes",
     [{}, {"tie_word_embeddings": False, "n_inner": 24, "scale_attn_by_inverse_layer_idx": True}],
 )
+@pytest.mark.transformers
 def test_transformers_loads_the_folder_and_agrees(tmp_path, changes):
-    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    import torch
+    import transformers
+
     model = tiny_gpt2(**changes)
     model.save_pretrained(tmp_path)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -140,6 +143,29 @@ def test_transformers_loads_the_folder_and_agrees(tmp_path, changes):
     expected, output = theirs(batch, labels=batch), model(ids(), labels=ids())
     np.testing.assert_allclose(values(output.logits), expected.logits.detach().numpy(), atol=1e-5)
     assert output.loss.item() == pytest.approx(expected.loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.ranks(2))])
+def test_position_ids_undo_padding_on_the_left(tp):
+    model, plain = pm.shard_model(tiny_gpt2(), pm.Layout(tp=tp)), ids(batch=1)
+    padded = paddle.concat([paddle.zeros([1, 5], "int64"), plain], axis=1)  # past n_positions
+    mask = (paddle.arange(14) >= 5).astype("int64").unsqueeze(0)
+    positions = (mask.cumsum(1) - 1).clip(0)
+    for copies in (1, 2):  # one row of positions serves every sequence
+        got = model(padded.tile([copies, 1]), mask.tile([copies, 1]), position_ids=positions).logits
+        np.testing.assert_allclose(values(got)[-1:, 5:], values(model(plain).logits), atol=1e-5)
+
+
+def test_bad_position_ids():
+    for positions, error, message in [
+        (paddle.full([4, 9], -1, "int64"), ValueError, "position_ids hold -1"),
+        (paddle.full([4, 9], 12, "int64"), ValueError, "position_ids hold 12, but n_positions=12"),
+        (paddle.zeros([4, 8], "int64"), ValueError, "position_ids has the shape"),
+        (paddle.zeros([4, 9]), TypeError, "position_ids has dtype"),
+        ([0] * 9, TypeError, "position_ids must be a paddle.Tensor"),
+    ]:
+        with pytest.raises(error, match=message):
+            tiny_gpt2()(ids(), position_ids=positions)
 
 
 @pytest.fixture

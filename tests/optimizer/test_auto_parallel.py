@@ -1,6 +1,5 @@
 """DistTensors and static programs, against stock Paddle in one eager process."""
 
-import contextlib
 import warnings
 
 import numpy as np
@@ -11,6 +10,7 @@ from paddle.distributed import Replicate, Shard
 
 import paddle_moe as pm
 from paddle_moe import ops
+from support.programs import static_program
 from support.ranks import counting_collectives
 from support.tensors import needs_paddle_3, parameter, tensor, values
 
@@ -197,20 +197,6 @@ def test_the_registered_updates_follow_their_rule(name):
     )
     expected = {"sgd": [0.5, -0.5], "adam": [0.75, 0.625], "adamw": [0.25, 0.125]}
     assert whole(weight) == pytest.approx(expected[name.removeprefix("paddle_moe_")])
-
-
-@contextlib.contextmanager
-def static_program():
-    paddle.enable_static()
-    try:
-        main, startup = paddle.static.Program(), paddle.static.Program()
-        with (
-            paddle.static.program_guard(main, startup),
-            paddle.static.scope_guard(paddle.static.Scope()),
-        ):
-            yield main, startup
-    finally:
-        paddle.disable_static()
 
 
 def train_in_program(optimizers, kind, clip, batches):

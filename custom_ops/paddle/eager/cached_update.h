@@ -14,7 +14,14 @@ class CachedUpdate {
  public:
   // From the UpdateOptions of paddle_moe/optimizer/state.py, or None.
   explicit CachedUpdate(const py::object& answer);
-  bool is_stale() const { return watched_ && version_of(watched_) != version_; }
+  // The first call notes the parameter's dtype, on which it depends whether there is a master.
+  bool is_stale(PyObject* parameter) {
+    const paddle::Tensor* weight = as_tensor(parameter);
+    const paddle::DataType dtype =
+        weight && weight->defined() ? weight->dtype() : paddle::DataType::UNDEFINED;
+    if (!dtype_) dtype_ = dtype;
+    return dtype != *dtype_ || (watched_ && version_of(watched_) != version_);
+  }
 
   // Null if the parameter cannot be updated where it lies.
   const UpdateRow* row(const paddle::Tensor& weight, const paddle::Tensor& gradient,
@@ -56,6 +63,7 @@ class CachedUpdate {
   py::object answer_;  // keeps the state tensors and the watched dict
   PyObject* watched_ = nullptr;
   uint64_t version_ = 0;
+  std::optional<paddle::DataType> dtype_;
   double rate_scale_ = 1, l1_ = 0, l2_ = 0;
   bool decays_ = false, clipped_ = false, weight_leads_ = false;
   WeightSlice slice_;

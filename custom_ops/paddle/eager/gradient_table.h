@@ -31,7 +31,7 @@ class GradientTable {
     py::object source;
 
     explicit CachedRole(const py::object& answer);
-    bool is_stale() const { return false; }
+    bool is_stale(PyObject*) const { return false; }
   };
 
   ParameterCache<CachedRole, 12> cache_;

@@ -50,7 +50,7 @@ struct Pair {
 Pair unpack_pair(PyObject* item);
 const paddle::Tensor* find_gradient(const AttributeSnapshot& attributes);
 
-// An Answer is made from what `ask(parameter, group)` returns, and has is_stale().
+// An Answer is made from what `ask(parameter, group)` returns, and has is_stale(parameter).
 template <class Answer, int kPrefetches>
 class ParameterCache {
  public:
@@ -116,7 +116,7 @@ class ParameterCache {
         if (source != Source::kPairs) pair.gradient = find_gradient(entry.attributes);
         if (!pair.gradient) {
           ++missing_;
-        } else if (!entry.answer || entry.answer->is_stale()) {
+        } else if (!entry.answer || entry.answer->is_stale(pair.parameter)) {
           const auto parameter = py::reinterpret_borrow<py::object>(pair.parameter);
           Answer answer(ask(parameter, group));
           Entry& same = entries_[find(pair.parameter, slot)];

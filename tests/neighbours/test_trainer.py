@@ -1,0 +1,254 @@
+"""PaddleFormers' trainer with the mixin, against the same trainer without."""
+
+import math
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle.distributed.fleet.utils import mix_precision_utils
+
+import paddle_moe as pm
+from support import ranks
+from support.trainers import Sum, Tokens, arguments, mixed, tiny_moe, weights_of, with_paddleformers
+
+pytestmark = with_paddleformers
+two_ranks = pytest.mark.ranks(2, "trainer")
+# A large epsilon, or Adam would hide the clip's factor and blow up the rounding of tiny gradients.
+UNUSUAL = {
+    **{"learning_rate": 0.02, "lr_scheduler_type": "cosine", "warmup_steps": 1, "max_steps": 4},
+    **{"weight_decay": 0.3, "adam_beta1": 0.7, "adam_beta2": 0.9, "adam_epsilon": 0.01},
+    "max_grad_norm": 0.1,
+}
+STAGE_1 = {"sharding": "stage1", "sharding_parallel_size": 2, "split_param": False}
+each_setting = pytest.mark.parametrize(
+    "setting",
+    [{}, {"max_grad_norm": 0}, {"gradient_accumulation_steps": 3}],
+    ids=["unusual", "no limit", "accumulation"],
+)
+
+
+def stock():
+    from paddleformers.trainer import Trainer
+
+    return Trainer
+
+
+def train(kind, folder, *, model=tiny_moe, resume=None, given=None, **options):
+    with paddle.utils.unique_name.guard():  # as in a new process
+        model = model()
+        given = given(model) if given else {}
+        settings = arguments(folder, **UNUSUAL | options)
+        trainer = kind(model, args=settings, train_dataset=Tokens(), **given)
+        trainer.train(resume and str(resume))
+    return trainer
+
+
+def assert_same_weights(ours, theirs):
+    assert np.abs(weights_of(theirs.model) - weights_of(tiny_moe())).max() > 0.01
+    np.testing.assert_allclose(weights_of(ours.model), weights_of(theirs.model), 0, 1e-5)
+
+
+def innermost(trainer):
+    return pm._paddle.innermost(trainer.optimizer)
+
+
+def with_main_grads(base):
+    """As amp_master_grad does for half types only. The trainer's ZeRO counts on these wrappers."""
+
+    class WithMainGrads(base):
+        def create_optimizer(self, lr_scheduler=None):
+            mix_precision_utils.MixPrecisionLayer(self.model, dtype="bfloat16")
+            inner = super().create_optimizer(lr_scheduler)
+            self.optimizer = mix_precision_utils.MixPrecisionOptimizer(inner)
+            return self.optimizer
+
+    return WithMainGrads
+
+
+@each_setting
+@pytest.mark.parametrize("world", [1, pytest.param(2, marks=two_ranks)])
+def test_the_same_weights(shared_path, setting, world):
+    ours, theirs = (train(kind, shared_path, **setting) for kind in (mixed(), stock()))
+    assert_same_weights(ours, theirs)
+    assert (type(ours.optimizer), ours.args.world_size) == (pm.optimizer.AdamW, world)
+    assert ours.global_norm_clip.last_norm > UNUSUAL["max_grad_norm"]
+
+
+@two_ranks
+def test_a_gradient_that_data_parallel_leaves_out_is_warned_of(shared_path):
+    model = partial(tiny_moe, contiguous=False)
+    with pytest.warns(UserWarning, match="differs between ranks 0 and 1"):
+        ours = train(mixed(), shared_path, model=model)
+    assert_same_weights(ours, train(stock(), shared_path, model=model))
+
+
+@two_ranks
+@each_setting
+def test_the_same_weights_and_logged_norm_with_stage_1(shared_path, setting):
+    base, options = with_main_grads(stock()), STAGE_1 | setting
+    ours, theirs = (train(kind, shared_path, **options) for kind in (mixed(base), base))
+    assert_same_weights(ours, theirs)
+    assert type(innermost(ours)) is pm.optimizer.AdamW
+    if ours.args.max_grad_norm:
+        logged = [each.global_training_logs["global_norm"] for each in (ours, theirs)]
+        assert logged[0] == pytest.approx(ours.global_norm_clip.last_norm, rel=1e-12)
+        assert logged[0] == pytest.approx(logged[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("first", ["stock", "ours"])
+@pytest.mark.parametrize(
+    "form", ["unified_checkpoint", "sharding_io", pytest.param("flex_checkpoint", marks=two_ranks)]
+)
+def test_checkpoints_go_both_ways(shared_path, first, form):
+    saving = {"save_checkpoint_format": form, "load_checkpoint_format": form, "save_to_hf": False}
+    saving |= {"save_strategy": "steps", "save_steps": 2, "convert_from_hf": False}
+    base = stock()
+    if form == "flex_checkpoint":  # which needs fleet
+        base, saving = with_main_grads(base), saving | STAGE_1
+    kinds = (base, mixed(base)) if first == "stock" else (mixed(base), base)
+    whole = train(kinds[0], shared_path / "a", **saving)
+    resumed = train(kinds[1], shared_path / "b", resume=shared_path / "a/checkpoint-2", **saving)
+    assert_same_weights(resumed, whole)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["alone", pytest.param("dp", marks=two_ranks), pytest.param("ZeRO", marks=two_ranks)],
+)
+@pytest.mark.parametrize("limit", [0.1, 0])
+def test_one_nan_on_one_rank_skips_one_step(shared_path, layout, limit):
+    from paddleformers.trainer import TrainerCallback
+
+    history = []
+
+    class Spoil(TrainerCallback):
+        def on_optimizer_begin(self, args, state, control, model, **_):
+            history.append(weights_of(model))
+            if state.global_step == 1 and dist.get_rank() == dist.get_world_size() - 1:
+                for each in model.parameters():  # ZeRO leaves this rank only some
+                    gradient = getattr(each, "main_grad", each.grad)
+                    gradient is None or gradient.detach().scale_(math.nan)
+
+    is_zero = layout == "ZeRO"
+    kind, options = mixed(with_main_grads(stock()) if is_zero else None), {"warmup_steps": 0}
+    options |= {"max_grad_norm": limit} | (STAGE_1 if is_zero else {})
+    with pytest.warns(RuntimeWarning, match="step skipped"):
+        trainer = train(kind, shared_path, given=lambda _: {"callbacks": [Spoil()]}, **options)
+    history.append(weights_of(trainer.model))
+    assert [bool(np.any(each)) for each in np.diff(history, axis=0)] == [True, False, True, True]
+    assert np.isfinite(history).all() and trainer.global_norm_clip.skipped_steps == 1
+    assert layout == "alone" or len(set(ranks.on_every_rank(history[-1].tobytes()))) == 1
+
+
+def test_a_subclass_with_its_own_optimizer_and_groups(tmp_path):
+    class Own(stock()):
+        def create_optimizer(self, lr_scheduler=None):
+            first, second = self.model.parameters()
+            groups = [{"params": [first]}, {"params": [second], "learning_rate": 2.0}]
+            clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+            self.optimizer = paddle.optimizer.SGD(1.0, groups, grad_clip=clip)
+
+    trainer = train(mixed(Own), tmp_path, model=lambda: Sum(3, 4), max_steps=1)
+    assert weights_of(trainer.model) == pytest.approx([-0.6, -1.6])  # one norm, of 5
+    assert type(trainer.optimizer) is pm.optimizer.SGD
+
+
+def test_the_trainers_own_groups(tmp_path):
+    def grouped(base):
+        class Grouped(base):
+            def __init__(self, model, **options):
+                super().__init__(model, **options)
+                every = model.parameters()
+                own = {"params": every[5:], "weight_decay": 0.9, "learning_rate": 0.5}
+                self.set_optimizer_grouped_parameters([{"params": every[:5]}, own])
+
+        return train(Grouped, tmp_path, max_grad_norm=0)  # Paddle's clip is one for each group
+
+    assert_same_weights(grouped(mixed()), grouped(stock()))
+
+
+def test_an_optimizer_that_is_passed_in(tmp_path):
+    def given(model):
+        rate = paddle.optimizer.lr.StepDecay(0.02, 1)
+        options = {"grad_clip": paddle.nn.ClipGradByGlobalNorm(0.1), "epsilon": 0.01}
+        options |= {"parameters": model.parameters(), "use_multi_tensor": False}
+        return {"optimizers": (paddle.optimizer.Adam(rate, **options), rate)}
+
+    ours, theirs = (train(kind, tmp_path, given=given) for kind in (mixed(), stock()))
+    assert_same_weights(ours, theirs)
+    assert (type(ours.optimizer), ours.global_norm_clip.clip_norm) == (pm.optimizer.Adam, 0.1)
+
+
+def test_an_optimizer_that_we_have_not_fused_stays(tmp_path):
+    ours, theirs = (train(kind, tmp_path, optim="adamw_mini") for kind in (mixed(), stock()))
+    assert_same_weights(ours, theirs)
+    assert type(ours.optimizer) is type(theirs.optimizer)
+    assert ours.global_norm_clip.last_norm > 0.1
+
+
+def test_options_for_the_clip(tmp_path):
+    def clip_with(**options):
+        kind = mixed(clip_options=options)
+        return train(kind, tmp_path, model=lambda: Sum(3, 4), max_steps=1).global_norm_clip
+
+    assert clip_with(norm_type=1).last_norm == 7
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        clip_with(clip_norm=1)
+    with pytest.raises(TypeError, match="norm_typo"):
+        clip_with(norm_typo=1)
+
+
+def test_another_kind_of_clip_stays(tmp_path):
+    def given(model):
+        rate, clip = paddle.optimizer.lr.StepDecay(1.0, 9), paddle.nn.ClipGradByValue(3.5)
+        return {"optimizers": (paddle.optimizer.SGD(rate, model.parameters(), None, clip), rate)}
+
+    kind = mixed(clip_options={"verify": True})
+    with pytest.warns(UserWarning, match="clip_options has no effect"):
+        trainer = train(kind, tmp_path, model=lambda: Sum(3, 4), given=given, max_steps=1)
+    assert weights_of(trainer.model).tolist() == [-3, -3.5]
+
+
+@two_ranks
+def test_experts_over_the_data_parallel_ranks(shared_path):
+    def model():
+        made = Sum(12, ranks.mine(3, 4))
+        made.weights[1].no_sync = made.weights[1].expert = True
+        return made
+
+    trainer = train(mixed(), shared_path, model=model, use_expert_parallel=True, max_steps=1)
+    assert trainer.global_norm_clip.stat == {
+        "global_grad_norm": 13,
+        "local_grad_norm": 12,
+        "moe_grad_norm": 5,
+    }
+
+
+@two_ranks
+@pytest.mark.parametrize("stage", ["stage2", "stage3"])
+def test_later_stages_are_left_alone(shared_path, stage):
+    settings = arguments(shared_path, **STAGE_1 | {"sharding": stage})
+    trainer = mixed()(Sum(3, 4), args=settings)
+    with pytest.warns(UserWarning, match="stage2 and stage3"):
+        trainer.create_optimizer_and_scheduler(1)
+    assert type(trainer.optimizer) is paddle.optimizer.AdamW and trainer.global_norm_clip is None
+
+
+def test_importing_changes_nothing():
+    script = """
+import sys, paddle, paddle_moe
+assert not [name for name in sys.modules if name.split(".")[0] in ("paddleformers", "transformers")]
+assert "paddle_moe.paddleformers" not in sys.modules
+import paddleformers.trainer.trainer as theirs
+owners = [theirs, theirs.Trainer, paddle.nn, paddle.optimizer, *paddle.optimizer.AdamW.__mro__]
+before = [dict(vars(each)) for each in owners]
+from paddle_moe.paddleformers import TrainerMixin
+class OurTrainer(TrainerMixin, theirs.Trainer): pass
+assert before == [dict(vars(each)) for each in owners]
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
