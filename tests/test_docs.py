@@ -11,9 +11,11 @@ import paddle
 import pytest
 
 import paddle_moe as pm
+from paddle_moe import paddleformers
 from paddle_moe.parallel.grid import Grid
 from support import ranks
 from support.tensors import needs_paddle_3
+from support.trainers import with_paddleformers
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,23 +33,28 @@ def test_docstring_examples():
 
 def test_the_reference_lists_every_public_name():
     text = (ROOT / "docs/reference.md").read_text()
-    for module in (pm, pm.ops, pm.optimizer, pm.sharding, pm.models):
+    for module in (pm, pm.ops, pm.optimizer, pm.sharding, pm.models, paddleformers):
         assert [name for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
 
 
-def pages():
-    """A page's Python blocks run in order, as one script. A comment may ask for ranks."""
+def scripts():
+    """Python blocks run in order, as one script. A comment begins another, and says how it runs."""
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        text = path.read_text()
-        asked = re.search(r"<!-- The tests run this page on (\d) ranks(?: with (\w+))?", text)
-        marks = [pytest.mark.ranks(int(asked[1]), *filter(None, [asked[2]]))] if asked else []
-        if asked and asked[2] == "mesh":
-            marks.append(needs_paddle_3)
-        if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
-            yield pytest.param(code, id=path.name, marks=marks)
+        for index, text in enumerate(re.split(r"(?=<!-- The tests run this )", path.read_text())):
+            how = re.match(r"<!-- The tests run this \w+(?: on (\d) ranks)?(?: with (\w+))?", text)
+            count, launch = how.groups() if how else (None, None)
+            marks = [pytest.mark.ranks(int(count), *filter(None, [launch]))] if count else []
+            marks += {"mesh": [needs_paddle_3], "PaddleFormers": with_paddleformers}.get(launch, [])
+            if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
+                yield pytest.param(code, id=f"{path.name}-{index}", marks=marks)
 
 
-@pytest.mark.parametrize("code", list(pages()))
+def test_no_code_escapes_by_its_label():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        assert set(re.findall(r"^```(\w+)", page.read_text(), re.M)) <= {"python", "sh"}, page.name
+
+
+@pytest.mark.parametrize("code", list(scripts()))
 def test_the_code_in_the_docs_runs(code, shared_path, monkeypatch):
     monkeypatch.chdir(shared_path)
     with ranks.reliable_fleet():

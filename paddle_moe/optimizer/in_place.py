@@ -44,7 +44,8 @@ class InPlaceUpdate:
         settings = [self._method.settings(optimizer, group) for group in groups]
         arguments = (gradients.lists, gradients.source, ask, settings)
         left_out = self._updater.load(*arguments, partial(_paddle.state_dicts, optimizer))
-        if _paddle.fuse_state(optimizer):
+        packs = gradients.source == ops.Source.PARAMETERS and _pack_gradients(left_out)
+        if _paddle.fuse_state(optimizer) or packs:
             left_out = self._updater.load(*arguments, partial(_paddle.state_dicts, optimizer))
         for parameter, gradient, _ in left_out:
             if gradient.is_selected_rows():
@@ -56,3 +57,17 @@ class InPlaceUpdate:
 
     def forget(self) -> None:
         self._updater.forget()
+
+
+def _pack_gradients(left_out: LeftOut) -> bool:
+    """A weight that is used transposed gets a strided gradient. A copy is the short way."""
+    strided = [
+        (parameter, gradient)
+        for parameter, gradient, _ in left_out
+        if gradient.is_dense()
+        and not gradient.is_contiguous()
+        and getattr(parameter, "main_grad", None) is None
+    ]
+    for parameter, gradient in strided:
+        _paddle.set_own_gradient(parameter, _paddle.packed(gradient))
+    return bool(strided)

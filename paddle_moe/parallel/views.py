@@ -47,6 +47,8 @@ class GradientView:
         view = _paddle.flat_view(self._bucket, self._place, self.parameter.shape)
         if self.is_widened:
             self.parameter.main_grad = view
+        elif self._is_cast():
+            _paddle.drop_own_gradients([self.parameter])
         else:
             _paddle.set_own_gradient(self.parameter, view)
 
@@ -56,6 +58,8 @@ class GradientView:
         own = _paddle.own_gradient(parameter)
         gradient = getattr(parameter, "main_grad", None) if self.is_widened else own
         if gradient is None or not gradient.is_dense() or gradient.data_ptr() != self._address:
+            if self._is_cast():
+                return
             self._copy(gradient, adds)
             self.attach()
         if self.is_widened and own is not None:
@@ -69,6 +73,10 @@ class GradientView:
         _newest[id(self.parameter)] = _no_view
         for name in (*_CLEARING, *["main_grad"] * (not self.main_grad_is_users)):
             vars(self.parameter).pop(name, None)
+
+    def _is_cast(self) -> bool:
+        """Then its gradient stays outside, until the next step makes new buckets."""
+        return not self.is_widened and bool(self.parameter.dtype != self._flat.dtype)
 
     def _copy(self, gradient: Any, adds: bool) -> None:
         if gradient is not None:

@@ -11,9 +11,9 @@ from paddle.distributed import fleet
 import paddle_moe as pm
 from support import ranks
 from support.tensors import parameter, values
-from support.trainers import Sum, Tokens, arguments, mixed, weights_of, with_paddleformers
+from support.trainers import Sum, Tokens, arguments, mixed, on_the_cpu, weights_of
 
-pytestmark = with_paddleformers
+pytestmark = on_the_cpu
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from paddle.distributed.fleet.utils import mix_precision_utils
 
 import paddle_moe as pm
 from support import ranks
-from support.trainers import Sum, Tokens, arguments, mixed, tiny_moe, weights_of, with_paddleformers
+from support.trainers import Sum, Tokens, arguments, mixed, on_the_cpu, tiny_moe, weights_of
 
-pytestmark = with_paddleformers
+pytestmark = on_the_cpu
 two_ranks = pytest.mark.ranks(2, "trainer")
 # A large epsilon, or Adam would hide the clip's factor and blow up the rounding of tiny gradients.
 UNUSUAL = {

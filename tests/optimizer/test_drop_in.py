@@ -315,7 +315,7 @@ def test_a_deep_copy_after_a_step_by_paddles_pass():
 def test_steps_outlast_a_cast(kind, first, sharding):
     """The gradients are constant, so Adam moves by the rate, which keeps every value exact."""
     model = paddle.nn.Layer()
-    model.weight = parameter(weight=[8] * 64)
+    model.weight = parameter(weight=[8] * 128)
     options = {"multi_precision": True, "weight_decay": 0.0, "learning_rate": 1.0}
     options |= {} if kind == "SGD" else {"epsilon": 0.0, "beta1": 0.5, "beta2": 0.75}
     optimizer = inner = make(pm, kind, model.parameters(), **options)
@@ -323,9 +323,12 @@ def test_steps_outlast_a_cast(kind, first, sharding):
         optimizer = pm.optimizer.DistributedOptimizer(inner, pm.Layout(sharding=sharding))
     for count, dtype in enumerate(["float16", "float32", "float16", "float32"][first:], 1):
         model.to(dtype=dtype)
-        backward(model.weight.astype("float32"), [1] * 64)
+        if count % 2:
+            optimizer.clear_grad(set_to_zero=count > 2)
+        backward(model.weight.astype("float32"), [1] * 128)
         optimizer.step()
-        optimizer.clear_grad(set_to_zero=False)
+        if count % 2:  # so that gradients are cleared before one cast, and after the next
+            optimizer.clear_grad(set_to_zero=count > 2)
         assert values(model.weight) == pytest.approx(8 - count)
         state = inner.state_dict()
         assert ("master_weights" in state) == (dtype == "float16")

@@ -201,6 +201,17 @@ def test_strided_weights_and_gradients():
     assert (values(storage).tolist(), values(plain).tolist()) == ([[0, 9], [1, 9]], [-3, -4])
 
 
+def test_a_weight_that_is_used_transposed_keeps_its_gradient():
+    weight = parameter(weight=np.zeros((2, 2)))
+    optimizer = pm.optimizer.SGD(1.0, [weight], grad_clip=pm.ClipGradByGlobalNorm(2.5))
+    for _ in range(2):
+        (weight.t() * tensor([[0, 3], [4, 0]])).sum().backward()
+        optimizer.step()
+        assert weight.grad.tolist() == [[0, 4], [3, 0]]
+        optimizer.clear_grad()
+    assert weight.tolist() == [[0, -4], [-3, 0]]
+
+
 def test_minimize():
     weight = parameter(weight=[0, 0])
     loss = (weight * tensor([3, 4])).sum()

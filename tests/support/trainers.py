@@ -13,8 +13,8 @@ from support.tensors import parameter, values
 with_paddleformers = [
     pytest.mark.paddleformers,
     pytest.mark.filterwarnings("ignore", "error:::paddle_moe"),
-    pytest.mark.usefixtures("trainer_on_the_cpu"),
 ]
+on_the_cpu = [*with_paddleformers, pytest.mark.usefixtures("trainer_on_the_cpu")]
 QUIET = {"report_to": [], "disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
 
 
