@@ -19,7 +19,7 @@ SOURCES = Path("custom_ops")
 OBJECTS = Path("build/objects")  # not pip's temporary folder, so that a second install is quick
 # Only these files may use these instructions. The processor is asked before any of them runs.
 X86_FLAGS = {
-    "avx2.cc": ["-mavx2", "-mf16c"],
+    "avx2.cc": ["-mavx2", "-mf16c", "-mfma"],
     # GCC 12 warns of its own intrinsics.
     "avx512.cc": ["-mavx512f", "-Wno-uninitialized", "-Wno-maybe-uninitialized"],
 }
@@ -120,7 +120,7 @@ class BuildExtension(build_ext):
         common = ["-std=c++17", "-O3", f"-I{SOURCES}", "-D_GLIBCXX_USE_CXX11_ABI=1"]
         host = [*compiler, *common, "-fPIC", "-fvisibility=hidden", "-Wall", "-DNDEBUG"]
         # Without contraction, every vector path rounds alike.
-        host += ["-ffp-contract=off", "-fno-math-errno", *os.environ.get("CXXFLAGS", "").split()]
+        host += ["-ffp-contract=off", "-fno-math-errno"]
         binding = [
             *host,
             "-O2",
@@ -140,6 +140,7 @@ class BuildExtension(build_ext):
         for source in map(Path, ext.sources):
             if source.suffix == ".cc" and (with_spmd or source.stem != "spmd"):
                 commands[source] = list(binding if source.parts[1] == "paddle" else host)
+                commands[source] += os.environ.get("CXXFLAGS", "").split()
                 if "x86_64" in sysconfig.get_platform():
                     commands[source] += X86_FLAGS.get(source.name, [])
             elif source.suffix == ".cu" and with_cuda:

@@ -8,6 +8,7 @@ python examples/train.py book.txt --pretrained distilbert/distilgpt2 --experts 0
 import argparse
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import paddle
 from huggingface_hub import hf_hub_download
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from tokenizers import Tokenizer
 from tqdm import tqdm
@@ -35,6 +37,7 @@ SMALL = GPT2Config(
 )
 BALANCE_WEIGHT = 0.01
 WARMUP_STEPS = 10
+RULES = {name.lower(): getattr(pm.adaptive, name)() for name in pm.adaptive.__all__}
 Record = dict[str, Any]
 
 
@@ -63,6 +66,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--length", type=int, default=64, help="tokens a sequence (default: 64)")
     add("--rate", type=float, help="learning rate (default: 3e-3, or 1e-4 if pretrained)")
     add("--clip", type=float, default=1.0, help="limit of the gradient norm (default: 1)")
+    add("--exact", action="store_true", help="add up the norm with no rounding")
+    add(
+        "--adaptive", nargs="+", type=str.lower, choices=RULES, default=[], help="limits that adapt"
+    )
     add("--seed", type=int, default=0)
     add("--out", type=Path, default=Path("runs/train"), help="for the log, chart and checkpoint")
     add("--save-every", type=int, default=500, metavar="STEPS")
@@ -138,7 +145,10 @@ class Trainer:
             )
         rate = options.rate or (1e-4 if options.pretrained else 3e-3)
         self.schedule = paddle.optimizer.lr.LinearWarmup(rate, WARMUP_STEPS, rate / 10, rate)
-        self.clip = pm.ClipGradByGlobalNorm(options.clip, layout=layout)
+        rules = [RULES[name] for name in options.adaptive]
+        self.clip = pm.ClipGradByGlobalNorm(
+            options.clip, layout=layout, exact=options.exact, adaptive=rules
+        )
         groups = pm.create_param_groups(self.model, 0.01, exempt_norms_and_biases=True)
         adamw = pm.optimizer.AdamW(self.schedule, parameters=groups, grad_clip=self.clip)
         self.optimizer = pm.optimizer.DistributedOptimizer(adamw, layout)
@@ -206,7 +216,18 @@ class Trainer:
             paddle.distributed.all_reduce(sums["loss"], group=self.layout.dp_group)
         record = {"step": self.step, "loss": sums.pop("loss").item(), "norm": self.clip.last_norm}
         record |= {"norms": self.clip.norms, "skipped_steps": self.clip.skipped_steps}
+        record |= {"limit": self.clip.last_limit, "factor": self.clip.last_factor}
+        if self.options.experts:
+            record["expert_norms"] = self._expert_norms()
         return record | {name: each.tolist() for name, each in sums.items()}
+
+    def _expert_norms(self) -> list[list[float]]:
+        """By layer and expert, over all of its weights."""
+        stacks = {name: each for name, each in self.model.named_parameters() if ".experts." in name}
+        squares: dict[str, Any] = defaultdict(int)
+        for name, norms in pm.gradient_norms(stacks, self.layout).items():
+            squares[name.rpartition(".")[0]] += norms**2
+        return np.sqrt(list(squares.values())).tolist()
 
     @paddle.no_grad()
     def sample(self, length: int = 40) -> str:
@@ -223,8 +244,8 @@ class Trainer:
 def draw(records: list[Record], limit: float, path: Path) -> None:
     steps = [record["step"] for record in records]
     has_experts = "tokens_per_expert" in records[0]
-    figure = Figure(figsize=(13, 3.6), layout="constrained")
-    loss, norms, *load = figure.subplots(1, 2 + has_experts)
+    figure = Figure(figsize=(11, 3.6 * (1 + has_experts)), layout="constrained")
+    loss, norms, *load = figure.subplots(1 + has_experts, 2).flat
     loss.plot(steps, np.array([record["loss"] for record in records], float))
     loss.set(title="Loss", xlabel="step")
     norms.plot(steps, np.array([record["norm"] for record in records], float), "k", label="all")
@@ -232,14 +253,30 @@ def draw(records: list[Record], limit: float, path: Path) -> None:
         values = np.array([record["norms"][label] for record in records], float)
         if (values > 0).any():
             norms.plot(steps, values, label=label, linewidth=1)
-    norms.axhline(limit, color="grey", linestyle="--", label="clip limit")
+    limits = np.array([record.get("limit", limit) for record in records], float)
+    norms.plot(steps, limits, color="grey", linestyle="--", label="limit")
     norms.set(title="Gradient norm before the clip", xlabel="step", yscale="log")
     norms.legend(ncols=3, fontsize="small")
     if has_experts:
         counts = np.array([np.sum(record["tokens_per_expert"], axis=0) for record in records])
         load[0].stackplot(steps, (counts / counts.sum(1, keepdims=True)).T)
         load[0].set(title="Each expert's share of the tokens", xlabel="step", ylim=(0, 1))
+        draw_expert_norms([each for each in records if "expert_norms" in each], load[1])
     figure.savefig(path, dpi=110)
+
+
+def draw_expert_norms(records: list[Record], axes: Axes) -> None:
+    norms = np.array([record["expert_norms"] for record in records], float)
+    if not (norms > 0).any():
+        return
+    layers, experts = norms.shape[1:]
+    extent = (records[0]["step"] - 0.5, records[-1]["step"] + 0.5, layers, 0)
+    options = {"norm": "log", "aspect": "auto", "interpolation": "nearest", "extent": extent}
+    axes.figure.colorbar(axes.imshow(norms.reshape(len(records), -1).T, **options))
+    axes.set(
+        title="Each expert's gradient norm", xlabel="step", ylabel=f"layer, of {experts} experts"
+    )
+    axes.set_yticks(np.arange(layers) + 0.5, map(str, range(layers)))
 
 
 def as_json(record: Record) -> str:

@@ -16,6 +16,11 @@ class Part(Enum):
     GRADIENT = 0
     WEIGHT = 1
 
+class RuleKind(Enum):
+    Z_CLIP = 0
+    ADA_GC = 1
+    SKIP_SPIKES = 2
+
 class Source(Enum):
     PAIRS = 0
     PARAMETERS = 1
@@ -75,7 +80,15 @@ class GradientTable:
         /,
     ) -> list[_Item]: ...
     def measure(
-        self, order: Order, all_reduce_follows: bool, counted: int, overflow: _Flag, /
+        self,
+        order: Order,
+        all_reduce_follows: bool,
+        counted: int,
+        overflow: _Flag,
+        is_exact: bool,
+        slots: int,
+        flag: bool,
+        /,
     ) -> Tensor: ...
     def balance(self, totals: Tensor, order: Order, slot: int, start: float, /) -> Tensor: ...
     def decide(
@@ -86,6 +99,7 @@ class GradientTable:
         order: Order,
         skip_nonfinite: bool,
         then_scale: bool,
+        rules: Sequence[tuple[RuleKind, Sequence[float], Tensor]],
         /,
     ) -> Tensor: ...
     def roles(self) -> list[_Role]: ...
@@ -103,10 +117,19 @@ class Updater:
         /,
     ) -> list[tuple[Tensor, Tensor, int]]: ...
     def load_items(self, items: list[Any], /) -> None: ...
-    def run(self, rate: float, verdict: Tensor | None, skip_flag: _Flag, /) -> None: ...
+    def run(
+        self,
+        rate: float,
+        verdict: Tensor | None,
+        skip_flag: _Flag,
+        measured: GradientTable | None,
+        /,
+    ) -> None: ...
     def forget(self) -> None: ...
 
-def norm_power(tensors: list[Tensor], order: Order, per_tensor: bool, device: int, /) -> Tensor: ...
+def norm_power(
+    tensors: list[Tensor], order: Order, per_tensor: bool, device: int, is_exact: bool, /
+) -> Tensor: ...
 def scale(tensors: list[Tensor], factor: float | Tensor, /) -> None: ...
 def clip_by_global_norm(tensors: list[Tensor], max_norm: float, device: int, /) -> Tensor: ...
 def verdict(total: Tensor, max_norm: float, order: Order, skip_nonfinite: bool, /) -> Tensor: ...

@@ -1,6 +1,6 @@
 """The same gradient norm on any parallel layout, at memory speed."""
 
-from paddle_moe import _moved, models, ops, optimizer, sharding
+from paddle_moe import _moved, adaptive, models, ops, optimizer, sharding
 from paddle_moe import _paddle as _paddle  # first: it says what to do if Paddle is missing
 from paddle_moe.checkpoint import load_checkpoint, save_checkpoint
 from paddle_moe.clip import ClipGradByGlobalNorm, ClipGradForMOEByGlobalNorm
@@ -8,6 +8,7 @@ from paddle_moe.groups import create_param_groups, split_params_into_different_g
 from paddle_moe.models import MoELayer
 from paddle_moe.models.upcycling import upcycle
 from paddle_moe.ops import get_num_threads, set_num_threads
+from paddle_moe.parallel.gradient_norms import gradient_norms
 from paddle_moe.parallel.inspection import check_replicas, describe
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.sync import sync_gradients
@@ -30,11 +31,13 @@ __all__ = [
     "ClipGradForMOEByGlobalNorm",
     "Layout",
     "MoELayer",
+    "adaptive",
     "check_replicas",
     "create_param_groups",
     "describe",
     "gather_state_dict",
     "get_num_threads",
+    "gradient_norms",
     "load_checkpoint",
     "merge_mlp_1_param",
     "merge_mlp_2_param",

@@ -46,18 +46,41 @@ def _norm_and_scale(inputs: _Inputs) -> _Results:
     return [squares, *tensors]
 
 
+def _role(index: int, _: int, slots: tuple[int, ...] = (-1, 0, 0, 0)) -> tuple[Any, ...]:
+    return index % 2, index, True, index - 1.0, slots
+
+
 def _clip(inputs: _Inputs) -> _Results:
     results: _Results = []
     for order, last in itertools.product((ops.Order.L2, ops.Order.L1, ops.Order.MAX), (3, np.inf)):
         tensors = [*map(inputs.random, _SIZES), inputs.tensor([last])]
         table, pairs = ops.GradientTable(), list(enumerate(tensors))
-        table.load([pairs], ops.Source.PAIRS, lambda i, _: (i % 2, i, True, i - 1.0), None, 7, -1)
-        totals = table.measure(order, True, 2, None)
+        table.load([pairs], ops.Source.PAIRS, _role, None, 7, -1)
+        totals = table.measure(order, True, 2, None, False, -1, False)
         rows = table.balance(totals, order, 5, 0.5)
         limit = {ops.Order.L2: 100.0, ops.Order.L1: 30_000.0, ops.Order.MAX: 1.0}[order]
-        verdict = table.decide(totals, 2, limit, order, True, True)
+        verdict = table.decide(totals, 2, limit, order, True, True, [])
         results += [totals, rows, ops.Download(verdict).values(), *tensors]
     return results
+
+
+def _exact_and_adaptive(inputs: _Inputs) -> _Results:
+    """The last tensor is a stack of three. Each rule has a history that makes it act or judge."""
+    tensors, table = [*map(inputs.random, _SIZES)], ops.GradientTable()
+    slots = [(0, 0, 0, 0), (1, 0, 0, 0), (2, 30_000, 0, 2)]
+    pairs = list(enumerate(tensors))
+    table.load([pairs], ops.Source.PAIRS, lambda i, _: _role(i, 0, slots[i]), None, 5, -1)
+    totals = table.measure(ops.Order.L2, True, 2, None, inputs.dtype != "float64", 5, True)
+    rules = [
+        (kind, options, inputs.tensor(state, "float64"))
+        for kind, options, state in [
+            (ops.RuleKind.SKIP_SPIKES, (2, 6, 0), [2, 300, 400]),
+            (ops.RuleKind.ADA_GC, (1.04, 0.9, 0), [0, 9, 0, 100, 400, 50]),
+            (ops.RuleKind.Z_CLIP, (0.9, 2.5, 1), [1, 100, 25]),
+        ]
+    ]
+    decision = table.decide(totals, 2, 1000.0, ops.Order.L2, True, True, rules)
+    return [totals, decision, *tensors, *(state for _, _, state in rules)]
 
 
 def _update(inputs: _Inputs) -> _Results:
@@ -74,7 +97,7 @@ def _update(inputs: _Inputs) -> _Results:
         updater = ops.Updater(rule)
         updater.load_items(items)
         for skip in (0.0, 1.0):
-            updater.run(0.1, inputs.tensor([1, 0.5, skip, 0, 0], "float64"), None)
+            updater.run(0.1, inputs.tensor([1, 0.5, skip, 0, 0], "float64"), None, None)
     return results
 
 
@@ -93,6 +116,10 @@ def _transfer(inputs: _Inputs) -> _Results:
 CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     _norm_and_scale: ("measure_chunks", "total_ranges", "scale_chunks"),
     _clip: ("measure_chunks", "total_ranges", "balance_rows", "decide_and_scale"),
+    _exact_and_adaptive: (
+        *("measure_chunks_exactly", "round_buckets", "total_slots_of_rows"),
+        *("decide_once", "scale_as_decided"),
+    ),
     _update: ("update_chunks", "finish_rows"),
     _transfer: ("transfer_chunks",),
 }

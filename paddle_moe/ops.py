@@ -39,6 +39,7 @@ Order = _C.Order
 ParameterList = _C.ParameterList
 Part = _C.Part
 Route = _C.Route
+RuleKind = _C.RuleKind
 Source = _C.Source
 UpdateRule = _C.UpdateRule
 Updater = _C.Updater
@@ -46,18 +47,27 @@ CUDA_ARCHS = _C.cuda_archs
 NVCC_WARNING = _C.nvcc_warning
 
 
-def squared_l2_norm(tensors: Iterable[Tensor], per_tensor: bool = False) -> Tensor:
+def squared_l2_norm(
+    tensors: Iterable[Tensor], per_tensor: bool = False, *, exact: bool = False
+) -> Tensor:
     """The sum of squares as a 0-d float64 tensor, or with `per_tensor` one for each tensor.
 
-    A tensor that is listed twice counts once in the total.
+    A tensor that is listed twice counts once in the total. With `exact`, a sum is
+    `math.fsum` of the squares. That takes plain eager tensors, and no float64.
 
     >>> squared_l2_norm([paddle.to_tensor([3.0]), paddle.to_tensor([4.0])]).item()
     25.0
     """
     listed, per_tensor = _listed(tensors), _checks.flag("per_tensor", per_tensor)
+    exact = _checks.flag("exact", exact)
     if _in_program(listed) or _C.any_distributed(listed):
+        if exact:
+            raise NotImplementedError(
+                "squared_l2_norm is not exact for DistTensors or in a static program. Leave out "
+                "exact. For DistTensors, the clip's exact=True works."
+            )
         return norm_power_in_program(listed, Order.L2, per_tensor)
-    return _C.norm_power(listed, Order.L2, per_tensor, _paddle.current_device())
+    return _C.norm_power(listed, Order.L2, per_tensor, _paddle.current_device(), exact)
 
 
 def scale_(tensors: Iterable[Tensor], factor: float | Tensor) -> None:

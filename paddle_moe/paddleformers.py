@@ -1,7 +1,9 @@
 """For PaddleFormers' trainer. This module neither imports nor patches it."""
 
+import json
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -12,7 +14,7 @@ from paddle_moe import _checks, _paddle, _warnings
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment
 from paddle_moe.clip.global_norm import reduce_on_every_layout
 from paddle_moe.optimizer.adopting import fuse_in_place
-from paddle_moe.parallel import marks, process_groups
+from paddle_moe.parallel import collectives, marks, process_groups
 
 __all__ = ["TrainerMixin"]
 
@@ -21,7 +23,7 @@ class TrainerMixin:
     """`class OurTrainer(TrainerMixin, Trainer): pass` trains with our clip and fused optimizer.
 
     The trainer, or a subclass, makes its optimizer as ever. That very object is then fused, and its
-    global-norm clip exchanged for ours, so every setting stays as it was given.
+    global-norm clip becomes ours, so every setting stays as it was given.
 
     Attributes:
         clip_options: Keyword arguments for the clip. Its limit is the trainer's.
@@ -31,26 +33,66 @@ class TrainerMixin:
     clip_options: Mapping[str, Any] = MappingProxyType({})
     global_norm_clip: ClipGradByGlobalNorm | None = None
     args: Any
+    optimizer: Any
+    state: Any
     _has_warned = False
 
-    # A property sees the optimizer wherever it is made, and before fleet wraps it.
-    @property
-    def optimizer(self) -> Any:
-        return vars(self).get("optimizer")
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            if hasattr(base, "train") and not issubclass(base, TrainerMixin):
+                raise TypeError(
+                    f"TrainerMixin has no effect behind {base.__name__}. Write "
+                    f"class {cls.__name__}(TrainerMixin, {base.__name__})."
+                )
 
-    @optimizer.setter
-    def optimizer(self, optimizer: Any) -> None:
-        self._adopt(optimizer)
-        vars(self)["optimizer"] = optimizer
+    # A subclass may override any of these three, and go on changing the optimizer after one.
+    def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
+        made = _behind(self).create_optimizer(*arguments, **options)
+        self._adopt(is_finished=False)
+        return made
+
+    def create_optimizer_and_scheduler(self, *arguments: Any, **options: Any) -> Any:
+        made = _behind(self).create_optimizer_and_scheduler(*arguments, **options)
+        self._adopt(is_finished=False)
+        return made
 
     def _wrap_model(self, *arguments: Any, **options: Any) -> Any:
-        self._adopt(self.optimizer)  # which may have been given a clip since it was set
-        trainer: Any = super()
-        return trainer._wrap_model(*arguments, **options)
+        self._adopt(is_finished=True)
+        return _behind(self)._wrap_model(*arguments, **options)
 
-    def _adopt(self, outer: Any) -> None:
-        if outer is None:
-            return
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> Any:
+        saved, clip = _behind(self)._save_checkpoint(*arguments, **options), self.global_norm_clip
+        if clip is not None and clip.adaptive:
+            file = self._state_file(
+                Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+            )
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(clip.state_dict()))
+        return saved
+
+    def _load_scheduler(self, checkpoint: Any) -> Any:
+        if checkpoint and (clip := self.global_norm_clip) is not None and clip.adaptive:
+            file, world = self._state_file(Path(checkpoint)), process_groups.world()
+            if all(collectives.all_gather_json(file.exists(), world)):
+                with collectives.failing_together(world):
+                    clip.set_state_dict(json.loads(file.read_text()))
+            else:
+                self._warn_once(
+                    f"{checkpoint} has no state of adaptive rules for these parallel degrees, so "
+                    "they start anew."
+                )
+        return _behind(self)._load_scheduler(checkpoint)
+
+    def _state_file(self, folder: Path) -> Path:
+        kinds = ("tensor_model", "pipeline_model", "expert_model", "sharding")
+        degrees = (max(getattr(self.args, f"{kind}_parallel_size"), 1) for kind in kinds)
+        layout = "-".join(map(str, (dist.get_world_size(), *degrees)))
+        return folder / f"paddle_moe_clip-{layout}.{dist.get_rank()}.json"
+
+    def _adopt(self, is_finished: bool) -> None:
+        if (outer := self.optimizer) is None:
+            return None
         stages = {getattr(each, "value", each) for each in self.args.sharding or ()}
         if stages & {"stage2", "stage3"} and not self.args.enable_auto_parallel:
             return self._warn_once(
@@ -59,22 +101,26 @@ class TrainerMixin:
             )
         for each in _paddle.optimizers_inside(outer):
             if isinstance(each, paddle.optimizer.Optimizer) and _paddle.has_accumulators(each):
-                self._exchange_clips(each)
+                self._exchange_clips(each, is_finished)
                 # The trainer offloads by patching Paddle's own update.
                 if not self.args.tensorwise_offload_optimizer:
                     fuse_in_place(each)
         return None
 
-    def _exchange_clips(self, optimizer: Any) -> None:
+    def _exchange_clips(self, optimizer: Any, is_finished: bool) -> None:
         groups = _paddle.param_groups(optimizer)
         given = [_paddle.option(optimizer, group, "grad_clip") for group in ({}, *groups)]
         given = [_paddle.clip_inside(attachment.behind(each)) for each in given]
-        has_none = all(each is None for each in given)
+        needs_one = is_finished and all(each is None for each in given)
         ours = {
             id(old): self._clip_for(old, optimizer)
             for old in {id(each): each for each in given}.values()
-            if has_none or _clips_by_global_norm(old)
+            if needs_one or _clips_by_global_norm(old)
         }
+        for old in given:  # whoever has kept it can still set its limit, and read its stat
+            if old is not None and (new := ours.get(id(old), old)) is not old:
+                old.__class__, old.__dict__ = type(new), vars(new)
+                ours[id(old)] = old
         if id(given[0]) in ours:
             _paddle.set_option(optimizer, "grad_clip", ours[id(given[0])])
         for group, old in zip(groups, given[1:], strict=True):
@@ -86,7 +132,7 @@ class TrainerMixin:
         own = (each for each in (*ours.values(), *given) if isinstance(each, ClipGradByGlobalNorm))
         is_known = self.global_norm_clip is not None and self.global_norm_clip in given
         self.global_norm_clip = next(own, None)
-        if not ours and not is_known and self.clip_options:
+        if not ours and not is_known and any(given) and self.clip_options:
             self._warn_once(
                 "clip_options has no effect, since TrainerMixin exchanges only Paddle's "
                 "global-norm clips, and the optimizer has another. Give it "
@@ -124,6 +170,10 @@ class TrainerMixin:
         if not self._has_warned:
             self._has_warned = True
             _warnings.warn(message)
+
+
+def _behind(trainer: TrainerMixin) -> Any:
+    return super(TrainerMixin, trainer)
 
 
 def _is_unsynced(parameter: Any) -> bool:

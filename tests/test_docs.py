@@ -33,7 +33,7 @@ def test_docstring_examples():
 
 def test_the_reference_lists_every_public_name():
     text = (ROOT / "docs/reference.md").read_text()
-    for module in (pm, pm.ops, pm.optimizer, pm.sharding, pm.models, paddleformers):
+    for module in (pm, pm.adaptive, pm.ops, pm.optimizer, pm.sharding, pm.models, paddleformers):
         assert [name for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
 
 

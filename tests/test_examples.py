@@ -8,6 +8,7 @@ import paddle.distributed as dist
 import pytest
 
 import auto_parallel
+import compare_limits
 import launch
 import paddle_moe as pm
 import train
@@ -54,6 +55,7 @@ def assert_follows(records, expected):
     for got, want in zip(records, expected, strict=True):
         for name in ("step", "loss", "norm", "aux_loss"):
             assert got[name] == pytest.approx(want[name], rel=1e-4), (name, want["step"])
+        np.testing.assert_allclose(got["expert_norms"], want["expert_norms"], 1e-3, 1e-6)
 
 
 @pytest.mark.ranks(4)
@@ -165,6 +167,25 @@ def test_texts_that_will_not_do(tmp_path, content, message):
 def test_a_text_saved_on_windows(tmp_path):
     (tmp_path / "text").write_bytes("één\r\ntwee\r\n".encode("utf-8-sig"))
     assert train.read_text(tmp_path / "text") == "één\ntwee\n"
+
+
+def test_exact_and_adaptive(tmp_path):
+    options = "--exact --adaptive SkipSpikes adagc zclip --clip inf --steps"
+    for more in ("20", "30 --resume"):
+        train.main(train.parse(arguments(tmp_path, f"{options} {more}")))
+    records = log_of(tmp_path)
+    assert [record["limit"] is None for record in records] == [True] * 25 + [False] * 5
+    for record in records:
+        assert np.linalg.norm(record["expert_norms"]) == pytest.approx(record["norms"]["expert"])
+    assert np.shape(records[0]["expert_norms"]) == (2, 4) and (tmp_path / "chart.png").exists()
+
+
+@pytest.mark.slow
+def test_the_comparison_of_limits(tmp_path, capsys):
+    compare_limits.main(f"--seeds 1 --steps 84 --bursts 70 --chart {tmp_path}/chart.png".split())
+    rows = {row.split(" | ")[0]: row.split(" | ") for row in capsys.readouterr().out.splitlines()}
+    assert (rows["| fixed limit"][-1], rows["| SkipSpikes"][-1]) == ("0.0 |", "3.0 |")
+    assert (tmp_path / "chart.png").exists()
 
 
 def test_a_finished_run_is_continued_and_never_overwritten(tmp_path):

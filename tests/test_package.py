@@ -99,7 +99,7 @@ def test_another_paddle_gets_the_rebuild_command(tmp_path):
 @pytest.mark.skipif(bool(pm.ops.CUDA_ARCHS), reason="built with CUDA")
 def test_a_gpu_in_a_build_without_cuda():
     with pytest.raises(RuntimeError, match="on gpu:0, but paddle_moe was built without CUDA"):
-        pm.ops._C.norm_power([], pm.ops.Order.L2, False, 0)
+        pm.ops._C.norm_power([], pm.ops.Order.L2, False, 0, False)
 
 
 def test_the_default_number_of_threads(monkeypatch):

@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "__main__": {"_selfcheck", "ops"},
     "_selfcheck": {"ops"},
     "checkpoint": {"sharding", "parallel"},
-    "clip": {"parallel", "ops"},
+    "clip": {"adaptive", "parallel", "ops"},
     "groups": {"parallel"},
     "models": {"moe", "sharding", "parallel"},
     "moe": {"sharding", "parallel"},

@@ -16,7 +16,7 @@ import torch
 from matplotlib.figure import Figure
 
 import paddle_moe as pm
-from contenders import CONTENDERS, Case
+from contenders import CONTENDERS, Case, Contender
 from workloads import WORKLOADS
 
 Times = dict[str, list[float]]
@@ -26,13 +26,18 @@ def race(case: Case, names: list[str], rounds: int) -> Times:
     """Seconds for each contender and round."""
     made = {name: CONTENDERS[name](case) for name in names}
     contenders = {name: run for name, run in made.items() if run is not None}
+    # Lower each round, or a clip that works in place would have nothing left to do.
+    limits = [case.elements**0.5 * 0.95 ** (number + 1) for number in range(rounds + 2)]
+    return take_turns(contenders, limits, case.on_gpu)
+
+
+def take_turns(contenders: dict[str, Contender], limits: list[float], on_gpu: bool) -> Times:
+    """A round for each limit, of which two warm up."""
     times: Times = {name: [] for name in contenders}
-    wait = torch.cuda.synchronize if case.on_gpu else lambda: None
+    wait = torch.cuda.synchronize if on_gpu else lambda: None
     gc.collect()
     gc.freeze()  # or whoever happens to trigger a collection pays for everyone's objects
-    for number in range(-2, rounds):  # two rounds to warm up
-        # Lower each round, or a clip that works in place would have nothing left to do.
-        limit = case.elements**0.5 * 0.95 ** (number + 3)
+    for number, limit in enumerate(limits, -2):
         for name, run in contenders.items():
             time.sleep(0.02)  # for the last contender's threads to stop spinning
             wait()

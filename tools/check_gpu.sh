@@ -5,6 +5,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 kernels=(tests/test_gpu.py tests/test_ops.py tests/test_clip.py tests/optimizer/test_kernels.py
+  tests/test_exact.py
   -m 'gpu and not paddle_kernels')
 
 (cd / && python -m paddle_moe) | grep 'self-check on gpu.*ok'
@@ -19,10 +20,11 @@ if [ -z "${KERNELS_ONLY:-}" ]; then
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
   pytest -q -m 'gpu and paddle_kernels'
+  python tools/bench_limits.py --workloads gpt2 moe-fine '30 decades'
   python examples/train.py --steps 20 --out "$scratch/alone"
   if [ "$(python -c 'import paddle; print(paddle.device.cuda.device_count())')" -ge 2 ]; then
     PADDLE_MOE_TEST_NCCL=1 pytest -q -m 'ranks and not pretrained' tests/parallel tests/models \
-      tests/sharding tests/optimizer/test_distributed*.py
+      tests/sharding tests/optimizer/test_distributed*.py tests/test_{exact,adaptive}.py
     for cut in ep tp sharding; do
       python tools/launch.py --gpus 2 examples/train.py --steps 20 "--$cut" 2 --out "$scratch/$cut"
       python tools/compare_runs.py "$scratch/alone" "$scratch/$cut"

@@ -5,6 +5,7 @@ repository=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
+export CXXFLAGS=-O0  # four builds, whose speed does not matter
 
 git clone --quiet "$repository" clone
 python3 -m venv builder

@@ -1,13 +1,18 @@
 #!/usr/bin/env bash
-# Runs the tests against PaddleFormers and transformers, in a throwaway environment.
+# Runs the tests against PaddleFormers, transformers and zclip. Their pinned packages go into a
+# throwaway environment, which sees Paddle and our build in the one of `make test`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-make --silent VENV="$scratch" "$scratch/has-paddle"
-"$scratch/bin/pip" install --quiet --no-build-isolation '.[neighbours]'
+venv=${VENV:-.venv}
+make --silent VENV="$venv" "$venv/with-test"
+"$venv/bin/python" -m venv "$scratch"
+packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }
+echo "import site; site.addsitedir('$(packages "$venv")')" >"$(packages "$scratch")/ours.pth"
+"$scratch/bin/pip" install --quiet --no-compile 'paddle-moe[neighbours]'
 # One after the other, since importing PaddleFormers hides PyTorch from transformers.
 for neighbour in paddleformers transformers; do
-  PADDLE_MOE_TEST_NO_SKIPS=1 "$scratch/bin/pytest" -q -m "$neighbour" "$@"
+  PADDLE_MOE_TEST_NO_SKIPS=1 "$scratch/bin/python" -m pytest -q -m "$neighbour" "$@"
 done

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "core/balance.h"
-#include "core/clip_rule.h"
+#include "core/decision.h"
 #include "core/table.h"
 #include "core/transfer.h"
 #include "core/update_table.h"
@@ -21,6 +21,30 @@ struct MeasureOptions {
     if (bucket == overflow_bucket) return overflow.get();
     return all_reduce_follows ? for_all_reduce(order, total) : total;
   }
+};
+
+// Where the exact sums of the first buckets go, as kDigits each. It may take none.
+struct DigitsOutput {
+  double* digits;
+  int buckets;
+
+  // `total` becomes the rounded sum, unless it is not finite.
+  PM_INLINE void write(int bucket, ExactSum sum, double& total, bool has_rows) const {
+    sum.carry();
+    if (has_rows && is_finite(total)) total = sum.rounded();
+    for (int index = 0; bucket < buckets && index < kDigits; ++index)
+      digits[bucket * kDigits + index] = static_cast<double>(sum.digits[index]);
+  }
+};
+
+// The total of each slot, from the rows in the first `counted` buckets. No two have the same slot.
+struct SlotsOutput {
+  double* flag_and_totals;
+  int64_t slots;
+  int counted;
+  bool flag;
+
+  PM_INLINE bool takes(const Row& row) const { return row.slot != kNoSlot && row.bucket < counted; }
 };
 
 // Numbers on their way to the host.
@@ -40,12 +64,19 @@ class Backend {
   // Writes one total for each bucket.
   virtual void measure(const Table& table, MeasureOptions options, double* totals) = 0;
 
-  // After `measure`, from what it has read.
+  // The same with no rounding but the last, for the 1-norm or the 2-norm of types up to float32.
+  virtual void measure_exactly(const Table& table, MeasureOptions options, double* totals,
+                               DigitsOutput output) = 0;
+
+  // After either, from what it has read.
   virtual void balance(const Table& table, Order order, BalanceOutput output) = 0;
+  virtual void total_slots(const Table& table, Order order, SlotsOutput output) = 0;
 
   // After `measure`, unless the table is empty. With `then_scale`, applies the verdict to the rows.
   virtual void decide(const Table& table, Totals totals, ClipRule rule, bool then_scale,
                       Verdict* verdict) = 0;
+  virtual void decide(const Table& table, Totals totals, const Decider& decider, bool then_scale,
+                      Decision* decision) = 0;
 
   virtual void scale(const Table& table, Scalar factor) = 0;
 

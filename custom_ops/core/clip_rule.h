@@ -18,6 +18,12 @@ struct Totals {
   int counted;
   bool has_extras;
 
+  PM_INLINE double total(Order order) const {
+    double all = 0;
+    for (int bucket = 0; bucket < counted; ++bucket) all = combine(order, all, values[bucket]);
+    return all;
+  }
+
   PM_INLINE double extra(ExtraTotal which) const {
     return has_extras ? values[counted + which] : 0;
   }
@@ -39,17 +45,21 @@ struct ClipRule {
   Order order;
   bool skip_nonfinite;
 
+  PM_INLINE double factor_for(double norm) const {
+    return norm <= max_norm || !is_finite(max_norm) ? 1 : max_norm / norm;
+  }
+
   PM_INLINE Verdict decide(const Totals& totals) const {
+    return decide(totals, totals.total(order));
+  }
+
+  // With the `total` of the counted buckets.
+  PM_INLINE Verdict decide(const Totals& totals, double total) const {
     if (totals.extra(kRefused) != 0) return {static_cast<double>(NAN), 1, 1, 1, kNoCulprit};
-    double total = 0;
-    for (int bucket = 0; bucket < totals.counted; ++bucket) {
-      total = combine(order, total, totals.values[bucket]);
-    }
     if (!is_finite(totals.extra(kWatched))) total += totals.extra(kWatched);
-    const double norm = order == Order::kL2 ? sqrt(total) : total;
+    const double norm = root(order, total);
     const bool skip = totals.extra(kOverflow) != 0 || (skip_nonfinite && !is_finite(norm));
-    const bool leave = skip || norm <= max_norm || !is_finite(max_norm);
-    return {norm, leave ? 1 : max_norm / norm, skip ? 1.0 : 0.0, 0, kNoCulprit};
+    return {norm, skip ? 1 : factor_for(norm), skip ? 1.0 : 0.0, 0, kNoCulprit};
   }
 };
 

@@ -16,6 +16,10 @@ PM_INLINE double term(Order order, double value) {
   return order == Order::kL2 ? value * value : fabs(value);
 }
 
+PM_INLINE double root(Order order, double total) {
+  return order == Order::kL2 ? sqrt(total) : total;
+}
+
 // Unlike fmax, keeps a NaN from either side.
 PM_INLINE double combine(Order order, double a, double b) {
   if (order != Order::kMax) return a + b;

@@ -15,7 +15,8 @@ void Table::add(const Region& region, DType dtype, Role role) {
   const auto view = static_cast<int32_t>(views_.size());
   views_.push_back(region.view);
   changed_ = true;  // too rare to be worth comparing strides
-  put({region.data, region.size(), view, role.bucket, role.tag, role.weight, dtype, role.scaled});
+  put({region.data, region.size(), view, role.bucket, role.tag, role.weight, role.slot, dtype,
+       role.scaled});
 }
 
 Region Table::region_of(const Row& row) const {

@@ -10,12 +10,15 @@
 
 namespace paddle_moe {
 
+constexpr int32_t kNoSlot = -1;
+
 // What is to be done with a tensor.
 struct Role {
   int32_t bucket;  // the total that it adds to
   int32_t tag;     // the caller's number for it, given back if it is not finite
   bool scaled;
-  float weight = 0;  // in the balance, see balance.h
+  float weight = 0;        // in the balance, see balance.h
+  int32_t slot = kNoSlot;  // the number of the whole tensor that it is a part of, for AdaGC
 };
 
 constexpr int32_t kContiguous = -1;
@@ -27,8 +30,14 @@ struct Row {
   int32_t bucket;
   int32_t tag;
   float weight;
+  int32_t slot;
   DType dtype;
   bool scaled;
+
+  // `tensor_factors` may be null.
+  PM_INLINE double factor(double global, const double* tensor_factors) const {
+    return !scaled ? 1 : tensor_factors && slot != kNoSlot ? global * tensor_factors[slot] : global;
+  }
 };
 
 // Filled anew for every call, so no pointer is ever stale; planned anew only if a row has changed.
@@ -36,7 +45,8 @@ class Table {
  public:
   void begin();
   void add(char* data, int64_t size, DType dtype, Role role) {
-    put({data, size, kContiguous, role.bucket, role.tag, role.weight, dtype, role.scaled});
+    put({data, size, kContiguous, role.bucket, role.tag, role.weight, role.slot, dtype,
+         role.scaled});
   }
   void add(const Region& region, DType dtype, Role role);
   // With `merge_repeats`, a tensor listed twice becomes one row, in the lower of its buckets.
@@ -58,7 +68,7 @@ class Table {
     Row& old = added_[count_++];
     if (old.data == row.data && old.size == row.size && old.view == row.view &&
         old.bucket == row.bucket && old.tag == row.tag && old.dtype == row.dtype &&
-        old.scaled == row.scaled && old.weight == row.weight) {
+        old.scaled == row.scaled && old.weight == row.weight && old.slot == row.slot) {
       return;
     }
     old = row;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/clip_rule.h"
+#include "core/slots.h"
 
 namespace paddle_moe {
 
@@ -36,9 +37,19 @@ struct StepInputs {
   Scalar rate;
   const Verdict* verdict;
   Flag skip_flag;
+  const double* tensor_factors = nullptr;  // AdaGC's
+  const Slots* slots = nullptr;            // of each row, which a backend fills in for those
 
   PM_INLINE bool skip() const { return (verdict && verdict->skip) || skip_flag.get(); }
-  PM_INLINE double factor() const { return verdict ? verdict->factor : 1; }
+
+  // Calls body(chunk, factor) for the parts of a chunk that have factors of their own.
+  template <class Body>
+  PM_INLINE void for_each_part(const Chunk& chunk, Body body) const {
+    const Slots own = tensor_factors ? slots[chunk.row] : Slots{};
+    own.for_each_part(chunk, [&](const Chunk& part, int64_t slot) {
+      body(part, (verdict ? verdict->factor : 1) * (slot == kNoSlot ? 1 : tensor_factors[slot]));
+    });
+  }
 };
 
 // In the functors, S is float or double, V is S or a vector of S, and Maths has sqrt(V).

@@ -26,6 +26,14 @@ class UpdateTable {
 
   void finish();
 
+  // One for each row, for a step with AdaGC.
+  void set_slots(const std::vector<Slots>& slots) {
+    if (slots == slots_) return;
+    slots_ = slots;
+    ++plan_.revision;
+  }
+  const std::vector<Slots>& slots() const { return slots_; }
+
   const Plan<UpdateRow>& plan() const { return plan_; }
 
   // Two rows whose weights share memory, and which would therefore race.
@@ -33,6 +41,7 @@ class UpdateTable {
 
  private:
   Plan<UpdateRow> plan_;
+  std::vector<Slots> slots_;
   size_t count_ = 0;
   bool changed_ = false, weights_moved_ = false;
   std::optional<std::pair<size_t, size_t>> overlap_;

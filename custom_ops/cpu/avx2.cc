@@ -24,6 +24,9 @@ struct Avx2 {
   }
   static D low(F value) { return _mm256_cvtps_pd(_mm256_castps256_ps128(value)); }
   static D high(F value) { return _mm256_cvtps_pd(_mm256_extractf128_ps(value, 1)); }
+  static D load_widened(const char* data) { return _mm256_cvtps_pd(load_raw<__m128>(data)); }
+  static D multiply_add(D a, D b, D c) { return _mm256_fmadd_pd(a, b, c); }
+  static bool any(I mask) { return _mm256_movemask_ps(F(mask)); }
   static F sqrt(F value) { return _mm256_sqrt_ps(value); }
   static D sqrt(D value) { return _mm256_sqrt_pd(value); }
 };

@@ -24,6 +24,9 @@ struct Avx512 {
   static D high(F value) {
     return _mm512_cvtps_pd(__m256(_mm512_extractf64x4_pd(__m512d(value), 1)));
   }
+  static D load_widened(const char* data) { return _mm512_cvtps_pd(load_raw<__m256>(data)); }
+  static D multiply_add(D a, D b, D c) { return _mm512_fmadd_pd(a, b, c); }
+  static bool any(I mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
   static F sqrt(F value) { return _mm512_sqrt_ps(value); }
   static D sqrt(D value) { return _mm512_sqrt_pd(value); }
 };

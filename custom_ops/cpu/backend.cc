@@ -105,6 +105,14 @@ double total_of(Order order, const double* partials, int64_t count) {
   return total;
 }
 
+// A Team, see core/adaptive.h.
+struct OneThread {
+  int64_t first = 0, stride = 1;
+
+  double total(Order, double value) const { return value; }
+  void sync() const {}
+};
+
 class Copy : public Download {
  public:
   Copy(const double* source, int64_t count) : values_(source, source + count) {}
@@ -135,24 +143,58 @@ class CpuBackend : public Backend {
       });
       partials_[index] = order == Order::kMax ? partial : partial * view.repeats;
     });
+    total_buckets(table, options, totals);
+  }
+
+  void measure_exactly(const Table& table, MeasureOptions options, double* totals,
+                       DigitsOutput output) override {
+    const Variant& variant = active_variant();
+    const Plan<Row>& plan = table.plan();
+    partials_.resize(plan.first_chunk.back());
+    exact_partials_.resize(plan.first_chunk.back());
+    for_each_chunk(plan, Direction::kForward, [&](int64_t index, const Chunk& chunk) {
+      const Row& row = plan.rows[chunk.row];
+      ExactSum sum{};
+      double non_finite = 0;
+      const auto add = [&](Run run) {
+        if (!variant.add_exactly(run, row.dtype, options.order, sum))
+          non_finite += variant.measure(run, row.dtype, options.order);
+      };
+      const View* view = row.view == kContiguous ? nullptr : &table.views()[row.view];
+      view ? through_buffer(row, *view, chunk, false, add) : add(run_of(row, chunk));
+      sum.carry();
+      exact_partials_[index] = view ? sum.times(view->repeats) : sum;
+      partials_[index] = exact_partials_[index].rounded() + non_finite;
+    });
+    total_buckets(table, options, totals);
     const auto& first = table.first_chunk_of_bucket();
     for (int bucket = 0; bucket < table.buckets(); ++bucket) {
-      const double total =
-          total_of(order, partials_.data() + first[bucket], first[bucket + 1] - first[bucket]);
-      totals[bucket] = options.outgoing(bucket, total);
+      ExactSum sum{};
+      for (int64_t index = first[bucket]; index < first[bucket + 1]; ++index)
+        sum.add_digits(exact_partials_[index].digits);
+      output.write(bucket, sum, totals[bucket], first[bucket + 1] > first[bucket]);
     }
   }
 
   void balance(const Table& table, Order order, BalanceOutput output) override {
     const std::vector<Row>& rows = table.plan().rows;
-    const std::vector<int64_t>& first = table.plan().first_chunk;
     double sum = 0;
     for (size_t row = 0; row < rows.size(); ++row) {
-      output.rows[row] = total_of(order, &partials_[first[row]], first[row + 1] - first[row]);
+      output.rows[row] = total_of_row(table, order, row);
       output.rows[rows.size() + row] = rows[row].tag;
       sum += balance_term(rows[row].weight, output.rows[row]);
     }
     output.write(sum);
+  }
+
+  void total_slots(const Table& table, Order order, SlotsOutput output) override {
+    const std::vector<Row>& rows = table.plan().rows;
+    output.flag_and_totals[0] = output.flag;
+    double* totals = output.flag_and_totals + 1;
+    std::fill_n(totals, output.slots, 0);
+    for (size_t row = 0; row < rows.size(); ++row) {
+      if (output.takes(rows[row])) totals[rows[row].slot] = total_of_row(table, order, row);
+    }
   }
 
   void decide(const Table& table, Totals totals, ClipRule rule, bool then_scale,
@@ -162,29 +204,31 @@ class CpuBackend : public Backend {
     if (then_scale) scale(table, {verdict->factor});
   }
 
-  void scale(const Table& table, Scalar scalar) override {
-    const double factor = scalar.get();
-    if (factor == 1) return;
-    const Variant& variant = active_variant();
-    // Backward, to start on what the norm pass has left in the cache.
-    for_each_chunk(table.plan(), Direction::kBackward, [&](int64_t, const Chunk& chunk) {
-      const Row& row = table.plan().rows[chunk.row];
-      if (!row.scaled) return;
-      const auto body = [&](Run run) { variant.scale(run, row.dtype, factor); };
-      if (row.view == kContiguous) return body(run_of(row, chunk));
-      through_buffer(row, table.views()[row.view], chunk, true, body);
-    });
+  void decide(const Table& table, Totals totals, const Decider& decider, bool then_scale,
+              Decision* decision) override {
+    decider.decide(OneThread{}, totals, decision);
+    Verdict& verdict = decision->verdict;
+    if (verdict.skip) verdict.culprit = culprit(table);
+    if (then_scale && !verdict.skip)
+      scale_rows(table, verdict.factor, decider.adaptive.tensor_factors);
+  }
+
+  void scale(const Table& table, Scalar factor) override {
+    scale_rows(table, factor.get(), nullptr);
   }
 
   void update(const UpdateTable& table, UpdateRule rule, StepInputs inputs) override {
     if (inputs.skip()) return;
     const Variant& variant = active_variant();
     const std::vector<UpdateRow>& rows = table.plan().rows;
-    const double rate = inputs.rate.get(), factor = inputs.factor();
+    const double rate = inputs.rate.get();
+    inputs.slots = table.slots().data();
     const auto finish = with_rule(rule, [](auto both) { return &decltype(both)::finish; });
     for_each_chunk(table.plan(), Direction::kBackward, [&](int64_t, const Chunk& chunk) {
       const UpdateRow& row = rows[chunk.row];
-      variant.update(rule, row, chunk, rate, factor);
+      inputs.for_each_part(chunk, [&](const Chunk& part, double factor) {
+        variant.update(rule, row, part, rate, factor);
+      });
       if (row.size <= kChunkSize) finish(row);  // while it is in the cache
     });
     for (const UpdateRow& row : rows) {
@@ -204,6 +248,34 @@ class CpuBackend : public Backend {
   }
 
  private:
+  void total_buckets(const Table& table, MeasureOptions options, double* totals) const {
+    const auto& first = table.first_chunk_of_bucket();
+    for (int bucket = 0; bucket < table.buckets(); ++bucket) {
+      const int64_t count = first[bucket + 1] - first[bucket];
+      const double total = total_of(options.order, partials_.data() + first[bucket], count);
+      totals[bucket] = options.outgoing(bucket, total);
+    }
+  }
+
+  double total_of_row(const Table& table, Order order, size_t row) const {
+    const std::vector<int64_t>& first = table.plan().first_chunk;
+    return total_of(order, &partials_[first[row]], first[row + 1] - first[row]);
+  }
+
+  static void scale_rows(const Table& table, double global, const double* tensor_factors) {
+    if (global == 1 && !tensor_factors) return;
+    const Variant& variant = active_variant();
+    // Backward, to start on what the norm pass has left in the cache.
+    for_each_chunk(table.plan(), Direction::kBackward, [&](int64_t, const Chunk& chunk) {
+      const Row& row = table.plan().rows[chunk.row];
+      const double factor = row.factor(global, tensor_factors);
+      if (factor == 1) return;
+      const auto body = [&](Run run) { variant.scale(run, row.dtype, factor); };
+      if (row.view == kContiguous) return body(run_of(row, chunk));
+      through_buffer(row, table.views()[row.view], chunk, true, body);
+    });
+  }
+
   int32_t culprit(const Table& table) const {
     const Chunks<Row> chunks = table.plan().chunks();
     int32_t tag = kNoCulprit;
@@ -214,6 +286,7 @@ class CpuBackend : public Backend {
   }
 
   std::vector<double> partials_;
+  std::vector<ExactSum> exact_partials_;
 };
 
 }  // namespace

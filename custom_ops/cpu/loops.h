@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/norm.h"
+#include "cpu/exact_loops.h"
 #include "cpu/transfer_loops.h"
 #include "cpu/update_loops.h"
 #include "cpu/variants.h"
@@ -188,7 +189,11 @@ class Loops {
 
 template <class Isa>
 constexpr Variant make_variant(const char* name) {
-  return {name, Loops<Isa>::measure, Loops<Isa>::scale, UpdateLoops<Isa>::update,
+  return {name,
+          Loops<Isa>::measure,
+          add_exactly<Isa>,
+          Loops<Isa>::scale,
+          UpdateLoops<Isa>::update,
           TransferLoops<Isa>::transfer};
 }
 

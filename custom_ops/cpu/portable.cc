@@ -17,6 +17,11 @@ struct Portable {
   static void store_float16(char* data, F value) { store_u16(data, to_float16<U>(value)); }
   static D low(F value) { return D{value[0], value[1]}; }
   static D high(F value) { return D{value[2], value[3]}; }
+  static D load_widened(const char* data) {
+    return D{load_raw<float>(data), load_raw<float>(data + sizeof(float))};
+  }
+  static D multiply_add(D a, D b, D c) { return a * b + c; }
+  static bool any(I mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
   static F sqrt(F x) { return F{sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
   static D sqrt(D x) { return D{std::sqrt(x[0]), std::sqrt(x[1])}; }
 };

@@ -11,7 +11,7 @@ std::vector<const Variant*> supported_variants() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f")) variants.push_back(&kAvx512);
   // Every processor with AVX2 has F16C, which older compilers cannot ask for.
-  if (__builtin_cpu_supports("avx2")) variants.push_back(&kAvx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) variants.push_back(&kAvx2);
 #endif
   variants.push_back(&kPortable);
   return variants;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/exact_sum.h"
 #include "core/plan.h"
 #include "core/transfer.h"
 #include "core/update.h"
@@ -22,6 +23,7 @@ struct Run {
 struct Variant {
   const char* name;
   double (*measure)(Run run, DType dtype, Order order);
+  bool (*add_exactly)(Run run, DType dtype, Order order, ExactSum& sum);
   void (*scale)(Run run, DType dtype, double factor);
   void (*update)(UpdateRule rule, const UpdateRow& row, const Chunk& chunk, double rate,
                  double factor);

@@ -3,6 +3,9 @@
 //   load_u16, store_u16               16-bit integers to and from U
 //   load_float16, store_float16       float16 to and from F
 //   low, high                         half of an F as a D
+//   load_widened                      as many floats as a D
+//   multiply_add                      of D, where the product is exact, so that fusing is optional
+//   any                               whether a lane of an I is set
 //   sqrt                              of F and of D
 #pragma once
 

@@ -83,6 +83,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
   }
 }
 
+// Of the chunks from first[0] to first[1]. Valid in thread 0.
+inline __device__ double total_of_range(Order order, const double* partials, const int64_t* first) {
+  const int64_t end = first[1];
+  double total = 0;
+#pragma unroll 8
+  for (int64_t index = first[0] + threadIdx.x; index < end; index += kThreads) {
+    total = combine(order, total, partials[index]);
+  }
+  return block_total(order, total);
+}
+
 // For buckets and for rows alike: each is a range of chunks.
 struct TotalArguments {
   const double* partials;
@@ -96,14 +107,7 @@ static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
     total_ranges(TotalArguments arguments) {
   const Order order = arguments.options.order;
   for (int64_t range = blockIdx.x; range < arguments.ranges; range += gridDim.x) {
-    const int64_t* first = arguments.first_chunk + range;
-    const int64_t end = first[1];
-    double total = 0;
-#pragma unroll 8
-    for (int64_t index = first[0] + threadIdx.x; index < end; index += kThreads) {
-      total = combine(order, total, arguments.partials[index]);
-    }
-    total = block_total(order, total);
+    const double total = total_of_range(order, arguments.partials, arguments.first_chunk + range);
     if (threadIdx.x == 0) arguments.totals[range] = arguments.options.outgoing(range, total);
   }
 }
@@ -125,13 +129,15 @@ static __global__ void __launch_bounds__(kThreads) balance_rows(BalanceArguments
   if (threadIdx.x == 0) arguments.output.write(sum);
 }
 
-inline __device__ void scale_rows(const DeviceTable& table, double wide_factor) {
-  if (wide_factor == 1) return;
+inline __device__ void scale_rows(const DeviceTable& table, double global,
+                                  const double* tensor_factors = nullptr) {
+  if (global == 1 && !tensor_factors) return;
   // Backward, to start on what the norm pass has left in the L2 cache.
   for (int64_t index = table.chunks.count - 1 - blockIdx.x; index >= 0; index -= gridDim.x) {
     const Chunk chunk = table.chunks.at(index);
     const Row row = table.chunks.rows[chunk.row];
-    if (!row.scaled) continue;
+    const double wide_factor = row.factor(global, tensor_factors);
+    if (wide_factor == 1) continue;
     with_type(row.dtype, [&](auto element) {
       using T = decltype(element);
       const auto factor = Factor<Wide<T>>::of(wide_factor);

@@ -6,20 +6,57 @@ void Workspace::begin() {
   table_.begin();
   common_ = {};
   added_ = 0;
+  positions_.clear();
+  first_float64_.clear();
 }
 
-void Workspace::add(const phi::DenseTensor& tensor, Role role, const Namer& name) {
+Elements Workspace::take(const phi::DenseTensor& tensor, const Namer& name) {
   const size_t position = added_++;
   const Elements elements = elements_of(tensor, name, position);
   if (elements.size > 0) common_.include(elements.device, name, position);
+  if (elements.dtype == DType::kFloat64 && first_float64_.empty()) first_float64_ = name(position);
+  return elements;
+}
+
+void Workspace::add(const phi::DenseTensor& tensor, Role role, const Namer& name) {
+  const Elements elements = take(tensor, name);
+  positions_.push_back(added_ - 1);
   if (elements.contiguous) return table_.add(elements.data, elements.size, elements.dtype, role);
-  table_.add(region_of(tensor, elements, name, position), elements.dtype, role);
+  table_.add(region_of(tensor, elements, name, added_ - 1), elements.dtype, role);
+}
+
+void Workspace::add(const phi::DenseTensor& tensor, Role role, const Slots& slots,
+                    const Namer& name) {
+  role.slot = static_cast<int32_t>(slots.first);
+  if (slots.size == 0) return add(tensor, role, name);
+  const Elements elements = take(tensor, name);
+  const phi::DenseTensorMeta& meta = tensor.meta();
+  const int width = size_of(elements.dtype);
+  if (!elements.contiguous) {
+    region_of(tensor, elements, name, added_ - 1);  // which checks it
+    if (meta.dims[0] != slots.last + 1 || meta.dims[0] * slots.size != elements.size)
+      throw std::invalid_argument(name(added_ - 1) + " is strided, and not of its stack's shape.");
+  }
+  for (int64_t begin = 0, count = 0; begin < elements.size; begin += count) {
+    count = slots.count_from(begin, elements.size - begin);
+    role.slot = static_cast<int32_t>(slots.at(begin));
+    positions_.push_back(added_ - 1);
+    if (elements.contiguous) {
+      table_.add(elements.data + begin * width, count, elements.dtype, role);
+    } else {
+      char* data = elements.data + begin / count * meta.strides[0] * width;
+      table_.add(Region::of(data, width, meta.dims.size() - 1, meta.dims.Get() + 1,
+                            meta.strides.Get() + 1),
+                 elements.dtype, role);
+    }
+  }
 }
 
 void Workspace::finish(int buckets, Access access, int device_if_empty, const Namer& name) {
   table_.finish(buckets, access != Access::kReadEach);
   if (access == Access::kWrite && table_.overlap()) {
-    const auto [first, second] = *table_.overlap();
+    const size_t first = positions_[table_.overlap()->first];
+    const size_t second = positions_[table_.overlap()->second];
     throw std::invalid_argument(name(first) + " shares some of its elements with " +
                                 (first == second ? "itself" : name(second)) +
                                 ", which would be scaled twice. Pass each element once.");
@@ -28,9 +65,22 @@ void Workspace::finish(int buckets, Access access, int device_if_empty, const Na
   device_ = common_.value_or(device_if_empty);
 }
 
-paddle::Tensor Workspace::measure(MeasureOptions options) {
-  paddle::Tensor totals = new_float64({table_.buckets()}, device_);
-  if (table_.buckets() > 0) backend().measure(table_, options, doubles_of(totals));
+paddle::Tensor Workspace::measure(MeasureOptions options, const Appendix& appendix) {
+  if (appendix.is_exact && !first_float64_.empty()) {
+    throw WrongType(first_float64_ +
+                    " has dtype float64, whose squares are not exact in float64. Leave out "
+                    "exact=True, or use float32.");
+  }
+  const paddle::Tensor totals = new_float64({buckets() + appendix.length()}, device_);
+  if (buckets() == 0) return totals;
+  double *first = doubles_of(totals), *digits = first + buckets();
+  appendix.is_exact ? backend().measure_exactly(table_, options, first, {digits, appendix.counted})
+                    : backend().measure(table_, options, first);
+  if (appendix.slots >= 0) {
+    backend().total_slots(
+        table_, options.order,
+        {digits + appendix.digits(), appendix.slots, appendix.counted, appendix.flag});
+  }
   return totals;
 }
 
@@ -50,6 +100,13 @@ paddle::Tensor Workspace::decide(Totals totals, ClipRule rule, bool then_scale) 
   return verdict;
 }
 
+paddle::Tensor Workspace::decide(Totals totals, const Decider& decider, bool then_scale) {
+  paddle::Tensor decision = new_float64({sizeof(Decision) / sizeof(double)}, device_);
+  backend().decide(table_, totals, decider, then_scale,
+                   reinterpret_cast<Decision*>(doubles_of(decision)));
+  return decision;
+}
+
 void Workspace::load_list(const Tensors& tensors, int buckets, Access access, int device_if_empty) {
   const Namer name = [](size_t position) { return "tensors[" + std::to_string(position) + "]"; };
   begin();
@@ -62,10 +119,10 @@ void Workspace::load_list(const Tensors& tensors, int buckets, Access access, in
 }
 
 paddle::Tensor Workspace::norm_power(const Tensors& tensors, Order order, bool per_tensor,
-                                     int device_if_empty) {
+                                     int device_if_empty, bool is_exact) {
   const int buckets = per_tensor ? static_cast<int>(tensors.size()) : 1;
   load_list(tensors, buckets, per_tensor ? Access::kReadEach : Access::kRead, device_if_empty);
-  const paddle::Tensor totals = measure({order, true});
+  const paddle::Tensor totals = measure({order, true}, {is_exact});
   return per_tensor ? totals : first_element(totals);
 }
 
@@ -84,7 +141,8 @@ paddle::Tensor Workspace::clip_by_global_norm(const Tensors& tensors, double max
   }
   load_list(tensors, 1, Access::kWrite, device_if_empty);
   const paddle::Tensor total = measure({Order::kL2, false});
-  return first_element(decide({doubles_of(total), 1, false}, {max_norm, Order::kL2, true}, true));
+  return first_element(
+      decide({doubles_of(total), 1, false}, ClipRule{max_norm, Order::kL2, true}, true));
 }
 
 paddle::Tensor Workspace::verdict(const paddle::Tensor& total, ClipRule rule) {

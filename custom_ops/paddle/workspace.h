@@ -14,36 +14,54 @@ enum class Access {
   kWrite,     // the same, and tensors that share only some elements are refused
 };
 
+// What follows the buckets' totals. clip/totals.py has the same order.
+struct Appendix {
+  bool is_exact = false;
+  int counted = 0;     // buckets, of which an exact norm gives the digits
+  int64_t slots = -1;  // unless negative, there is a flag and then a total for each
+  bool flag = false;
+
+  int64_t digits() const { return is_exact ? counted * kDigits : 0; }
+  int64_t length() const { return digits() + slots + 1; }
+};
+
 // A table with the backend that runs it. Keep one between calls to reuse its plan.
 class Workspace {
  public:
   // These check every tensor, so that no pass fails on one. Tensors must outlive the passes.
   void begin();
   void add(const phi::DenseTensor& tensor, Role role, const Namer& name);
+  // A row for each expert of a stack.
+  void add(const phi::DenseTensor& tensor, Role role, const Slots& slots, const Namer& name);
   void finish(int buckets, Access access, int device_if_empty, const Namer& name);
 
-  paddle::Tensor measure(MeasureOptions options);
+  paddle::Tensor measure(MeasureOptions options, const Appendix& appendix = {});
   // Adds the balance to `totals` at `slot`, and gives each row's total and tag.
   paddle::Tensor balance(const paddle::Tensor& totals, Order order, int slot, double start);
   paddle::Tensor decide(Totals totals, ClipRule rule, bool then_scale);  // gives the Verdict
+  paddle::Tensor decide(Totals totals, const Decider& decider, bool then_scale);  // the Decision
+  int buckets() const { return table_.buckets(); }
   int device() const { return device_; }
 
   // The operators.
   using Tensors = std::vector<const paddle::Tensor*>;
   paddle::Tensor norm_power(const Tensors& tensors, Order order, bool per_tensor,
-                            int device_if_empty);
+                            int device_if_empty, bool is_exact = false);
   void scale(const Tensors& tensors, double factor, const paddle::Tensor* factor_tensor);
   paddle::Tensor clip_by_global_norm(const Tensors& tensors, double max_norm, int device_if_empty);
   paddle::Tensor verdict(const paddle::Tensor& total, ClipRule rule);
 
  private:
   Backend& backend() { return backends_.on(device_); }
+  Elements take(const phi::DenseTensor& tensor, const Namer& name);
   void load_list(const Tensors& tensors, int buckets, Access access, int device_if_empty);
 
   Table table_;
   Backends backends_;
   CommonDevice common_;
   size_t added_ = 0;
+  std::vector<size_t> positions_;  // of the rows' tensors
+  std::string first_float64_;      // its name
   int device_ = kHost;
 };
 

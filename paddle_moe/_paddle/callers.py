@@ -70,6 +70,11 @@ def in_whole_step() -> bool:
     return any(_frames("paddle.", "step"))
 
 
+def in_scaler() -> bool:
+    """Fleet and its helpers put their own `unscale_method` on a GradScaler."""
+    return any(_frames("paddle.", "_unscale", "unscale_method"))
+
+
 def clip_call() -> ClipCall | None:
     """None if no optimizer is asking."""
     if (call := _announced.get()) is not None:

@@ -40,6 +40,10 @@ def on_device(tensor: paddle.Tensor, device: int) -> paddle.Tensor:
     return tensor._copy_to(paddle.CPUPlace() if device == HOST else paddle.CUDAPlace(device), True)
 
 
+def float64_on_host(values: list[float]) -> paddle.Tensor:
+    return paddle.to_tensor(values, "float64", place=paddle.CPUPlace())
+
+
 def copy_into(target: paddle.Tensor, source: paddle.Tensor) -> None:
     """`target` keeps its place and its strides."""
     if device_of(target) == device_of(source):

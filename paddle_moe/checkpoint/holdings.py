@@ -51,6 +51,7 @@ class Holdings:
                     weight
                 ):
                     continue
+                declared.let_weight_lead(stepper.optimizer, weight.tensor)
                 for field, held in stepper.state(weight).items():
                     self._add(f"{stepper.label}/{weight.name}/{field}", held, weight)
         self._state = {}

@@ -54,7 +54,7 @@ def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler:
         schedulers = _schedulers(scheduler, list(map(_paddle.scheduler_of, stepping)))
         # Schedulers come last, since an optimizer's set_state_dict sets its scheduler too.
         kept = [*keepers.of_layers(model, wrappers, held), *keepers.of_optimizers(parts)]
-        kept += keepers.of_clips(stepping)
+        kept += keepers.of_clips(stepping, held)
         kept += [each for item in schedulers.items() for each in keepers.of_scheduler(*item)]
         job = Job(
             Path(path).expanduser(),

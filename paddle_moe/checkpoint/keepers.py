@@ -1,15 +1,16 @@
 """State that is not cut: what schedulers, clips, layers and wrappers give in a `state_dict`."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _paddle
-from paddle_moe.checkpoint import values, weights
+from paddle_moe.checkpoint import clips, values, weights
 
 Tree = dict[Any, Any]
 _SETTERS = ("set_state_dict", "load_state_dict")
@@ -25,6 +26,8 @@ class Keeper:
     may_differ: bool = False  # between ranks, with any rank's state as good as another's
     is_optional: bool = False  # a load without it, or without its state, loses nothing of note
     check: Callable[[], object] = lambda: None  # raises if `put` would not work
+    merge: Callable[[Iterable[Tree]], Tree | None] = lambda _: None  # the states of different ranks
+    doubts: Callable[[Tree], Iterable[str]] = lambda _: ()  # about a state that was saved
 
     def undoer(self) -> Callable[[], None]:
         before = values.copied(self.get(), f"The state of {self.label}")
@@ -58,23 +61,35 @@ def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
         yield from _of_attributes(path, each, may_differ=True)
 
 
-def of_clips(optimizers: list[Any]) -> Iterator[Keeper]:
+def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Keeper]:
     """Of those that have a `state_dict`, inside whatever stands in for them or wraps them."""
     given = [
         _paddle.option(each, group, "grad_clip")
         for each in optimizers
         for group in (*_paddle.param_groups(each), {})
     ]
-    clips = {
+    found = {
         id(clip): clip
         for outer in given
         for clip in nested(outer, _paddle.ClipGradBase, "").values()
         if _paddle.has_own(clip, "state_dict")
     }
-    for index, clip in enumerate(clips.values()):
+    for index, clip in enumerate(found.values()):
         label = f"clip{index + 1 if index else ''}"
         is_ours = type(clip).state_dict.__module__.startswith("paddle_moe.")
-        yield Keeper(label, clip, clip.state_dict, _setter(label, clip), is_ours, is_ours)
+        if not hasattr(clip, "verdict_for"):
+            yield Keeper(label, clip, clip.state_dict, _setter(label, clip))
+            continue
+        yield Keeper(
+            label,
+            clip,
+            partial(clips.state_of, clip, saved),
+            partial(clips.put, clip, saved),
+            may_differ=is_ours,
+            is_optional=is_ours and not clip.adaptive,
+            merge=clips.merged,
+            doubts=partial(clips.doubts, clip),
+        )
 
 
 def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:

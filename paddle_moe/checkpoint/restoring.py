@@ -218,6 +218,10 @@ class Restoration:
             if before and not keeper.is_optional:
                 self.doubts.append(f"it has no state for {keeper.label}")
             return None
+        decoded = (values.decode(each["value"], self._reader.whole) for each in variants)
+        if (state := keeper.merge(decoded)) is not None:
+            self.doubts += keeper.doubts(state)
+            return state
         own = [each for each in variants if self._job.layout.rank in each["ranks"]]
         if len(variants) > 1 and not (
             own and self._content["layout"] == fingerprint(self._job.layout)
@@ -230,6 +234,7 @@ class Restoration:
             self.doubts.append(f"the state of {keeper.label} differed between ranks")
             own = []
         state = values.decode((own or variants)[0]["value"], self._reader.whole)
+        self.doubts += keeper.doubts(state)
         _require_same_shapes(state, before, f"{keeper.label} in {self._path}")
         return state
 

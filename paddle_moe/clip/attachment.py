@@ -33,6 +33,14 @@ class GroupClip(_paddle.ClipGradBase):
     def __str__(self) -> str:
         return str(self.clip)
 
+    @property
+    def clip_norm(self) -> float:
+        return self.clip.clip_norm
+
+    @clip_norm.setter
+    def clip_norm(self, value: float) -> None:
+        self.clip.clip_norm = value
+
     def clip_all_groups(self, own: Pairs, call: ClipCall | None) -> Pairs:
         """Returns this group's share, and leaves the others theirs."""
         main_first = call is not None and call.main_grad_first

@@ -9,12 +9,14 @@ from typing import Any, Literal, TypeVar
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle, ops
+from paddle_moe import _checks, _paddle, _warnings, ops
+from paddle_moe.adaptive import Rule
 from paddle_moe.clip import attachment, loss_scaling
 from paddle_moe.clip.measure import Gradients, Meter
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.pickles import upgraded
 from paddle_moe.clip.roles import Role, roles_by_tag
+from paddle_moe.clip.rules import RuleStates
 from paddle_moe.clip.static import StaticClip
 from paddle_moe.clip.verdict import SkipLog, Verdict
 from paddle_moe.parallel import marks
@@ -45,6 +47,10 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         labels: All that `label_func` can return, in the same order on every rank.
         verify: Whether to check that the ranks' copies of a gradient agree. None does so wherever
             there is an all-reduce anyway, and warns. True always does, and raises. False does not.
+        exact: Whether to add with no rounding, so that given gradients have the same norm, bit for
+            bit, however they are cut. It is `math.sqrt(math.fsum(squares))`. float64 is refused.
+        adaptive: A rule of `paddle_moe.adaptive`, or a list of different ones. Each sees the norms
+            that the one before has left, and `clip_norm` comes last.
 
     >>> clip = ClipGradForMOEByGlobalNorm(2.5)
     >>> [(_, gradient)] = clip([(paddle.zeros([2]), paddle.to_tensor([3.0, 4.0]))])
@@ -68,6 +74,8 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         label_func: Callable[[Tensor], str] | None = None,
         labels: Sequence[str] | None = None,
         verify: bool | None = None,
+        exact: bool = False,
+        adaptive: Rule | Sequence[Rule] | None = None,
     ) -> None:
         super().__init__()
         self.clip_norm = clip_norm
@@ -81,6 +89,8 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
             label_func,
             labels,
             verify,
+            exact,
+            adaptive,
         )
         self._static = StaticClip(self._options)
         self._start()
@@ -88,6 +98,7 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
     def _start(self) -> None:
         """Makes all that a copy does not take along."""
         self._meter = Meter(self._options)
+        self._rules = RuleStates(self.adaptive)
         self._skips = SkipLog(self.nonfinite)
         self._last: Verdict | None = None
         self._late_attachment = attachment.LateAttachment()
@@ -95,7 +106,15 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_meter", "_skips", "_last", "_late_attachment", "_split_norm_check", "_lock")
+        own = (
+            "_meter",
+            "_rules",
+            "_skips",
+            "_last",
+            "_late_attachment",
+            "_split_norm_check",
+            "_lock",
+        )
         return {k: v for k, v in vars(self).items() if k not in own} | {"_state": self.state_dict()}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -145,6 +164,27 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         return self._options.verify
 
     @property
+    def exact(self) -> bool:
+        return self._options.exact
+
+    @property
+    def adaptive(self) -> tuple[Rule, ...]:
+        return self._options.adaptive
+
+    @property
+    def last_factor(self) -> float | None:
+        """What the last eager step scaled all gradients by, AdaGC aside. 0 if it was skipped."""
+        self._catch_up()
+        if self._last is None:
+            return None
+        return 0.0 if self._last.outcome.skip else self._last.outcome.factor
+
+    @property
+    def last_limit(self) -> float | None:
+        """The norm past which the last eager step was clipped or skipped, or would have been."""
+        return None if self._last is None else min(self._last.outcome.limit, self._last.clip_norm)
+
+    @property
     def last_norm(self) -> float | None:
         """The norm before the last clip, or None before the first. Reading it waits for a GPU."""
         self._catch_up()
@@ -157,7 +197,7 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were left out for a non-finite gradient."""
+        """How many steps were left out for a non-finite gradient, or for a spike."""
         self._catch_up()
         return self._skips.count + self._static.skipped_steps()
 
@@ -171,18 +211,23 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         return {"global_grad_norm": norm, "moe_grad_norm": experts, "local_grad_norm": dense}
 
     def state_dict(self) -> dict[str, Any]:
-        """What the clip keeps from step to step. It is the same on every rank."""
-        return {"skipped_steps": self.skipped_steps}
+        """What the clip keeps from step to step. Only AdaGC's history differs between ranks."""
+        with self._lock:
+            rules = {"adaptive": self._rules.state_dict()} if self.adaptive else {}
+        return {"skipped_steps": self.skipped_steps} | rules
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes what `state_dict` has given, on any layout."""
+        """Takes what `state_dict` has given. With AdaGC, every rank must call it, with its own."""
         _checks.instance("state_dict", state_dict, Mapping, "a dict")
-        given, known = set(map(str, state_dict)), {"skipped_steps"}
+        given, known = set(map(str, state_dict)) - {"adaptive"}, {"skipped_steps"}
         if problems := _checks.listing(missing=[*known - given], unexpected=sorted(given - known)):
             raise ValueError(f"This is not what a clip's state_dict() gives. {problems}")
         count = _checks.integer("skipped_steps", state_dict["skipped_steps"], least=0)
+        rules = RuleStates(self.adaptive, state_dict.get("adaptive"))
+        if self.adaptive and state_dict.get("adaptive") is None:
+            _warnings.warn("The state is of a clip with no adaptive rule, so these start anew.")
         self._catch_up()
-        self._skips.count = count - self._static.skipped_steps()
+        self._skips.count, self._rules = count - self._static.skipped_steps(), rules
 
     def attach(self, optimizer: _Optimizer) -> _Optimizer:
         """Makes an optimizer with parameter groups clip by one norm a step, and returns it.
@@ -253,11 +298,14 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
             if call is not None:
                 loss_scaling.restore(call.optimizer, self)
                 overflow = loss_scaling.overflow(call.optimizer)
+            meter.follow(self._rules.history)
             totals = meter.measure(gradients, self._clip_norm, overflow, refusal)
-            rule = (self._clip_norm, options.order, options.skips_nonfinite)
-            decided = meter.table.decide(totals, meter.format.counted, *rule, scale)
-            name_of_tag = partial(_name_of_tag, meter.table, gradients.stand_in_roles)
-            self._last = verdict = Verdict(decided, totals, meter.format, name_of_tag)
+            table, rule = meter.table, (self._clip_norm, options.order, options.skips_nonfinite)
+            adaptive = self._rules.on(table.device)
+            decided = table.decide(totals, meter.format.counted, *rule, scale, adaptive)
+            name_of_tag = partial(_name_of_tag, table, gradients.stand_in_roles)
+            verdict = Verdict(decided, totals, meter.format, table, name_of_tag, self._clip_norm)
+            self._last = verdict
             self._skips.add(verdict, has_other_ranks=meter.ownership().group is not None)
             if call is not None and call.grad_clip is not None:
                 self._split_norm_check.note(call.optimizer, call.grad_clip)
@@ -287,7 +335,7 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         gradients = Gradients([pairs], ops.Source.PAIRS, call)
         verdict = self.verdict_for(gradients, scale=True)
         is_scaled = optimizer is not None and _paddle.skip_flag(optimizer) is not None
-        if (self.nonfinite == "skip" or is_scaled) and verdict.outcome.skip:
+        if (self._options.skips_steps or is_scaled) and verdict.outcome.skip:
             if optimizer is not None:
                 loss_scaling.join(optimizer, verdict, self)
                 _paddle.allow_no_gradients(optimizer)
@@ -300,6 +348,10 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         )
 
     def _pir_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+        if self.exact or self.adaptive:
+            raise NotImplementedError(
+                "In a static program the clip takes neither exact nor adaptive. Use eager mode."
+            )
         pairs = list(params_grads)
         by_placement = any(g is not None and g.is_dist() for _, g in pairs)
         given, needs_ranks = self._options.names_ranks, self._meter.ownership().group is not None
@@ -374,7 +426,10 @@ def rehearse(clip: ClipGradByGlobalNorm, gradients: Gradients) -> None:
     """Raises what `verdict_for` would refuse on this rank, and does not communicate."""
     with clip._lock:
         clip._meter.ownership()
+        clip._meter.follow(clip._rules.history)
         clip._meter.load(gradients)
+        if clip._rules.history is not None:  # its slots follow the optimizer's slices
+            clip._meter.table.forget()
 
 
 def _name_of_tag(table: ops.GradientTable, stand_in_roles: list[Role], tag: int) -> str | None:

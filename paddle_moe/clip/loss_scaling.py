@@ -22,7 +22,8 @@ class _JoinedFlag:
     replaced: Any
 
     def __bool__(self) -> bool:  # only now is the device waited for
-        return bool(self.verdict.outcome.skip)
+        outcome = self.verdict.outcome
+        return bool(outcome.skip) and not outcome.spike  # which is no reason to lower the scale
 
     def __reduce__(self) -> tuple[Any, ...]:  # a copy of the optimizer gets the scaler's own flag
         return operator.getitem, ([self.replaced], 0)

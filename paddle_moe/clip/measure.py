@@ -1,5 +1,6 @@
 """Measuring: from this rank's gradients to the totals of the whole model."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,10 @@ from paddle_moe import _paddle, ops
 from paddle_moe.clip import first_step
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.roles import Role, Roles
+from paddle_moe.clip.rules import History
 from paddle_moe.clip.totals import TotalsFormat
 from paddle_moe.clip.verify import CopyCheck, Measured
-from paddle_moe.parallel import collectives, meshes, reductions
+from paddle_moe.parallel import agreement, collectives, meshes, process_groups, reductions
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.ownership import ByMesh, BySlices, Ownership, find_ownership
 
@@ -43,6 +45,9 @@ class Meter:
     def __init__(self, options: Options) -> None:
         self.table = ops.GradientTable()
         self._options = options
+        self._history: History | None = None
+        self._numbered_for: Ownership | None = None
+        self._flags: deque[ops.Download] = deque()  # that say whether a rank has a new tensor
         self._topology: Any = None
         self._adopt(Ownership())
         self._is_settled = False
@@ -65,33 +70,89 @@ class Meter:
         if not isinstance(self._roles.ownership, BySlices):
             self._adopt(BySlices(group))
 
+    def follow(self, history: History | None) -> None:
+        """AdaGC's, which is another after `set_state_dict`."""
+        if history is not self._history:
+            self._history = self._roles.history = history
+            self._flags.clear()
+            self.table.forget()
+
     def measure(
         self, gradients: Gradients, clip_norm: float, overflow: Any, refusal: Exception | None
     ) -> Tensor:
         """If this rank refuses its input, it still takes part, since the others are waiting."""
         self.ownership()
+        refusal = refusal or self._refusal_of(gradients, is_first_load=True)
+        ownership, history = self._roles.ownership, self._history
+        if ownership.group is not None and not self._has_met_others:
+            parameters = [] if refusal else gradients.parameters()
+            first_step.compare_set_ups(self._options, clip_norm, ownership, parameters)
+            self._has_met_others = True
+        while True:
+            is_alone = ownership.group is None
+            if history is not None and (history.is_outdated or (is_alone and history.lacks_some)):
+                self._agree_on_slots(history, gradients, refusal)
+                refusal = self._refusal_of(gradients)
+            totals, is_final = self._totals(gradients, clip_norm, overflow, refusal)
+            if is_final:
+                return totals
+
+    def _refusal_of(self, gradients: Gradients, is_first_load: bool = False) -> Exception | None:
+        try:
+            self.load(gradients)
+            if is_first_load:
+                reductions.note_step(gradients.parameters)
+        except Exception as error:
+            return error
+        return None
+
+    def _totals(
+        self, gradients: Gradients, clip_norm: float, overflow: Any, refusal: Exception | None
+    ) -> tuple[Tensor, bool]:
+        """And whether they stand, or the ranks must first number a tensor that is new."""
+        options, history, group = self._options, self._history, self._roles.ownership.group
+        slots = (-1, False) if history is None else (history.slots, history.lacks_some)
         try:
             if refusal is not None:
                 raise refusal
-            self.load(gradients)
-            reductions.note_step(gradients.parameters)
             if isinstance(overflow, Tensor):  # the gradients may be offloaded
                 overflow = _paddle.on_device(overflow, self.table.device)
-            group = self._roles.ownership.group
-            order = self._options.order
-            totals = self.table.measure(order, group is not None, self.format.counted, overflow)
+            arguments = (group is not None, self.format.counted, overflow, options.takes_digits)
+            totals = self.table.measure(options.order, *arguments, *slots)
         except Exception:
-            if self._roles.ownership.group is not None:
-                flagged = [float(at == self.format.refused) for at in range(self.format.length)]
+            if group is not None:
+                length = self.format.slots_flag + 1 + slots[0]
+                flagged = [float(at == self.format.refused) for at in range(length)]
                 self._all_reduce(paddle.to_tensor(flagged, "float64"), None, clip_norm)
             raise
-        return totals if group is None else self._all_reduce(totals, gradients, clip_norm)
+        return (totals, True) if group is None else self._all_reduce(totals, gradients, clip_norm)
+
+    def _agree_on_slots(
+        self, history: History, gradients: Gradients, refusal: Exception | None
+    ) -> None:
+        ownership = self._roles.ownership
+        group = ownership.group or process_groups.alone()
+        with collectives.failing_together(group):
+            if refusal is not None:
+                raise refusal
+            optimizer = gradients.call and gradients.call.optimizer
+            stepped = [p for p, _ in _paddle.stepped_parameters(optimizer) if not p.stop_gradient]
+            entries = self._roles.entries([*stepped, *gradients.parameters()])
+            known = history.matched(entries)
+        if history.directory is not None and self._numbered_for is ownership:
+            entries = history.directory.entries | entries
+        history.agree(entries, known, group, ownership.uses_zero and not ownership.zero_is_ours)
+        self._numbered_for = ownership
+        self._flags.clear()
+        self.table.forget()
 
     def load(self, gradients: Gradients) -> None:
         def into_table(stand_ins: list[_Item] | None) -> list[_Item]:
             arguments = (self._roles, stand_ins, self.format.length, _paddle.current_device())
             return self.table.load(gradients.lists, gradients.source, *arguments)
 
+        gradients.stand_ins, gradients.summed = [], {}
+        self._roles.optimizer = gradients.call and gradients.call.optimizer
         try:
             not_dense = into_table(None)
             if not not_dense:
@@ -110,25 +171,36 @@ class Meter:
     def _adopt(self, ownership: Ownership) -> None:
         self._roles = Roles(self._options, ownership)
         self._check = CopyCheck(self._options, self._roles, self.table)
-        self._has_met_others = False
+        self._has_met_others: bool = False
+        if self._history is not None:
+            self._roles.history, self._history.is_outdated = self._history, True
         self.table.forget()
 
-    def _all_reduce(self, totals: Tensor, gradients: Gradients | None, clip_norm: float) -> Tensor:
+    def _all_reduce(
+        self, totals: Tensor, gradients: Gradients | None, clip_norm: float
+    ) -> tuple[Tensor, bool]:
         """`gradients` is None on a rank that has refused its own."""
-        ownership = self._roles.ownership
-        if not self._has_met_others:
-            parameters = [] if gradients is None else gradients.parameters()
-            first_step.compare_set_ups(self._options, clip_norm, ownership, parameters)
-            self._has_met_others = True
+        group: Any = self._roles.ownership.group
         step = Measured(None, [], clip_norm, False)
         if gradients is not None:
             rows = self._check.add_balance(totals, clip_norm)
             step = Measured(rows, gradients.stand_in_roles, clip_norm, gradients.call is not None)
-        largest = self._options.order == ops.Order.MAX
         own = totals.clone() if self._roles.keeps_own_norm else None
-        totals = collectives.all_reduce(totals, ownership.group, largest=largest)
+        totals = collectives.all_reduce(totals, group, largest=self._options.order == ops.Order.MAX)
+        if self._history is not None and self._must_measure_again(self._history, totals, group):
+            return totals, False
         self._check.follow(totals, step)
-        return totals if own is None else self.format.with_own_norm(own, totals)
+        return totals if own is None else self.format.with_own_norm(own, totals), True
+
+    def _must_measure_again(self, history: History, totals: Tensor, group: Group) -> bool:
+        """A GPU's totals are read some steps later. Until then, AdaGC leaves a new tensor alone."""
+        self._flags.append(ops.Download(totals))
+        delay = agreement.delay_on(collectives.wire_device(group))
+        if len(self._flags) <= delay:
+            return False
+        values = self._flags.popleft().values()
+        history.is_outdated = bool(values[self.format.slots_flag])
+        return history.is_outdated and delay == 0 and not values[self.format.refused]
 
     def _use_meshes(self, not_dense: list[_Item]) -> None:
         if isinstance(self._roles.ownership, ByMesh | BySlices):
@@ -156,6 +228,11 @@ class Meter:
     def _sparse_rows(self, parameter: Any, gradient: Tensor, role: Role) -> list[_Item]:
         if not gradient.is_selected_rows():
             return [(parameter, gradient, role)]  # to be refused by name
+        if role.slots.size:
+            raise NotImplementedError(
+                f"Parameter '{role.name}' is_stacked, but its gradient is sparse, so AdaGC cannot "
+                "tell its experts apart. Use sparse=False."
+            )
         # Repeated rows add up before they are squared, but are scaled where they lie.
         merged, stored = self._roles(parameter), self._roles(parameter)
         stored = stored._replace(bucket=self.format.watched, weight=0, copies=())

@@ -9,6 +9,8 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe import _checks, ops
+from paddle_moe.adaptive import SkipSpikes
+from paddle_moe.clip import rules
 from paddle_moe.parallel import marks
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.layout import Layout, require_layout
@@ -26,6 +28,8 @@ class Options:
     label_func: Callable[[Tensor], str] | None
     labels: Any
     verify: bool | None
+    exact: bool = False
+    adaptive: Any = ()
     slices_are_ours: bool = False  # set by a DistributedOptimizer
     always_reduces: bool = False  # set by TrainerMixin
 
@@ -38,6 +42,7 @@ class Options:
         self.norm_type = norm_type
         _checks.choice("nonfinite", self.nonfinite, ("skip", "raise", "propagate"))
         self.verify = None if self.verify is None else _checks.flag("verify", self.verify)
+        self.exact, self.adaptive = _checks.flag("exact", self.exact), rules.checked(self.adaptive)
         if (self.label_func is None) != (self.labels is None):
             raise ValueError(
                 "label_func and labels go together: every rank needs the whole list of labels, "
@@ -68,10 +73,21 @@ class Options:
         return self.nonfinite != "propagate"
 
     @property
+    def skips_steps(self) -> bool:
+        """Without raising."""
+        return self.nonfinite == "skip" or any(isinstance(r, SkipSpikes) for r in self.adaptive)
+
+    @property
+    def takes_digits(self) -> bool:
+        """The inf-norm is exact as it is."""
+        return self.exact and self.order != ops.Order.MAX
+
+    @property
     def names_ranks(self) -> bool:
         return self.layout is not None or self.moe_group is not None
 
     def to_compare(self) -> dict[str, str]:
         """What all ranks must have alike."""
-        shared = {name: repr(getattr(self, name)) for name in ("norm_type", "nonfinite", "verify")}
+        names = ("norm_type", "nonfinite", "verify", "exact", "adaptive")
+        shared = {name: repr(getattr(self, name)) for name in names}
         return shared | {"labels": repr(self.labels if self.label_func else None)}

@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 from zlib import crc32
 
+from paddle import Tensor
+
 from paddle_moe import _checks, _paddle, _warnings, ops
 from paddle_moe.clip.options import Options
+from paddle_moe.clip.rules import History
 from paddle_moe.clip.totals import TotalsFormat
-from paddle_moe.parallel import agreement, marks, reductions
-from paddle_moe.parallel.ownership import Ownership
+from paddle_moe.parallel import agreement, declared, marks, reductions
+from paddle_moe.parallel.ownership import BySlices, Ownership
 from paddle_moe.parallel.parameters import name_of
 from paddle_moe.parallel.placement import Placement, Ranks
+from paddle_moe.parallel.slots import Entry, Slots, count_of, entries_of
 
 _LEFT_OUT = -1
 _NO_TAG = 2**31 - 1
@@ -20,12 +24,13 @@ BALANCE_UNIT = 64 * agreement.HALF_TOLERANCE
 
 
 class Role(NamedTuple):
-    """The extension reads the first four, and keeps it until the parameter changes."""
+    """The extension reads the first five, and keeps it until the parameter changes."""
 
     bucket: int
     tag: int
     scaled: bool
     weight: float
+    slots: Slots
     name: str
     is_first_copy: bool | None  # of a weight that is tied across stages, else None
     copies: tuple[Ranks, ...]
@@ -40,6 +45,8 @@ class Roles:
         self.keeps_own_norm = (
             options.always_reduces and not options.verify and ownership.has_only_copies
         )
+        self.history: History | None = None
+        self.optimizer: Any = None  # during a step
         self._options = options
         self._tags = itertools.count()
         self._weights: dict[tuple[Ranks, ...], int] = {}
@@ -50,13 +57,12 @@ class Roles:
     def __call__(self, parameter: Any, group: int = 0, placement: Placement | None = None) -> Role:
         """`placement` takes the place of what the ownership would say."""
         options, wrappers = self._options, self._wrappers or self._find_wrappers()
-        parameter = wrappers.whole.get(getattr(parameter, "name", ""), parameter)
+        given, parameter = parameter, wrappers.whole.get(getattr(parameter, "name", ""), parameter)
         name, mark = name_of(parameter), marks.read(parameter)
         tag, tolerance = next(self._tags) % _NO_TAG, agreement.tolerance_for(parameter)
         if not mark.clipped and not options.skips_nonfinite:
-            return Role(_LEFT_OUT, tag, False, 0, name, None, (), tolerance)
-        if options.is_expert_param_func is not None:
-            mark = mark._replace(expert=bool(options.is_expert_param_func(parameter)))
+            return Role(_LEFT_OUT, tag, False, 0, Slots(), name, None, (), tolerance)
+        mark = self._with_users_experts(mark, parameter)
         if placement is None:
             placement = self.ownership.placement(mark, name)
             if (mark.expert or mark.split) and self.ownership.group is not None:
@@ -66,7 +72,18 @@ class Roles:
         bucket = bucket if counts and mark.enters_norm else self.format.watched
         weight = self.weight(placement.copies) * round(agreement.HALF_TOLERANCE / tolerance)
         is_first = mark.first_copy if mark.first_copy or mark.later_copy else None
-        return Role(bucket, tag, mark.clipped, weight, name, is_first, placement.copies, tolerance)
+        slots = self._slots(parameter, given, mark)
+        notes = (name, is_first, placement.copies, tolerance)
+        return Role(bucket, tag, mark.clipped, weight, slots, *notes)
+
+    def entries(self, parameters: list[Any]) -> dict[str, Entry]:
+        """For AdaGC's directory."""
+        whole = _paddle.fleet_wrappers().whole
+        distinct = {id(p): p for p in (whole.get(each.name, each) for each in parameters)}
+        named = [(p.name, p) for p in distinct.values() if marks.read(p).clipped]
+        return entries_of(
+            named, lambda p: self.ownership.scope(self._with_users_experts(marks.read(p), p))
+        )
 
     def weight(self, copies: tuple[Ranks, ...]) -> int:
         """This rank's, in the balance. Uneven, or two opposite faults could cancel."""
@@ -77,7 +94,31 @@ class Roles:
         return self._weights[copies]
 
     def end_step(self) -> None:
-        self._wrappers = None
+        self._wrappers = self.optimizer = None
+
+    def _with_users_experts(self, mark: marks.Marks, parameter: Any) -> marks.Marks:
+        is_expert = self._options.is_expert_param_func
+        return mark if is_expert is None else mark._replace(expert=bool(is_expert(parameter)))
+
+    def _slots(self, parameter: Any, given: Any, mark: marks.Marks) -> Slots:
+        """`given` is the parameter, or a slice of it that fleet has made."""
+        if (history := self.history) is None or not mark.clipped:
+            return Slots()
+        _checks.instance("For AdaGC, each parameter", parameter, Tensor, "a paddle.Tensor")
+        if isinstance(self.ownership, BySlices) or (mark.stacked and parameter.is_dist()):
+            raise NotImplementedError(
+                f"AdaGC cannot tell the tensors or experts in '{name_of(parameter)}' apart, since "
+                "auto-parallel has cut or fused it. Turn tensor fusion off, and take is_stacked "
+                "off DistTensors, or use ZClip."
+            )
+        span = None if history.directory is None else history.directory.spans.get(parameter.name)
+        if span is None or len(span) != count_of(parameter):
+            history.lacks_some = True
+            return Slots()
+        begin = (declared.span_of(self.optimizer, parameter) or range(0)).start
+        if given is not parameter and mark.stacked:
+            begin = (given.data_ptr() - parameter.data_ptr()) // parameter.element_size()
+        return Slots.of(parameter, span.start, begin)
 
     def _bucket(self, parameter: Any, mark: marks.Marks) -> int:
         label_func, labels = self._options.label_func, self._options.labels

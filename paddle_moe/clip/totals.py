@@ -10,10 +10,13 @@ from paddle_moe import ops
 from paddle_moe.clip.options import Options
 from paddle_moe.parallel.collectives import Group
 
+_DIGITS, _DIGIT_BITS, _LOWEST_EXPONENT = 21, 32, -298  # as in core/exact_sum.h
+
 
 class TotalsFormat:
     """The counted totals, the extra ones of core/clip_rule.h, and the balance of core/balance.h.
 
+    That is `length` numbers. An exact norm's digits follow, and then AdaGC's flag and totals.
     It does not depend on `verify`: an all-reduce adds in an order that depends on the length.
     """
 
@@ -28,6 +31,8 @@ class TotalsFormat:
             adds = self._order != ops.Order.MAX  # otherwise each rank needs slots of its own
             self.length += 2 if adds else 2 * group.nranks
             self.own_balance += 0 if adds else 2 * group.rank
+        self._has_digits = options.takes_digits
+        self.slots_flag = self.length + self._has_digits * self.counted * _DIGITS
 
     def bucket(self, label: str, is_expert: bool) -> int:
         return self._labels.index(label) + (
@@ -37,27 +42,29 @@ class TotalsFormat:
     def with_own_norm(self, own: Tensor, reduced: Tensor) -> Tensor:
         """What the other ranks have counted is only watched."""
         watched = reduced[: self.watched + 1].sum(keepdim=True)
-        return paddle.concat([own[: self.counted], watched, reduced[self.watched + 1 :]])
+        parts = [own[: self.counted], watched, reduced[self.watched + 1 : self.length]]
+        return paddle.concat(parts + [own[self.length :]] * (own.shape[0] > self.length))
 
     def norms(self, totals: Sequence[float]) -> dict[str, float]:
-        counted, stride = totals[: self.counted], len(self._labels)
-        return {label: self._norm(counted[at::stride]) for at, label in enumerate(self._labels)}
+        buckets, stride = range(self.counted), len(self._labels)
+        labels = enumerate(self._labels)
+        return {label: self._norm(totals, buckets[at::stride]) for at, label in labels}
 
     def norms_of_dense_and_experts(self, totals: Sequence[float]) -> tuple[float, float]:
         buckets = range(self.counted)
         experts = (
             buckets[len(self._labels) :] if self._is_doubled else [self.bucket("expert", True)]
         )
-        dense = [totals[at] for at in buckets if at not in experts]
-        return self._norm(dense), self._norm([totals[at] for at in experts])
+        dense = [at for at in buckets if at not in experts]
+        return self._norm(totals, dense), self._norm(totals, experts)
 
     def total(self, totals: Sequence[float]) -> float:
         """Of all that counts. NaN if the step is not one to judge copies by."""
-        is_sound = all(map(math.isfinite, totals)) and not totals[self.refused]
+        is_sound = all(map(math.isfinite, totals[: self.length])) and not totals[self.refused]
         return self.combine(totals[: self.counted]) if is_sound else math.nan
 
     def balance(self, totals: Sequence[float]) -> float:
-        parts = totals[self._first_balance :]
+        parts = totals[self._first_balance : self.length]
         return abs(math.fsum(parts[::2]) - math.fsum(parts[1::2]))
 
     def combine(self, totals: Sequence[float]) -> float:
@@ -65,6 +72,13 @@ class TotalsFormat:
             return sum(totals)
         return math.nan if any(map(math.isnan, totals)) else max(totals, default=0.0)
 
-    def _norm(self, totals: Sequence[float]) -> float:
-        total = float(self.combine(totals))
+    def _norm(self, totals: Sequence[float], buckets: Sequence[int]) -> float:
+        total = float(self.combine([totals[at] for at in buckets]))
+        if self._has_digits and math.isfinite(total):
+            units = sum(
+                int(totals[self.length + bucket * _DIGITS + index]) << index * _DIGIT_BITS
+                for bucket in buckets
+                for index in range(_DIGITS)
+            )
+            total = math.ldexp(float(units), _LOWEST_EXPONENT)
         return math.sqrt(total) if self._order == ops.Order.L2 else total

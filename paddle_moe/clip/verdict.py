@@ -14,13 +14,16 @@ from paddle_moe.parallel import agreement
 
 
 class Outcome(NamedTuple):
-    """The Verdict of core/clip_rule.h, on the host."""
+    """The Verdict of core/clip_rule.h, or the Decision of core/decision.h, on the host."""
 
     norm: float
     factor: float
     skip: float
     refused: float
     culprit: float
+    limit: float = math.inf
+    spike: float = 0.0
+    threshold: float = 0.0
 
 
 class Verdict:
@@ -31,9 +34,13 @@ class Verdict:
         tensor: Tensor,
         totals: Tensor,
         totals_format: TotalsFormat,
+        table: ops.GradientTable,
         name_of_tag: Callable[[int], str | None],
+        clip_norm: float,
     ) -> None:
         self.tensor, self.format, self.name_of_tag = tensor, totals_format, name_of_tag
+        self.table = table  # which has AdaGC's factors
+        self.clip_norm = clip_norm
         self._totals = totals
         self._download = ops.Download(tensor)
 
@@ -69,8 +76,13 @@ class SkipLog:
             raise RuntimeError(
                 "Another rank refused its gradients, so this step was not taken. See its error."
             )
+        if outcome.spike:
+            return self._note(
+                f"The gradient norm of {outcome.spike:.6g} is a spike, above the threshold of "
+                f"{outcome.threshold:.6g}"
+            )
         if math.isfinite(outcome.norm) or self._nonfinite == "propagate":
-            return
+            return None
         if (name := verdict.name_of_tag(int(outcome.culprit))) is not None:
             cause = f"The gradient of parameter '{name}' is not finite"
         elif has_other_ranks:
@@ -79,5 +91,8 @@ class SkipLog:
             cause = "The gradient norm is not finite in float64"
         if self._nonfinite == "raise":
             raise FloatingPointError(f"{cause}. Nothing was changed; nonfinite='skip' would go on.")
+        return self._note(cause)
+
+    def _note(self, cause: str) -> None:
         self.count += 1
         _warnings.warn(f"{cause}: step skipped ({self.count} so far).", RuntimeWarning)

@@ -30,7 +30,7 @@ class Experts(nn.Layer):
         self.w2 = self.create_parameter([count, inner, hidden], default_initializer=start)
         self.b2 = self.create_parameter([count, hidden], is_bias=True) if bias else None
         for parameter in self.parameters():
-            parameter.is_expert, parameter.group_name = True, "expert"
+            parameter.is_expert, parameter.is_stacked, parameter.group_name = True, True, "expert"
             parameter.no_sync = False  # until it is sharded, every rank has all experts
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Integers) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle_moe import _paddle
+from paddle_moe.parallel import marks
 
 
 @dataclass(eq=False)
@@ -23,6 +24,8 @@ def follow_new_names(original: Any, twin: Any) -> None:
     both = zip(*map(_paddle.stepped_parameters, (original, twin)), strict=True)
     pairs = [(old, new) for (old, _), (new, _) in both if old.name != new.name]
     _paddle.rename_state(twin, {old.name: new.name for old, new in pairs})
+    for old, new in pairs:
+        marks.copy_to(new, old)
     _keep_answers(original, twin, "lr_ratio", pairs)
     _keep_answers(original, twin, "apply_decay_param_fun", [(a.name, b.name) for a, b in pairs])
 

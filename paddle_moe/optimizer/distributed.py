@@ -170,7 +170,7 @@ class DistributedOptimizer:
     def _param_groups(self) -> list[ParamGroup]:
         """A GradScaler unscales the gradients that it finds here, and overlooks `main_grad`."""
         reducer = self._reducer
-        if not reducer.has_main_grads:
+        if not reducer.has_main_grads or not _paddle.in_scaler():
             reducer.wait()
             return _paddle.param_groups(self._inner_opt)
         reducer.settle()
@@ -235,6 +235,7 @@ class DistributedOptimizer:
         asked = (*state.functions_of(self._inner_opt), *self._inner_opt._attach_clips())
         self._has_news |= asked != self._asked or bool((has_gradient & ~self._rehearsed).any())
         self._asked = asked
+        self._has_news |= not self._inner_opt._has_sound_settings()
         saw_backward = self._may_learn and reducer.schedule.arrivals > 0
         is_shared = saw_backward and (
             not reducer.ledger.is_current or fit.in_data_parallel(reducer)

@@ -139,6 +139,14 @@ class Fused(TakesSkipFlag, _Base):
             if isinstance(clip, ClipGradByGlobalNorm):
                 rehearse(clip, gradients)
 
+    def _has_sound_settings(self) -> bool:
+        try:
+            for group in _paddle.param_groups(self) or [{}]:
+                self._method.settings(self, group)
+        except (TypeError, ValueError):
+            return False
+        return True
+
     def _guard(self) -> ClipGradByGlobalNorm | None:
         given = self._supervision
         is_bypassed = given is not None and given.guard is None and given.wrapper() is not None
@@ -238,7 +246,7 @@ class Fused(TakesSkipFlag, _Base):
         verdict = clip.verdict_for(gradients, scale=bool(left_out), refusal=refusal)
         loss_scaling.join(self, verdict, clip)
         if not left_out:
-            self._in_place.run(float(self.get_lr()), verdict.tensor, None)
+            self._in_place.run(float(self.get_lr()), verdict, None)
         elif not verdict.outcome.skip:
             self._in_place.run(float(self.get_lr()), None, None)
             self._update_by_paddles_pass(groups, left_out, gradients.summed)

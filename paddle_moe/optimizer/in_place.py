@@ -8,6 +8,7 @@ from paddle import Tensor
 from paddle_moe import _checks, _paddle, ops
 from paddle_moe._paddle import ParamGroup
 from paddle_moe.clip.measure import Gradients
+from paddle_moe.clip.verdict import Verdict
 from paddle_moe.optimizer import state
 from paddle_moe.optimizer.method import Method
 from paddle_moe.parallel import declared
@@ -52,8 +53,9 @@ class InPlaceUpdate:
                 self._method.check_sparse(optimizer, parameter)
         return left_out
 
-    def run(self, rate: float, verdict: Tensor | None, skip_flag: Tensor | bool | None) -> None:
-        self._updater.run(rate, verdict, skip_flag)
+    def run(self, rate: float, verdict: Verdict | None, skip_flag: Tensor | bool | None) -> None:
+        tensor, table = (None, None) if verdict is None else (verdict.tensor, verdict.table)
+        self._updater.run(rate, tensor, skip_flag, table)
 
     def forget(self) -> None:
         self._updater.forget()

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import _checks, _paddle, ops
 from paddle_moe._paddle import ParamGroup
 from paddle_moe.optimizer.state import State
 from paddle_moe.parallel import buckets, collectives, declared
@@ -19,6 +19,7 @@ from paddle_moe.parallel.parameters import name_of
 from paddle_moe.parallel.plan import Mask
 
 Fields = dict[str, Tensor]  # a parameter's state
+_OF_ADAM = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
 
 
 class Slices:
@@ -91,7 +92,24 @@ def read_state_dict(
                 f"{list(tensor.shape)}, where {size} elements belong. Load that of this model."
             )
         found.setdefault(name, {})[field] = tensor
+    others = state_dict.keys() - {"master_weights", "LR_Scheduler", "slices"}
+    if foreign := [str(key) for key in others if not _is_array(state_dict[key])]:
+        problems = _checks.listing(unexpected=foreign)
+        raise ValueError(f"This is not what an optimizer's state_dict() gives. {problems}")
+    wanted = set() if isinstance(optimizer, paddle.optimizer.SGD) else set(_OF_ADAM)
+    for parameter in parameters.values():
+        fields, held = found.get(parameter.name, {}), _paddle.state_slots(optimizer, parameter)
+        lacking = (held.keys() | (wanted if fields else set())) - fields.keys() - {"master"}
+        if lacking:
+            raise ValueError(
+                f"The state_dict has no {min(lacking)} for '{name_of(parameter)}'. Load a whole "
+                "one, or load it into a new optimizer."
+            )
     return found
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
 
 
 def set_state(optimizer: Any, by_name: dict[str, Fields]) -> None:

@@ -12,6 +12,7 @@ rank does not step whole, the elements that it does. Its pieces are flat, and ha
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle
@@ -60,6 +61,21 @@ def follow_dtype(optimizer: Any, parameter: Tensor) -> None:
     span, weight = span_of(optimizer, parameter), parameter.detach()
     weight = weight if span is None else _paddle.flat_view(weight, span)
     return _paddle.add_master(optimizer, parameter.name, weight.astype("float32"))
+
+
+def let_weight_lead(optimizer: Any, parameter: Tensor) -> None:
+    """What DistributedOptimizer's next step would do for a weight that was set by hand."""
+    if not is_distributed(optimizer) or "master" not in (
+        state := optimizer_state(optimizer, parameter)
+    ):
+        return
+    master, weight = state["master"].tensor, parameter.detach()
+    if (span := span_of(optimizer, parameter)) is not None:
+        weight = _paddle.flat_view(weight, span)
+    own, known = weight.astype("float32"), _paddle.on_device(master, _paddle.device_of(weight))
+    is_kept = own == known.astype(weight.dtype).astype("float32")
+    if not is_kept.all():
+        _paddle.copy_into(master, paddle.where(is_kept, known, own))
 
 
 def optimizer_state(optimizer: Any, parameter: Tensor) -> dict[str, Piece]:

@@ -6,14 +6,13 @@ from paddle_moe import _paddle, ops
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.inspection import digest
-from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.parameters import name_of
 from paddle_moe.parallel.plan import Plan
 
 _TELLING_SIZE = 16  # fewer values may be the same on all ranks by chance
 
 
-def doubts(plan: Plan) -> list[str]:
+def doubts(plan: Plan, steps_weights: bool) -> list[str]:
     layout, own = plan.layout, plan.parameters
     partial = plan.sums["stage"].slots
     found = [
@@ -21,9 +20,21 @@ def doubts(plan: Plan) -> list[str]:
     ]
     for slot, stages in plan.ties:
         found.append(_summed_already(None if slot is None else own[slot], layout.pp_group, stages))
-    found.append(
-        _unmarked_expert([own[s] for s, mark in plan.marks.items() if not mark.expert], layout)
-    )
+    dense = [own[slot] for slot, mark in plan.marks.items() if not mark.expert]
+    experts = [own[slot] for slot, mark in plan.marks.items() if mark.expert]
+    differing: list[Tensor] = []
+    are_others_alike = False
+    if steps_weights or layout.ep > 1:
+        differing, are_others_alike = _differing(dense, layout.dp_group)
+    if steps_weights:
+        differing += _differing(experts, layout.expert_dp_group)[0]
+    if differing and (steps_weights or are_others_alike):
+        found.append(
+            f"Parameter '{name_of(differing[0])}' has different values on the data-parallel ranks, "
+            "but its gradient is averaged like a copy's. If it is an expert's, mark it is_expert. "
+            "If not, start all ranks from one seed or through shard_model, and list their "
+            "parameters in the same order."
+        )
     return [doubt for doubt in found if doubt]
 
 
@@ -44,17 +55,10 @@ def _summed_already(parameter: Tensor | None, group: Group, among: range | list[
     )
 
 
-def _unmarked_expert(dense: list[Tensor], layout: Layout) -> str:
-    """A weight that differs between ranks whose other weights are the same."""
-    if layout.ep == 1:
-        return ""
-    own = ops.squared_l2_norm(dense, per_tensor=True).tolist() if dense else []
-    on_ranks = zip(*collectives.all_gather_json(own, layout.dp_group), strict=True)
+def _differing(weights: list[Tensor], group: Group) -> tuple[list[Tensor], bool]:
+    """Those that differ between the ranks, and whether another is tellingly the same."""
+    own = ops.squared_l2_norm(weights, per_tensor=True).tolist() if weights else []
+    on_ranks = zip(*collectives.all_gather_json(own, group), strict=True)
     sums = [set(each) for each in on_ranks]
-    differing = [p for p, each in zip(dense, sums, strict=True) if len(each) > 1]
-    if not differing or not any(len(each) == 1 and each != {0} for each in sums):
-        return ""
-    return (
-        f"Parameter '{name_of(differing[0])}' has different values on the data-parallel ranks, but "
-        "its gradient is averaged like a copy's. If it is an expert's, mark it is_expert."
-    )
+    differing = [p for p, each in zip(weights, sums, strict=True) if len(each) > 1]
+    return differing, any(len(each) == 1 and each != {0} for each in sums)

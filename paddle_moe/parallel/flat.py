@@ -10,6 +10,7 @@ from paddle_moe import _paddle
 from paddle_moe.parallel import flat_buckets, overlap
 from paddle_moe.parallel.buckets import Span
 from paddle_moe.parallel.flat_buckets import FlatBucket
+from paddle_moe.parallel.parameters import name_of
 from paddle_moe.parallel.plan import Mask, Plan
 from paddle_moe.parallel.reducer import Reducer
 from paddle_moe.parallel.views import GradientView
@@ -20,6 +21,7 @@ _CLEAR_FIRST = "Call optimizer.clear_grad() after each step"
 class FlatReducer(Reducer):
     """Every rank must make it."""
 
+    steps_weights = True
     refusal: Exception | None  # of this step, to be raised on all ranks
 
     def __init__(self, plan: Plan, widen: bool, overlaps: bool) -> None:
@@ -142,6 +144,10 @@ class FlatReducer(Reducer):
         view.before_backward = partial(self._before_backward, bucket, view)
         view.after_backward = partial(self._after_backward, index, span.slot, view)
         view.on_replacement = partial(setattr, self, "is_replaced", True)
+        view.reduced_part_of_bucket = partial(self._reduced_part, bucket)
+
+    def _reduced_part(self, bucket: FlatBucket) -> range | None:
+        return None if bucket.share is None or bucket in self._started else bucket.own
 
     def _before_backward(self, bucket: FlatBucket, view: GradientView, too_late: bool) -> None:
         self._had_backward = True
@@ -181,6 +187,12 @@ class FlatReducer(Reducer):
                 f"These gradients have been through a step. {_CLEAR_FIRST}."
             )
             return missing
+        if loose and bucket in self._started and not bucket.is_as_if_local:
+            self._doubts.append(
+                f"The gradient of parameter '{name_of(self._everyone[loose[0]])}' was set by hand "
+                "after overlap had begun to reduce it. If it was computed from the one before, it "
+                "is wrong. Run the last backward inside no_sync() too, or pass overlap=False."
+            )
         if bucket not in self._started or loose or missing:
             self._reopen(bucket)
         try:

@@ -102,6 +102,11 @@ class Grid:
         """The ranks of this stage whose values of such a parameter are the same as `rank`'s."""
         return self.peers(self.axis_of_copies(marks), rank)
 
+    def scope(self, rank: int, marks: Marks) -> str:
+        """The same for the ranks of a stage that hold pieces or copies of one whole tensor."""
+        axis = "expert_copies" if marks.expert else "dp" if marks.expert_over_tp else "stage"
+        return f"{axis} {self.peers(axis, rank)[0]}"
+
     def zero_parts(self, expert: bool) -> list[Ranks]:
         """The sets of ranks that slice a dense parameter, or an expert's, between them."""
         if not expert:

@@ -10,6 +10,7 @@ class Marks(NamedTuple):
     expert: bool
     expert_over_tp: bool  # whole experts on the ranks of tp, which is a dense split in all but name
     expert_group: str
+    stacked: bool  # its first axis counts experts
     no_sync: bool
     first_copy: bool  # of a weight that is tied across pipeline stages
     later_copy: bool
@@ -50,6 +51,7 @@ def read(parameter: Any) -> Marks:
         expert=expert,
         expert_over_tp=expert_over_tp,
         expert_group=str(getattr(parameter, "group_name", None) or "expert"),
+        stacked=has("is_stacked"),
         no_sync=has("no_sync"),
         first_copy=bool(firstly_shared),
         later_copy=firstly_shared is not None and not firstly_shared,
@@ -64,3 +66,10 @@ def read(parameter: Any) -> Marks:
         all_experts=getattr(parameter, "no_sync", None) is False,
         layout=getattr(parameter, "sharded_over", None),
     )
+
+
+def copy_to(twin: Any, parameter: Any) -> None:
+    """Paddle's copy of a parameter drops the attributes that it does not know."""
+    of_gradients = {"main_grad", "clear_grad", "clear_gradient"}
+    for name in vars(parameter).keys() - vars(twin).keys() - of_gradients:
+        setattr(twin, name, getattr(parameter, name))

@@ -43,6 +43,10 @@ class Ownership:
     def ranks_with_other_values(self, placement: Placement, ranks: set[int]) -> set[int]:
         return ranks - set(placement.holders)
 
+    def scope(self, marks: Marks) -> str:
+        """See slots.py."""
+        return "everywhere"
+
     def _warn_once(self, name: str, problem: str) -> None:
         if not self._warned:
             self._warned = True
@@ -79,6 +83,9 @@ class ByExpertGroup(Ownership):
     def ranks_with_other_values(self, placement: Placement, ranks: set[int]) -> set[int]:
         return ranks & set(self._everywhere.holders) - set(placement.holders)
 
+    def scope(self, marks: Marks) -> str:
+        return f"rank {self.rank}" if marks.expert else "everywhere"
+
 
 class ByGrid(Ownership):
     def __init__(self, grid: Grid, always_reduce: bool) -> None:
@@ -99,6 +106,9 @@ class ByGrid(Ownership):
         if self.group is None:  # so each rank measures its own copy
             return placement._replace(counts=True)
         return placement
+
+    def scope(self, marks: Marks) -> str:
+        return self._grid.scope(self.rank, marks)
 
 
 class ByFleet(ByGrid):

@@ -11,6 +11,8 @@ _warned_of: WeakKeyDictionary[Layout, set[str]] = WeakKeyDictionary()
 
 
 class Reducer:
+    steps_weights = False
+
     def __init__(self, plan: Plan) -> None:
         self.plan, self.ledger = plan, reductions.Ledger(plan)
         self._means = [copies.Mean(batch, plan) for batch in plan.copies]
@@ -20,7 +22,7 @@ class Reducer:
     def before_sums(self) -> None:
         if self.plan.layout not in _warned_of:
             _warned_of[self.plan.layout] = set()
-            self._doubts += first_sync.doubts(self.plan)
+            self._doubts += first_sync.doubts(self.plan, self.steps_weights)
         self._doubts += self.ledger.open()[:1]
 
     def after_sums(self, device: int) -> None:

@@ -27,6 +27,7 @@ class GradientView:
         self.before_backward: Callable[[bool], None]
         self.after_backward: Callable[[], None]
         self.on_replacement: Callable[[], None]
+        self.reduced_part_of_bucket: Callable[[], range | None]
         key = id(parameter)
         if key not in _newest:
             weakref.finalize(parameter, _newest.pop, key)
@@ -66,6 +67,13 @@ class GradientView:
             self._copy(own, adds=True)
             _paddle.drop_own_gradients([parameter])
 
+    def reduced_span(self) -> range | None:
+        """The elements that this rank steps. None unless they have been through a step."""
+        if (part := self.reduced_part_of_bucket()) is None:
+            return None
+        start, stop = max(part.start, self._place.start), min(part.stop, self._place.stop)
+        return range(start - self._place.start, stop - self._place.start)
+
     def release(self) -> None:
         """Leaves the parameter as any other optimizer expects it."""
         if _newest.get(id(self.parameter), _no_view)() is not self:
@@ -89,6 +97,10 @@ class GradientView:
                 )
             gradient = _paddle.on_device(_paddle.packed(gradient), _paddle.device_of(self._flat))
         ops.transfer(gradient, self._flat, adds=adds)
+
+
+def view_of(parameter: Tensor) -> GradientView | None:
+    return _newest.get(id(parameter), _no_view)()
 
 
 def _no_view() -> None:

@@ -5,15 +5,14 @@ from typing import Any
 
 from paddle import nn
 
+from paddle_moe.parallel import marks
+
 
 class MarkedLayer(nn.Layer):
-    """Paddle's copy of a parameter drops the attributes that it does not know."""
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         for parameter in self.parameters():
             twin = memo[id(parameter)] = copy.deepcopy(parameter, memo)
-            for name in vars(parameter).keys() - vars(twin).keys() - {"main_grad"}:
-                setattr(twin, name, getattr(parameter, name))
+            marks.copy_to(twin, parameter)
         layer: Any = object.__new__(type(self))
         memo[id(self)] = layer
         vars(layer).update(copy.deepcopy(vars(self), memo))

@@ -118,6 +118,8 @@ SPECIAL = {
     "name", sorted({*OPTIMIZERS, *SPECIAL} - STATIC_ONLY - {"LBFGS", "ModelAverage"})
 )
 def test_every_optimizer_resumes_bit_for_bit(tmp_path, name, at, used):
+    if name == "ASGD" and name not in OPTIMIZERS:
+        pytest.skip("this Paddle has no ASGD")
     make = SPECIAL.get(name) or (lambda p: OPTIMIZERS[name](learning_rate=0.1, parameters=p))
     assert_resumes(tmp_path, make, at, used)
 

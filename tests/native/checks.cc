@@ -1,4 +1,5 @@
 // Runs the backends against long double, on exactly sized heap arrays, for the sanitizers to watch.
+#include <algorithm>
 #include <cstdio>
 #include <random>
 #include <stdexcept>
@@ -94,7 +95,7 @@ void check_clip(Backend& backend, Table& table, Order order, double scale) {
   const auto clip = [&](double limit) {
     backend.measure(table, {order, false, {false, &overflow}, 2 + kOverflow}, totals);
     backend.balance(table, order, {0.5, parts, rows.data()});
-    backend.decide(table, {totals, 2, true}, {limit, order, true}, true, &verdict);
+    backend.decide(table, {totals, 2, true}, ClipRule{limit, order, true}, true, &verdict);
     norm = backend.download(&verdict.norm, 1)->values()[0];
   };
   const long double all =
@@ -202,6 +203,133 @@ void check_transfer(Backend& backend, TransferTable& table, bool adds, size_t ro
   }
 }
 
+// Adds one bit at a time, and rounds by looking at them. It shares nothing with ExactSum.
+class BitSum {
+ public:
+  void add(double term) {
+    int exponent;
+    const auto mantissa = static_cast<uint64_t>(ldexp(frexp(term, &exponent), 53));
+    for (int bit = 0; bit < 53; ++bit) {
+      if (!(mantissa >> bit & 1)) continue;
+      for (int at = kOne + exponent - 53 + bit; !(bits_[at] = !bits_[at]);) ++at;
+    }
+  }
+
+  bool bit(int exponent) const { return bits_[kOne + exponent]; }
+
+  double rounded() const {
+    int top = 2 * kOne - 1;
+    while (top > 60 && !bits_[top]) --top;
+    double leading = 0;
+    for (int at = top; at > top - 53; --at) leading = 2 * leading + bits_[at];
+    const bool is_past_half = std::count(bits_, bits_ + top - 53, true) > 0;
+    leading += bits_[top - 53] && (is_past_half || bits_[top - 52]);
+    return ldexp(leading, top - 52 - kOne);
+  }
+
+ private:
+  static constexpr int kOne = 400;
+  bool bits_[2 * kOne] = {};
+};
+
+// Bucket 0 has the arrays, bucket 1 a tie that at most the smallest float breaks.
+void check_exact(Backend& backend, Table& table, Order order, int top, int width) {
+  std::vector<Array> arrays;
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
+    arrays.emplace_back(dtype, dtype == DType::kFloat32 ? kChunkSize + 77 : 4099, 1);
+    arrays.emplace_back(dtype, 300, 0, 3);
+  }
+  for (Array& array : arrays) {
+    const int own_top = array.dtype == DType::kFloat16 ? std::min(top, 15) : top;
+    for (int64_t index = 0; index < array.size; ++index) {
+      const double mantissa = std::uniform_real_distribution(-1.99, 1.99)(random_bits);
+      array.set(index, ldexp(mantissa, own_top - static_cast<int>(random_bits() % (width + 1))));
+    }
+  }
+  Array& tie = arrays.emplace_back(DType::kFloat32, 4);
+  const int half = order == Order::kL2 ? -27 : -54;
+  tie.set(0, 1), tie.set(1, ldexp(1, half)), tie.set(2, ldexp(1, half));
+  tie.set(3, width % 2 * 0x1p-149);
+
+  BitSum expected[2];
+  table.begin();
+  for (const Array& array : arrays) {
+    array.add_to(table, {&array == &tie, 0, true});
+    for (int64_t index = 0; index < array.size; ++index)
+      expected[&array == &tie].add(term(order, array.at(index)));
+  }
+  const int64_t repeats = 5, no_step = 0;
+  table.add(Region::of(arrays[4].data, 4, 1, &repeats, &no_step), DType::kFloat32, {0, 0, true});
+  for (int time = 0; time < repeats; ++time) expected[0].add(term(order, arrays[4].at(0)));
+  table.finish(2 + kExtraTotals, false);
+  double totals[2 + kExtraTotals], digits[2 * kDigits];
+  Decision decision;
+  backend.measure_exactly(table, {order, false}, totals, {digits, 2});
+  backend.decide(table, {totals, 1, false}, Decider{{kNoLimit, order, true}, digits}, true,
+                 &decision);
+  backend.download(totals, 1)->values();
+  CHECK(totals[0] == expected[0].rounded() && totals[1] == 1 + width % 2 * 0x1p-52);
+  CHECK(decision.verdict.norm == root(order, totals[0]));
+  for (int bit = 0; bit < kDigits * kDigitBits; ++bit) {
+    const auto digit = static_cast<uint64_t>(digits[bit / kDigitBits]);
+    CHECK((digit >> bit % kDigitBits & 1) == expected[0].bit(kLowestExponent + bit));
+  }
+}
+
+// A stack of 300 experts of 113 ones, of which two spike. Its slice begins inside the first.
+void check_adaptive(Backend& backend, Table& table, UpdateTable& updates, bool is_skipped) {
+  constexpr int kExperts = 300, kSize = 113, kBegin = 13, kWindow = 600;
+  const Slots slots{0, kSize, kBegin, kExperts - 1};
+  Array gradient(DType::kFloat32, kExperts * kSize - kBegin), weight(gradient.dtype, gradient.size);
+  for (int64_t index = 0; index < gradient.size; ++index)
+    gradient.set(index, slots.at(index) % 290 == 0 ? 8 : 1), weight.set(index, 0);
+  table.begin();
+  for (int64_t begin = 0, count; begin < gradient.size; begin += count) {
+    count = slots.count_from(begin, gradient.size - begin);
+    const auto slot = static_cast<int32_t>(slots.at(begin));
+    table.add(gradient.data + 4 * begin, count, gradient.dtype, {0, 0, true, 0, slot});
+  }
+  table.finish(1, true);
+
+  const double usual = sqrt(kSize), left = sqrt(kSize * kExperts);
+  std::vector<double> history(1 + kExperts, usual), window(1 + kWindow, is_skipped ? 1 : 1000);
+  std::vector<double> of_slots(1 + kExperts, NAN), factors(kExperts);
+  double total, moments[] = {1, left / 2, 0};
+  window[0] = kWindow + 2, history[0] = 0;
+  Decider decider{{left / 4, Order::kL2, true}};
+  decider.adaptive = {{{RuleKind::kAdaGC, {1, 0.5, 0}, history.data()},
+                       {RuleKind::kSkipSpikes, {kWindow, 6}, window.data()},
+                       {RuleKind::kZClip, {0.5, 2, 1}, moments}},
+                      3,
+                      kExperts,
+                      &of_slots[1],
+                      factors.data()};
+  Decision decision;
+  backend.measure(table, {Order::kL2, false}, &total);
+  backend.total_slots(table, Order::kL2, {of_slots.data(), kExperts, 1, true});
+  backend.decide(table, {&total, 1, false}, decider, false, &decision);
+  UpdateRow row{weight.data, nullptr, gradient.data};
+  row.size = weight.size, row.settings.rate_scale = 1, row.clipped = true;
+  row.weight_type = row.gradient_type = row.state_type = DType::kFloat32;
+  updates.begin(), updates.add(row), updates.finish(), updates.set_slots({slots});
+  backend.update(updates, UpdateRule::kSgd, {{-1}, &decision.verdict, {}, factors.data()});
+  backend.download(&total, 1)->values();
+
+  CHECK(of_slots[0] == 1 && of_slots[1] == 6400 && of_slots[2] == kSize);
+  CHECK(fabs(window[3] / left - 1) < 1e-12 && window[0] == kWindow + 3);
+  CHECK(decision.verdict.skip == is_skipped && moments[0] == 2 - is_skipped);
+  CHECK(history[0] == !is_skipped && fabs(history[291] / usual - 1) < 1e-12);
+  const auto applied = [&](int64_t index) { return slots.at(index) == 0 ? usual / 40 : 0.25; };
+  for (int64_t index = 0; index < weight.size; ++index)
+    CHECK(weight.is_near(index, is_skipped ? 0 : applied(index)));
+
+  std::fill(window.begin() + 1, window.end(), is_skipped ? 1 : 1000);
+  backend.decide(table, {&total, 1, false}, decider, true, &decision);
+  backend.download(&total, 1)->values();
+  for (int64_t index = 0; index < weight.size; ++index)
+    CHECK(is_skipped ? gradient.at(index) >= 1 : gradient.is_near(index, applied(index)));
+}
+
 void check_backend(Backend& backend) {
   Table table;
   for (const Order order : {Order::kL2, Order::kL1, Order::kMax})
@@ -211,6 +339,10 @@ void check_backend(Backend& backend) {
   for (const UpdateRule rule : {UpdateRule::kSgd, UpdateRule::kAdam, UpdateRule::kAmsGrad})
     check_update(backend, updates, rule, false);
   check_update(backend, updates, UpdateRule::kAdam, true);
+  for (const auto& [top, width] : {std::pair(0, 1), {-3, 40}, {127, 10}, {-126, 23}, {127, 277}})
+    check_exact(backend, table, Order::kL2, top, width);
+  for (const int width : {30, 277}) check_exact(backend, table, Order::kL1, 100, width);
+  for (const bool is_skipped : {false, true}) check_adaptive(backend, table, updates, is_skipped);
   TransferTable transfers;
   for (const size_t rows : {22, 1}) {
     for (const bool adds : {false, true}) check_transfer(backend, transfers, adds, rows);
@@ -234,7 +366,7 @@ struct SmallClip {
     array.add_to(table, {0, 0, true});
     table.finish(1, true);
     backend->measure(table, {Order::kMax, false}, &total);
-    backend->decide(table, {&total, 1, false}, {0.25, Order::kMax, true}, true, &verdict);
+    backend->decide(table, {&total, 1, false}, ClipRule{0.25, Order::kMax, true}, true, &verdict);
     return backend->download(&verdict.norm, 1);
   }
 };

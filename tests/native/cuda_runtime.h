@@ -138,10 +138,13 @@ inline void __syncthreads() { simulation::Block::get().pause(simulation::Block::
 inline uint4 __ldcg(const uint4* address) { return *address; }
 inline void __stcg(uint4* address, uint4 value) { *address = value; }
 
-inline double __shfl_down_sync(unsigned, double value, int distance) {
-  static double offered[2][1024];  // two sets, so that one pause a call is enough
+inline void atomicAdd(unsigned long long* address, unsigned long long value) { *address += value; }
+
+template <class T>
+T __shfl_down_sync(unsigned, T value, int distance) {
+  static T offered[2][1024];  // two sets, so that one pause a call is enough
   static unsigned calls[1024];
-  double* now = offered[calls[threadIdx.x]++ % 2];
+  T* now = offered[calls[threadIdx.x]++ % 2];
   now[threadIdx.x] = value;
   simulation::Block::get().pause(simulation::Block::kAtShuffle);
   return threadIdx.x % 32 + distance < 32 ? now[threadIdx.x + distance] : value;
@@ -192,6 +195,11 @@ inline cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureS
 inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   ++simulation::waits;
   simulation::run(*stream, [&] { return !stream->work.empty(); });
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
+  stream->work.push_back([=] { memset(memory, value, bytes); });
   return cudaSuccess;
 }
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "custom_ops"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
-X86_FLAGS = {"avx2": ["-mavx2", "-mf16c"], "avx512": ["-mavx512f"]}
+X86_FLAGS = {"avx2": ["-mavx2", "-mf16c", "-mfma"], "avx512": ["-mavx512f"]}
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ import pytest
 from paddle.distributed.fleet.utils import mix_precision_utils
 
 import paddle_moe as pm
+from paddle_moe.paddleformers import TrainerMixin
 from support import ranks
 from support.trainers import Sum, Tokens, arguments, mixed, on_the_cpu, tiny_moe, weights_of
 
@@ -155,6 +156,44 @@ def test_a_subclass_with_its_own_optimizer_and_groups(tmp_path):
     trainer = train(mixed(Own), tmp_path, model=lambda: Sum(3, 4), max_steps=1)
     assert weights_of(trainer.model) == pytest.approx([-0.6, -1.6])  # one norm, of 5
     assert type(trainer.optimizer) is pm.optimizer.SGD
+
+
+def test_a_subclass_that_sets_its_clip_late_and_keeps_it(tmp_path):
+    class Own(mixed()):
+        def create_optimizer(self, lr_scheduler=None):
+            self.optimizer = paddle.optimizer.SGD(1.0, self.model.parameters())
+            super().create_optimizer(lr_scheduler)
+            if self.optimizer._grad_clip is None:
+                self.optimizer._grad_clip = self.clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+
+        def optimizer_step(self, *arguments, **options):
+            super().optimizer_step(*arguments, **options)
+            self.clip.clip_norm = 0.1
+
+    trainer = train(Own, tmp_path, model=lambda: Sum(3, 4), max_steps=2)
+    assert weights_of(trainer.model) == pytest.approx([-0.66, -0.88])
+    assert trainer.global_norm_clip is trainer.clip
+
+
+def test_the_mixin_must_come_first():
+    with pytest.raises(TypeError, match=r"class Ours\(TrainerMixin, Trainer\)"):
+        type("Ours", (stock(), TrainerMixin), {})
+
+
+@pytest.mark.parametrize("world", [1, pytest.param(2, marks=two_ranks)])
+def test_adaptive_rules_resume(shared_path, world):
+    rules = [
+        pm.adaptive.AdaGC(0.5, warmup_steps=1),
+        pm.adaptive.ZClip(z_thresh=0.1, warmup_steps=1),
+    ]
+    kind, form = mixed(clip_options={"adaptive": rules, "exact": True}), "unified_checkpoint"
+    saving = {"save_checkpoint_format": form, "load_checkpoint_format": form}
+    saving |= {"save_strategy": "steps", "save_steps": 2, "max_grad_norm": 9, "learning_rate": 0.1}
+    whole, folder = train(kind, shared_path / "a", **saving), shared_path / "a/checkpoint-2"
+    assert_same_weights(train(kind, shared_path / "b", resume=folder, **saving), whole)
+    next(folder.glob(f"paddle_moe_clip*.{dist.get_rank()}.json")).unlink()
+    with pytest.warns(UserWarning, match="start anew"):
+        train(kind, shared_path / "c", resume=folder, **saving)
 
 
 def test_the_trainers_own_groups(tmp_path):

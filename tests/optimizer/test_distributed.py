@@ -3,6 +3,7 @@
 import copy
 import gc
 import sys
+import warnings
 
 import numpy as np
 import paddle
@@ -122,7 +123,11 @@ def test_gradients_that_are_set_by_hand(layout, timing):
     job = Job(layout())
     job.backward(1)
     set_gradient(job.model[0], mine(2, 6) * ONES)
-    job.optimizer.step()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        job.optimizer.step()
+    if job.optimizer._reducer.overlaps and job.layout.sharding > 1:
+        assert "set by hand after overlap" in str(caught[0].message)
     for each in job.model:
         set_gradient(each, ONES)
     job.optimizer.step()
@@ -287,6 +292,7 @@ def test_another_ranks_state_dict_is_refused():
 
 @two
 @pytest.mark.parametrize("fault", ["lr_ratio", "label_func", "a gradient", "a parameter"])
+@pytest.mark.filterwarnings("ignore:.*set by hand after overlap")
 def test_a_rank_that_refuses_takes_the_others_along_and_nothing_is_lost(layout, timing, fault):
     def asked(value):
         if is_faulty:
@@ -485,3 +491,62 @@ def test_large_slices_travel_by_sends_and_broadcasts(monkeypatch):
         job.backward(1)
         job.step()
         assert job.moved() == [1] * 4
+
+
+@two
+@pytest.mark.parametrize("fault", ["seed", "order"])
+def test_copies_that_start_apart_are_warned_of(fault):
+    weights = [parameter([1], weight=[value]) for value in (1, 2)]
+    given = mine(weights, weights[::-1] if fault == "order" else [parameter([1]), weights[1]])
+    with pytest.warns(UserWarning, match="different values.* one seed.* same order"):
+        distributed(given, pm.Layout()).step()
+
+
+@two
+def test_a_state_dict_that_is_not_whole_is_refused():
+    weight = parameter(ONES)
+    adam = pm.optimizer.Adam(parameters=[weight])
+    optimizer = pm.optimizer.DistributedOptimizer(adam, pm.Layout(sharding=2))
+    optimizer.step()
+    whole = optimizer.state_dict()
+    for state, message in [
+        ({}, "has no beta1_pow_acc"),
+        ({"optimizer": whole}, "Unexpected: optimizer"),
+        ({key: each for key, each in whole.items() if "moment2" not in key}, "has no moment2"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            optimizer.set_state_dict(state)
+    assert optimizer.state_dict().keys() == whole.keys()
+
+
+@two
+def test_a_weight_that_is_set_by_hand_outlasts_a_checkpoint(shared_path):
+    job, model = Job(pm.Layout(sharding=2), "bfloat16"), paddle.nn.ParameterList()
+    job.model[0].set_value(tensor(5 * ONES, job.dtype))
+    pm.save_checkpoint(shared_path, job.model, job.optimizer, job.layout)
+    for index in range(4):
+        model.append(parameter(ONES, job.dtype, is_expert=index == 1))
+    optimizer = pm.optimizer.SGD(1.0, model.parameters(), multi_precision=True)
+    pm.load_checkpoint(shared_path, model, optimizer, pm.Layout())
+    optimizer.step()
+    assert (values(model[0]) == 4).all()
+
+
+@two
+def test_settings_of_groups_can_be_changed_and_are_refused_together():
+    weight = parameter(None, "bfloat16", weight=[1])
+    adamw = pm.optimizer.AdamW(0.5, parameters=[{"params": [weight]}], weight_decay=0.0)
+    optimizer = pm.optimizer.DistributedOptimizer(adamw, pm.Layout(), grad_dtype="float32")
+
+    def step(decay):
+        optimizer._param_groups[0]["weight_decay"] = decay
+        paddle.autograd.backward(weight.clone(), tensor([0], "bfloat16"))
+        optimizer.step()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Accumulating with")
+        for decay in (0.0, 0.0, 1.0):
+            step(decay)
+    with pytest.raises(TypeError, match="weight_decay must be a number"):
+        step(mine(1.0, None))
+    assert values(weight) == 0.5

@@ -34,7 +34,7 @@ ARGUMENTS = {
         lambda: 0.2,
         lambda: 1,
         lambda: L1Decay(0.2),
-        lambda: number(0.2),
+        lambda: paddle.full([], 0.2),
         lambda: None,
     ],
     "grad_clip": [
@@ -300,6 +300,12 @@ def test_the_state_of_a_deep_copy_loads_into_a_new_optimizer():
     fresh = make(pm, "AdamW", copies, multi_precision=True)
     fresh.set_state_dict(twin.state_dict())
     assert step_with(fresh, copies, -1.0) == step_with(optimizer, weights, -1.0)
+
+
+def test_a_deep_copy_keeps_the_marks():
+    weight = parameter([1.0], is_expert=True, is_stacked=True)
+    twin, _ = copy.deepcopy((weight, pm.optimizer.SGD(1.0, [weight])))
+    assert twin.is_expert and twin.is_stacked
 
 
 def test_a_deep_copy_after_a_step_by_paddles_pass():

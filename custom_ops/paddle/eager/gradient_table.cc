@@ -1,11 +1,22 @@
 #include "paddle/eager/gradient_table.h"
 
+#include <algorithm>
+
 namespace paddle_moe {
 
 GradientTable::CachedRole::CachedRole(const py::object& answer) : source(answer) {
   const py::tuple fields = answer;
   role = {fields[0].cast<int32_t>(), fields[1].cast<int32_t>(), fields[2].cast<bool>(),
           fields[3].cast<float>()};
+  std::tie(slots.first, slots.size, slots.begin, slots.last) =
+      fields[4].cast<std::tuple<int64_t, int64_t, int64_t, int64_t>>();
+}
+
+void GradientTable::add(PyObject* owner, const phi::DenseTensor& gradient, const CachedRole& cached,
+                        const Namer& name) {
+  if (cached.slots.first == kNoSlot) return workspace_.add(gradient, cached.role, name);
+  slots_.emplace_back(owner, cached.slots);
+  workspace_.add(gradient, cached.role, cached.slots, name);
 }
 
 py::list GradientTable::load(const py::list& groups, Source source, const py::function& ask,
@@ -18,14 +29,14 @@ py::list GradientTable::load(const py::list& groups, Source source, const py::fu
   const auto begin = [&] {
     workspace_.begin();
     owners_.clear();
+    slots_.clear();
     not_dense = py::list();
   };
   cache_.walk(groups, source, ask, begin, [&](const auto& visit) {
-    const Role& role = visit.answer.role;
-    if (role.bucket < 0) return;
+    if (visit.answer.role.bucket < 0) return;
     if (const phi::DenseTensor* dense = as_dense(visit.gradient)) {
       owners_.push_back(visit.parameter);
-      workspace_.add(*dense, role, name);
+      add(visit.parameter, *dense, visit.answer, name);
       visit.prefetches.add_whole(*dense);
     } else if (!stand_ins) {
       not_dense.append(py::make_tuple(py::handle(visit.parameter), to_python(visit.gradient),
@@ -38,16 +49,17 @@ py::list GradientTable::load(const py::list& groups, Source source, const py::fu
         item.cast<std::tuple<py::handle, py::handle, py::object>>();
     owners_.push_back(parameter.ptr());
     const paddle::Tensor& tensor = require_tensor(gradient, "A gradient");
-    workspace_.add(require_dense(tensor, name, owners_.size() - 1), CachedRole(role).role, name);
+    add(parameter.ptr(), require_dense(tensor, name, owners_.size() - 1), CachedRole(role), name);
   }
   workspace_.finish(buckets, Access::kWrite, device_if_empty, name);
   return not_dense;
 }
 
 py::object GradientTable::measure(Order order, bool all_reduce_follows, int counted,
-                                  py::handle overflow) {
+                                  py::handle overflow, bool is_exact, int64_t slots, bool flag) {
+  appendix_ = {is_exact, counted, slots, flag};
   return to_python(workspace_.measure(
-      {order, all_reduce_follows, flag_of(overflow, device()), counted + kOverflow}));
+      {order, all_reduce_follows, flag_of(overflow, device()), counted + kOverflow}, appendix_));
 }
 
 py::object GradientTable::balance(py::handle totals, Order order, int slot, double start) {
@@ -55,9 +67,49 @@ py::object GradientTable::balance(py::handle totals, Order order, int slot, doub
 }
 
 py::object GradientTable::decide(py::handle totals, int counted, double max_norm, Order order,
-                                 bool skip_nonfinite, bool then_scale) {
-  return to_python(workspace_.decide({doubles_of(require_tensor(totals, "totals")), counted, true},
-                                     {max_norm, order, skip_nonfinite}, then_scale));
+                                 bool skip_nonfinite, bool then_scale,
+                                 const std::vector<Rule>& rules) {
+  const Totals given{doubles_of(require_tensor(totals, "totals")), counted, true};
+  Decider decider{{max_norm, order, skip_nonfinite}};
+  tensor_factors_ = {};
+  if (rules.empty() && !appendix_.is_exact)
+    return to_python(workspace_.decide(given, decider.rule, then_scale));
+
+  const double* appended = given.values + workspace_.buckets();
+  if (appendix_.is_exact) decider.digits = appended;
+  Adaptive& adaptive = decider.adaptive;
+  if (appendix_.slots > 0) {
+    tensor_factors_ = new_float64({appendix_.slots}, device());
+    adaptive.tensors = appendix_.slots;
+    adaptive.tensor_totals = appended + appendix_.digits() + 1;
+    adaptive.tensor_factors = doubles_of(tensor_factors_);
+  }
+  for (const auto& [kind, options, object] : rules) {
+    const paddle::Tensor& state = require_tensor(object, "A rule's state");
+    const double own = kind == RuleKind::kZClip   ? 2
+                       : kind == RuleKind::kAdaGC ? adaptive.tensors
+                                                  : options[0];
+    if (adaptive.count == kMaxRules || state.numel() != 1 + own || device_of(state) != device())
+      throw std::invalid_argument("A rule's state does not fit it, or the gradients' device.");
+    adaptive.rules[adaptive.count++] = {
+        kind, {options[0], options[1], options[2]}, doubles_of(state)};
+  }
+  return to_python(workspace_.decide(given, decider, then_scale));
+}
+
+const double* GradientTable::tensor_factors() const {
+  return tensor_factors_.defined() ? doubles_of(tensor_factors_) : nullptr;
+}
+
+std::vector<Slots> GradientTable::slots_of(const std::vector<PyObject*>& parameters) const {
+  std::vector<Slots> found(parameters.size());
+  auto next = slots_.begin();  // both come in the same order, so a search seldom takes long
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const auto is_own = [&](const auto& each) { return each.first == parameters[index]; };
+    const auto own = std::find_if(next, slots_.end(), is_own);
+    if (own != slots_.end()) found[index] = own->second, next = own + 1;
+  }
+  return found;
 }
 
 py::list GradientTable::roles() const {

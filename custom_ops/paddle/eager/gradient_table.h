@@ -15,10 +15,16 @@ class GradientTable {
                 const std::optional<py::list>& stand_ins, int buckets, int device_if_empty);
 
   // The first `counted` buckets make up the norm, and the extra totals follow them.
-  py::object measure(Order order, bool all_reduce_follows, int counted, py::handle overflow);
+  py::object measure(Order order, bool all_reduce_follows, int counted, py::handle overflow,
+                     bool is_exact, int64_t slots, bool flag);
   py::object balance(py::handle totals, Order order, int slot, double start);
+  using Rule = std::tuple<RuleKind, std::array<double, 3>, py::handle>;  // with options and state
   py::object decide(py::handle totals, int counted, double max_norm, Order order,
-                    bool skip_nonfinite, bool then_scale);
+                    bool skip_nonfinite, bool then_scale, const std::vector<Rule>& rules);
+
+  // For an update after `decide`: null without AdaGC, and the slots of some of the same parameters.
+  const double* tensor_factors() const;
+  std::vector<Slots> slots_of(const std::vector<PyObject*>& parameters) const;
 
   py::list roles() const;  // all that `ask` has given, and that still hold
   size_t missing() const { return cache_.missing(); }
@@ -28,15 +34,22 @@ class GradientTable {
  private:
   struct CachedRole {
     Role role;
+    Slots slots;
     py::object source;
 
     explicit CachedRole(const py::object& answer);
     bool is_stale(PyObject*) const { return false; }
   };
 
+  void add(PyObject* owner, const phi::DenseTensor& gradient, const CachedRole& cached,
+           const Namer& name);
+
   ParameterCache<CachedRole, 12> cache_;
   Workspace workspace_;
   std::vector<PyObject*> owners_;
+  std::vector<std::pair<PyObject*, Slots>> slots_;  // of the owners that have some
+  Appendix appendix_;
+  paddle::Tensor tensor_factors_;
 };
 
 }  // namespace paddle_moe

@@ -52,8 +52,9 @@ void mark_written(const Workspace::Tensors& tensors) {
 }
 
 void bind_operators(py::module_& module) {
-  module.def("norm_power", [](const py::list& list, Order order, bool per_tensor, int device) {
-    return to_python(workspace.norm_power(unpack(list), order, per_tensor, device));
+  module.def("norm_power", [](const py::list& list, Order order, bool per_tensor, int device,
+                              bool is_exact) {
+    return to_python(workspace.norm_power(unpack(list), order, per_tensor, device, is_exact));
   });
   module.def("scale", [](const py::list& list, py::handle factor) {
     const paddle::Tensor* factor_tensor = as_tensor(factor.ptr());
@@ -142,6 +143,10 @@ PYBIND11_MODULE(_C, module) {
   py::enum_<Source>(module, "Source", py::module_local())
       .value("PAIRS", Source::kPairs)
       .value("PARAMETERS", Source::kParameters);
+  py::enum_<RuleKind>(module, "RuleKind", py::module_local())
+      .value("Z_CLIP", RuleKind::kZClip)
+      .value("ADA_GC", RuleKind::kAdaGC)
+      .value("SKIP_SPIKES", RuleKind::kSkipSpikes);
   py::class_<Download>(module, "Download", py::module_local())
       .def(py::init(&download))
       .def("values", &Download::values);

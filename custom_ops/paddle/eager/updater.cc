@@ -82,7 +82,8 @@ void Updater::finish(const CommonDevice& device) {
   backends_.on(device_);  // throws for a GPU in a CPU-only build
 }
 
-void Updater::run(double rate, py::handle verdict, py::handle skip_flag) {
+void Updater::run(double rate, py::handle verdict, py::handle skip_flag,
+                  const GradientTable* measured) {
   if (table_.plan().rows.empty()) return;
   StepInputs inputs{{rate}, nullptr, flag_of(skip_flag, device_)};
   if (!verdict.is_none()) {
@@ -91,6 +92,10 @@ void Updater::run(double rate, py::handle verdict, py::handle skip_flag) {
       throw std::invalid_argument("The clip ran on another device than the parameters are on.");
     }
     inputs.verdict = reinterpret_cast<const Verdict*>(doubles_of(tensor));
+  }
+  if (measured && measured->tensor_factors()) {
+    inputs.tensor_factors = measured->tensor_factors();
+    table_.set_slots(measured->slots_of(owners_));
   }
   backends_.on(device_).update(table_, rule_, inputs);
 }

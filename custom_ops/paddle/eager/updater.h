@@ -3,7 +3,7 @@
 
 #include "paddle/backends.h"
 #include "paddle/eager/cached_update.h"
-#include "paddle/eager/parameter_cache.h"
+#include "paddle/eager/gradient_table.h"
 
 namespace paddle_moe {
 
@@ -18,8 +18,9 @@ class Updater {
                 const std::vector<GroupSettings>& settings, const py::function& state);
   // Items are (parameter, weight, gradient, options, settings), with dense, contiguous tensors.
   void load_items(const py::list& items);
-  // `verdict` is a clip's or None, and `skip_flag` a tensor, a bool or None.
-  void run(double rate, py::handle verdict, py::handle skip_flag);
+  // `verdict` is a clip's or None, and `skip_flag` a tensor, a bool or None. `measured` is the
+  // table that the verdict is from, or null.
+  void run(double rate, py::handle verdict, py::handle skip_flag, const GradientTable* measured);
   void forget() { cache_.forget(); }
 
  private:

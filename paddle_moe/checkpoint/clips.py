@@ -1,0 +1,71 @@
+"""The state of our clip. AdaGC's part is by parameter, and a rank knows only its own experts."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from paddle_moe.checkpoint.weights import Weight
+from paddle_moe.parallel import marks
+
+Tree = dict[Any, Any]
+
+
+def state_of(clip: Any, weights: list[Weight]) -> Tree:
+    """With each history under the model's names, and by the number of the expert."""
+    state = clip.state_dict()
+    if (rule := _ada_gc(state)) is not None:
+        known = [(each, rule["history"].get(each.tensor.name, [])) for each in weights]
+        rule["history"] = {
+            name: dict(zip(_experts(weight), values, strict=False))
+            for weight, values in known
+            if any(values)
+            for name in weight.names
+        }
+    return state
+
+
+def merged(states: Iterable[Tree]) -> Tree | None:
+    """Of all ranks' states. None if they differ in more than that."""
+    variants = list(states)
+    rules = list(map(_ada_gc, variants))
+    if None in rules:
+        return None
+    history: Tree = {}
+    for rule in filter(None, rules):
+        for name, by_expert in rule["history"].items():
+            history.setdefault(name, {}).update(by_expert)
+        rule["history"] = history
+    return variants[0] if all(each == variants[0] for each in variants) else None
+
+
+def doubts(clip: Any, saved: Tree) -> Iterator[str]:
+    own, theirs = {type(rule).__name__ for rule in clip.adaptive}, saved.get("adaptive", {}).keys()
+    yield from (f"it has no state for the clip's {name}" for name in sorted(own - theirs))
+    yield from (f"the clip had {name}" for name in sorted(theirs - own))
+
+
+def put(clip: Any, weights: list[Weight], saved: Tree) -> None:
+    given = dict(saved.get("adaptive", {}))
+    if (rule := _ada_gc(saved)) is not None:
+        histories = map(partial(_history_of, rule["history"]), weights)
+        pairs = zip(weights, histories, strict=True)
+        given["AdaGC"] = rule | {"history": {w.tensor.name: each for w, each in pairs if any(each)}}
+    state = {key: value for key, value in saved.items() if key != "adaptive"}
+    if own := clip.state_dict().get("adaptive"):
+        state["adaptive"] = {name: given.get(name, each) for name, each in own.items()}
+    clip.set_state_dict(state)
+
+
+def _history_of(saved: Tree, weight: Weight) -> list[float]:
+    by_expert: Tree = next((saved[name] for name in weight.names if name in saved), {})
+    return [by_expert.get(expert, 0.0) for expert in _experts(weight)]
+
+
+def _experts(weight: Weight) -> list[str]:
+    if not marks.read(weight.tensor).stacked or not weight.shard.ranges:
+        return ["all"]
+    return [str(expert) for start, stop in weight.shard.ranges[0] for expert in range(start, stop)]
+
+
+def _ada_gc(state: Tree) -> Tree | None:
+    return state.get("adaptive", {}).get("AdaGC")
