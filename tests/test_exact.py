@@ -47,7 +47,7 @@ def spread_values(draw, dtype):
     random, (least, most) = np.random.default_rng(draw(st.integers(0, 2**32))), RANGES[dtype]
     size = draw(st.sampled_from([1, 63, 64, 300, 5000, 40_000]))
     top = draw(st.integers(least, most) | st.sampled_from([least, least + 24, most]))
-    width = draw(st.sampled_from([0, 3, 17, 19, 21, 23, 40, 300]))
+    width = draw(st.sampled_from([0, 3, 17, 19, 21, 23, 38, 41, 44, 300]))
     exponents = random.integers(max(top - width, least), top + 1, size)
     strays = random.random(size) < draw(st.sampled_from([0, 0, 0.001, 0.1]))
     exponents = np.where(strays, random.integers(least, most + 1, size), exponents)
@@ -79,16 +79,16 @@ def test_a_tie_that_only_the_smallest_value_breaks(kernels, top, is_odd, apart):
 
 
 @pytest.mark.parametrize("power", [1, 2])
-@pytest.mark.parametrize("below", range(15, 26))
+@pytest.mark.parametrize("below", [*range(16, 23), *range(37, 44)])
 def test_every_bit_at_the_edges_of_the_fast_way(kernels, power, below):
     """The totals round, so a last bit shows only where it decides a tie."""
     random, measure = np.random.default_rng(below), {1: one_norm, 2: exactly}[power]
-    below = below if power == 2 else below + 42
+    below = below if power == 2 else 2 * below + 24
     large = np.float32(random.uniform(3.9, 4, 32_768))
     large.reshape(4, -1)[:, :16] = 1  # what the loop sees first, and sets its window by
     large[100::128] = random.uniform(1, 2, 256) * 2.0**-below
     total = Fraction(
-        sum(int(each) ** power for each in large.astype(float) * 2.0**100), 2 ** (100 * power)
+        sum(int(each) ** power for each in large.astype(float) * 2.0**149), 2 ** (149 * power)
     )
     rest, extras = Fraction(float(total)) + Fraction(1.5 * math.ulp(total)) - total, []
     while rest:  # fills the sum up to a tie

@@ -62,7 +62,7 @@ def gradients_of(name: str) -> list[np.ndarray]:
     random = np.random.default_rng(0)
     noise = random.normal(size=1 << 20).astype("float32")
     if name == "30 decades":
-        name, noise = "gpt2", noise * np.float32(10 ** random.uniform(-25, 5, noise.size))
+        name, noise = "gpt2", noise * np.float32(10 ** random.uniform(-14, 16, noise.size))
     return [np.resize(noise[: prod(shape)], shape) for shape in WORKLOADS[name]]
 
 
@@ -98,7 +98,7 @@ def measure(row: tuple[str, str, bool, list[str]], rounds: int, on_gpu: bool) ->
     arrays, pairs = gradients_of(workload), []
     for array in arrays:
         gradient = paddle.to_tensor(array).astype(dtype)
-        parameter = paddle.create_parameter(array.shape if with_step else [1], dtype, is_bias=True)
+        parameter = paddle.create_parameter(array.shape if with_step else [1], "float32")
         if with_step:
             parameter.main_grad = gradient
         pairs.append((parameter, gradient))

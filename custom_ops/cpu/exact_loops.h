@@ -2,7 +2,8 @@
 //
 // A square is exact in float64. Adding it to a large offset rounds it to that offset's last bit,
 // and what is rounded away is added to a second, smaller offset. That loses nothing for magnitudes
-// in a window of some 20 binades. Vectors with a value outside it go the slow way, by integers.
+// in a window of some 20 binades. Where many lie outside, as in an embedding, a third offset makes
+// that 41. Vectors with a value outside the window go the slow way, by integers.
 #pragma once
 
 #include "core/exact_sum.h"
@@ -22,28 +23,32 @@ class ExactLoop {
   // A block is a piece from each of four streams, as in loops.h.
   static constexpr int kStreams = 4, kPiece = 16, kBlock = kStreams * kPiece;
   static constexpr int kWidth = kLanes<Isa, float>, kVectors = kBlock / kWidth;
-  static constexpr int kSums = 4;          // vectors, so that no addition waits for the one before
   static constexpr int kAdditionBits = 8;  // a lane takes 2^8 values before it is emptied
-  static constexpr int kBlocksInWindow = (kSums * kWidth / 2 << kAdditionBits) / kBlock;
   static constexpr int kMantissaBits = std::is_same_v<T, float>     ? 23
                                        : std::is_same_v<T, Float16> ? 10
                                                                     : 7;
   static constexpr int kAhead = 512;  // bytes
 
+  template <int kLevels>
   class Window {
    public:
+    // Vectors on each level, so that no addition waits for the one before.
+    static constexpr int kSums = kLevels == 2 ? 4 : 2;
+    static constexpr int kBlocks = (kSums * kWidth / 2 << kAdditionBits) / kBlock;
+
     // For magnitudes up to two or four times the one with those bits.
     PM_INLINE explicit Window(int32_t largest) {
-      constexpr int kSpan = 102 - 2 * kAdditionBits;  // from the largest term to the last bit
+      constexpr int kSpan = kLevels * kLevelBits;  // from the largest term to the last bit
       constexpr int kLeastTop = kPower == 2 ? (kLowestExponent + kSpan) / 2 : -126;
       int top = (largest >> 23) - 127 + 2;
       top = top < kLeastTop ? kLeastTop : top > 128 ? 128 : top;
       const int bottom = top - kSpan / kPower + kMantissaBits;
       top_ = (top + 127) << 23;
       below_bottom_ = bottom > -126 ? ((bottom + 127) << 23) - 1 : 0;
-      last_bit_[0] = kPower * top + kAdditionBits + 1 - 52;
-      last_bit_[1] = kPower * top - kSpan;
-      for (int index = 0; index < kSums; ++index) high_[index] = offset(0), low_[index] = offset(1);
+      term_bound_ = kPower * top;
+      for (int level = 0; level < kLevels; ++level) {
+        for (D& each : sums_[level]) each = offset(level);
+      }
     }
 
     PM_INLINE bool is_passed_by(I largest) const { return Isa::any(largest >= top_); }
@@ -53,34 +58,46 @@ class ExactLoop {
       return !Isa::any((largest >= top_) | (smallest_less_1 < below_bottom_));
     }
 
-    PM_INLINE void add(int sum, D value) {
-      const D high = kPower == 2 ? Isa::multiply_add(value, value, high_[sum]) : high_[sum] + value;
-      const D minus_taken = high_[sum] - high;
-      low_[sum] += kPower == 2 ? Isa::multiply_add(value, value, minus_taken) : value + minus_taken;
-      high_[sum] = high;
+    PM_INLINE void add(int index, D value) {
+      D& first = sums_[0][index % kSums];
+      const D high = kPower == 2 ? Isa::multiply_add(value, value, first) : first + value;
+      D rest = kPower == 2 ? Isa::multiply_add(value, value, first - high) : value + (first - high);
+      first = high;
+      if constexpr (kLevels == 3) {
+        D& second = sums_[1][index % kSums];
+        const D middle = second + rest;
+        rest += second - middle;
+        second = middle;
+      }
+      sums_[kLevels - 1][index % kSums] += rest;
     }
 
-    // Neither offset has left its binade, so their bits count in units of their last.
+    // No offset has left its binade, so their bits count in units of their last.
     PM_INLINE void empty_into(ExactSum& sum) const {
-      for (int level = 0; level < 2; ++level) {
+#pragma GCC unroll 3
+      for (int level = 0; level < kLevels; ++level) {
         Longs units{};
-        for (const D& each : level ? low_ : high_) units += Longs(each) - Longs(offset(level));
+        for (const D& each : sums_[level]) units += Longs(each) - Longs(offset(level));
         int64_t total = 0;
         for (int lane = 0; lane < kWidth / 2; ++lane) total += units[lane];
-        sum.add(total, last_bit_[level]);
+        sum.add(total, last_bit(level));
       }
     }
 
    private:
-    // The second sum may be negative.
+    static constexpr int kLevelBits = 51 - kAdditionBits;
+
+    PM_INLINE int last_bit(int level) const { return term_bound_ - (level + 1) * kLevelBits; }
+
+    // All sums but the first may be negative.
     PM_INLINE D offset(int level) const {
-      return D{} + power_of_two(last_bit_[level] + 52) * (level ? 1.5 : 1);
+      return D{} + power_of_two(last_bit(level) + 52) * (level ? 1.5 : 1);
     }
 
-    D high_[kSums], low_[kSums];
+    D sums_[kLevels][kSums];
     int32_t top_;
     uint32_t below_bottom_;
-    int last_bit_[2];
+    int term_bound_;  // as an exponent
   };
 
   // For each exponent, the sum of its mantissas' powers. A chunk's fit in 63 bits.
@@ -137,8 +154,9 @@ class ExactLoop {
     return bit_cast<I>(load<Isa, T>(data)) & INT32_MAX;
   }
 
-  static PM_INLINE void add_vector(Window& window, int index, const char* data) {
-    const int sum = 2 * index % kSums;
+  template <class AnyWindow>
+  static PM_INLINE void add_vector(AnyWindow& window, int index, const char* data) {
+    const int sum = 2 * index;
     if constexpr (std::is_same_v<T, float> && kPower == 2) {
       window.add(sum, Isa::load_widened(data));
       window.add(sum + 1, Isa::load_widened(data + sizeof(F) / 2));
@@ -149,15 +167,20 @@ class ExactLoop {
     }
   }
 
-  static void add_blocks(Block block, int count, ExactSum& sum, Bins& bins) {
+  template <int kLevels = 2>
+  static __attribute__((noinline)) void add_blocks(Block block, int count, ExactSum& sum,
+                                                   Bins& bins) {
     I largest;
     U smallest_less_1;
-    while (count > 0) {
+    // A slow block takes about as much longer as the third level makes this many take.
+    constexpr int kBlocksPerMiss = 12;
+    for (int credit = 3 * kBlocksPerMiss; count > 0;) {
+      if (kLevels == 2 && credit < 0) return add_blocks<3>(block, count, sum, bins);
       block.find_range(largest, smallest_less_1);
       int32_t bits = 0;
       for (int lane = 0; lane < kWidth; ++lane) bits = largest[lane] > bits ? largest[lane] : bits;
-      Window window(bits);
-      for (int done = 0; done < kBlocksInWindow && count > 0; ++done, --count) {
+      Window<kLevels> window(bits);
+      for (int done = 0; done < window.kBlocks && count > 0; ++done, --count, ++credit) {
         for (int stream = 0; stream < kStreams; ++stream)
           __builtin_prefetch(block.data + stream * block.stride + kAhead);
         block.find_range(largest, smallest_less_1);
@@ -166,6 +189,8 @@ class ExactLoop {
           for (int index = 0; index < kVectors; ++index)
             add_vector(window, index, block.vector(index));
         } else if (done > 0 && window.is_passed_by(largest)) {
+          break;
+        } else if (kLevels == 2 && (credit -= kBlocksPerMiss) < 0) {
           break;
         } else {
 #pragma GCC unroll 16

@@ -339,7 +339,8 @@ void check_backend(Backend& backend) {
   for (const UpdateRule rule : {UpdateRule::kSgd, UpdateRule::kAdam, UpdateRule::kAmsGrad})
     check_update(backend, updates, rule, false);
   check_update(backend, updates, UpdateRule::kAdam, true);
-  for (const auto& [top, width] : {std::pair(0, 1), {-3, 40}, {127, 10}, {-126, 23}, {127, 277}})
+  for (const auto& [top, width] :
+       {std::pair(0, 1), {-3, 38}, {-3, 44}, {127, 10}, {-126, 23}, {127, 277}})
     check_exact(backend, table, Order::kL2, top, width);
   for (const int width : {30, 277}) check_exact(backend, table, Order::kL1, 100, width);
   for (const bool is_skipped : {false, true}) check_adaptive(backend, table, updates, is_skipped);
