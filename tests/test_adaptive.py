@@ -291,10 +291,10 @@ def test_fleets_zero(split_param, monkeypatch):
     clip = pm.ClipGradByGlobalNorm(math.inf, adaptive=FROM_THE_START)
     optimizer = fleet.distributed_optimizer(pm.optimizer.SGD(1.0, [stack, plain], grad_clip=clip))
     for sizes in ([1, 1, 1, 1], [0.5, 4, 2, 8]):
-        backward(stack, np.ones((3, 70)) * np.array(sizes[:3])[:, None])
-        backward(plain, np.full(9, sizes[3]))
+        (stack.sum() + plain.sum()).backward()
+        pm.ops.transfer(tensor(np.repeat(sizes[:3], 70)), stack.grad)  # in fleet's own buffer
+        pm.ops.transfer(tensor([sizes[3]] * 9), plain.grad)
         (optimizer._inner_opt if split_param else optimizer).step()  # gloo lacks a reduce-scatter
-        optimizer.clear_grad()
     assert values(stack) == pytest.approx(np.ones((3, 70)) * [[-1.5], [-2], [-2]])
     assert values(plain) == pytest.approx([-2] * 9)
 

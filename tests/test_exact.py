@@ -235,7 +235,8 @@ def test_one_bit_pattern_in_slices(degrees):
     optimizer = pm.optimizer.DistributedOptimizer(sgd, layout)
     optimizer.clear_grad(set_to_zero=False)
     for weight, gradient in zip(weights, gradients, strict=True):  # zeros add without rounding
-        backward(weight, gradient * (layout.rank == layout.placement(weight).holders[0]))
+        replica = layout.expert_dp_rank if hasattr(weight, "is_expert") else layout.dp_rank
+        backward(weight, gradient * (replica == 0))
     optimizer.step()
     assert_one_process_bits(clip)
 

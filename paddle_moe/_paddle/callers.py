@@ -33,6 +33,7 @@ class Wrappers:
 
     averages_over: list[int] = field(default_factory=list)  # every gradient, whatever its marks
     zero_over: list[int] = field(default_factory=list)
+    divided: list[paddle.Tensor] = field(default_factory=list)  # by ZeRO, with other ranks' too
     # By name, the parameters behind the slices of `split_param`, which drop most marks.
     whole: dict[str, paddle.Tensor] = field(default_factory=dict)
     is_group_sharded: bool = False
@@ -94,6 +95,7 @@ def fleet_wrappers() -> Wrappers:
             found.averages_over = fields["_hcg"].get_data_parallel_group().ranks
         if "_sharding_world_size" in fields:
             found.zero_over = fields["_hcg"].get_sharding_parallel_group().ranks
+            found.divided = [p for p in fields["_parameter_list"] if isinstance(p, paddle.Tensor)]
         if "_slice_params" in fields:
             found.whole = {parameter.name: parameter for parameter in fields["_parameter_list"]}
     found.is_group_sharded = any(_frames(_FLEET + "meta_parallel.sharding.group_sharded"))

@@ -15,6 +15,7 @@ from paddle_moe.clip import attachment, loss_scaling
 from paddle_moe.clip.measure import Gradients, Meter
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.pickles import upgraded
+from paddle_moe.clip.readings import Readings
 from paddle_moe.clip.roles import Role, roles_by_tag
 from paddle_moe.clip.rules import RuleStates
 from paddle_moe.clip.static import StaticClip
@@ -28,7 +29,7 @@ _Pair = tuple[Tensor, Tensor | None]
 
 
 # Not a subclass of nn.ClipGradByGlobalNorm: fleet swaps those for a clip of its own.
-class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
+class ClipGradForMOEByGlobalNorm(Readings):
     """Scales gradients in place by `clip_norm / max(norm, clip_norm)`. Pass it as `grad_clip`.
 
     `norm` is that of the whole, unsharded model, and has the same bits on every rank.
@@ -100,7 +101,7 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
         self._meter = Meter(self._options)
         self._rules = RuleStates(self.adaptive)
         self._skips = SkipLog(self.nonfinite)
-        self._last: Verdict | None = None
+        self._last = None
         self._late_attachment = attachment.LateAttachment()
         self._split_norm_check = attachment.SplitNormCheck()
         self._lock = threading.RLock()
@@ -138,77 +139,6 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
     @clip_norm.setter
     def clip_norm(self, value: float) -> None:
         self._clip_norm = _checks.limit("clip_norm", value)
-
-    @property
-    def is_expert_param_func(self) -> Callable[[Tensor], bool] | None:
-        return self._options.is_expert_param_func
-
-    @property
-    def moe_group(self) -> Group | None:
-        return self._options.moe_group
-
-    @property
-    def layout(self) -> Layout | None:
-        return self._options.layout
-
-    @property
-    def norm_type(self) -> float:
-        return self._options.norm_type
-
-    @property
-    def nonfinite(self) -> str:
-        return self._options.nonfinite
-
-    @property
-    def verify(self) -> bool | None:
-        return self._options.verify
-
-    @property
-    def exact(self) -> bool:
-        return self._options.exact
-
-    @property
-    def adaptive(self) -> tuple[Rule, ...]:
-        return self._options.adaptive
-
-    @property
-    def last_factor(self) -> float | None:
-        """What the last eager step scaled all gradients by, AdaGC aside. 0 if it was skipped."""
-        self._catch_up()
-        if self._last is None:
-            return None
-        return 0.0 if self._last.outcome.skip else self._last.outcome.factor
-
-    @property
-    def last_limit(self) -> float | None:
-        """The norm past which the last eager step was clipped or skipped, or would have been."""
-        return None if self._last is None else min(self._last.outcome.limit, self._last.clip_norm)
-
-    @property
-    def last_norm(self) -> float | None:
-        """The norm before the last clip, or None before the first. Reading it waits for a GPU."""
-        self._catch_up()
-        return self._static.last_norm() if self._last is None else self._last.outcome.norm
-
-    @property
-    def norms(self) -> dict[str, float]:
-        """`last_norm` by label: dense, expert, gate and norm, or those of `labels`."""
-        return {} if self._last is None else self._last.format.norms(self._last.totals)
-
-    @property
-    def skipped_steps(self) -> int:
-        """How many steps were left out for a non-finite gradient, or for a spike."""
-        self._catch_up()
-        return self._skips.count + self._static.skipped_steps()
-
-    @property
-    def stat(self) -> dict[str, float]:
-        """The last norms under the names that ERNIE's logging callback reads."""
-        if self._last is None:
-            return {}
-        dense, experts = self._last.format.norms_of_dense_and_experts(self._last.totals)
-        norm = self.last_norm or 0.0
-        return {"global_grad_norm": norm, "moe_grad_norm": experts, "local_grad_norm": dense}
 
     def state_dict(self) -> dict[str, Any]:
         """What the clip keeps from step to step. Only AdaGC's history differs between ranks."""
@@ -389,10 +319,6 @@ class ClipGradForMOEByGlobalNorm(_paddle.ClipGradBase):
                 "'mp', so replicated ones would count several times. Turn tensor fusion off."
             )
         self._meter.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
-
-    def _catch_up(self) -> None:
-        with self._lock:
-            self._skips.catch_up()
 
 
 ClipGradByGlobalNorm = ClipGradForMOEByGlobalNorm

@@ -136,12 +136,15 @@ class Meter:
             if refusal is not None:
                 raise refusal
             optimizer = gradients.call and gradients.call.optimizer
-            stepped = [p for p, _ in _paddle.stepped_parameters(optimizer) if not p.stop_gradient]
-            entries = self._roles.entries([*stepped, *gradients.parameters()])
+            divided = _paddle.fleet_wrappers().divided
+            stepped = divided or [p for p, _ in _paddle.stepped_parameters(optimizer)]
+            trained = [each for each in stepped if not each.stop_gradient]
+            entries = self._roles.entries([*trained, *gradients.parameters()])
             known = history.matched(entries)
         if history.directory is not None and self._numbered_for is ownership:
             entries = history.directory.entries | entries
-        history.agree(entries, known, group, ownership.uses_zero and not ownership.zero_is_ours)
+        are_parts = ownership.uses_zero and not ownership.zero_is_ours and not divided
+        history.agree(entries, known, group, are_parts)
         self._numbered_for = ownership
         self._flags.clear()
         self.table.forget()

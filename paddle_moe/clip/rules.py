@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
 from typing import Any
 
 from paddle import Tensor
@@ -120,7 +119,7 @@ class RuleStates:
     def on(self, device: int) -> list[tuple[ops.RuleKind, tuple[float, ...], Tensor]]:
         """As the extension takes them."""
         return [
-            (_KINDS[type(rule)], (*astuple(rule), 0)[:3], self._state_of(name).on(device))
+            (_KINDS[type(rule)], (*vars(rule).values(), 0)[:3], self._state_of(name).on(device))
             for name, rule in self._rules.items()
         ]
 
