@@ -177,6 +177,36 @@ def test_a_non_finite_step_leaves_the_state(nonfinite):
     assert job.clip.state_dict()["adaptive"] == before
 
 
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_history_stays_with_its_parameter_when_others_are_frozen(tmp_path, copies):
+    def made():
+        model = paddle.nn.ParameterList([parameter(weight=[0]) for _ in range(2)])
+        clip = pm.ClipGradByGlobalNorm(math.inf, adaptive=FROM_THE_START)
+        return model, pm.optimizer.SGD(1.0, model.parameters(), grad_clip=clip)
+
+    def step(model, optimizer, trained, gradient):
+        model[0].stop_gradient, model[1].stop_gradient = trained != 0, trained != 1
+        backward(model[trained], [gradient])
+        optimizer.step()
+        optimizer.clear_grad(set_to_zero=False)
+
+    step(*(first := made()), 0, 0.5)
+    pm.save_checkpoint(tmp_path, *copy.deepcopy(first) if copies else first)
+    pm.load_checkpoint(tmp_path, *(second := made()))
+    for trained in (1, 0):
+        step(*second, trained, 8)
+    assert [each.item() for each in second[0]] == [-1, -8]
+
+
+def test_two_optimizers_that_take_turns_are_warned_of():
+    clip = pm.ClipGradByGlobalNorm(1.0, adaptive=Z)
+    first, second = (pm.optimizer.SGD(1.0, [parameter([1])], grad_clip=clip) for _ in range(2))
+    for each in (first, second, second):
+        each.step()
+    with pytest.warns(UserWarning, match="a clip of its own"):
+        first.step()
+
+
 def test_a_limit_that_is_set_on_a_group_reaches_the_clip():
     job = Job(pm.Layout(), None)
     job.optimizer._param_groups[1]["grad_clip"].clip_norm = 0.5

@@ -1,7 +1,8 @@
 """Trains the example with a few corrupted batches, under a fixed limit and under each rule.
 
-All runs of a seed see the same batches, so each is measured against a run with no corruption. Every
-rule has its default options, and the fixed limit as its ceiling.
+All runs of a seed see the same batches, so each is measured against a run with the fixed limit
+and no corruption. Every rule has its default options, and the fixed limit as its ceiling unless
+its name says otherwise.
 """
 
 import argparse
@@ -19,6 +20,8 @@ import train
 BURST, AFTER = 3, 10  # corrupted batches in a row, and the steps after them that are averaged
 LIMITS = {
     "fixed limit": [],
+    "no limit": ["--clip", "inf"],
+    "ZClip with no ceiling": ["--adaptive", "zclip", "--clip", "inf"],
     "ZClip": ["--adaptive", "zclip"],
     "AdaGC": ["--adaptive", "adagc"],
     "SkipSpikes": ["--adaptive", "skipspikes"],

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from paddle_moe import _warnings
 from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.parallel import marks
 
@@ -15,6 +16,11 @@ def state_of(clip: Any, weights: list[Weight]) -> Tree:
     state = clip.state_dict()
     if (rule := _ada_gc(state)) is not None:
         known = [(each, rule["history"].get(each.tensor.name, [])) for each in weights]
+        if rule["history"] and not any(values for _, values in known):
+            _warnings.warn(
+                "AdaGC's history is from another model's state_dict, and is left out of the "
+                "checkpoint. Take a step before saving."
+            )
         rule["history"] = {
             name: dict(zip(_experts(weight), values, strict=False))
             for weight, values in known
@@ -49,7 +55,7 @@ def put(clip: Any, weights: list[Weight], saved: Tree) -> None:
     if (rule := _ada_gc(saved)) is not None:
         histories = map(partial(_history_of, rule["history"]), weights)
         pairs = zip(weights, histories, strict=True)
-        given["AdaGC"] = rule | {"history": {w.tensor.name: each for w, each in pairs if any(each)}}
+        given["AdaGC"] = rule | {"history": {w.tensor.name: each for w, each in pairs}}
     state = {key: value for key, value in saved.items() if key != "adaptive"}
     if own := clip.state_dict().get("adaptive"):
         state["adaptive"] = {name: given.get(name, each) for name, each in own.items()}
@@ -62,8 +68,10 @@ def _history_of(saved: Tree, weight: Weight) -> list[float]:
 
 
 def _experts(weight: Weight) -> list[str]:
-    if not marks.read(weight.tensor).stacked or not weight.shard.ranges:
-        return ["all"]
+    mark, ranges = marks.read(weight.tensor), weight.shard.ranges
+    if not mark.stacked or not ranges:
+        is_a_share = mark.expert and not mark.all_experts and ranges
+        return [f"from {ranges[0][0][0]}" if is_a_share and ranges[0][0][0] else "all"]
     return [str(expert) for start, stop in weight.shard.ranges[0] for expert in range(start, stop)]
 
 

@@ -237,6 +237,8 @@ class ClipGradForMOEByGlobalNorm(Readings):
             verdict = Verdict(decided, totals, meter.format, table, name_of_tag, self._clip_norm)
             self._last = verdict
             self._skips.add(verdict, has_other_ranks=meter.ownership().group is not None)
+            if call is not None:
+                self._rules.note_user(call.optimizer)
             if call is not None and call.grad_clip is not None:
                 self._split_norm_check.note(call.optimizer, call.grad_clip)
         if "_global_norm" in self.__dict__:
@@ -346,6 +348,12 @@ def expect_our_slices(clip: ClipGradByGlobalNorm, layout: Layout) -> None:
 def reduce_on_every_layout(clip: ClipGradByGlobalNorm) -> None:
     """For a new clip, so that data-parallel ranks skip together, whoever reduces for them."""
     clip._options.always_reduces = clip.verify is not False
+
+
+def follow_new_names(clip: Any, names: dict[str, str]) -> None:
+    """For a deep copy, whose parameters have them."""
+    if isinstance(clip, ClipGradByGlobalNorm) and clip._rules.history is not None:
+        clip._rules.history.rename(names)
 
 
 def rehearse(clip: ClipGradByGlobalNorm, gradients: Gradients) -> None:

@@ -42,6 +42,8 @@ class Gradients:
 
 
 class Meter:
+    _has_met_others: bool
+
     def __init__(self, options: Options) -> None:
         self.table = ops.GradientTable()
         self._options = options
@@ -138,8 +140,7 @@ class Meter:
             optimizer = gradients.call and gradients.call.optimizer
             divided = _paddle.fleet_wrappers().divided
             stepped = divided or [p for p, _ in _paddle.stepped_parameters(optimizer)]
-            trained = [each for each in stepped if not each.stop_gradient]
-            entries = self._roles.entries([*trained, *gradients.parameters()])
+            entries = self._roles.entries([*stepped, *gradients.parameters()])
             known = history.matched(entries)
         if history.directory is not None and self._numbered_for is ownership:
             entries = history.directory.entries | entries
@@ -174,7 +175,7 @@ class Meter:
     def _adopt(self, ownership: Ownership) -> None:
         self._roles = Roles(self._options, ownership)
         self._check = CopyCheck(self._options, self._roles, self.table)
-        self._has_met_others: bool = False
+        self._has_met_others = False
         if self._history is not None:
             self._roles.history, self._history.is_outdated = self._history, True
         self.table.forget()

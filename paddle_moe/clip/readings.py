@@ -63,7 +63,7 @@ class Readings(_paddle.ClipGradBase):
 
     @property
     def last_limit(self) -> float | None:
-        """The norm past which the last eager step was clipped or skipped, or would have been."""
+        """The last eager step's lowest global limit, on the norm that earlier rules had left."""
         return None if self._last is None else min(self._last.outcome.limit, self._last.clip_norm)
 
     @property

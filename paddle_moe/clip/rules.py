@@ -1,6 +1,7 @@
 """The state of a clip's adaptive rules: on the device in a step, and as plain numbers outside."""
 
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,17 +58,20 @@ class History:
         spans = {} if self.directory is None else self.directory.spans
         return {name: values[at.start : at.stop] for name, at in spans.items()} | self._waiting
 
+    def rename(self, names: dict[str, str]) -> None:
+        """Before its first step."""
+        self._waiting = {names.get(name, name): each for name, each in self._waiting.items()}
+
     def matched(self, entries: dict[str, Entry]) -> dict[str, list[float]]:
         """What is known of these. Paddle names a second model of the same kind in another way."""
         known, counts = self.by_name(), [entry.experts for entry in entries.values()]
-        if self.directory is None and known and not known.keys() <= entries.keys():
+        if self.directory is None and known and entries and known.keys().isdisjoint(entries):
             if list(map(len, known.values())) == counts:
                 return dict(zip(entries, known.values(), strict=True))
-            if entries and known.keys().isdisjoint(entries):
-                _warnings.warn(
-                    "AdaGC's state is of other parameters than these, so their histories start "
-                    "anew. Use save_checkpoint and load_checkpoint, which go by the model's names."
-                )
+            _warnings.warn(
+                "AdaGC's state is of other parameters than these, so their histories start anew. "
+                "Use save_checkpoint and load_checkpoint, which go by the model's names."
+            )
         for name in known.keys() & entries.keys():
             if len(known[name]) != entries[name].experts:
                 raise ValueError(
@@ -88,7 +92,7 @@ class History:
         self.directory = Directory(entries, group, known, are_parts)
         steps = max(collectives.all_gather_json(self.state.values()[0], group))
         self.state = _State([steps, *self.directory.values])
-        self._waiting = {name: each for name, each in known.items() if name not in entries}
+        self._waiting = {n: each for n, each in known.items() if n not in entries and any(each)}
         self.is_outdated = self.lacks_some = False
 
 
@@ -98,6 +102,7 @@ class RuleStates:
         self._rules = {type(rule).__name__: rule for rule in rules}
         self._states: dict[str, _State] = {}
         self.history: History | None = None
+        self._users: list[weakref.ref[Any]] | None = []  # None once warned
         if saved is not None:
             _require_keys("The state of the adaptive rules", saved, self._rules)
         for name, rule in self._rules.items():
@@ -115,6 +120,20 @@ class RuleStates:
                 _checks.instance("history", own["history"], Mapping, "a dict")
                 given = {str(k): _numbers("history", v) for k, v in own["history"].items()}
                 self.history = History(steps, given)
+
+    def note_user(self, optimizer: Any) -> None:
+        """A new optimizer may take over, but two must not take turns."""
+        if not self._rules or self._users is None:
+            return
+        earlier = [each for each in self._users if each() is not None]
+        if not any(each() is optimizer for each in earlier):
+            self._users = [*earlier, weakref.ref(optimizer)]
+        elif earlier[-1]() is not optimizer:
+            self._users = None
+            _warnings.warn(
+                "Two optimizers share a clip with adaptive rules, which take the norms of both for "
+                "one series, and so miss spikes. Give each optimizer a clip of its own."
+            )
 
     def on(self, device: int) -> list[tuple[ops.RuleKind, tuple[float, ...], Tensor]]:
         """As the extension takes them."""

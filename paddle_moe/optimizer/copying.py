@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle_moe import _paddle
+from paddle_moe.clip import global_norm
 from paddle_moe.parallel import marks
 
 
@@ -23,7 +24,10 @@ class _AsBefore:
 def follow_new_names(original: Any, twin: Any) -> None:
     both = zip(*map(_paddle.stepped_parameters, (original, twin)), strict=True)
     pairs = [(old, new) for (old, _), (new, _) in both if old.name != new.name]
-    _paddle.rename_state(twin, {old.name: new.name for old, new in pairs})
+    names = {old.name: new.name for old, new in pairs}
+    _paddle.rename_state(twin, names)
+    for clip in twin._attach_clips():
+        global_norm.follow_new_names(clip, names)
     for old, new in pairs:
         marks.copy_to(new, old)
     _keep_answers(original, twin, "lr_ratio", pairs)

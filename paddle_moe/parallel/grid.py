@@ -104,8 +104,9 @@ class Grid:
 
     def scope(self, rank: int, marks: Marks) -> str:
         """The same for the ranks of a stage that hold pieces or copies of one whole tensor."""
-        axis = "expert_copies" if marks.expert else "dp" if marks.expert_over_tp else "stage"
-        return f"{axis} {self.peers(axis, rank)[0]}"
+        at = self.places[rank]
+        within = f"ep {at.ep}" if marks.expert else f"tp {at.tp}" if marks.expert_over_tp else ""
+        return f"stage {at.pp}:{within}"
 
     def zero_parts(self, expert: bool) -> list[Ranks]:
         """The sets of ranks that slice a dense parameter, or an expert's, between them."""

@@ -84,7 +84,7 @@ class ByExpertGroup(Ownership):
         return ranks & set(self._everywhere.holders) - set(placement.holders)
 
     def scope(self, marks: Marks) -> str:
-        return f"rank {self.rank}" if marks.expert else "everywhere"
+        return f":rank {self.rank}" if marks.expert else "everywhere"
 
 
 class ByGrid(Ownership):

@@ -31,7 +31,8 @@ class Slots(NamedTuple):
 
 
 class Entry(NamedTuple):
-    scope: str  # the same on the ranks that hold pieces or copies of one tensor under its name
+    # The same on the ranks that hold pieces or copies of one tensor: a stage, ":" and a part of it.
+    scope: str
     alias: str  # the same for its copies on other pipeline stages, or empty
     experts: int
 
@@ -53,13 +54,24 @@ def entries_of(
                 f"Two parameters have the name '{name}', one of them '{name_of(parameter)}'. Ranks "
                 "tell whole tensors apart by name, so give each its own."
             )
-        if marks.read(parameter).on_every_stage:
+        mark, scope = marks.read(parameter), scope_of(parameter)
+        if mark.on_every_stage:
             seen[kind := f"on every stage {list(parameter.shape)}"] += 1
             aliases[id(parameter)] = f"{kind} {seen[kind]}"
-        entries[name] = Entry(
-            scope_of(parameter), aliases.get(id(parameter), ""), count_of(parameter)
-        )
+        if mark.stacked and not (mark.expert or mark.expert_over_tp) and _is_cut_across(parameter):
+            raise ValueError(
+                f"Parameter '{name_of(parameter)}' is_stacked, and its experts are spread over tp. "
+                "Mark it mp_moe too."
+            )
+        alias = aliases.get(id(parameter), "")
+        alias = alias and f"{alias} {scope.partition(':')[2]}"
+        entries[name] = Entry(scope, alias, count_of(parameter))
     return entries
+
+
+def _is_cut_across(parameter: Tensor) -> bool:
+    shard = getattr(parameter, "shard_of_whole", None)
+    return shard is not None and shard.shape[:1] != shard.whole_shape[:1]
 
 
 class Directory:

@@ -3,7 +3,7 @@ import pytest
 
 import paddle_moe as pm
 from support.spiky import Job, whole_gradients
-from support.tensors import parameter, sparse_parameter
+from support.tensors import parameter, set_gradient, sparse_parameter
 
 four = pytest.mark.ranks(4)
 
@@ -40,3 +40,22 @@ def test_stages_ties_and_sparse_gradients():
     named = {"own": parameter([1 + layout.pp_rank]), "rows": sparse_parameter([0, 0, 1], [1, 2, 4])}
     named[f"tied {layout.pp_rank}"] = parameter([7], is_firstly_shared=layout.pp_rank == 0)
     assert list(pm.gradient_norms(named, layout).values()) == [1 + layout.pp_rank, 5, 7]
+
+
+@four
+def test_experts_that_are_tied_across_stages():
+    layout = pm.Layout(pp=2, ep=2)
+    marks = {"is_expert": True, "is_stacked": True, "is_firstly_shared": layout.pp_rank == 0}
+    stack = parameter([[3 + layout.ep_rank], [1]], **marks)
+    assert pm.gradient_norms({"stack": stack}, layout)["stack"].tolist() == [3, 1, 4, 1]
+
+
+@pytest.mark.ranks(2)
+def test_a_stack_that_is_spread_over_tp():
+    layout, whole = pm.Layout(tp=2), parameter(np.zeros((4, 1)), is_stacked=True)
+    stack = pm.sharding.split_parameter(whole, layout, axis=0)
+    set_gradient(stack, [[3 + layout.tp_rank], [1]])
+    with pytest.raises(ValueError, match="Mark it mp_moe"):
+        pm.gradient_norms({"stack": stack}, layout)
+    stack.mp_moe = True
+    assert pm.gradient_norms({"stack": stack}, layout)["stack"].tolist() == [3, 1, 4, 1]
