@@ -1,8 +1,7 @@
 """Trains the example with a few corrupted batches, under a fixed limit and under each rule.
 
-All runs of a seed see the same batches, so each is measured against a run with the fixed limit
-and no corruption. Every rule has its default options, and the fixed limit as its ceiling unless
-its name says otherwise.
+All runs of a seed see the same batches, so each is measured against a run with no corruption. Every
+rule has its default options, and the fixed limit as its ceiling.
 """
 
 import argparse
@@ -20,8 +19,6 @@ import train
 BURST, AFTER = 3, 10  # corrupted batches in a row, and the steps after them that are averaged
 LIMITS = {
     "fixed limit": [],
-    "no limit": ["--clip", "inf"],
-    "ZClip with no ceiling": ["--adaptive", "zclip", "--clip", "inf"],
     "ZClip": ["--adaptive", "zclip"],
     "AdaGC": ["--adaptive", "adagc"],
     "SkipSpikes": ["--adaptive", "skipspikes"],
@@ -53,7 +50,7 @@ def draw(losses: dict[str, np.ndarray], clean: np.ndarray, path: Path) -> None:
         )
     whole.set(title="Loss on the sound batches", xlabel="step")
     whole.legend(fontsize="small")
-    excess.set(title="Above the run with no corruption, and the seeds' range", xlabel="step")
+    excess.set(title="Loss added, and the seeds' range", xlabel="step")
     figure.savefig(path, dpi=90)
 
 

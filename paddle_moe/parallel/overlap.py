@@ -42,6 +42,7 @@ class Schedule:
         self._expected = [len(each.spans) for each in buckets]
         self._awaits_end = self._is_replaced = self._has_stopped = self.is_paused = False
         self.begin_step()
+        self._replace_others()  # which the garbage collector may have ended on some ranks only
         _schedules.add(self)
 
     def begin_step(self) -> None:
@@ -78,14 +79,17 @@ class Schedule:
             on_ranks = zip(*collectives.all_gather_json(own, plan.sums[axis].group), strict=True)
             for index, (window, arrival) in zip(indices, map(max, on_ranks), strict=True):
                 places.append((math.inf if window < 0 else window, arrival, number, index))
-        for other in _schedules:  # two could take turns differently on two ranks
-            other._is_replaced = True
-        self._order, self._is_replaced = [(each[0], each[-1]) for each in sorted(places)], False
+        self._replace_others()  # two could take turns differently on two ranks
+        self._order = [(each[0], each[-1]) for each in sorted(places)]
         self._expected = list(map(max, self._expected, self._counts))
 
     def stop(self) -> None:
         _schedules.discard(self)
         self._order, self._has_stopped = [], True
+
+    def _replace_others(self) -> None:
+        for each in _schedules:
+            each._is_replaced = each is not self
 
     def _advance(self) -> None:
         while self.started < len(self._order) and not self._is_replaced:

@@ -550,3 +550,20 @@ def test_settings_of_groups_can_be_changed_and_are_refused_together():
     with pytest.raises(TypeError, match="weight_decay must be a number"):
         step(mine(1.0, None))
     assert values(weight) == 0.5
+
+
+@two
+def test_an_earlier_optimizer_that_only_one_rank_has_collected(timing):
+    def stepped_once():
+        model = pm.shard_model(randomise(pm.MoELayer(4, 8, num_experts=2)), layout)
+        optimizer = distributed(model.parameters(), layout)
+        model(paddle.ones([3, 4])).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return model, optimizer
+
+    layout = pm.Layout(ep=2)
+    kept = mine(None, stepped_once())
+    gc.collect()
+    assert pm.check_replicas(stepped_once()[0], layout) == []
+    del kept
