@@ -76,7 +76,7 @@ class TrainerMixin:
             file, world = self._state_file(Path(checkpoint)), process_groups.world()
             if all(collectives.all_gather_json(file.exists(), world)):
                 with collectives.failing_together(world):
-                    clip.set_state_dict(json.loads(file.read_text()))
+                    clip.set_state_dict(json.loads(file.read_bytes()))
             else:
                 self._warn_once(
                     f"{checkpoint} has no state of adaptive rules for these parallel degrees, so "

@@ -52,6 +52,14 @@ def test_its_optimizer_and_moe_clip(ernie, shared_path, limit):
         assert trained(Ernies).optimizer._grad_clip.stat == stat
 
 
+def test_its_local_clip_stays(ernie, tmp_path):
+    trainer = mixed()(Sum(3, 4), args=arguments(tmp_path))
+    clip = ernie.ClipGradForMOEByGlobalNorm(1.0, local_clip=True)
+    trainer.optimizer = paddle.optimizer.SGD(1.0, trainer.model.parameters(), grad_clip=clip)
+    trainer.create_optimizer()
+    assert type(clip) is ernie.ClipGradForMOEByGlobalNorm and trainer.global_norm_clip is None
+
+
 @pytest.mark.ranks(2, "trainer")
 @pytest.mark.parametrize("optimizers", [paddle.optimizer, pm.optimizer], ids=["stock", "fused"])
 @pytest.mark.parametrize("has_groups", [False, True])

@@ -229,6 +229,27 @@ def test_an_optimizer_that_we_have_not_fused_stays(tmp_path):
     assert ours.global_norm_clip.last_norm > 0.1
 
 
+def test_an_offloaded_optimizer_stays(tmp_path):
+    trainer = mixed()(Sum(3, 4), args=arguments(tmp_path))
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    trainer.optimizer = paddle.optimizer.AdamW(
+        parameters=trainer.model.parameters(), grad_clip=clip
+    )
+    trainer.args.tensorwise_offload_optimizer = True  # late, or the trainer would patch Paddle
+    trainer.create_optimizer()
+    assert type(trainer.optimizer) is paddle.optimizer.AdamW and trainer.global_norm_clip is clip
+
+
+@two_ranks
+@pytest.mark.parametrize(("verify", "expected"), [(None, ["all_reduce"]), (False, [])])
+def test_the_clips_all_reduce_under_data_parallelism(shared_path, verify, expected):
+    kind = mixed(clip_options={"verify": verify})
+    trainer = train(kind, shared_path, model=lambda: Sum(3, 4), max_steps=1)
+    with ranks.counting_collectives() as calls:
+        trainer.optimizer.step()
+    assert calls == expected
+
+
 def test_options_for_the_clip(tmp_path):
     def clip_with(**options):
         kind = mixed(clip_options=options)

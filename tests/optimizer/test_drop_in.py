@@ -370,3 +370,16 @@ def test_a_partial_overflow_flag(kind, clipped, overflows):
     optimizer._set_auxiliary_var("found_inf", flag)
     optimizer.step()
     assert (weight.item() == 1) == overflows
+
+
+@needs_paddle_3
+@pytest.mark.ranks(2, "mesh")
+def test_the_cast_of_a_dist_tensor_is_refused():
+    mesh, model = dist.ProcessMesh([0, 1], ["mp"]), paddle.nn.Layer()
+    model.weight = dist.shard_tensor(parameter(weight=[1, 2]), mesh, [dist.Shard(0)])
+    optimizer = pm.optimizer.Adam(parameters=model.parameters(), multi_precision=True)
+    backward(model.weight, [1, 1])
+    optimizer.step()
+    model.to(dtype="float16")
+    with pytest.raises(NotImplementedError, match="has been cast"):
+        optimizer.step()
