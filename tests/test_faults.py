@@ -135,7 +135,8 @@ def stepping(name):
     def step(parameters):
         try:
             getattr(paddle.optimizer, name)(parameters=parameters)
-        except (AttributeError, AssertionError) as error:  # Paddle's constructor, which is ours too
+        except (AttributeError, AssertionError, RuntimeError) as error:
+            # From Paddle's constructor, which is ours too.
             with pytest.raises(type(error), match=re.escape(str(error))):
                 getattr(pm.optimizer, name)(parameters=parameters)
             return

@@ -5,7 +5,18 @@ repository=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-export CXXFLAGS=-O0  # four builds, whose speed does not matter
+
+# The first build compiles the sdist's sources. The others would give the same objects, so they
+# reuse those, and only link.
+cat >compiler <<'END'
+#!/usr/bin/env bash
+[[ ${*: -4:1} == -c ]] || exec g++ "$@"
+kept=$(dirname "$0")/$(sha256sum <"${*: -3:1}" | cut -c-32).o
+[[ -f $kept ]] || g++ "${@:1:$#-1}" "$kept" || exit
+cp "$kept" "${*: -1}"
+END
+chmod +x compiler
+export CXX=$scratch/compiler CXXFLAGS=-O0
 
 git clone --quiet "$repository" clone
 python3 -m venv builder
