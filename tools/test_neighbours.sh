@@ -12,6 +12,7 @@ make --silent VENV="$venv" "$venv/with-test"
 packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }
 echo "import site; site.addsitedir('$(packages "$venv")')" >"$(packages "$scratch")/ours.pth"
 "$scratch/bin/pip" install --quiet --no-compile 'paddle-moe[neighbours]'
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1  # which would find those of the packages that are shadowed
 # One after the other, since importing PaddleFormers hides PyTorch from transformers.
 for neighbour in paddleformers transformers; do
   PADDLE_MOE_TEST_NO_SKIPS=1 "$scratch/bin/python" -m pytest -q -m "$neighbour" "$@"
