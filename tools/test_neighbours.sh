@@ -13,7 +13,9 @@ packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])';
 echo "import site; site.addsitedir('$(packages "$venv")')" >"$(packages "$scratch")/ours.pth"
 "$scratch/bin/pip" install --quiet --no-compile 'paddle-moe[neighbours]'
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1  # which would find those of the packages that are shadowed
-# One after the other, since importing PaddleFormers hides PyTorch from transformers.
-for neighbour in paddleformers transformers; do
-  PADDLE_MOE_TEST_NO_SKIPS=1 "$scratch/bin/python" -m pytest -q -m "$neighbour" "$@"
-done
+export PADDLE_MOE_TEST_NO_SKIPS=1
+"$scratch/bin/python" -m pytest -q -m paddleformers "$@"
+# Apart, since importing PaddleFormers hides PyTorch from transformers. It also brings a package
+# that calls itself torchcodec, beside which transformers cannot import a model.
+"$scratch/bin/pip" uninstall --quiet --yes paddlecodec
+"$scratch/bin/python" -m pytest -q -m transformers "$@"
