@@ -136,7 +136,9 @@ def test_transformers_loads_the_folder_and_agrees(tmp_path, changes):
     model = tiny_gpt2(**changes)
     model.save_pretrained(tmp_path)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path, output_loading_info=True
+        tmp_path,
+        output_loading_info=True,
+        attn_implementation="eager",  # its default ignores scale_attn_by_inverse_layer_idx
     )
     assert not any(report.values())
     batch = torch.tensor(ids().numpy())
