@@ -141,7 +141,8 @@ def test_transformers_loads_the_folder_and_agrees(tmp_path, changes):
         attn_implementation="eager",  # its default ignores scale_attn_by_inverse_layer_idx
     )
     assert not any(report.values())
-    batch = torch.tensor(ids().numpy())
+    # In float32, PyTorch's first pass of a process is sometimes off by 1e-5.
+    batch, theirs = torch.tensor(ids().numpy()), theirs.double()
     expected, output = theirs(batch, labels=batch), model(ids(), labels=ids())
     np.testing.assert_allclose(values(output.logits), expected.logits.detach().numpy(), atol=1e-5)
     assert output.loss.item() == pytest.approx(expected.loss.item(), rel=1e-5)
