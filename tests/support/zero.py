@@ -11,7 +11,7 @@ def distributed(parameters, layout, kind="SGD", rate=1.0, clip=None, grad_dtype=
     return pm.optimizer.DistributedOptimizer(inner, layout, grad_dtype=grad_dtype)
 
 
-@pytest.fixture(params=["at the step", "overlapping"])
+@pytest.fixture(params=["at the step", pytest.param("overlapping", marks=pytest.mark.slow)])
 def timing(request, monkeypatch):
     """Small buckets, which in the second case start during backward on gloo too."""
     monkeypatch.setattr(buckets, "ELEMENTS", 600 if request.param == "overlapping" else 150)
