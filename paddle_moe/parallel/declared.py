@@ -36,6 +36,11 @@ def span_of(optimizer: Any, parameter: Tensor) -> range | None:
     return getattr(optimizer, "state_spans", {}).get(parameter.name)
 
 
+def _stepped_part(optimizer: Any, parameter: Tensor) -> Tensor:
+    span, weight = span_of(optimizer, parameter), parameter.detach()
+    return weight if span is None else _paddle.flat_view(weight, span)
+
+
 def create_state(
     optimizer: Any, parameter: Tensor, group: ParamGroup, hollow: bool = False
 ) -> None:
@@ -58,8 +63,7 @@ def follow_dtype(optimizer: Any, parameter: Tensor) -> None:
         )
     if not _paddle.uses_master(optimizer, parameter):
         return _paddle.drop_master(optimizer, parameter.name)
-    span, weight = span_of(optimizer, parameter), parameter.detach()
-    weight = weight if span is None else _paddle.flat_view(weight, span)
+    weight = _stepped_part(optimizer, parameter)
     return _paddle.add_master(optimizer, parameter.name, weight.astype("float32"))
 
 
@@ -69,9 +73,7 @@ def let_weight_lead(optimizer: Any, parameter: Tensor) -> None:
         state := optimizer_state(optimizer, parameter)
     ):
         return
-    master, weight = state["master"].tensor, parameter.detach()
-    if (span := span_of(optimizer, parameter)) is not None:
-        weight = _paddle.flat_view(weight, span)
+    master, weight = state["master"].tensor, _stepped_part(optimizer, parameter)
     own, known = weight.astype("float32"), _paddle.on_device(master, _paddle.device_of(weight))
     is_kept = own == known.astype(weight.dtype).astype("float32")
     if not is_kept.all():

@@ -76,7 +76,7 @@ class GradientView:
 
     def release(self) -> None:
         """Leaves the parameter as any other optimizer expects it."""
-        if _newest.get(id(self.parameter), _no_view)() is not self:
+        if view_of(self.parameter) is not self:
             return
         _newest[id(self.parameter)] = _no_view
         for name in (*_CLEARING, *["main_grad"] * (not self.main_grad_is_users)):
