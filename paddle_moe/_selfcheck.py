@@ -32,7 +32,7 @@ class _Inputs:
         bits = np.asarray(values, "float32").view(np.uint32) >> 16
         return paddle.to_tensor(bits.astype(np.uint16), place=self._place)
 
-    def random(self, size: int, dtype: str = "") -> Tensor:
+    def random(self, size: int | tuple[int, int], dtype: str = "") -> Tensor:
         return self.tensor(self._random.uniform(1, 2, size), dtype)
 
 
@@ -112,6 +112,13 @@ def _transfer(inputs: _Inputs) -> _Results:
     return [flat, total, *tensors]
 
 
+def _swiglu(inputs: _Inputs) -> _Results:
+    """It has only float32 loops for the CPU. Everywhere else, Paddle's own operator is used."""
+    on_cpu = _Inputs("float32", paddle.CPUPlace())
+    wide, shares, gradient = (on_cpu.random((3, width)) for width in (74, 1, 37))
+    return [ops.swiglu(wide, shares), *ops.swiglu_backward(wide, shares, gradient)]
+
+
 # With the CUDA kernels that each launches.
 CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     _norm_and_scale: ("measure_chunks", "total_ranges", "scale_chunks"),
@@ -122,6 +129,7 @@ CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     ),
     _update: ("update_chunks", "finish_rows"),
     _transfer: ("transfer_chunks",),
+    _swiglu: (),
 }
 
 

@@ -114,6 +114,22 @@ def transfer(source: Tensor | None, target: Tensor, factor: float = 1, adds: boo
     _C.transfer(source, target, factor, adds)
 
 
+def swiglu(wide: Tensor, shares: Tensor) -> Tensor:
+    """silu(gate) * up * share, for contiguous float32 rows of `[gate | up]` on the CPU."""
+    rows, width = wide.shape[0], wide.shape[1] // 2
+    result = _paddle.uninitialised([rows, width], wide.dtype, _paddle.HOST)
+    _C.swiglu(rows, width, wide, shares, result)
+    return result
+
+
+def swiglu_backward(wide: Tensor, shares: Tensor, gradient: Tensor) -> list[Tensor]:
+    """The gradients of `wide` and `shares`."""
+    results = [_paddle.uninitialised(x.shape, x.dtype, _paddle.HOST) for x in (wide, shares)]
+    rows, width = gradient.shape
+    _C.swiglu_backward(rows, width, wide, shares, gradient, *results)
+    return results
+
+
 # The registered ops. They go through Paddle's dispatcher, which applies their SPMD rules.
 
 

@@ -26,12 +26,12 @@ MAY_IMPORT = {
     "clip": {"adaptive", "parallel", "ops"},
     "groups": {"parallel"},
     "models": {"moe", "sharding", "parallel"},
-    "moe": {"sharding", "parallel"},
+    "moe": {"sharding", "parallel", "ops"},
     "ops": {"_extension", "_C", "_threads"},
     "optimizer": {"clip", "parallel", "ops"},
     "paddleformers": {"clip", "optimizer", "parallel"},
     "parallel": {"ops"},
-    "sharding": {"parallel"},
+    "sharding": {"parallel", "ops"},
 }
 
 

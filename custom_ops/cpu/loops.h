@@ -3,6 +3,7 @@
 
 #include "core/norm.h"
 #include "cpu/exact_loops.h"
+#include "cpu/swiglu_loops.h"
 #include "cpu/transfer_loops.h"
 #include "cpu/update_loops.h"
 #include "cpu/variants.h"
@@ -194,7 +195,9 @@ constexpr Variant make_variant(const char* name) {
           add_exactly<Isa>,
           Loops<Isa>::scale,
           UpdateLoops<Isa>::update,
-          TransferLoops<Isa>::transfer};
+          TransferLoops<Isa>::transfer,
+          SwigluLoops<Isa>::forward,
+          SwigluLoops<Isa>::backward};
 }
 
 }  // namespace paddle_moe::cpu

@@ -19,6 +19,12 @@ struct Run {
   int count;
 };
 
+struct SwigluRow {
+  const float* gate_and_up;  // `width` of each
+  int64_t width;
+  float share;
+};
+
 // Every variant gives the same bits, so ranks on different processors agree.
 struct Variant {
   const char* name;
@@ -28,6 +34,9 @@ struct Variant {
   void (*update)(UpdateRule rule, const UpdateRow& row, const Chunk& chunk, double rate,
                  double factor);
   void (*transfer)(const TransferRow& row, const Chunk& chunk);
+  void (*swiglu)(SwigluRow row, float* result);
+  // Returns the gradient of the share.
+  float (*swiglu_backward)(SwigluRow row, const float* of_result, float* of_gate_and_up);
 };
 
 extern const Variant kPortable, kAvx2, kAvx512;

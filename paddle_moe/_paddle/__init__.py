@@ -12,6 +12,7 @@ if importlib.util.find_spec("paddle") is None:
 from paddle_moe._paddle.callers import *  # noqa: F403
 from paddle_moe._paddle.declarations import *  # noqa: F403
 from paddle_moe._paddle.fleet import *  # noqa: F403
+from paddle_moe._paddle.operators import *  # noqa: F403
 from paddle_moe._paddle.optimizers import *  # noqa: F403
 from paddle_moe._paddle.runtime import *  # noqa: F403
 from paddle_moe._paddle.state_names import *  # noqa: F403

@@ -14,12 +14,23 @@ from paddle.nn.clip import merge_selected_rows
 from paddle_moe._paddle.runtime import HOST
 
 HALF_TYPES = (paddle.float16, paddle.bfloat16)
+_CACHE_LINE = 64
 
 
 def dtype_name(tensor: paddle.Tensor) -> str:
     names = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
     name = tensor.dtype.name.lower()
     return names.get(name, name)
+
+
+def widened(tensor: paddle.Tensor) -> paddle.Tensor:
+    """In float32 at least."""
+    return tensor.astype("float32") if tensor.dtype in HALF_TYPES else tensor
+
+
+def cast(tensor: paddle.Tensor, dtype: Any) -> paddle.Tensor:
+    """Before Paddle 3, `astype` copies even a tensor that has the type."""
+    return tensor if tensor.dtype == dtype else tensor.astype(dtype)
 
 
 def is_freed(tensor: paddle.Tensor) -> bool:
@@ -145,12 +156,24 @@ def drop_own_gradients(parameters: Iterable[paddle.Tensor]) -> None:
     deque(map(paddle.Tensor.clear_gradient, parameters, repeat(False)), maxlen=0)
 
 
-def uninitialised(size: int, dtype: Any, device: int) -> paddle.Tensor:
+def uninitialised(size: int | list[int], dtype: Any, device: int) -> paddle.Tensor:
     place = paddle.CPUPlace() if device == HOST else paddle.CUDAPlace(device)
     dtype = (
         paddle.base.framework.convert_np_dtype_to_dtype_(dtype) if isinstance(dtype, str) else dtype
     )
-    return paddle._C_ops.empty([size], dtype, place)
+    return paddle._C_ops.empty(list(size) if isinstance(size, Iterable) else [size], dtype, place)
+
+
+def uninitialised_like(tensor: paddle.Tensor) -> paddle.Tensor:
+    """On the CPU in NumPy's memory, whose huge pages are three times as fast to fill."""
+    if not tensor.place.is_cpu_place() or tensor.dtype in HALF_TYPES:
+        return paddle.empty_like(tensor)
+    size = math.prod(tensor.shape) * tensor.element_size()
+    memory = numpy.empty(size + _CACHE_LINE, numpy.uint8)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    made = uninitialised(1, tensor.dtype, HOST)
+    adopt(made, aligned.view(dtype_name(tensor)).reshape(tensor.shape))
+    return made
 
 
 def flat_view(tensor: paddle.Tensor, span: range, shape: Any = None) -> paddle.Tensor:
@@ -162,6 +185,13 @@ def flat_view(tensor: paddle.Tensor, span: range, shape: Any = None) -> paddle.T
     view = whole._slice(span.start, span.stop)
     if shape is not None:
         view.get_tensor()._set_dims(shape)
+    return view
+
+
+def row_view(tensor: paddle.Tensor, index: int) -> paddle.Tensor:
+    """`tensor[index]` of a contiguous tensor, sharing its memory whatever Paddle's flags say."""
+    view = tensor._slice(index, index + 1)
+    view.get_tensor()._set_dims(tensor.shape[1:])
     return view
 
 
@@ -178,6 +208,11 @@ def new_parameter(value: paddle.Tensor) -> paddle.Tensor:
     return paddle.base.framework.EagerParamBase.from_tensor(value)
 
 
+def hollow_parameter(shape: Iterable[int], dtype: Any) -> paddle.Tensor:
+    """It has no memory."""
+    return paddle.base.framework.EagerParamBase(list(shape), dtype)
+
+
 def take_over(parameter: paddle.Tensor, other: paddle.Tensor) -> None:
     """Gives a parameter the values, shape and attributes of another. It stays the same object."""
     parameter.clear_gradient(False)
@@ -185,9 +220,18 @@ def take_over(parameter: paddle.Tensor, other: paddle.Tensor) -> None:
     vars(parameter).update(vars(other))
 
 
+def share_values(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
+    """They may have another shape and type. The tensor stays the same object."""
+    source._share_underline_tensor_to(tensor)
+
+
 def replace_values(tensor: paddle.Tensor, array: Any) -> None:
-    """They may have another shape. The tensor stays the same object."""
-    from_numpy(array, tensor)._share_underline_tensor_to(tensor)
+    share_values(tensor, from_numpy(array, tensor))
+
+
+def forget_initializer(parameter: paddle.Tensor) -> None:
+    """Of a parameter that was made under `LazyGuard`."""
+    parameter._init_func = parameter._init_op_creator = None
 
 
 def from_numpy(array: Any, like: paddle.Tensor) -> paddle.Tensor:
@@ -217,3 +261,11 @@ def padding_id(embedding: paddle.nn.Layer) -> int | None:
 
 def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
+class UncastLayer(paddle.nn.Layer):
+    """`Layer.to` and `amp.decorate` move its tensors, but leave their types alone."""
+
+    def _apply(self, func: Any, device: Any, dtype: Any, *others: Any, **options: Any) -> None:
+        if device is not None:
+            super()._apply(func, device, None, *others, **options)

@@ -85,7 +85,8 @@ class Reader:
         entry, local, filled = self.tensors[key], None, 0
         for piece in entry["pieces"]:
             block = None
-            for source, target in _overlaps(piece, shard):
+            spans = zip(piece["start"], piece["shape"], strict=True)
+            for source, target in shard.overlaps(tuple(slice(a, a + n) for a, n in spans)):
                 block = self._block(piece, entry["dtype"]) if block is None else block
                 filled += block[source].size
                 if list(block.shape) == list(block[source].shape) == list(local_shape):
@@ -110,15 +111,3 @@ class Reader:
                 f"{manifest.NAME} lists: one is damaged, or from another checkpoint. Copy it again."
             )
         return block
-
-
-def _overlaps(piece: dict[str, Any], shard: Shard) -> Iterator[tuple[Box, Box]]:
-    """Pairs of the same values in the piece and in the local tensor."""
-    for there, here in shard.boxes():
-        source, target = [], []
-        for want, at, start, size in zip(there, here, piece["start"], piece["shape"], strict=True):
-            low, high = max(want.start, start), min(want.stop, start + size)
-            source.append(slice(low - start, high - start))
-            target.append(slice(low + at.start - want.start, high + at.start - want.start))
-        if all(axis.start < axis.stop for axis in source):
-            yield tuple(source), tuple(target)

@@ -1,4 +1,4 @@
-"""Reads and writes Hugging Face's model folders."""
+"""Reads and writes GPT-2's folders, in Hugging Face's format."""
 
 import dataclasses
 import os
@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from paddle_moe import _checks
 from paddle_moe.models.config import GPT2Config
+from paddle_moe.models.folders import CONFIG, WEIGHTS, locate, weight_files
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.parallel import collectives, process_groups
 from paddle_moe.sharding import tensor_files
@@ -19,7 +20,6 @@ from paddle_moe.sharding.gather import gather_state_dict
 from paddle_moe.sharding.marked import MarkedLayer
 
 _Self = TypeVar("_Self", bound="Pretrained")
-_WEIGHTS, _INDEX, _CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 _PREFIX, _HEAD = "transformer.", "lm_head.weight"
 _MASK_BUFFER = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 
@@ -32,14 +32,18 @@ class Pretrained(MarkedLayer):
 
     @classmethod
     def from_pretrained(
-        cls: type[_Self], name_or_path: str | os.PathLike[str], **changes: Any
+        cls: type[_Self],
+        name_or_path: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        **changes: Any,
     ) -> _Self:
         """Loads from a folder or the Hugging Face hub, in Paddle's default dtype and eval mode.
 
         `changes` override fields of the config, as in `resid_pdrop=0.0`.
         """
-        folder = _locate(name_or_path)
-        model = cls(dataclasses.replace(GPT2Config.from_json_file(folder / _CONFIG), **changes))
+        folder, config = locate(name_or_path, revision, GPT2Config.from_json_file)
+        model = cls(dataclasses.replace(config, **changes))
         _load(folder, model)
         model.eval()
         return model
@@ -62,48 +66,10 @@ class Pretrained(MarkedLayer):
         config = self.config.to_dict() | {"architectures": [type(self).__name__]}
         config |= dict.fromkeys(("dtype", "torch_dtype"), arrays[names[0]].dtype.name)
         folder.mkdir(parents=True, exist_ok=True)
-        draft = folder / f".{_WEIGHTS}.{os.getpid()}.draft"
+        draft = folder / f".{WEIGHTS}.{os.getpid()}.draft"
         tensor_files.write(draft, arrays)
-        draft.replace(folder / _WEIGHTS)
-        tensor_files.write_json(folder / _CONFIG, config)
-
-
-def _locate(name_or_path: Any) -> Path:
-    if not isinstance(name_or_path, str | os.PathLike):
-        raise TypeError(f"Expected a hub name or a folder, not {type(name_or_path).__name__}.")
-    path = Path(name_or_path).expanduser()
-    if path.is_dir():
-        if not (path / _CONFIG).is_file():
-            raise FileNotFoundError(f"{path} has no {_CONFIG}, so it is not a model's folder.")
-        return path
-    if not (isinstance(name_or_path, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name_or_path)):
-        raise FileNotFoundError(
-            f"{path} is neither a folder nor a name like openai-community/gpt2."
-        )
-    hub = tensor_files.optional("huggingface_hub")
-    try:
-        return Path(
-            hub.snapshot_download(
-                name_or_path, allow_patterns=[_CONFIG, _INDEX, "model*.safetensors"]
-            )
-        )
-    except Exception as error:  # the hub's errors share no base class across its versions
-        raise OSError(
-            f"'{name_or_path}' is not a folder, and the hub did not give it: {error}"
-        ) from error
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / _WEIGHTS).exists():
-        return [folder / _WEIGHTS]
-    if not (folder / _INDEX).exists():
-        raise FileNotFoundError(
-            f"{folder} has neither {_WEIGHTS} nor {_INDEX}. Pickled weights are not read: "
-            "save them again with transformers, which writes safetensors."
-        )
-    files = tensor_files.read_json(folder / _INDEX).get("weight_map")
-    _checks.instance(f"weight_map in {folder / _INDEX}", files, dict, "a JSON object")
-    return [folder / str(name) for name in dict.fromkeys(dict(files or {}).values())]
+        draft.replace(folder / WEIGHTS)
+        tensor_files.write_json(folder / CONFIG, config)
 
 
 def _load(folder: Path, model: Pretrained) -> None:
@@ -113,7 +79,7 @@ def _load(folder: Path, model: Pretrained) -> None:
         wanted.pop(_HEAD, None)
     unexpected, misshapen, head = [], [], None
     embedding = wanted["wte.weight"]
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         with tensor_files.opened(path) as file:
             for key in file.keys():  # noqa: SIM118
                 name = key.removeprefix(_PREFIX)
@@ -136,11 +102,11 @@ def _load(folder: Path, model: Pretrained) -> None:
     if problems := _checks.listing(
         missing=list(wanted), unexpected=unexpected, misshapen=misshapen
     ):
-        raise ValueError(f"The weights in {folder} do not fit its {_CONFIG}. {problems}")
+        raise ValueError(f"The weights in {folder} do not fit its {CONFIG}. {problems}")
     if head is not None and not np.array_equal(
         head.astype(tensor_files.dtype_of(embedding)), tensor_files.to_array(embedding)
     ):
         raise ValueError(
-            f"{_HEAD} in {folder} differs from the embedding, though its {_CONFIG} ties them. "
+            f"{_HEAD} in {folder} differs from the embedding, though its {CONFIG} ties them. "
             "Pass tie_word_embeddings=False."
         )

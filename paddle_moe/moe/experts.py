@@ -1,16 +1,16 @@
-"""Stacked experts: all in one process, or a share on each rank. Rows are as in dispatch.py."""
-
-import operator
+"""Stacked experts: all in one process, or a share on each rank."""
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks
+from paddle_moe import _checks, _paddle
 from paddle_moe.moe import dispatch
-from paddle_moe.moe.activations import ACTIVATIONS
+from paddle_moe.moe.activations import activate_and_weigh
 from paddle_moe.moe.dispatch import Integers
-from paddle_moe.parallel import reductions
+from paddle_moe.moe.projections import Blocks, project_down, project_up
+from paddle_moe.moe.sorting import Sorting, padded, tally
+from paddle_moe.parallel import collectives, process_groups, reductions
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.sharding import autograd
 from paddle_moe.sharding.shards import Shard, cut_parameter, fused_ranges
@@ -20,11 +20,18 @@ class Experts(nn.Layer):
     """`w1` is `[experts, hidden, intermediate]`, or `[gate | up]` if gated, and `w2` goes back."""
 
     def __init__(
-        self, count: int, hidden: int, inner: int, gated: bool, activation: str, bias: bool
+        self,
+        count: int,
+        hidden: int,
+        inner: int,
+        gated: bool,
+        activation: str,
+        bias: bool,
+        deviation: float = 0.02,
     ) -> None:
         super().__init__()
         self.count, self.gated, self.activation = count, gated, activation
-        wide, start = inner * (2 if gated else 1), nn.initializer.Normal(0.0, 0.02)
+        wide, start = inner * (2 if gated else 1), nn.initializer.Normal(0.0, deviation)
         self.w1 = self.create_parameter([count, hidden, wide], default_initializer=start)
         self.b1 = self.create_parameter([count, wide], is_bias=True) if bias else None
         self.w2 = self.create_parameter([count, inner, hidden], default_initializer=start)
@@ -33,49 +40,34 @@ class Experts(nn.Layer):
             parameter.is_expert, parameter.is_stacked, parameter.group_name = True, True, "expert"
             parameter.no_sync = False  # until it is sharded, every rank has all experts
 
-    def forward(self, tokens: Tensor, weights: Tensor, chosen: Integers) -> Tensor:
+    def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """For each token, the weighted sum of what its chosen experts make of it."""
-        order = np.argsort(chosen, axis=None, kind="stable")
-        counts = np.bincount(chosen.ravel(), minlength=self.count)
-        results = self._run_sorted(dispatch.pick(tokens, order // chosen.shape[1]), counts)
-        spare = np.full(chosen.shape[1] - 1, len(order))
-        results = dispatch.pick(results, np.append(np.argsort(order), spare))
-        return (results.reshape([*weights.shape, -1]) * weights.unsqueeze(-1)).sum(1)
+        return self._run(tokens, weights, chosen, tally(chosen, self.count).numpy())
 
-    def _run_sorted(self, rows: Tensor, counts: Integers) -> Tensor:
-        return self._add_bias(self._project(rows, counts), counts)
+    def _run(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
+        mixed = self._project(rows, weights, chosen, counts)
+        if self.b2 is None:
+            return mixed
+        # By a matmul, whose gradient is a sum in float32. A look-up's is added atomically on a GPU,
+        # in the bias's own type, and bfloat16 stops growing at 256.
+        places = chosen + paddle.arange(rows.shape[0]).unsqueeze(1) * len(counts)
+        with paddle.amp.auto_cast(enable=False):
+            flat = _paddle.widened(weights).flatten()
+            shares = paddle.scatter_nd(places.reshape([-1, 1]), flat, [rows.shape[0] * len(counts)])
+            biases = paddle.matmul(shares.reshape([-1, len(counts)]), _paddle.widened(self.b2))
+        return mixed + _paddle.cast(biases, mixed.dtype)
 
-    def _project(self, rows: Tensor, counts: Integers) -> Tensor:
-        inner = _by_expert(rows, counts, self.w1, self.b1)
-        if self.gated:
-            gate, up = paddle.split(inner, 2, axis=-1)
-            inner = ACTIVATIONS[self.activation](gate) * up
-        else:
-            inner = ACTIVATIONS[self.activation](inner)
-        return _by_expert(inner, counts, self.w2, None)
-
-    def _add_bias(self, rows: Tensor, counts: Integers) -> Tensor:
-        return rows if self.b2 is None else _by_expert(rows, counts, None, self.b2)
-
-
-def _by_expert(
-    rows: Tensor, counts: Integers, weight: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    """Each expert's block of rows, times its weight, plus its bias.
-
-    The gradient of a bias that is added to a block is a sum in float32. If it were looked up for
-    each row, a GPU would add it up atomically in its own type, and bfloat16 stops growing at 256.
-    """
-    sizes = np.append(counts[:-1], counts[-1] + 1)  # the spare row
-    busy = np.flatnonzero(sizes)
-    blocks = paddle.split(rows, sizes[busy].tolist())
-    for stacked, combine in ((weight, paddle.matmul), (bias, operator.add)):
-        if stacked is not None:
-            own = paddle.unbind(stacked)
-            blocks = [
-                combine(block, own[expert]) for expert, block in zip(busy, blocks, strict=True)
-            ]
-    return paddle.concat(blocks)
+    def _project(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
+        """The weights come before the second matmul, so that its results need not be kept."""
+        sorting, busy = Sorting(chosen), np.flatnonzero(counts)
+        sizes = counts[busy].tolist()
+        blocks = Blocks(busy.tolist(), paddle.split(sorting.sources, sizes), rows.shape[0])
+        shares = paddle.split(sorting.sort(weights.unsqueeze(2)), sizes)
+        inner = [
+            activate_and_weigh(wide, share, self.activation, self.gated)
+            for wide, share in zip(project_up(rows, self.w1, self.b1, blocks), shares, strict=True)
+        ]
+        return project_down(inner, self.w2, blocks, rows.dtype)
 
 
 class ParallelExperts(Experts):
@@ -115,40 +107,48 @@ class ParallelExperts(Experts):
         for parameter in self.parameters():
             reductions.expect_sync(parameter, self.layout, in_forward=in_forward)
 
-    def forward(self, tokens: Tensor, weights: Tensor, chosen: Integers) -> Tensor:
+    def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         self.expect_sync(in_forward=True)
         group = self.layout.tp_group
-        if self._aligned or group.nranks == 1:
+        if self._aligned and self.layout.ep == 1:
             return super().forward(tokens, weights, chosen)
+        if self._aligned or group.nranks == 1:
+            return self._run_elsewhere(tokens, weights, chosen)
         # The tp ranks have the same tokens. Each sends a share, so that an expert sees each once.
-        shares = np.array_split(chosen, group.nranks)
-        sizes = np.array([len(share) for share in shares])
-        own = dispatch.split_rows(paddle.concat([tokens, weights], axis=1), sizes, group)
-        tokens, weights = paddle.split(own, [tokens.shape[1], weights.shape[1]], axis=1)
-        return dispatch.join_rows(
-            super().forward(tokens, weights, shares[group.rank]), sizes, group
-        )
+        count, widths = tokens.shape[0], [tokens.shape[1], weights.shape[1]]
+        sizes = np.full(group.nranks, -(-count // group.nranks))
+        both = padded(paddle.concat([tokens, weights], axis=1), int(sizes.sum()))
+        tokens, weights = paddle.split(dispatch.split_rows(both, sizes, group), widths, axis=1)
+        chosen = dispatch.own_rows(padded(chosen, int(sizes.sum())), sizes, group)
+        mixed = self._run_elsewhere(tokens, weights, chosen)
+        return dispatch.join_rows(mixed, sizes, group)[:count]
 
-    def _run_sorted(self, rows: Tensor, counts: Integers) -> Tensor:
-        ep, inner = self.layout.ep_group, self.layout.expert_tp_group
-        sent = dispatch.gather_counts(counts, ep).reshape(
-            ep.nranks, ep.nranks, -1
-        )  # from, to, local expert
-        rows = dispatch.exchange(rows, sent.sum(2), ep)
-        arrived = sent[None, :, ep.rank]
-        pooled = not self._aligned and inner.nranks > 1
-        if pooled:
-            arrived = dispatch.gather_counts(arrived[0], inner)
-            rows = dispatch.join_rows(rows, arrived.sum((1, 2)), inner)
+    def _run_elsewhere(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        ep, local = self.layout.ep_group, self.count // self.layout.ep
+        # Ranks that cut the same experts, and have different tokens, pool those.
+        pool = process_groups.alone() if self._aligned else self.layout.expert_tp_group
+        # With a filler for each rank, no message is empty, and all ranks take part in backward.
+        fillers = paddle.arange(0, self.count, local)
+        counts = tally(paddle.concat([chosen.flatten(), fillers]), self.count)
+        for group in (ep, pool):
+            counts = paddle.stack(collectives.all_gather(counts, group))
+        counts = counts.reshape([pool.nranks, ep.nranks, ep.nranks, local])  # pool, from, to
+        known = counts.numpy()  # the layer's one wait for the device
+        sent, arrived = known[pool.rank].sum(2), known[:, :, ep.rank]
+        pooled = arrived.sum((1, 2))
 
-        experts = np.broadcast_to(np.arange(arrived.shape[2]), arrived.shape)
-        order = np.argsort(np.repeat(experts.ravel(), arrived.ravel()), kind="stable")
-        counts = arrived.sum((0, 1))
-        partial = self._project(autograd.enter(dispatch.pick(rows, order), inner), counts)
-        rows = dispatch.pick(
-            self._add_bias(autograd.add_up(partial, inner), counts), np.argsort(order)
-        )
+        outward = Sorting(chosen, fillers)
+        rows = dispatch.exchange(outward.spread(tokens), sent, ep)
+        rows = dispatch.join_rows(rows, pooled, pool)
+        ends = counts[:, :, ep.rank].flatten().cumsum()
+        experts = paddle.searchsorted(ends, paddle.arange(rows.shape[0]), right=True) % local
+        whole = paddle.ones([rows.shape[0], 1], rows.dtype)
+        rows = self._run(rows, whole, experts.unsqueeze(1), arrived.sum((0, 1)))
+        rows = dispatch.exchange(dispatch.split_rows(rows, pooled, pool), sent.T, ep)
+        with paddle.amp.auto_cast(enable=False):
+            return paddle.matmul(weights.unsqueeze(1), outward.unsort(rows)).squeeze(1)
 
-        if pooled:
-            rows = dispatch.split_rows(rows, arrived.sum((1, 2)), inner)
-        return dispatch.exchange(rows, sent.sum(2).T, ep)
+    def _project(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
+        group = self.layout.expert_tp_group
+        rows, weights = autograd.enter(rows, group), autograd.enter(weights, group)
+        return autograd.add_up(super()._project(rows, weights, chosen, counts), group)

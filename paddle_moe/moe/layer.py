@@ -1,43 +1,41 @@
 """The mixture-of-experts layer."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _warnings
+from paddle_moe import _checks, _paddle, _warnings
 from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
-from paddle_moe.moe.dispatch import Integers, with_spare_row
+from paddle_moe.moe.balance import Correction, Figures, figures_of, replicas_of
 from paddle_moe.moe.experts import Experts
-from paddle_moe.moe.router import Linear, route
+from paddle_moe.moe.mlp import MLP, GatedMLP
+from paddle_moe.moe.router import SCORES, Linear, Rule
+from paddle_moe.moe.sorting import padded
+from paddle_moe.parallel import process_groups
 from paddle_moe.parallel.layout import Layout
-from paddle_moe.sharding import autograd
 from paddle_moe.sharding.marked import MarkedLayer
 
-
-@dataclass
-class _LastBatch:
-    """Apart from the layer, which would take tensors for buffers and try to copy their graph."""
-
-    aux_loss: Tensor | None = None
-    tokens_per_expert: Tensor | None = None
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_LastBatch":
-        return _LastBatch()
+_LastBatch = Figures  # its name in older pickles
 
 
 class MoELayer(MarkedLayer):
     """Sends each token through its `top_k` experts, and mixes their results. No token is dropped.
 
-    The mixing weights are the router's probabilities, scaled to add up to 1. So with `top_k=1` the
-    router learns from `aux_loss` alone. Once the layer is sharded, all ranks must call it together.
+    The router's logits become `scores` by "softmax" or "sigmoid". The mixing weights are the best
+    scores, which `renormalize` scales to add up to 1. With that and `top_k=1`, the router learns
+    from `aux_loss` alone. A `correction_bias` is added to the scores for the choice only, and is
+    moved by `update_balance`. Every token also goes through the `shared_experts`, which are one MLP
+    of that many times the width. Once the layer is sharded, all ranks must call it together.
 
     >>> layer = MoELayer(8, 32, num_experts=4, top_k=2)
     >>> list(layer(paddle.ones([3, 5, 8])).shape), layer.tokens_per_expert.sum().item()
     ([3, 5, 8], 30)
     """
+
+    rule, records_z_loss = Rule(), False
 
     def __init__(
         self,
@@ -50,6 +48,12 @@ class MoELayer(MarkedLayer):
         activation: str = "gelu_new",
         bias: bool = True,
         dropout: float = 0.0,
+        scores: str = "softmax",
+        renormalize: bool = True,
+        correction_bias: bool = False,
+        shared_experts: int = 0,
+        z_loss: bool = False,
+        initializer_range: float = 0.02,
     ) -> None:
         super().__init__()
         self.hidden_size = _checks.integer("hidden_size", hidden_size)
@@ -60,41 +64,55 @@ class MoELayer(MarkedLayer):
             raise ValueError(f"top_k={top_k} is more than num_experts={num_experts}. Lower it.")
         _checks.choice("activation", activation, tuple(ACTIVATIONS))
         gated, bias = _checks.flag("gated", gated), _checks.flag("bias", bias)
-        start = paddle.ParamAttr(initializer=nn.initializer.Normal(0.0, 0.02))
+        _checks.choice("scores", scores, tuple(SCORES))
+        self.rule = Rule(scores, _checks.flag("renormalize", renormalize))
+        self.records_z_loss = _checks.flag("z_loss", z_loss)
+        shared = _checks.integer("shared_experts", shared_experts, least=0) * inner
+        if not 0 <= (deviation := _checks.real("initializer_range", initializer_range)) <= 1:
+            raise ValueError(f"initializer_range is {deviation}. It must be from 0 to 1.")
+        start = paddle.ParamAttr(initializer=nn.initializer.Normal(0.0, deviation))
         self.router = Linear(self.hidden_size, self.num_experts, start, bias_attr=False)
         self.router.weight.is_gate = True
-        self.experts = Experts(self.num_experts, self.hidden_size, inner, gated, activation, bias)
+        self.experts = Experts(
+            self.num_experts, self.hidden_size, inner, gated, activation, bias, deviation
+        )
         self.dropout = nn.Dropout(_checks.real("dropout", dropout))
+        if _checks.flag("correction_bias", correction_bias):
+            self.correction = Correction(self.num_experts)
+        if shared:
+            kind = GatedMLP if gated else MLP
+            self.shared_experts = kind(self.hidden_size, shared, activation, bias, deviation)
         self.layout: Layout | None = None
-        self._last = _LastBatch()
+        self._last = Figures()
 
     @property
     def adjustable_settings(self) -> dict[str, Any]:
         """What a checkpoint warns of if it has changed."""
         activation = first_name_of(ACTIVATIONS[self.experts.activation])
-        return {"top_k": self.top_k, "activation": activation}
+        return {"top_k": self.top_k, "activation": activation, **asdict(self.rule)}
 
     @property
     def aux_loss(self) -> Tensor | None:
         """The last call's load-balancing loss over the global batch: 1 when the load is even."""
-        loss = self._last.aux_loss
-        learning = (
-            self.training and paddle.is_grad_enabled() and not self.router.weight.stop_gradient
-        )
-        if learning and loss is not None and loss.stop_gradient:
-            _warnings.warn(
-                "aux_loss was computed without gradients, so it will not train the router. "
-                "Under recompute, pass use_reentrant=False."
-            )
-        return loss
+        return self._for_training("aux_loss", self._last.aux_loss)
+
+    @property
+    def z_loss(self) -> Tensor | None:
+        """With `z_loss=True`, the mean over that batch of the logits' squared log-sum-exp."""
+        return self._for_training("z_loss", self._last.z_loss)
 
     @property
     def tokens_per_expert(self) -> Tensor | None:
         """How many tokens of the last global batch went to each expert."""
         return self._last.tokens_per_expert
 
+    @property
+    def correction_bias(self) -> Tensor | None:
+        """A float32 buffer, if the layer was made with one."""
+        return self.correction.bias if hasattr(self, "correction") else None
+
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Tokens whose `mask` is 0 are left out of `aux_loss` and `tokens_per_expert`."""
+        """Tokens whose `mask` is 0 are left out of the router's losses and of all counts."""
         for name, tensor in [("x", x)] if mask is None else [("x", x), ("mask", mask)]:
             _checks.instance(name, tensor, Tensor, "a paddle.Tensor")
             _checks.has_storage(name, tensor)
@@ -107,22 +125,54 @@ class MoELayer(MarkedLayer):
                 f"x has the shape {list(x.shape)}. Its last dimension must be {self.hidden_size}, "
                 "and a mask must have the others."
             )
-        count = int(np.prod(x.shape[:-1]))
-        tokens = with_spare_row(x.reshape([count, self.hidden_size]))
-        probabilities, ranking, weights = route(self.router, tokens, self.top_k, self.layout)
-        real = np.ones(count, bool) if mask is None else mask.numpy().ravel() != 0
-        self._record(probabilities, ranking[:-1][real], np.append(real, False))
-        mixed = self.experts(tokens, weights.astype(tokens.dtype), ranking[:-1])
-        return self.dropout(mixed[:count].reshape(x.shape))
+        count = math.prod(x.shape[:-1])
+        # A rank without tokens gets one, so that it takes part in every collective.
+        tokens = padded(x.reshape([count, self.hidden_size]), 1)
+        real = paddle.full([tokens.shape[0], 1], count > 0, "bool")
+        if mask is not None and count:
+            real = mask.reshape([count, 1]).astype("bool")
+        with paddle.amp.auto_cast(enable=False):
+            logits = _paddle.widened(self.router(tokens))
+            routing = self.rule.route(logits, self.top_k, self.correction_bias, self.layout)
+            self._last = figures_of(routing, real, self.records_z_loss, self.layout)
+        mixed = self.experts(tokens, _paddle.cast(routing.weights, tokens.dtype), routing.chosen)
+        if self.correction_bias is not None:
+            self._count_if_trained(mixed)
+        if hasattr(self, "shared_experts"):
+            mixed = mixed + _paddle.cast(self.shared_experts(tokens), mixed.dtype)
+        return self.dropout((mixed if count else mixed[:0]).reshape(x.shape))
 
-    def _record(self, probabilities: Tensor, chosen: Integers, real: Any) -> None:
-        counts = np.bincount(chosen.ravel(), minlength=self.num_experts)
-        mass = (probabilities * paddle.to_tensor(real[:, None]).astype(probabilities.dtype)).sum(0)
-        sums = paddle.stack([mass.astype("float64"), paddle.to_tensor(counts, "float64")])
-        if self.layout is not None:
-            # Times dp, because this loss is whole on every rank and their gradients get averaged.
-            sums = autograd.add_up(sums, self.layout.dp_group, gradient_scale=self.layout.dp)
-        mass, loads = sums[0], sums[1].detach()
-        tokens = paddle.clip(loads.sum() / self.top_k, min=1.0)
-        loss = self.num_experts * (mass * loads).sum() / (tokens * tokens * self.top_k)
-        self._last = _LastBatch(loss.astype(probabilities.dtype), loads.astype("int64"))
+    def update_balance(self, rate: float = 0.001) -> None:
+        """Moves the correction bias by `rate`: up for experts with under the mean load, else down.
+
+        Every rank must call it, once a step, after the optimizer. It goes by the global batch of
+        all calls since the last update that were in training mode or have been through backward.
+        """
+        rate = _checks.real("rate", rate)
+        if not 0 <= rate < math.inf:
+            raise ValueError(f"rate is {rate}. It must be finite, and 0 or more.")
+        if self.correction_bias is None:
+            raise ValueError("The layer has no bias to update. Make it with correction_bias=True.")
+        group = process_groups.alone()
+        if self.layout is None:  # so its counts are only this rank's
+            trained = (each for each in self.parameters() if not each.stop_gradient)
+            group = replicas_of(next(trained, self.router.weight))
+        self.correction.update(rate, group)
+
+    def _count_if_trained(self, mixed: Tensor) -> None:
+        count, loads = self.correction.count, self.tokens_per_expert
+        if self.training:
+            count(loads)
+        elif not mixed.stop_gradient:
+            mixed.register_hook(lambda _: count(loads))
+
+    def _for_training(self, name: str, loss: Tensor | None) -> Tensor | None:
+        learning = (
+            self.training and paddle.is_grad_enabled() and not self.router.weight.stop_gradient
+        )
+        if learning and loss is not None and loss.stop_gradient:
+            _warnings.warn(
+                f"{name} was computed without gradients, so it will not train the router. "
+                "Under recompute, pass use_reentrant=False."
+            )
+        return loss

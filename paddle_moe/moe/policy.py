@@ -4,24 +4,52 @@ from paddle import nn
 
 from paddle_moe.moe.experts import ParallelExperts
 from paddle_moe.moe.layer import MoELayer
-from paddle_moe.sharding import ModulePolicyDescription, ParallelDropout, Policy, register_policy
+from paddle_moe.moe.mlp import MLP, GatedMLP
+from paddle_moe.parallel.inspection import equalise_copies
+from paddle_moe.sharding import (
+    ColumnParallelLinear,
+    ModulePolicyDescription,
+    ParallelDropout,
+    Policy,
+    RowParallelLinear,
+    register_policy,
+)
 from paddle_moe.sharding import SubModuleReplacementDescription as Replace
+
+Descriptions = dict[type[nn.Layer], ModulePolicyDescription]
+
+
+def mlp_descriptions() -> Descriptions:
+    return {
+        kind: ModulePolicyDescription(
+            sub_module_replacement=[
+                Replace("up_proj", ColumnParallelLinear, {"parts": parts}),
+                Replace("down_proj", RowParallelLinear),
+            ]
+        )
+        for kind, parts in ((MLP, 1), (GatedMLP, 2))
+    }
 
 
 @register_policy(MoELayer)
 class MoEPolicy(Policy):
-    """Experts are split over `ep` and `expert_tp`. The router stays whole."""
+    """Experts are split over `ep` and `expert_tp`, shared ones over `tp`. The router is whole."""
 
     applies_inside_other_models = True
 
-    def module_policy(self) -> dict[type[nn.Layer], ModulePolicyDescription]:
+    def module_policy(self) -> Descriptions:
         replacements = [Replace("experts", ParallelExperts)]
+        shared: Descriptions = {}
         if self.layout.tp > 1:
+            shared = mlp_descriptions()
             replacements.append(Replace("dropout", ParallelDropout))
-        return {MoELayer: ModulePolicyDescription({"layout": self.layout}, {}, replacements)}
+        own = ModulePolicyDescription({"layout": self.layout}, {}, replacements)
+        return {MoELayer: own, **shared}
 
     def postprocess(self) -> None:
         # Before a wrapper adds the hooks that fill `main_grad`, which ours should come before.
         for layer in self.model.sublayers(include_self=True):
             if isinstance(layer, ParallelExperts):
                 layer.expect_sync(in_forward=False)
+            elif isinstance(layer, MoELayer) and layer.correction_bias is not None:
+                equalise_copies([layer.correction_bias], self.layout)

@@ -1,16 +1,19 @@
 """Which experts each token goes to, and with what weights."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
 from paddle_moe import _paddle
-from paddle_moe.moe.dispatch import Integers
+from paddle_moe._paddle import widened
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.layout import Layout
+
+SCORES = {"softmax": functional.softmax, "sigmoid": functional.sigmoid}
+LEAST_SUM = 1e-12  # of scores that are divided by it. Sigmoids, and what a bias picks, may all be 0
 
 
 # Paddle names parameters after their layer's class, and an optimizer's saved state goes by that.
@@ -18,27 +21,36 @@ class Linear(nn.Linear):
     """Scores in float32 at least. bfloat16 would make close ones equal, and the first would win."""
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return functional.linear(_widened(tokens), _widened(self.weight), self.bias)
+        return functional.linear(widened(tokens), widened(self.weight), self.bias)
 
 
 class Routing(NamedTuple):
-    probabilities: Tensor  # [tokens, experts]
-    chosen: Integers  # [tokens, top_k]
-    weights: Tensor  # of the chosen, which add up to 1
+    logits: Tensor  # [tokens, experts]
+    probabilities: Tensor  # likewise, adding up to 1
+    chosen: Tensor  # [tokens, top_k]
+    weights: Tensor  # of the chosen
 
 
-def route(router: nn.Layer, tokens: Tensor, top_k: int, layout: Layout | None) -> Routing:
-    with paddle.amp.auto_cast(enable=False):
-        probabilities = functional.softmax(_widened(router(tokens)))
-        deciding = probabilities.detach()
-        if layout is not None and layout.tp > 1:
+@dataclass(frozen=True)
+class Rule:
+    scores: str = "softmax"
+    renormalize: bool = True
+
+    def route(
+        self, logits: Tensor, top_k: int, bias: Tensor | None, layout: Layout | None
+    ) -> Routing:
+        """The bias has a say in the choice, and none in the weights."""
+        scores = SCORES[self.scores](logits)
+        deciding = scores.detach()
+        deciding = deciding if bias is None else deciding + _paddle.cast(bias, scores.dtype)
+        chosen = _paddle.smallest(-deciding, top_k)
+        if layout is not None:
             # If a last bit sent one rank's token elsewhere, their messages would differ in size.
-            deciding = collectives.broadcast(deciding.clone(), layout.tp_group)
-        # On the host, which needs the counts anyway. A stable sort breaks ties alike everywhere.
-        chosen = np.argsort(-deciding.numpy(), axis=1, kind="stable")[:, :top_k]
-        best = paddle.take_along_axis(probabilities, paddle.to_tensor(chosen), 1)
-        return Routing(probabilities, chosen, best / best.sum(1, keepdim=True))
+            chosen = collectives.broadcast(chosen, layout.tp_group)
+        best = paddle.take_along_axis(scores, chosen, 1)
+        probabilities = scores if self.scores == "softmax" else _shares(scores)
+        return Routing(logits, probabilities, chosen, _shares(best) if self.renormalize else best)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.astype("float32") if tensor.dtype in _paddle.HALF_TYPES else tensor
+def _shares(scores: Tensor) -> Tensor:
+    return scores / scores.sum(1, keepdim=True).clip(min=LEAST_SUM)

@@ -14,6 +14,7 @@ from paddle_moe.parallel.layout import Layout, require_layout
 from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding import replacements
 from paddle_moe.sharding.earlier_optimizers import cut_state, retire
+from paddle_moe.sharding.hollow import is_hollow
 from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
 from paddle_moe.sharding.shards import shard_of
 
@@ -55,7 +56,7 @@ def shard_model(
     remember_names(model)
     retire(before, model.parameters(), "shard_model")
     # Ranks that were not seeded alike would otherwise train different models, without a sign.
-    equalise_copies(model.parameters(), layout)
+    equalise_copies([each for each in model.parameters() if not is_hollow(each)], layout)
     for each in policies:
         each.postprocess()
     return model

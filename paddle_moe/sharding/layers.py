@@ -11,6 +11,7 @@ from paddle_moe import _checks, _paddle
 from paddle_moe.parallel import collectives
 from paddle_moe.parallel.layout import Layout, require_layout
 from paddle_moe.sharding import autograd
+from paddle_moe.sharding.bounds import require_in_vocabulary
 from paddle_moe.sharding.marked import MarkedLayer
 from paddle_moe.sharding.shards import Shard, cut_parameter, split_parameter
 
@@ -72,10 +73,10 @@ class _VocabularySlice(MarkedLayer):
         self.rows = -(-vocab_size // layout.tp)
         self.start = layout.tp_rank * self.rows
 
-    def _cut_rows(self, whole: Tensor) -> Tensor:
+    def _cut(self, whole: Tensor, axis: int = 0) -> Tensor:
         real = (min(self.start, self.vocab_size), min(self.start + self.rows, self.vocab_size))
-        shard = Shard.everything(whole.shape).cut(0, [real])
-        padded = (self.rows, *whole.shape[1:])
+        shard = Shard.everything(whole.shape).cut(axis, [real])
+        padded = (*whole.shape[:axis], self.rows, *whole.shape[axis + 1 :])
         return cut_parameter(whole, shard, split=self.layout.tp > 1, padded_shape=padded)
 
     def _locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,23 +85,13 @@ class _VocabularySlice(MarkedLayer):
         return paddle.where(is_here, ids - self.start, paddle.zeros_like(ids)), is_here
 
 
-def require_in_vocabulary(name: str, ids: Tensor, vocab_size: int) -> None:
-    """An id that no rank holds would silently count as zeros."""
-    low, high = paddle.stack([ids.min(), ids.max()]).tolist()
-    if low < 0 or high >= vocab_size:
-        raise ValueError(
-            f"{name} hold {low if low < 0 else high}, outside the vocabulary of {vocab_size}. "
-            "Use the model's own tokenizer."
-        )
-
-
 class VocabParallelEmbedding(_VocabularySlice):
     """Holds a slice of the vocabulary, and gives the whole embedding on every rank."""
 
     def __init__(self, embedding: nn.Layer, layout: Layout) -> None:
         weight = _matrix_of(embedding, layout)
         super().__init__(weight.shape[0], layout)
-        self.weight = self._cut_rows(weight)
+        self.weight = self._cut(weight)
         padding = _paddle.padding_id(embedding)
         self.padding_id = -1 if padding is None else padding % self.vocab_size
 
@@ -117,22 +108,30 @@ class VocabParallelEmbedding(_VocabularySlice):
 
 
 class VocabParallelHead(_VocabularySlice):
-    """Made from a layer whose weight is `[vocabulary, hidden]`, as a head tied to an embedding is.
+    """Made from a Linear, or from a layer whose weight is `[vocabulary, hidden]`, tied or not.
 
     It gives this rank's logits, padding included, for `VocabParallelCrossEntropy` or `gather`.
     """
 
+    vocabulary_axis = 0
+
     def __init__(self, head: nn.Layer, layout: Layout) -> None:
-        weight = _matrix_of(head, layout)
-        if isinstance(head, nn.Linear) or getattr(head, "bias", None) is not None:
+        weight, bias = _matrix_of(head, layout), getattr(head, "bias", None)
+        axis = 1 if isinstance(head, nn.Linear) else 0
+        super().__init__(weight.shape[axis], layout)
+        if bias is not None and list(bias.shape) != [self.vocab_size]:
             raise TypeError(
-                "The head must have a [vocabulary, hidden] weight and no bias, unlike a Linear."
+                f"The head's bias has the shape {list(bias.shape)}, and its weight "
+                f"{list(weight.shape)}. Use a Linear, or a [vocabulary, hidden] weight."
             )
-        super().__init__(weight.shape[0], layout)
-        self.weight = self._cut_rows(weight)
+        self.vocabulary_axis, self.weight = axis, self._cut(weight, axis)
+        if bias is not None:
+            self.bias = self._cut(bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return paddle.matmul(autograd.enter(x, self.layout.tp_group), self.weight, transpose_y=True)
+        x = autograd.enter(x, self.layout.tp_group)
+        logits = paddle.matmul(x, self.weight, transpose_y=self.vocabulary_axis == 0)
+        return logits + self.bias if hasattr(self, "bias") else logits
 
     def gather(self, logits: Tensor) -> Tensor:
         """The logits of the whole vocabulary, without padding."""

@@ -13,6 +13,7 @@ from paddle import Tensor
 from paddle_moe import _checks, _paddle
 from paddle_moe.parallel.declared import Axes
 from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.sharding.hollow import is_hollow
 
 Range = tuple[int, int]
 Box = tuple[slice, ...]
@@ -122,6 +123,17 @@ class Shard:
         for pairs_of_box in itertools.product(*by_axis):
             yield tuple(pair[0] for pair in pairs_of_box), tuple(pair[1] for pair in pairs_of_box)
 
+    def overlaps(self, block: Box) -> Iterator[tuple[Box, Box]]:
+        """Pairs of the same values in a block of the whole tensor and in the local one."""
+        for there, here in self.boxes():
+            inside, local = [], []
+            for held, at, axis in zip(there, here, block, strict=True):
+                low, high = max(held.start, axis.start), min(held.stop, axis.stop)
+                inside.append(slice(low - axis.start, high - axis.start))
+                local.append(slice(low + at.start - held.start, high + at.start - held.start))
+            if all(axis.start < axis.stop for axis in inside):
+                yield tuple(inside), tuple(local)
+
     def take(self, whole: NDArray[Any], padded_shape: Any = None) -> NDArray[Any]:
         local = np.zeros(padded_shape or self.shape, whole.dtype)
         for there, here in self.boxes():
@@ -153,10 +165,12 @@ def cut_parameter(whole: Tensor, shard: Shard, *, split: bool, padded_shape: Any
     """A new parameter with the name and attributes of `whole`. `split` is its `is_distributed`."""
     if shard_of(whole) is not None:
         raise ValueError(f"Parameter '{whole.name}' is sharded already. Shard a model only once.")
-    _checks.has_storage(f"Parameter '{whole.name}'", whole)
-    local = _paddle.new_parameter(
-        _paddle.from_numpy(shard.take(whole.numpy(), padded_shape), whole)
-    )
+    if is_hollow(whole):
+        local = _paddle.hollow_parameter(padded_shape or shard.shape, whole.dtype)
+    else:
+        _checks.has_storage(f"Parameter '{whole.name}'", whole)
+        values = shard.take(whole.numpy(), padded_shape)
+        local = _paddle.new_parameter(_paddle.from_numpy(values, whole))
     vars(local).update(vars(whole), is_distributed=split, shard_of_whole=shard)
     local.name, local.stop_gradient = whole.name, whole.stop_gradient
     return local

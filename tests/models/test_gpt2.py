@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import paddle_moe as pm
 from paddle_moe.models import GPT2Config, GPT2LMHeadModel, GPT2Model
-from paddle_moe.models.pretrained import _locate
+from paddle_moe.models.folders import locate
 from support.models import (
     TINY,
     assert_close,
@@ -48,7 +48,7 @@ def test_pretrained_gpt2_has_the_known_loss_and_norm(tp):
     replicated = 1024 * 768 + 74 * 768  # positions, norms and the biases of c_proj
     held = sum(int(each.size) for each in model.parameters())
     assert held - replicated == pytest.approx((124_439_808 - replicated) / tp, rel=1e-4)
-    saved = load_file(_locate(GPT2) / "model.safetensors")
+    saved = load_file(locate(GPT2, None, str)[0] / "model.safetensors")
     for name, each in pm.gather_state_dict(model, layout).items():
         key = name.removeprefix("transformer.").replace("lm_head", "wte")
         assert np.array_equal(each.numpy().view(np.uint32), saved[key].view(np.uint32)), name

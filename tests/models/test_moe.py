@@ -6,7 +6,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
-from paddle_moe.moe.router import route
+from paddle_moe.moe.router import Rule
 from support.models import assert_close, ids, own_slice, randomise, tiny_gpt2, whole_gradients
 from support.tensors import tensor, values
 
@@ -219,22 +219,9 @@ def test_half_type_routers_score_in_float32():
     assert router.weight.name.startswith("linear_")
     router.weight.set_value(tensor([[1, 1], [0, 2**-10]]))
     router.to(dtype="bfloat16")
-    routing = route(router, tensor([[1, 1]], "bfloat16"), 1, None)  # 1 + 2**-10 is 1 in bfloat16
+    logits = router(tensor([[1, 1]], "bfloat16"))  # 1 + 2**-10 is 1 in bfloat16
+    routing = Rule().route(logits, 1, None, None)
     assert (routing.chosen.tolist(), routing.probabilities.dtype) == ([[1]], paddle.float32)
-
-
-def test_biases_are_added_to_blocks_and_not_looked_up_for_each_row():
-    """The gradient of a look-up is what a GPU adds atomically, in the bias's own type."""
-
-    def look_ups(node):
-        inside = sum(look_ups(each) for each in node.next_functions if each is not None)
-        return inside + any(kind in node.name() for kind in ("IndexSelect", "Gather", "Embedding"))
-
-    def of_layer(bias):
-        layer = pm.MoELayer(4, 4, 1, 1, bias=bias)
-        return look_ups(layer(paddle.ones([3, 4])).grad_fn)
-
-    assert of_layer(bias=True) == of_layer(bias=False) > 0
 
 
 @pytest.mark.paddle_kernels

@@ -1,0 +1,1 @@
+"""`CausalLM`: one decoder and one policy, with a table for each family of models."""

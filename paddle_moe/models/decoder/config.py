@@ -1,0 +1,205 @@
+"""A decoder's configuration, read and written in its family's own spelling."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paddle_moe import _checks
+from paddle_moe.models.decoder import rotary
+from paddle_moe.models.decoder.families import FAMILIES, NEUTRAL, OF_THE_SOURCE, Family
+from paddle_moe.moe.activations import ACTIVATIONS
+from paddle_moe.sharding import tensor_files
+
+_LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
+
+
+@dataclass(frozen=True, init=False)
+class CausalLMConfig:
+    """Takes the fields of a config.json, with the family's own defaults for the rest.
+
+    Its attributes have one spelling for all families. Those that a family lacks stay as here.
+
+    >>> config = CausalLMConfig("mixtral", num_local_experts=4, rope_theta=100.0)
+    >>> config.num_experts, config.rope_parameters["rope_theta"], config.rms_norm_eps
+    (4, 100.0, 1e-05)
+    """
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    hidden_act: str
+    max_position_embeddings: int
+    initializer_range: float
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    pad_token_id: int | None
+    bos_token_id: Any
+    eos_token_id: Any
+    rope_parameters: dict[str, Any]
+    attention_bias: bool = False
+    attention_dropout: float = 0.0
+    mlp_bias: bool = False
+    head_bias: bool = False
+    num_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
+    norm_topk_prob: bool = True
+    moe_num_shared_experts: int = 0
+    decoder_sparse_step: int = 1
+    moe_layer_start_index: int = 0
+    moe_layer_end_index: int = -1
+    mlp_only_layers: tuple[int, ...] = ()
+    # The fields that mean nothing here. They are written back as they came.
+    other: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def __init__(self, /, model_type: str, **fields: Any) -> None:
+        family = FAMILIES[_checks.choice("model_type", model_type, tuple(FAMILIES))]
+        _refuse_other_maths(fields, family)
+        own: dict[str, Any] = {"model_type": model_type}
+        own["rope_parameters"] = rotary.read_parameters(fields, family.rope_theta)
+        read = {*rotary.FIELDS, *OF_THE_SOURCE}
+        for name, spellings in _spellings(family).items():
+            given = {each: fields[each] for each in spellings if each in fields}
+            value = next(iter(given.values()), family.defaults[spellings[0]])
+            if any(each != value for each in list(given.values())[1:]):
+                raise ValueError(f"{given} are spellings of one field, and disagree. Keep one.")
+            own[name] = _checked(name, next(iter(given), spellings[0]), value, own)
+            read.update(spellings)
+        other = {name: value for name, value in fields.items() if name not in read}
+        vars(self).update(copy.deepcopy(own | {"other": other}))
+        self._require_fit()
+
+    def _require_fit(self) -> None:
+        heads, shared = self.num_attention_heads, self.num_key_value_heads
+        if heads % shared:
+            raise ValueError(
+                f"num_key_value_heads={shared} does not divide num_attention_heads={heads}. "
+                f"Use {_checks.divisors(heads)}."
+            )
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim is {self.head_dim}. Rotary positions need an even one.")
+        if self.num_experts_per_tok > self.num_experts:
+            name = _spellings(self.family)["num_experts_per_tok"][0]
+            raise ValueError(
+                f"{name}={self.num_experts_per_tok} is more than the {self.num_experts} experts. "
+                "Lower it."
+            )
+        if (self.pad_token_id or 0) >= self.vocab_size:
+            raise ValueError(
+                f"pad_token_id={self.pad_token_id} is outside the vocabulary of {self.vocab_size}. "
+                "Correct it, or make it null."
+            )
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    def is_sparse(self, layer: int) -> bool:
+        last = self.num_hidden_layers if self.moe_layer_end_index < 0 else self.moe_layer_end_index
+        return (
+            self.num_experts > 0
+            and self.moe_layer_start_index <= layer <= last
+            and (layer + 1) % self.decoder_sparse_step == 0
+            and layer not in self.mlp_only_layers
+        )
+
+    @classmethod
+    def from_json_file(cls, path: str | Path, /, **changes: Any) -> "CausalLMConfig":
+        """`changes` override its fields, in any of the family's spellings."""
+        given = tensor_files.read_json(Path(path))
+        try:
+            kind = _checks.choice("model_type", given.pop("model_type", None), tuple(FAMILIES))
+            return cls(kind, **_changed(given, changes, FAMILIES[kind]))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"In {path}: {error}") from error
+
+    def to_dict(self) -> dict[str, Any]:
+        """With every field, since the defaults differ between families and libraries."""
+        fields = self.other | {"model_type": self.model_type}
+        for name, spellings in _spellings(self.family).items():
+            value = getattr(self, name)
+            fields[spellings[0]] = list(value) if isinstance(value, tuple) else value
+        return copy.deepcopy(fields | rotary.in_both_spellings(self.rope_parameters))
+
+
+def _changed(fields: dict[str, Any], changes: dict[str, Any], family: Family) -> dict[str, Any]:
+    groups = [*_spellings(family).values(), ("rope_parameters", "rope_scaling")]
+    known = {*fields, *NEUTRAL, *rotary.FIELDS, *(name for each in groups for name in each)}
+    if unknown := sorted(changes.keys() - known):
+        raise ValueError(f"'{unknown[0]}' is neither an option nor a field. Check its spelling.")
+    if changes.keys() & set(rotary.FIELDS):  # so that theta and the scaling change apart
+        inner = fields.get("rope_scaling") or fields.get("rope_parameters")
+        if isinstance(inner, dict) and "rope_theta" in inner:
+            fields["rope_theta"] = inner.pop("rope_theta")
+    replaced = {name for each in groups if changes.keys() & set(each) for name in each}
+    return {name: value for name, value in fields.items() if name not in replaced} | changes
+
+
+def upcycled(config: CausalLMConfig, num_experts: int, top_k: int, every: int) -> CausalLMConfig:
+    """Of the family that has the same model with experts."""
+    if (kind := config.family.upcycles_to) is None:
+        raise ValueError(f"The model is a {config.model_type}, which has experts already.")
+    own = {name: getattr(config, name) for name in _spellings(config.family)}
+    own |= {"num_experts": num_experts, "num_experts_per_tok": top_k, "norm_topk_prob": True}
+    own |= {"moe_intermediate_size": config.intermediate_size, "decoder_sparse_step": every}
+    spellings = _spellings(FAMILIES[kind])
+    for name, value in own.items():
+        if name not in spellings and value != getattr(CausalLMConfig, name):
+            cause = f"every={every}" if name == "decoder_sparse_step" else f"{name}={value}"
+            raise ValueError(
+                f"A {config.model_type} becomes a {kind}, which cannot have {cause}. "
+                "Only a model without that can be upcycled."
+            )
+    taken = {each for names in spellings.values() for each in names}
+    fields = {name: value for name, value in config.other.items() if name not in taken}
+    fields |= {names[0]: own[name] for name, names in spellings.items() if name in own}
+    return CausalLMConfig(kind, **fields, rope_parameters=config.rope_parameters)
+
+
+def _spellings(family: Family) -> dict[str, tuple[str, ...]]:
+    """Of those of our fields that the family has."""
+    names = (each.name for each in dataclasses.fields(CausalLMConfig))
+    every = {name: family.spellings.get(name, (name,)) for name in names}
+    return {name: each for name, each in every.items() if each[0] in family.defaults}
+
+
+def _refuse_other_maths(fields: dict[str, Any], family: Family) -> None:
+    for name, neutral in NEUTRAL.items():
+        is_switched_off = name == "sliding_window" and family.has_window_switch
+        if fields.get(name) not in (None, neutral) and not is_switched_off:
+            raise ValueError(
+                f"{name} is {_checks.shown(fields[name])}, and CausalLM does not have the maths "
+                f"for that. It takes only models where {name} is {neutral!r}."
+            )
+    kinds = fields.get("layer_types") or []
+    if not isinstance(kinds, list | tuple) or any(each != "full_attention" for each in kinds):
+        raise ValueError(f"layer_types is {kinds}, but CausalLM has only 'full_attention'.")
+
+
+def _checked(name: str, spelling: str, value: Any, earlier: dict[str, Any]) -> Any:
+    kind = CausalLMConfig.__annotations__[name]
+    if value is None and name == "num_key_value_heads":
+        value = earlier["num_attention_heads"]
+    elif value is None and name == "head_dim":
+        value = earlier["hidden_size"] // earlier["num_attention_heads"]
+    if name == "hidden_act":
+        return _checks.choice(spelling, "silu" if value == "swish" else value, tuple(ACTIVATIONS))
+    if name == "mlp_only_layers":
+        layers = _checks.sequence(spelling, value or (), of="layer numbers")
+        return tuple(_checks.integer(spelling, each, least=0) for each in layers)
+    if name == "pad_token_id" and value is not None:
+        return _checks.integer(spelling, value, least=-earlier["vocab_size"])
+    if kind is int:
+        return _checks.integer(spelling, value, least=_LEAST.get(name, 1))
+    if kind is bool:
+        _checks.instance(spelling, value, bool, "true or false")
+    if kind is float and not 0 <= (value := _checks.real(spelling, value)) <= 1:
+        raise ValueError(f"{spelling} is {value}. It must be from 0 to 1.")
+    return value

@@ -1,0 +1,244 @@
+"""Writes a decoder as transformers' files, from any layout.
+
+The files are dealt out among the ranks that hold their tensors. A rank puts one file together at a
+time, from its own part and those of the ranks that it shares the tensors with.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor, nn
+
+from paddle_moe import _checks, _paddle
+from paddle_moe.models.decoder.stored import HEAD, Stored, part_held, stored_tensors
+from paddle_moe.models.folders import CONFIG, INDEX, WEIGHTS
+from paddle_moe.parallel import collectives, marks, process_groups
+from paddle_moe.parallel.collectives import Group
+from paddle_moe.parallel.layout import Layout
+from paddle_moe.sharding import hollow, tensor_files
+from paddle_moe.sharding.engine import layout_of
+from paddle_moe.sharding.shards import Shard
+
+FILE_BYTES = 1 << 30
+_FILES_A_RANK = 4  # at least, so that a file adds little to what the rank holds
+_DRAFT = ".export-draft-"
+_PART = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+File = list[Stored]
+
+
+class _Team(NamedTuple):
+    """Ranks that hold the same tensors, between them or as copies."""
+
+    ranks: list[int]
+    cutters: Group  # those of them that hold one copy with this rank
+    files: list[File]
+    first_number: int
+
+
+def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) -> None:
+    layout, rank = layout_of(model), paddle.distributed.get_rank()
+    world = process_groups.alone() if layout is None else layout.world
+    leads, draft = rank == world.ranks[0], folder / f"{_DRAFT}{uuid4().hex}"
+    try:
+        with collectives.patiently(world):
+            _require_as_configured(model, make_reference)
+            stored = stored_tensors(model)
+            if leads:
+                _make_draft(draft)
+        draft = folder / collectives.all_gather_json(draft.name, world)[0]
+        with collectives.failing_together(world):
+            if not draft.is_dir():
+                raise FileNotFoundError(
+                    f"{folder} is not the folder that rank 0 writes to. Give every rank the same "
+                    "one, on a file system that they share."
+                )
+        teams, count = _teams(stored, layout)
+        written = [entry for team in teams for entry in _write_files(team, count, draft, world)]
+        everyone = collectives.all_gather_json(written, world)
+        with collectives.patiently(world):
+            if leads:
+                _commit(model, [entry for each in everyone for entry in each], draft, folder)
+    finally:
+        if leads:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Layer]) -> None:
+    """Or transformers would build another model from the config than the one that was trained."""
+    with paddle.utils.unique_name.guard():  # later parameters get the names they would have had
+        reference = hollow.build(make_reference, "float32")
+    ours, theirs = (_traits(each) for each in (model, reference))
+    if problems := _checks.listing(
+        missing=[name for name in theirs if name not in ours],
+        unexpected=[name for name in ours if name not in theirs],
+        changed=[name for name, each in ours.items() if theirs.get(name, each) != each],
+    ):
+        raise ValueError(
+            f"The model is no longer the {model.config.model_type} that its config describes. "
+            f"{problems} Undo that, or use save_checkpoint."
+        )
+
+
+def _traits(model: nn.Layer) -> dict[str, Any]:
+    state = model.state_dict()
+    traits: dict[str, Any] = {name: part_held(each).whole_shape for name, each in state.items()}
+    traits[f"the tie of {HEAD}"] = state.get(HEAD) is state.get("embed_tokens.weight")
+    for index, block in enumerate(model.layers):
+        settings = getattr(block.mlp, "adjustable_settings", {})
+        traits |= {f"layers.{index}.mlp.{name}": each for name, each in settings.items()}
+    return traits
+
+
+def _teams(stored: list[Stored], layout: Layout | None) -> tuple[list[_Team], int]:
+    """This rank's, and the number of files of all."""
+    if layout is None or layout.world_size == 1:
+        files, alone = _files_of(stored, FILE_BYTES), process_groups.alone()
+        return [_Team(alone.ranks, alone, files, 1)], len(files)
+    ep_ranks = collectives.all_gather_json(layout.ep_rank, layout.world)
+    same_experts = [rank for rank, each in enumerate(ep_ranks) if each == layout.ep_rank]
+    teams, count = [], 0
+    for is_expert, ranks, cutters, index, like_it in (
+        (False, layout.world.ranks, layout.tp_group, 0, 1),
+        (True, same_experts, layout.expert_tp_group, layout.ep_rank, layout.ep),
+    ):
+        own = [each for each in stored if marks.read(each.tensor).expert == is_expert]
+        share = sum(map(_bytes_of, own)) // (len(ranks) * _FILES_A_RANK)
+        files = _files_of(own, min(share, FILE_BYTES))
+        teams.append(_Team(ranks, cutters, files, count + index * len(files) + 1))
+        count += like_it * len(files)
+    return teams, count
+
+
+def _bytes_of(stored: Stored) -> int:
+    return prod(stored.shape) * stored.tensor.element_size()
+
+
+def _files_of(stored: list[Stored], limit: int) -> list[File]:
+    files: list[File] = []
+    size = 0
+    for each in stored:
+        size += _bytes_of(each)
+        if not files or size > limit:
+            files.append([])
+            size = _bytes_of(each)
+        files[-1].append(each)
+    return files
+
+
+def _write_files(team: _Team, count: int, draft: Path, world: Group) -> list[tuple[str, str, int]]:
+    """Returns the key, the file and the size of each tensor that this rank has written."""
+    gatherer, written = _Gatherer(team), []
+    for start in range(0, len(team.files), len(team.ranks)):
+        arrays: dict[str, NDArray[Any]] = {}
+        for index, writer in zip(range(start, len(team.files)), team.ranks, strict=False):
+            is_mine = writer == paddle.distributed.get_rank()
+            if is_mine:
+                number = team.first_number + index
+                name = WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+                arrays = {each.key: gatherer.whole(each) for each in team.files[index]}
+            elif writer in team.cutters.ranks:
+                for each in team.files[index]:
+                    gatherer.contribute(each)
+        with collectives.patiently(world):
+            if arrays:
+                tensor_files.write(draft / name, arrays)
+                written += [(key, name, each.nbytes) for key, each in arrays.items()]
+    return written
+
+
+class _Gatherer:
+    """While one of the cutters calls `whole`, the others must call `contribute`."""
+
+    def __init__(self, team: _Team) -> None:
+        tensors = {id(each.tensor): each.tensor for file in team.files for each in file}
+        own = [part_held(each).ranges for each in tensors.values()]
+        by_tensor = zip(*collectives.all_gather_json(own, team.cutters), strict=True)
+        self._ranges = dict(zip(tensors, by_tensor, strict=True))
+        self._cutters = team.cutters
+        self._last: tuple[Tensor | None, NDArray[Any]] = None, np.empty(0)
+
+    def whole(self, stored: Stored) -> NDArray[Any]:
+        array = np.empty(stored.shape, tensor_files.dtype_of(stored.tensor))
+        shard = part_held(stored.tensor)
+        for rows in stored.runs_of_rows():
+            if not self._is_cut(stored):
+                for there, here in stored.overlaps(shard, rows):
+                    array[there] = stored.as_in_file(self._values(stored)[here])
+                continue
+            pieces = zip(self._ranges[id(stored.tensor)], self._exchange(stored, rows), strict=True)
+            for ranges, content in pieces:
+                values = np.frombuffer(content, array.dtype)
+                for there, _ in stored.overlaps(Shard(shard.whole_shape, ranges), rows):
+                    block = array[there]
+                    block[...], values = (
+                        values[: block.size].reshape(block.shape),
+                        values[block.size :],
+                    )
+        return array
+
+    def contribute(self, stored: Stored) -> None:
+        for rows in stored.runs_of_rows() if self._is_cut(stored) else ():
+            self._exchange(stored, rows)
+
+    def _is_cut(self, stored: Stored) -> bool:
+        return self._cutters.nranks > 1 and marks.read(stored.tensor).split
+
+    def _exchange(self, stored: Stored, rows: slice) -> list[bytes]:
+        boxes = stored.overlaps(part_held(stored.tensor), rows)
+        blocks = (stored.as_in_file(self._values(stored)[here]).tobytes() for _, here in boxes)
+        return collectives.all_gather_bytes(b"".join(blocks), self._cutters)
+
+    def _values(self, stored: Stored) -> NDArray[Any]:
+        """From a GPU, a stack of experts is fetched once for all of its tensors."""
+        if self._last[0] is not stored.tensor:
+            self._last = stored.tensor, tensor_files.view(stored.tensor)
+        return self._last[1]
+
+
+def _make_draft(draft: Path) -> None:
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    for abandoned in draft.parent.glob(f"{_DRAFT}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    draft.mkdir()
+
+
+def _commit(model: nn.Layer, written: list[Any], draft: Path, folder: Path) -> None:
+    """Between the old model and the new one, the folder has none, and never a mix of the two."""
+    homes = {key: name for key, name, _ in sorted(written)}
+    parts = sorted(set(homes.values()) - {WEIGHTS})
+    config = model.config.to_dict() | {"architectures": [model.config.family.architecture]}
+    config |= dict.fromkeys(("dtype", "torch_dtype"), _paddle.dtype_name(model.embed_tokens.weight))
+    tensor_files.write_json(draft / CONFIG, config)
+    if parts:
+        total = sum(size for *_, size in written)
+        index = {"metadata": {"total_size": total}, "weight_map": homes}
+        tensor_files.write_json(draft / INDEX, index)
+    names = [*parts, CONFIG, INDEX if parts else WEIGHTS]
+    if missing := set(names) - set(os.listdir(draft)):
+        raise FileNotFoundError(
+            f"{draft / min(missing)} is gone. Is another job exporting to {folder}?"
+        )
+    for name in (WEIGHTS, INDEX, *_parts_in(folder)):
+        (folder / name).unlink(missing_ok=True)
+    for name in names:
+        (draft / name).replace(folder / name)
+    tensor_files.flush(folder)
+
+
+def _parts_in(folder: Path) -> set[str]:
+    """Those of the model that is there now."""
+    with suppress(OSError, ValueError, KeyError, AttributeError, TypeError):
+        return set(
+            filter(_PART.fullmatch, tensor_files.read_json(folder / INDEX)["weight_map"].values())
+        )
+    return set()

@@ -1,0 +1,172 @@
+"""What tells the families apart: config fields, tensor names and a few switches."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    architecture: str
+    # All the fields that it has, in its own spelling, with what a config.json without them means.
+    defaults: dict[str, Any]
+    rope_theta: float = 1e4
+    # Where it spells a field of ours otherwise. The first spelling is the one that is written.
+    spellings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    normalises_heads: bool = False
+    rotates_neighbours: bool = False  # or else a head's two halves
+    has_window_switch: bool = False  # sliding_window means nothing without use_sliding_window
+    has_correction_bias: bool = False
+    has_float32_router: bool = False
+    moe_name: str = "mlp"
+    expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    ignored_tensors: str = r".*\.rotary_emb\.inv_freq"
+    upcycles_to: str | None = None
+
+
+_COMMON = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "head_dim": None,
+    "hidden_act": "silu",
+    "initializer_range": 0.02,
+    "tie_word_embeddings": False,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_QWEN = _COMMON | {
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "attention_bias": False,
+    "attention_dropout": 0.0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+FAMILIES = {
+    "llama": Family(
+        architecture="LlamaForCausalLM",
+        defaults=_COMMON
+        | {
+            "vocab_size": 32000,
+            "intermediate_size": 11008,
+            "num_key_value_heads": None,
+            "max_position_embeddings": 2048,
+            "rms_norm_eps": 1e-6,
+            "attention_bias": False,
+            "attention_dropout": 0.0,
+            "mlp_bias": False,
+        },
+        upcycles_to="mixtral",
+    ),
+    "qwen3": Family(
+        architecture="Qwen3ForCausalLM",
+        defaults=_QWEN | {"intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": 128},
+        normalises_heads=True,
+        has_window_switch=True,
+        upcycles_to="qwen3_moe",
+    ),
+    "mixtral": Family(
+        architecture="MixtralForCausalLM",
+        defaults=_COMMON
+        | {
+            "vocab_size": 32000,
+            "intermediate_size": 14336,
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "attention_dropout": 0.0,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+        },
+        rope_theta=1e6,
+        spellings={
+            "num_experts": ("num_local_experts", "num_experts"),
+            "moe_intermediate_size": ("intermediate_size",),
+        },
+        moe_name="block_sparse_moe",
+        expert_names=("w1", "w3", "w2"),
+    ),
+    "qwen3_moe": Family(
+        architecture="Qwen3MoeForCausalLM",
+        defaults=_QWEN
+        | {
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "num_hidden_layers": 24,
+            "num_key_value_heads": 4,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": False,
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": None,
+        },
+        spellings={"num_experts": ("num_experts", "num_local_experts")},
+        normalises_heads=True,
+        has_window_switch=True,
+    ),
+    "ernie4_5_moe": Family(
+        architecture="Ernie4_5_MoeForCausalLM",
+        defaults=_COMMON
+        | {
+            "vocab_size": 103424,
+            "hidden_size": 2560,
+            "intermediate_size": 12288,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 20,
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "tie_word_embeddings": True,
+            "pad_token_id": 0,
+            "use_bias": False,
+            "moe_num_experts": 64,
+            "moe_k": 6,
+            "moe_intermediate_size": 1536,
+            "moe_num_shared_experts": 2,
+            "moe_layer_start_index": 1,
+            "moe_layer_end_index": -1,
+            "moe_layer_interval": 1,
+        },
+        rope_theta=5e5,
+        spellings={
+            "attention_bias": ("use_bias",),
+            "mlp_bias": ("use_bias",),
+            "head_bias": ("use_bias",),
+            "num_experts": ("moe_num_experts", "num_experts"),
+            "num_experts_per_tok": ("moe_k", "num_experts_per_tok"),
+            "decoder_sparse_step": ("moe_layer_interval",),
+        },
+        rotates_neighbours=True,
+        has_correction_bias=True,
+        has_float32_router=True,
+        ignored_tensors=r".*(mtp.*|\.rotary_emb\.inv_freq)",
+    ),
+}
+
+# Fields that ask for maths that the decoder does not have, unless they are null or have this value.
+NEUTRAL: dict[str, Any] = {
+    "sliding_window": None,
+    "use_sliding_window": False,
+    "attention_chunk_size": None,
+    "is_causal": True,
+    "add_cross_attention": False,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "clip_qkv": None,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "router_jitter_noise": 0,
+    "moe_gate_act": "softmax",
+    "moe_norm_min": 1e-12,
+    "quantization_config": None,
+    "compression_config": None,
+}
+# Fields about the files that a model came from, which an export would make untrue.
+OF_THE_SOURCE = {
+    *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version"),
+    *("_name_or_path", "transformers_weights", "num_nextn_predict_layers"),
+}

@@ -1,0 +1,193 @@
+"""Loads a decoder so that no rank ever holds more of it than its own part."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import groupby
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+from zlib import crc32
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import nn
+
+from paddle_moe import _checks
+from paddle_moe.models import folders
+from paddle_moe.models.decoder.config import CausalLMConfig
+from paddle_moe.models.decoder.stored import EMBEDDING, HEAD, Stored, part_held, stored_tensors
+from paddle_moe.parallel import collectives, marks, process_groups
+from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.sharding import hollow, tensor_files
+from paddle_moe.sharding.engine import shard_model
+from paddle_moe.sharding.shards import Box
+
+_Model = TypeVar("_Model", bound=nn.Layer)
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+_FLOAT_CODES = ("F32", "BF16", "F16", "F64")
+_VALUES_MAPPED = 1 << 21  # what has been read counts as our memory until its file is closed
+
+
+class Request(NamedTuple):
+    name_or_path: Any
+    revision: str | None
+    changes: dict[str, Any]
+    dtype: Any
+    progress: bool
+
+
+def load(
+    make: Callable[[CausalLMConfig], _Model], request: Request, layout: Layout | None
+) -> _Model:
+    if layout is not None:
+        require_layout(layout)
+    world = process_groups.alone() if layout is None else layout.world
+    with collectives.patiently(world):
+        dtype, progress = _name_of(request.dtype), _checks.flag("progress", request.progress)
+        read_config = partial(CausalLMConfig.from_json_file, **request.changes)
+        folder, config = folders.locate(request.name_or_path, request.revision, read_config)
+        files = _Files(folder)
+        files.require_room_for(config)
+        model = hollow.build(lambda: make(config), dtype)
+        files.require_fit(model)
+        identity = [config.to_dict(), dtype, files.fingerprint()]
+    if len(kinds := collectives.all_gather_distinct(identity, world)) > 1:
+        raise ValueError(
+            f"Ranks {kinds[0][0][0]} and {kinds[1][0][0]} load different models, or with different "
+            "options. Give every rank the same files and arguments."
+        )
+    if layout is not None:
+        shard_model(model, layout)
+    with collectives.patiently(world):
+        _fill(model, files, progress and paddle.distributed.get_rank() == 0)
+    model.eval()
+    return model
+
+
+def _name_of(dtype: Any) -> str:
+    known = (
+        name for name in _DTYPES if not isinstance(dtype, str) and dtype is getattr(paddle, name)
+    )
+    return _checks.choice("dtype", next(known, dtype), _DTYPES)
+
+
+class _Entry(NamedTuple):
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class _Files:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.entries = folder, dict[str, _Entry]()
+        for path in folders.weight_files(folder):
+            with tensor_files.opened(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    if key in self.entries:
+                        raise ValueError(
+                            f"{key} is in both {self.entries[key].path} and {path}, so they are "
+                            "probably of two models. Copy or download the folder again."
+                        )
+                    part = file.get_slice(key)
+                    self.entries[key] = _Entry(path, key, tuple(part.get_shape()), part.get_dtype())
+        self._closer, self._path, self._mapped = ExitStack(), Path(), 0
+
+    def require_room_for(self, config: CausalLMConfig) -> None:
+        """Or it would take for ever to list what is missing."""
+        if max(config.num_hidden_layers, config.num_experts) > max(len(self.entries), 256):
+            raise self._misfit(f"They are {len(self.entries)}, too few for its layers and experts.")
+
+    def require_fit(self, model: nn.Layer) -> None:
+        config, entries = model.config, self.entries
+        wanted = {each.key: each.shape for each in stored_tensors(model)}
+        if config.tie_word_embeddings and HEAD in entries:
+            wanted[HEAD] = wanted[EMBEDDING]
+            entries.setdefault(EMBEDDING, entries[HEAD])  # some writers keep this one of the two
+        is_ignored = re.compile(config.family.ignored_tensors).fullmatch
+        if problems := _checks.listing(
+            missing=[key for key in wanted if key not in entries],
+            unexpected=[key for key in entries if key not in wanted and not is_ignored(key)],
+            misshapen=[
+                f"{key} is {each.dtype} {list(each.shape)}, not floats of {list(wanted[key])}"
+                for key, each in entries.items()
+                if key in wanted and (each.shape != wanted[key] or each.dtype not in _FLOAT_CODES)
+            ],
+        ):
+            raise self._misfit(problems)
+
+    def _misfit(self, problems: str) -> ValueError:
+        return ValueError(
+            f"The weights in {self.folder} do not fit its {folders.CONFIG}. {problems}"
+        )
+
+    def fingerprint(self) -> int:
+        """Of the norms, which every rank reads anyway, and which any training changes."""
+        checksum = 0
+        for key, entry in sorted(self.entries.items()):
+            if key.endswith("norm.weight") and len(entry.shape) == 1:
+                checksum = crc32(self.read(key, (slice(0, entry.shape[0]),)).tobytes(), checksum)
+        self.close()
+        return checksum
+
+    def read(self, key: str, box: Box) -> NDArray[Any]:
+        entry = self.entries[key]
+        if entry.path != self._path or self._mapped >= _VALUES_MAPPED:
+            self.close()
+            self._file = self._closer.enter_context(tensor_files.opened(entry.path))
+            self._path = entry.path
+        self._mapped += (box[0].stop - box[0].start) * prod(entry.shape[1:])
+        return self._file.get_slice(entry.key)[box]
+
+    def close(self) -> None:
+        self._closer.close()
+        self._path, self._mapped = Path(), 0
+
+
+def _fill(model: nn.Layer, files: _Files, shows_progress: bool) -> None:
+    config, stored = model.config, stored_tensors(model)
+    own = {id(each.tensor): each.tensor for each in stored}.values()
+    with ExitStack() as stack:
+        stack.callback(files.close)
+        bar = tensor_files.optional("tqdm").tqdm(
+            desc="Loading",
+            total=sum(prod(part_held(each).shape) for each in own),
+            unit=" weights",
+            unit_scale=True,
+            file=sys.stderr,
+            **{} if shows_progress else {"disable": True},
+        )
+        stack.enter_context(bar)
+        for _, group in groupby(stored, lambda each: id(each.tensor)):
+            parts = list(group)
+            tensor = parts[0].tensor
+            is_wide = config.family.has_float32_router and marks.read(tensor).gate
+            is_wide = is_wide and tensor.element_size() < 4
+            with hollow.filling(tensor, "float32" if is_wide else None) as local:
+                if local.shape != part_held(tensor).shape:  # the vocabulary's padding
+                    local[...] = 0
+                for each, there, block in _blocks(parts, local):
+                    values = files.read(each.key, there)
+                    np.copyto(block, values, casting="unsafe")
+                    if each.key == EMBEDDING and config.tie_word_embeddings:
+                        _require_tie(files, there, values)
+                    bar.update(values.size)
+
+
+def _blocks(parts: list[Stored], local: NDArray[Any]) -> Iterator[tuple[Stored, Box, NDArray[Any]]]:
+    for each in parts:
+        for rows in each.runs_of_rows():
+            for there, here in each.overlaps(part_held(each.tensor), rows):
+                yield each, there, each.as_in_file(local[here])
+
+
+def _require_tie(files: _Files, box: Box, embedding: NDArray[Any]) -> None:
+    if HEAD in files.entries and not np.array_equal(files.read(HEAD, box), embedding):
+        raise ValueError(
+            f"{HEAD} in {files.folder} differs from the embedding, though its {folders.CONFIG} "
+            "ties them. Pass tie_word_embeddings=False."
+        )

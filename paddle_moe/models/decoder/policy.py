@@ -1,0 +1,78 @@
+"""How the decoder is sharded. Its MoE layers have a policy of their own."""
+
+from functools import partial
+from typing import Any
+
+from paddle_moe import _checks
+from paddle_moe.models.decoder.layers import Attention
+from paddle_moe.models.decoder.model import CausalLM
+from paddle_moe.moe.policy import Descriptions, mlp_descriptions
+from paddle_moe.sharding import (
+    ModulePolicyDescription,
+    ParallelDropout,
+    Policy,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+    VocabParallelHead,
+    register_policy,
+    split_parameter,
+)
+from paddle_moe.sharding import SubModuleReplacementDescription as Replace
+
+
+@register_policy(CausalLM)
+class CausalLMPolicy(Policy):
+    """The vocabulary, the heads and the MLPs are split over `tp`.
+
+    Where `tp` does not divide the key and value heads, every rank has a copy of them all.
+    """
+
+    def preprocess(self) -> None:
+        tp, pp, heads = self.layout.tp, self.layout.pp, self.model.config.num_attention_heads
+        if pp > 1:
+            raise ValueError(f"pp={pp}, but CausalLM is not cut into stages. Use pp=1.")
+        if heads % tp:
+            raise ValueError(
+                f"tp={tp} does not divide num_attention_heads={heads}. "
+                f"Use tp={_checks.divisors(heads)}."
+            )
+
+    def module_policy(self) -> Descriptions:
+        if self.layout.tp == 1:
+            return {}
+        vocabulary = [
+            Replace("embed_tokens", VocabParallelEmbedding),
+            Replace("lm_head", VocabParallelHead),
+        ]
+        return {
+            CausalLM: ModulePolicyDescription(sub_module_replacement=vocabulary),
+            Attention: self._attention(),
+            **mlp_descriptions(),
+        }
+
+    def _attention(self) -> ModulePolicyDescription:
+        config, layout = self.model.config, self.layout
+        attributes: dict[str, Any] = {"layout": layout, "copied_heads": self._copied_heads()}
+        if config.family.normalises_heads:
+            attributes |= {"q_norm.layout": layout, "k_norm.layout": layout}
+        split = ["q_proj"] if attributes["copied_heads"] else ["q_proj", "k_proj", "v_proj"]
+        kinds = ["weight", "bias"] if config.attention_bias else ["weight"]
+        by_heads = partial(split_parameter, granularity=config.head_dim)
+        return ModulePolicyDescription(
+            attributes,
+            {f"{name}.{kind}": by_heads for name in split for kind in kinds},
+            [
+                Replace("o_proj", RowParallelLinear, {"granularity": config.head_dim}),
+                Replace("dropout", ParallelDropout, {"split": True}),
+            ],
+        )
+
+    def _copied_heads(self) -> tuple[int, ...]:
+        """The one that this rank's queries share, or else one for each of them."""
+        config, tp, rank = self.model.config, self.layout.tp, self.layout.tp_rank
+        if config.num_key_value_heads % tp == 0:
+            return ()
+        own = config.num_attention_heads // tp
+        group = config.num_attention_heads // config.num_key_value_heads
+        heads = tuple(query // group for query in range(rank * own, (rank + 1) * own))
+        return heads[:1] if tp % config.num_key_value_heads == 0 else heads

@@ -1,0 +1,63 @@
+"""Turns a dense decoder, whole or sharded, into its family with experts."""
+
+import numpy as np
+from paddle import nn
+
+from paddle_moe import _paddle
+from paddle_moe.models.decoder.config import upcycled
+from paddle_moe.models.decoder.layers import sparse_mlp
+from paddle_moe.models.decoder.model import CausalLM
+from paddle_moe.models.decoder.stored import part_held
+from paddle_moe.moe.mlp import GatedMLP
+from paddle_moe.parallel import collectives, process_groups
+from paddle_moe.sharding import hollow, tensor_files
+from paddle_moe.sharding.engine import layout_of, shard_model
+from paddle_moe.sharding.gather import gather_state_dict
+
+_SOURCES = {"w1": "up_proj.weight", "w2": "down_proj.weight"}
+
+
+def upcycle_decoder(
+    model: CausalLM, num_experts: int, top_k: int, every: int, seed: int, z_loss: bool
+) -> None:
+    """A rank gathers one dense MLP at a time, and builds only its own part of the experts."""
+    layout = layout_of(model)
+    world = process_groups.alone() if layout is None else layout.world
+    with collectives.failing_together(world):
+        config = upcycled(model.config, num_experts, top_k, every)
+        blocks = [block for index, block in enumerate(model.layers) if config.is_sparse(index)]
+        if any(
+            not isinstance(each.mlp, GatedMLP) or set(each.mlp.state_dict()) != {*_SOURCES.values()}
+            for each in blocks
+        ):
+            raise ValueError(
+                "An MLP of the model has been changed. Upcycle first, and then change it."
+            )
+    if len(collectives.all_gather_distinct([config.to_dict(), seed, z_loss], world)) > 1:
+        raise ValueError("The ranks upcycle in different ways. Give all the same arguments.")
+    z_loss = z_loss or model.records_z_loss
+    layers = hollow.build(
+        lambda: nn.LayerList([sparse_mlp(config, z_loss) for _ in blocks]),
+        _paddle.dtype_name(blocks[0].mlp.up_proj.weight),
+    )
+    if layout is not None:
+        shard_model(layers, layout)
+    random = np.random.default_rng(seed)
+    for block, layer in zip(blocks, layers, strict=True):
+        own = block.mlp.state_dict()
+        dense = own if layout is None else gather_state_dict(block.mlp, layout)
+        with hollow.filling(layer.router.weight) as router:
+            router[...] = random.normal(0.0, config.initializer_range, router.shape)
+        for name, source in _SOURCES.items():
+            stacked = getattr(layer.experts, name)
+            shard = part_held(stacked)
+            copies = np.broadcast_to(tensor_files.view(dense[source]), shard.whole_shape)
+            with hollow.filling(stacked) as local:
+                for there, here in shard.boxes():
+                    local[here] = copies[there]
+            stacked.stop_gradient = own[source].stop_gradient
+    for block, layer in zip(blocks, layers, strict=True):
+        if not block.mlp.training:
+            layer.eval()
+        block.mlp = layer
+    model.config, model.records_z_loss = config, z_loss

@@ -1,0 +1,92 @@
+"""What keeps the experts' load even: the router's losses, and the correction bias."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle
+from paddle_moe.moe.router import Routing
+from paddle_moe.moe.sorting import tally
+from paddle_moe.parallel import collectives, process_groups, reductions
+from paddle_moe.parallel.collectives import Group
+from paddle_moe.parallel.layout import Layout
+from paddle_moe.sharding import autograd
+
+_wrapped_over: dict[int, list[int]] = {}  # by id of the weight, since looking for a wrapper is slow
+
+
+@dataclass
+class Figures:
+    """Apart from the layer, which would take tensors for buffers and try to copy their graph."""
+
+    aux_loss: Tensor | None = None
+    tokens_per_expert: Tensor | None = None
+    z_loss: Tensor | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Figures":
+        return Figures()
+
+
+def figures_of(routing: Routing, real: Tensor, z_loss: bool, layout: Layout | None) -> Figures:
+    """Over the tokens of the global batch for which `real`, a column, is true."""
+    probabilities, chosen = routing.probabilities, routing.chosen
+    experts, top_k, dtype = probabilities.shape[1], chosen.shape[1], probabilities.dtype
+    counted = real.astype(dtype)
+    own = [(probabilities * counted).sum(0), tally(chosen, experts, real.astype("int64"))]
+    if z_loss:
+        own.append((routing.logits.logsumexp(1, keepdim=True).square() * counted).sum(0))
+    sums = paddle.concat([each.astype("float64") for each in own])
+    if layout is not None:
+        # Times dp, because these losses are whole on every rank and their gradients get averaged.
+        sums = autograd.add_up(sums, layout.dp_group, gradient_scale=layout.dp)
+    mass, loads = sums[:experts], sums[experts : 2 * experts].detach()
+    tokens = paddle.clip(loads.sum() / top_k, min=1.0)
+    balance = experts * (mass * loads).sum() / (tokens * tokens * top_k)
+    z = (sums[2 * experts :].sum() / tokens).astype(dtype) if z_loss else None
+    return Figures(balance.astype(dtype), loads.astype("int64"), z)
+
+
+class Correction(_paddle.UncastLayer):
+    """A bias on the choice of experts. In a half type, its small steps would be rounded away."""
+
+    def __init__(self, experts: int) -> None:
+        super().__init__()
+        self.register_buffer("bias", paddle.zeros([experts], "float32"))
+        self._since_update = Figures()
+
+    def count(self, loads: Tensor) -> None:
+        earlier = self._since_update.tokens_per_expert
+        self._since_update = Figures(None, loads if earlier is None else earlier + loads)
+
+    @paddle.no_grad()
+    def update(self, rate: float, group: Group) -> None:
+        """`group` is of the ranks whose counts are still to be added up."""
+        loads, self._since_update = self._since_update.tokens_per_expert, Figures()
+        loads = paddle.zeros(self.bias.shape, "int64") if loads is None else loads
+        loads = collectives.all_reduce(loads.clone(), group)
+        with paddle.amp.auto_cast(enable=False):
+            shortfall = (loads.sum() - loads * loads.shape[0]).astype("float32")
+            # The ranks may have moved apart before anything showed that they train together.
+            first = collectives.broadcast(self.bias.astype("float32"), group)
+            _paddle.share_values(self.bias, first + rate * shortfall.sign())
+
+
+def replicas_of(weight: Tensor) -> Group:
+    """For a layer that has no layout: the ranks that train a weight of it together."""
+    size = paddle.distributed.get_world_size()
+    if size == 1:
+        return process_groups.alone()
+    if not (ranks := reductions.ranks_summed(weight) or _wrapped_over.get(id(weight), [])):
+        ranks = _paddle.data_parallel_ranks().get(id(weight), [])
+        if ranks:
+            _wrapped_over[id(weight)] = ranks
+            weakref.finalize(weight, _wrapped_over.pop, id(weight))
+    if 1 < len(ranks) < size:
+        raise ValueError(
+            f"The ranks {ranks} train this layer together, but it has no layout to add up their "
+            "counts over. Pass the model through paddle_moe.shard_model first."
+        )
+    return process_groups.world() if len(ranks) > 1 else process_groups.alone()

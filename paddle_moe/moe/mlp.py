@@ -1,0 +1,38 @@
+"""The MLP that every token goes through: a dense layer's, or the shared experts'."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_moe.moe.activations import ACTIVATIONS, activate, first_name_of
+
+
+def linear(inputs: int, outputs: int, bias: bool, deviation: float) -> nn.Linear:
+    start = paddle.ParamAttr(initializer=nn.initializer.Normal(0.0, deviation))
+    return nn.Linear(inputs, outputs, start, None if bias else False)
+
+
+class MLP(nn.Layer):
+    gated = False
+
+    def __init__(
+        self, hidden: int, inner: int, activation: str, bias: bool, deviation: float
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        self.up_proj = linear(hidden, inner * (2 if self.gated else 1), bias, deviation)
+        self.down_proj = linear(inner, hidden, bias, deviation)
+
+    @property
+    def adjustable_settings(self) -> dict[str, Any]:
+        return {"activation": first_name_of(ACTIVATIONS[self.activation])}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(activate(self.up_proj(x), self.activation, self.gated))
+
+
+class GatedMLP(MLP):
+    """`up_proj` gives `[gate | up]`, as a gated expert's `w1` does."""
+
+    gated = True

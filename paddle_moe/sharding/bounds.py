@@ -1,0 +1,38 @@
+"""Checks that ids are in range, without making a training step wait for a GPU."""
+
+from collections import deque
+from collections.abc import Callable
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle, ops
+from paddle_moe.parallel import agreement
+
+Complaint = Callable[[int], str]
+_waiting: dict[str, deque[tuple[ops.Download, int, Complaint]]] = {}
+
+
+def require_below(name: str, ids: Tensor, bound: int, complaint: Complaint) -> None:
+    """On a GPU with gradients on, all but a name's first check raise some calls later."""
+    is_urgent = name not in _waiting or not paddle.is_grad_enabled()
+    waiting = _waiting.setdefault(name, deque())
+    ends = paddle.stack([ids.min(), ids.max()]).astype("float64")
+    waiting.append((ops.Download(ends), bound, complaint))
+    while len(waiting) > (0 if is_urgent else agreement.delay_on(_paddle.device_of(ids))):
+        download, bound, complaint = waiting.popleft()
+        low, high = map(int, download.values())
+        if low < 0 or high >= bound:
+            waiting.clear()
+            raise ValueError(f"{name} hold {complaint(low if low < 0 else high)}")
+
+
+def require_in_vocabulary(name: str, ids: Tensor, vocab_size: int) -> None:
+    """An id that no rank holds would silently count as zeros."""
+    remedy = "Use the model's own tokenizer."
+    require_below(
+        name,
+        ids,
+        vocab_size,
+        lambda bad: f"{bad}, outside the vocabulary of {vocab_size}. {remedy}",
+    )

@@ -1,0 +1,47 @@
+"""Layers that are built and sharded first, and get their values after, so none is ever whole."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor, nn
+
+from paddle_moe import _paddle
+from paddle_moe.sharding import tensor_files
+
+_Layer = TypeVar("_Layer", bound=nn.Layer)
+
+
+def build(make: Callable[[], _Layer], dtype: str) -> _Layer:
+    """Its parameters have shapes and no memory. `shard_model` takes it."""
+    usual = paddle.get_default_dtype()
+    paddle.set_default_dtype(dtype)
+    try:
+        with paddle.LazyGuard():
+            layer = make()
+    finally:
+        paddle.set_default_dtype(usual)
+    for parameter in layer.parameters():
+        _paddle.forget_initializer(parameter)
+        parameter.is_hollow = True
+    return layer
+
+
+def is_hollow(parameter: Tensor) -> bool:
+    return getattr(parameter, "is_hollow", False)
+
+
+@contextmanager
+def filling(tensor: Tensor, dtype: str | None = None) -> Iterator[NDArray[Any]]:
+    """Yields an array for the tensor's values. On the CPU, it is the tensor's own memory."""
+    if dtype is not None or _paddle.is_freed(tensor):
+        _paddle.share_values(tensor, paddle.empty(tensor.shape, dtype or tensor.dtype))
+    vars(tensor).pop("is_hollow", None)
+    if _paddle.host_bytes(tensor) is not None:
+        yield tensor_files.view(tensor)
+    else:
+        yield (array := np.empty(tensor.shape, tensor_files.dtype_of(tensor)))
+        tensor_files.assign(tensor, array)

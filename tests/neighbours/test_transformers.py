@@ -1,0 +1,179 @@
+"""CausalLM against transformers in float64, on tiny random models that transformers has saved."""
+
+import copy
+import functools
+import json
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe as pm
+from paddle_moe.models import CausalLMConfig
+from paddle_moe.models.decoder.families import FAMILIES as TABLE
+from support.decoders import FAMILIES, fields_of, forward, load, norm_of, padded_batch, plain_batch
+from support.ranks import on_every_rank
+from support.tensors import values
+
+pytestmark = pytest.mark.transformers
+ON_FOUR = {
+    "tp 2": {"tp": 2},
+    "tp 4": {"tp": 4},
+    "ep 4": {"ep": 4},
+    "tp 2, ep 2": {"tp": 2, "ep": 2},
+}
+LAYOUTS = [pytest.param({}, id="alone")]
+LAYOUTS += [
+    pytest.param(each, id=name, marks=pytest.mark.ranks(4)) for name, each in ON_FOUR.items()
+]
+OPTIONS = {"experts_implementation": "eager"}  # the only one for float64
+
+
+def theirs(family, **changes):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        family, **copy.deepcopy(fields_of(family, **changes))
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, **OPTIONS)
+    torch.manual_seed(0)
+    for name, each in model.named_parameters():
+        torch.nn.init.normal_(each, float("norm" in name), 0.1 if "correction" in name else 0.3)
+    return model.eval()
+
+
+def reloaded(folder):
+    import torch
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, dtype=torch.float32, **OPTIONS
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def results_of(model, batch):
+    """Logits, loss and gradient norm."""
+    import torch
+
+    model = copy.deepcopy(model).double()
+    output = model(**{name: torch.tensor(each.numpy()) for name, each in batch.items()})
+    output.loss.backward()
+    squares = sum(p.grad.square().sum() for p in model.parameters() if p.grad is not None)
+    return output.logits.detach().numpy(), output.loss.item(), squares.sqrt().item()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(family):
+        folder, model = tmp_path_factory.mktemp(family), theirs(family)
+        model.save_pretrained(folder, max_shard_size="8KB")
+        return folder, model
+
+    return save
+
+
+def assert_agrees(model, expected, batch, layout):
+    logits, loss, norm = results_of(expected, batch)
+    model.clear_gradients()
+    output = forward(model, batch, layout)
+    output.loss.backward()
+    losses = on_every_rank(output.loss.item()) if layout.world_size > 1 else output.loss.item()
+    assert (np.mean(losses), norm_of(model, layout)) == pytest.approx((loss, norm), rel=2e-6)
+    own = np.split(logits, layout.dp)[layout.dp_rank]
+    np.testing.assert_allclose(values(output.logits), own, atol=3e-5)
+
+
+@pytest.mark.parametrize("degrees", LAYOUTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_loss_and_norm(saved, family, degrees):
+    (folder, expected), layout = saved(family), pm.Layout(**degrees)
+    model = load(folder, layout=layout if degrees else None)
+    for batch in (plain_batch(), padded_batch()):
+        assert_agrees(model, expected, batch, layout)
+
+
+@pytest.mark.parametrize("degrees", [LAYOUTS[0], LAYOUTS[2]])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_pytorch_tanh"}),
+        ("llama", {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 24}),
+        ("qwen3", {"attention_bias": True, "num_key_value_heads": 4, "tie_word_embeddings": False}),
+        ("qwen3_moe", {"norm_topk_prob": True, "num_hidden_layers": 4, "decoder_sparse_step": 2}),
+        ("qwen3_moe", {"mlp_only_layers": [0]}),
+        ("ernie4_5_moe", {"use_bias": True, "moe_layer_start_index": 0, "moe_layer_end_index": 0}),
+        (
+            "ernie4_5_moe",
+            {"moe_num_shared_experts": 0, "num_hidden_layers": 3, "moe_layer_interval": 3},
+        ),
+    ],
+)
+def test_other_fields(tmp_path, family, changes, degrees):
+    expected, layout = theirs(family, **changes), pm.Layout(**degrees)
+    expected.save_pretrained(tmp_path)
+    assert_agrees(load(tmp_path, layout=layout), expected, padded_batch(), layout)
+
+
+@pytest.mark.parametrize("degrees", [LAYOUTS[0], *LAYOUTS[2:]])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_export_of_a_trained_model(saved, shared_path, family, degrees):
+    """The dense ones are upcycled first."""
+    (folder, start), layout = saved(family), pm.Layout(**degrees)
+    model = load(folder, layout=layout)
+    if TABLE[family].upcycles_to:
+        pm.upcycle(model, 4, 2, every=2 if family == "qwen3" else 1)
+    before = values(forward(model, plain_batch(), layout).logits)
+    own = np.split(results_of(start, plain_batch())[0], layout.dp)[layout.dp_rank]
+    np.testing.assert_allclose(before, own, atol=3e-5)
+
+    clip = pm.ClipGradByGlobalNorm(1.0, layout=layout)
+    adamw = pm.optimizer.AdamW(0.03, parameters=pm.create_param_groups(model, 0.1), grad_clip=clip)
+    optimizer = pm.optimizer.DistributedOptimizer(adamw, layout)
+    output = forward(model, plain_batch(), layout)
+    (output.loss + output.aux_loss).backward()
+    optimizer.step()
+    model.update_balance(0.1)
+    model.save_pretrained(shared_path)
+
+    with paddle.no_grad():
+        after = values(forward(model, plain_batch(), layout).logits)
+    exported = reloaded(shared_path)
+    own = np.split(results_of(exported, plain_batch())[0], layout.dp)[layout.dp_rank]
+    np.testing.assert_allclose(after, own, atol=3e-5)
+    assert np.abs(after - before).max() > 0.1
+    assert exported.config.model_type == (TABLE[family].upcycles_to or family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_dense_or_half_model_comes_back_bit_for_bit(tmp_path, family):
+    import torch
+
+    start = theirs(family).to(torch.bfloat16)
+    start.save_pretrained(tmp_path / "start", max_shard_size="4KB")
+    load(tmp_path / "start", dtype="bfloat16").save_pretrained(tmp_path / "back")
+    back = reloaded(tmp_path / "back").state_dict()
+    assert all(torch.equal(each.float(), back[name]) for name, each in start.state_dict().items())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_defaults_are_those_of_transformers(family):
+    import transformers
+
+    expected, ours = transformers.AutoConfig.for_model(family), CausalLMConfig(family)
+    for name, value in TABLE[family].defaults.items():
+        assert value is None or value == getattr(expected, name) or name.endswith("end_index"), name
+    assert ours.rope_parameters == expected.rope_parameters
+    again = transformers.AutoConfig.for_model(**json.loads(json.dumps(ours.to_dict())))
+    differing = {k for k, v in expected.to_dict().items() if again.to_dict()[k] != v}
+    assert differing <= {"head_dim"} and again.head_dim == ours.head_dim
+
+
+def test_the_benchmark_runs_beside_their_block(capsys):
+    import bench_moe
+
+    bench_moe.main(["--tokens", "8", "--rounds", "1", "--no-memory"])
+    assert capsys.readouterr().out.count("| transformers, ") == 2
