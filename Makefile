@@ -36,6 +36,8 @@ bench: $(VENV)/with-bench
 	$(if $(ARGS),,$(BIN)/python tools/bench_limits.py)
 	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_reduce.py)
 	$(if $(ARGS),,$(BIN)/python tools/bench_checkpoint.py)
+	$(if $(ARGS),,$(BIN)/python tools/bench_moe.py)
+	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_loading.py --tp 2)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

@@ -1,12 +1,14 @@
-"""Trains a GPT-2 with mixture-of-experts layers on a text file, the same on any layout.
+"""Trains a language model with mixture-of-experts layers on a text file, the same on any layout.
 
 python examples/train.py book.txt
 python -m paddle.distributed.launch --nproc_per_node 4 examples/train.py book.txt --tp 2 --ep 2
 python examples/train.py book.txt --pretrained distilbert/distilgpt2 --experts 0
+python examples/train.py book.txt --pretrained HuggingFaceTB/SmolLM2-135M-Instruct --export smol-moe
 """
 
 import argparse
 import json
+import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,14 +18,14 @@ from typing import Any
 
 import numpy as np
 import paddle
-from huggingface_hub import hf_hub_download
+from huggingface_hub import snapshot_download
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import paddle_moe as pm
-from paddle_moe.models import GPT2Config, GPT2LMHeadModel
+from paddle_moe.models import CausalLM, CausalLMConfig, GPT2Config, GPT2LMHeadModel
 
 SMALL = GPT2Config(
     vocab_size=256,
@@ -37,6 +39,8 @@ SMALL = GPT2Config(
 )
 BALANCE_WEIGHT = 0.01
 WARMUP_STEPS = 10
+BESIDE_THE_MODEL = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+BESIDE_THE_MODEL += ("chat_template.jinja", "generation_config.json")
 RULES = {name.lower(): getattr(pm.adaptive, name)() for name in pm.adaptive.__all__}
 Record = dict[str, Any]
 
@@ -48,18 +52,20 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="in UTF-8 (default: Python's own help topics)")
     start = parser.add_mutually_exclusive_group().add_argument
-    start("--pretrained", metavar="NAME", help="a GPT-2 on the Hugging Face hub, or its folder")
+    start("--pretrained", metavar="NAME", help="a GPT-2 or CausalLM on the hub, or its folder")
     start(
         "--config", type=Path, help="a config.json for a new model of bytes (default: a small one)"
     )
+    add("--revision", help="of the pretrained model on the hub")
     add("--tp", type=int, default=1, help="tensor-parallel ranks")
     add("--ep", type=int, default=1, help="expert-parallel ranks")
     add("--expert-tp", type=int, help="tensor-parallel ranks of an expert (default: --tp)")
     add(
         "--sharding", type=int, default=1, help="data-parallel ranks that share Adam's state (ZeRO)"
     )
-    add("--experts", type=int, default=4, help="0 keeps the model dense (default: 4)")
+    add("--experts", type=int, help="upcycle to so many, 0 for none (default: 4 if it is dense)")
     add("--top-k", type=int, default=2, help="experts for each token (default: 2)")
+    add("--z-loss", type=float, default=0.0, metavar="WEIGHT", help="of the routers' z-loss")
     add("--steps", type=int, default=200, help="the step to stop at (default: 200)")
     add("--batch", type=int, default=8, help="sequences a step, over all ranks (default: 8)")
     add("--accumulate", type=int, default=1, metavar="N", help="cut a batch into N micro-batches")
@@ -73,14 +79,16 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--seed", type=int, default=0)
     add("--out", type=Path, default=Path("runs/train"), help="for the log, chart and checkpoint")
     add("--save-every", type=int, default=500, metavar="STEPS")
+    add("--log-every", type=int, default=1, metavar="STEPS", help="logging waits for a GPU")
+    add("--export", type=Path, metavar="FOLDER", help="write the trained model for transformers")
     add("--resume", action="store_true", help="go on from the checkpoint in --out, on any layout")
     add("--quiet", action="store_true", help="show no progress bar")
     add("--sample", action="store_true", help="print a sample, as is done for a pretrained model")
     options = parser.parse_args(arguments)
     least = {"experts": 0, "seed": 0, "steps": 1, "batch": 1, "length": 2, "save_every": 1}
-    least["accumulate"] = 1
+    least |= {"accumulate": 1, "log_every": 1, "z_loss": 0}
     for name, bound in least.items():
-        if getattr(options, name) < bound:
+        if (value := getattr(options, name)) is not None and not value >= bound:
             parser.error(f"--{name.replace('_', '-')} must be {bound} or more")
     return options
 
@@ -101,17 +109,38 @@ def read_text(path: Path | None) -> str:
     return text
 
 
+def small_files(options: argparse.Namespace) -> Path:
+    """The folder with the pretrained model's config and tokenizer."""
+    if (folder := Path(options.pretrained).expanduser()).is_dir():
+        return folder
+    names = ["config.json", *BESIDE_THE_MODEL]
+    try:
+        found = snapshot_download(
+            options.pretrained, revision=options.revision, allow_patterns=names
+        )
+    except Exception as error:  # the hub's errors share no base class across its versions
+        raise OSError(
+            f"'{folder}' is not a folder, and the hub did not give it: {error}"
+        ) from error
+    return Path(found)
+
+
+def is_gpt2(config: Path) -> bool:
+    try:
+        return json.loads(config.read_bytes()).get("model_type", "gpt2") == "gpt2"
+    except (ValueError, AttributeError):  # which the model's own reader will name
+        return False
+
+
 class Vocabulary:
     """The pretrained model's tokens, or else bytes."""
 
-    def __init__(self, pretrained: str | None) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self.tokenizer = None
-        if pretrained is not None:
-            file = Path(pretrained, "tokenizer.json")
-            if file.parent.is_dir() and not file.is_file():
+        if folder is not None:
+            if not (file := folder / "tokenizer.json").is_file():
                 raise FileNotFoundError(f"{file} is missing. Copy in the model's tokenizer.json.")
-            found = str(file) if file.is_file() else hf_hub_download(pretrained, file.name)
-            self.tokenizer = Tokenizer.from_file(found)
+            self.tokenizer = Tokenizer.from_file(str(file))
 
     def encode(self, text: str) -> np.ndarray:
         if self.tokenizer is None:
@@ -135,14 +164,17 @@ class Trainer:
                 f"--accumulate {options.accumulate}."
             )
         text = read_text(options.text)
-        self.model = pm.shard_model(self._whole_model(), layout)
-        self.vocabulary = Vocabulary(options.pretrained)
+        self.source = small_files(options) if options.pretrained else None
+        self.vocabulary = Vocabulary(self.source)
         self.tokens = self.vocabulary.encode(text)
         if len(self.tokens) < options.length:
             raise ValueError(
                 f"{options.text} is too short: it has {len(self.tokens)} tokens, and a sequence "
                 f"takes {options.length}. Use a longer text, or lower --length."
             )
+        config = options.config if self.source is None else self.source / "config.json"
+        paddle.seed(options.seed)
+        self.model = self._gpt2() if config is None or is_gpt2(config) else self._decoder()
         rate = options.rate or (1e-4 if options.pretrained else 3e-3)
         self.schedule = paddle.optimizer.lr.LinearWarmup(rate, WARMUP_STEPS, rate / 10, rate)
         rules = [RULES[name] for name in options.adaptive]
@@ -154,20 +186,49 @@ class Trainer:
         self.optimizer = pm.optimizer.DistributedOptimizer(adamw, layout)
         self.step = 0
 
-    def _whole_model(self) -> GPT2LMHeadModel:
+    def _gpt2(self) -> GPT2LMHeadModel:
         options = self.options
-        paddle.seed(options.seed)
+        if options.export and options.experts != 0:
+            raise ValueError("transformers has no GPT-2 with experts. Add --experts 0 to --export.")
         if options.pretrained:
-            model = GPT2LMHeadModel.from_pretrained(options.pretrained)
+            model = GPT2LMHeadModel.from_pretrained(options.pretrained, revision=options.revision)
         else:
             model = GPT2LMHeadModel(
                 GPT2Config.from_json_file(options.config) if options.config else SMALL
             )
-        if options.experts:
-            pm.upcycle(
-                model, options.experts, min(options.top_k, options.experts), seed=options.seed
+        return pm.shard_model(self._upcycled(model), self.layout)
+
+    def _decoder(self) -> CausalLM:
+        options, z_loss = self.options, self.options.z_loss > 0
+        if options.pretrained:
+            model = CausalLM.from_pretrained(
+                options.pretrained,
+                layout=self.layout,
+                revision=options.revision,
+                progress=not options.quiet,
+                z_loss=z_loss,
             )
+        else:
+            model = CausalLM(CausalLMConfig.from_json_file(options.config), z_loss=z_loss)
+            pm.shard_model(model, self.layout)
+        if not (own := model.config.num_experts):
+            return self._upcycled(model)
+        if options.experts not in (None, 0, own):
+            raise ValueError(f"The model has {own} experts already. Leave out --experts.")
         return model
+
+    def _upcycled(self, model: Any) -> Any:
+        options = self.options
+        if count := 4 if options.experts is None else options.experts:
+            top_k, z_loss = min(options.top_k, count), options.z_loss > 0
+            pm.upcycle(model, count, top_k, seed=options.seed, z_loss=z_loss)
+        return model
+
+    def export(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        if self.layout.rank == 0 and self.source and not self.source.samefile(folder):
+            for name in (each for each in BESIDE_THE_MODEL if (self.source / each).exists()):
+                shutil.copyfile(self.source / name, folder / name)
 
     def save(self, folder: Path) -> None:
         pm.save_checkpoint(folder, self.model, self.optimizer, extras={"step": self.step})
@@ -175,8 +236,8 @@ class Trainer:
     def load(self, folder: Path) -> None:
         self.step = pm.load_checkpoint(folder, self.model, self.optimizer)["step"]
 
-    def run(self) -> Iterator[Record]:
-        """Yields after each step, while the gradients are still there."""
+    def run(self) -> Iterator[Record | None]:
+        """Yields after each step, while the gradients are still there: None if it is not logged."""
         options, layout = self.options, self.layout
         self.model.train()
         while self.step < options.steps:
@@ -190,8 +251,11 @@ class Trainer:
             figures.append(self._backward(last))
             self.optimizer.step()
             self.schedule.step()
+            if isinstance(self.model, CausalLM):
+                self.model.update_balance()
             self.step += 1
-            yield self._record(figures)
+            is_logged = self.step % options.log_every == 0 or self.step == options.steps
+            yield self._record(figures) if is_logged else None
             self.optimizer.clear_grad()
 
     def _backward(self, starts: np.ndarray) -> dict[str, paddle.Tensor]:
@@ -203,6 +267,7 @@ class Trainer:
         )
         output = self.model(ids, labels=ids, return_logits=False)
         balance = 0 if output.aux_loss is None else BALANCE_WEIGHT * output.aux_loss
+        balance += 0 if output.z_loss is None else options.z_loss * output.z_loss
         ((output.loss + balance) / options.accumulate).backward()
         figures = {"loss": output.loss.detach() / (layout.dp * options.accumulate)}
         if output.aux_loss is not None:
@@ -217,7 +282,7 @@ class Trainer:
         record = {"step": self.step, "loss": sums.pop("loss").item(), "norm": self.clip.last_norm}
         record |= {"norms": self.clip.norms, "skipped_steps": self.clip.skipped_steps}
         record |= {"limit": self.clip.last_limit, "factor": self.clip.last_factor}
-        if self.options.experts:
+        if "aux_loss" in sums:
             record["expert_norms"] = self._expert_norms()
         return record | {name: each.tolist() for name, each in sums.items()}
 
@@ -235,7 +300,9 @@ class Trainer:
         self.model.eval()
         ids, random = self.tokens[:8].tolist(), np.random.default_rng(self.options.seed)
         for _ in range(length):
-            context = paddle.to_tensor([ids[-self.model.config.n_positions :]])
+            context = paddle.to_tensor(
+                [ids[-getattr(self.model.config, "n_positions", len(ids)) :]]
+            )
             logits = self.model(context).logits[0, -1].numpy()
             ids.append(int(np.argmax(logits / 0.7 + random.gumbel(size=logits.shape))))
         return self.vocabulary.decode(ids)
@@ -303,19 +370,22 @@ def main(options: argparse.Namespace) -> None:
     if leads:  # a run that was cut short has logged steps past its checkpoint
         options.out.mkdir(parents=True, exist_ok=True)
         earlier = log.read_text().splitlines(keepends=True) if log.exists() else []
-        log.write_text("".join(earlier[: trainer.step]))
+        whole = (line for line in earlier if line.endswith("\n"))
+        log.write_text("".join(line for line in whole if json.loads(line)["step"] <= trainer.step))
     hidden = options.quiet or not leads
     progress = tqdm(trainer.run(), total=options.steps, initial=trainer.step, disable=hidden)
     for record in progress:
-        progress.set_postfix(
-            loss=f"{record['loss']:.3f}", norm=f"{record['norm']:.3f}", refresh=False
-        )
-        if leads:
+        if record and leads:
+            figures = {name: f"{record[name]:.3f}" for name in ("loss", "norm")}
+            progress.set_postfix(figures, refresh=False)
             with log.open("a") as file:
                 print(as_json(record), file=file)
         if trainer.step % options.save_every == 0 or trainer.step == options.steps:
             trainer.save(checkpoint)
 
+    if options.export:
+        trainer.export(options.export.expanduser())
+        say(f"Exported the model to {options.export}.")
     if shows_samples:
         say(f"After: {trainer.sample()!r}")
     if leads and (records := list(map(json.loads, log.read_text().splitlines()))):

@@ -43,7 +43,9 @@ def scripts():
         for index, text in enumerate(re.split(r"(?=<!-- The tests run this )", path.read_text())):
             how = re.match(r"<!-- The tests run this \w+(?: on (\d) ranks)?(?: with (\w+))?", text)
             count, launch = how.groups() if how else (None, None)
-            marks = [pytest.mark.ranks(int(count), *filter(None, [launch]))] if count else []
+            apart = [] if launch in (None, "downloads") else [launch]
+            marks = [pytest.mark.ranks(int(count), *apart)] if count else []
+            marks += [pytest.mark.slow, pytest.mark.pretrained] * (launch == "downloads")
             marks += {"mesh": [needs_paddle_3], "PaddleFormers": with_paddleformers}.get(launch, [])
             if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
                 yield pytest.param(code, id=f"{path.name}-{index}", marks=marks)

@@ -1,11 +1,14 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+import tokenizers
 
 import auto_parallel
 import compare_limits
@@ -13,6 +16,7 @@ import launch
 import paddle_moe as pm
 import train
 from support import ranks
+from support.decoders import fields_of
 from support.models import TINY
 from support.tensors import needs_paddle_3, values
 
@@ -211,3 +215,51 @@ def test_the_auto_parallel_example_matches_stock_paddle_in_one_process():
         np.testing.assert_allclose(
             values(dist.unshard_dtensor(got.detach())), values(want), atol=1e-5
         )
+
+
+def decoder_arguments(folder, family, more):
+    config = fields_of(family, vocab_size=256, model_type=family)
+    given = arguments(folder, more)
+    (folder / f"config{dist.get_rank()}").write_text(json.dumps(config))
+    return train.parse(given)
+
+
+@pytest.mark.parametrize("family", ["llama", "ernie4_5_moe"])
+def test_a_decoder_is_trained_resumed_exported_and_taken_up_again(tmp_path, family):
+    export, common = tmp_path / "export", "--z-loss 0.01 --log-every 3 --quiet"
+    whole = list(train.Trainer(decoder_arguments(tmp_path, family, common)).run())
+    for more in ("--steps 3", f"--resume --export {export}"):
+        train.main(decoder_arguments(tmp_path, family, f"{common} {more}"))
+    assert [each["loss"] for each in log_of(tmp_path)] == [whole[n]["loss"] for n in (2, 5, 7)]
+
+    letters = tokenizers.models.BPE({chr(n): n for n in range(256)}, [])
+    tokenizers.Tokenizer(letters).save(str(export / "tokenizer.json"))
+    again = f"{tmp_path}/text0 --pretrained {export} --quiet --length 12 --out {tmp_path}/again"
+    job = train.Trainer(train.parse(again.split()))
+    assert job.model.config.num_experts == 4 and next(job.run())["loss"] < whole[2]["loss"]
+    assert all(each.any() for each in job.model.buffers())
+    with pytest.raises(ValueError, match="has 4 experts already"):
+        train.Trainer(train.parse([*again.split(), "--experts", "8"]))
+
+
+def test_what_cannot_be_exported_is_refused_before_the_training(tmp_path):
+    with pytest.raises(ValueError, match="no GPT-2 with experts"):
+        trainer(tmp_path, f"--export {tmp_path}/export")
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+@pytest.mark.ranks(2)
+def test_smollm2_as_the_docs_take_it_through_the_example(shared_path, monkeypatch):
+    page = (Path(train.__file__).parents[1] / "docs/models.md").read_text()
+    [command] = re.findall(r"launch.py 2 examples/train.py book.txt (.*)", page.replace("\\\n", ""))
+    monkeypatch.chdir(shared_path)
+    text = Path(f"text{dist.get_rank()}")
+    text.write_text("Paddles pull canoes across quiet purple lakes at dawn. " * 20)
+    options = train.parse(f"{text} {command} --steps 2 --batch 2 --length 16".split())
+    job = train.Trainer(options)
+    first, second = (record["loss"] for record in job.run())
+    job.export(options.export)
+    config = json.loads((options.export / "config.json").read_text())
+    assert second < first and config["architectures"] == ["MixtralForCausalLM"]
+    assert dist.get_rank() or (options.export / "tokenizer.json").exists()

@@ -21,6 +21,7 @@ if [ -z "${KERNELS_ONLY:-}" ]; then
   trap 'rm -rf "$scratch"' EXIT
   pytest -q -m 'gpu and paddle_kernels'
   python tools/bench_limits.py --workloads gpt2 moe-fine '30 decades'
+  python tools/bench_moe.py
   python examples/train.py --steps 20 --out "$scratch/alone"
   if [ "$(python -c 'import paddle; print(paddle.device.cuda.device_count())')" -ge 2 ]; then
     PADDLE_MOE_TEST_NCCL=1 pytest -q -m 'ranks and not pretrained' tests/parallel tests/models \

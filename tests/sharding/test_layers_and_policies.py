@@ -210,3 +210,18 @@ def test_an_optimizer_that_has_stepped_goes_on_with_the_shards(random, optimizer
         return pm.gather_state_dict(model, layout)
 
     assert_close(trained(pm.Layout(tp=2)), trained(pm.Layout()))
+
+
+@pytest.mark.ranks(2)
+def test_a_linear_is_an_untied_head():
+    layout, whole = pm.Layout(tp=2), randomise(nn.Linear(4, 5))
+    head, x, labels = (
+        sharding.VocabParallelHead(whole, layout),
+        paddle.eye(3, 4),
+        paddle.arange(2, 5),
+    )
+    np.testing.assert_allclose(values(head.gather(head(x))), values(whole(x)), atol=1e-6)
+    sharding.VocabParallelCrossEntropy(5, layout)(head(x), labels).mean().backward()
+    nn.functional.cross_entropy(whole(x), labels).backward()
+    assert head.weight.shape == [4, 3]
+    assert_close(whole_gradients(head, layout), {k: v.grad for k, v in whole.state_dict().items()})

@@ -33,6 +33,8 @@ def fields_of(family, **changes):
 
 def tiny_decoder(family, seed=0, **changes):
     model = randomise(CausalLM(CausalLMConfig(family, **fields_of(family, **changes))), seed)
+    for weight in (each for name, each in model.named_parameters() if "norm" in name):
+        weight.set_value(weight + 1)
     for bias in model.buffers():
         bias.set_value(np.random.default_rng(seed).normal(0, 0.1, bias.shape).astype("f"))
     return model

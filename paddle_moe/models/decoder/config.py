@@ -12,6 +12,7 @@ from paddle_moe.models.decoder.families import FAMILIES, NEUTRAL, OF_THE_SOURCE,
 from paddle_moe.moe.activations import ACTIVATIONS
 from paddle_moe.sharding import tensor_files
 
+_TOO_LONG = 1 << 30  # twice that, for gate and up, would not fit an int32
 _LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
 
 
@@ -83,6 +84,16 @@ class CausalLMConfig:
                 f"num_key_value_heads={shared} does not divide num_attention_heads={heads}. "
                 f"Use {_checks.divisors(heads)}."
             )
+        shared_width = max(self.moe_num_shared_experts, 1) * self.moe_intermediate_size
+        for name, size in {
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.hidden_size,
+            "num_attention_heads times head_dim": heads * self.head_dim,
+            "intermediate_size": self.intermediate_size,
+            "The width of the experts": shared_width,
+        }.items():
+            if size >= _TOO_LONG:
+                raise ValueError(f"{name} is {size}. Paddle needs it to be under {_TOO_LONG}.")
         if self.head_dim % 2:
             raise ValueError(f"head_dim is {self.head_dim}. Rotary positions need an even one.")
         if self.num_experts_per_tok > self.num_experts:
