@@ -29,7 +29,7 @@ demo: $(VENV)/with-demo
 	@$(BIN)/python tools/compare_runs.py runs/demo/alone runs/demo/two-ranks
 
 test: $(VENV)/with-test
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow' $(ARGS)
 
 bench: $(VENV)/with-bench
 	$(BIN)/python tools/bench.py $(ARGS)

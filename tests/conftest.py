@@ -8,12 +8,18 @@ from hypothesis import HealthCheck, settings
 
 import paddle_moe as pm
 from support import ranks
-from support.ranks import pytest_pyfunc_call, pytest_runtest_logreport, shared_path
+from support.ranks import (
+    pytest_collection_modifyitems,
+    pytest_pyfunc_call,
+    pytest_runtest_logreport,
+    shared_path,
+)
 from support.tensors import HAS_GPU
 from support.trainers import trainer_on_the_cpu
 from support.zero import timing
 
 __all__ = [
+    "pytest_collection_modifyitems",
     "pytest_pyfunc_call",
     "pytest_runtest_logreport",
     "shared_path",

@@ -14,8 +14,9 @@ echo "import site; site.addsitedir('$(packages "$venv")')" >"$(packages "$scratc
 "$scratch/bin/pip" install --quiet --no-compile 'paddle-moe[neighbours]'
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1  # which would find those of the packages that are shadowed
 export PADDLE_MOE_TEST_NO_SKIPS=1
-"$scratch/bin/python" -m pytest -q -m paddleformers "$@"
+run() { "$scratch/bin/python" -m pytest -q -p xdist -n 2 --dist loadgroup "$@"; }
+run -m paddleformers "$@"
 # Apart, since importing PaddleFormers hides PyTorch from transformers. It also brings a package
 # that calls itself torchcodec, beside which transformers cannot import a model.
 "$scratch/bin/pip" uninstall --quiet --yes paddlecodec
-"$scratch/bin/python" -m pytest -q -m transformers "$@"
+run -m transformers "$@"

@@ -12,4 +12,4 @@ trap 'rm -rf "$scratch"' EXIT
 "$scratch/bin/pip" install --quiet --no-build-isolation '.[test]'
 (cd "$scratch" && bin/python -m paddle_moe | tee report)
 [ -z "${EXPECT_CUDA:-}" ] || grep -q 'CUDA kernels: sm_' "$scratch/report"
-"$scratch/bin/pytest" -q "${@:2}"
+"$scratch/bin/pytest" -q -n 2 --dist loadgroup "${@:2}"

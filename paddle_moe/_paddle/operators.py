@@ -18,11 +18,11 @@ def smallest(scores: Tensor, count: int) -> Tensor:
     """Where each row's smallest are, in order. Of equal ones the first wins, and NaN comes last."""
     if _SORTS_STABLY:
         return paddle.argsort(scores, 1, stable=True)[:, :count].contiguous()
-    largest = paddle.finfo(scores.dtype).max
-    left, found = paddle.nan_to_num(scores, largest / 2, largest / 2), []
+    left, found = paddle.nan_to_num(scores, 1e30, 1e30), []
+    columns, taken = paddle.arange(scores.shape[1]), paddle.full_like(scores, float("inf"))
     for _ in range(count):
         found.append(left.argmin(1, keepdim=True))
-        left = paddle.put_along_axis(left, found[-1], largest, 1)
+        left = paddle.where(columns == found[-1], taken, left)
     return paddle.concat(found, axis=1)
 
 

@@ -208,11 +208,6 @@ def new_parameter(value: paddle.Tensor) -> paddle.Tensor:
     return paddle.base.framework.EagerParamBase.from_tensor(value)
 
 
-def hollow_parameter(shape: Iterable[int], dtype: Any) -> paddle.Tensor:
-    """It has no memory."""
-    return paddle.base.framework.EagerParamBase(list(shape), dtype)
-
-
 def take_over(parameter: paddle.Tensor, other: paddle.Tensor) -> None:
     """Gives a parameter the values, shape and attributes of another. It stays the same object."""
     parameter.clear_gradient(False)

@@ -16,7 +16,7 @@ _Layer = TypeVar("_Layer", bound=nn.Layer)
 
 
 def build(make: Callable[[], _Layer], dtype: str) -> _Layer:
-    """Its parameters have shapes and no memory. `shard_model` takes it."""
+    """Its parameters have shapes and no memory. `shard_model` takes it, and cuts no values."""
     usual = paddle.get_default_dtype()
     paddle.set_default_dtype(dtype)
     try:
@@ -39,7 +39,8 @@ def filling(tensor: Tensor, dtype: str | None = None) -> Iterator[NDArray[Any]]:
     """Yields an array for the tensor's values. On the CPU, it is the tensor's own memory."""
     if dtype is not None or _paddle.is_freed(tensor):
         _paddle.share_values(tensor, paddle.empty(tensor.shape, dtype or tensor.dtype))
-    vars(tensor).pop("is_hollow", None)
+    if is_hollow(tensor):
+        del tensor.is_hollow
     if _paddle.host_bytes(tensor) is not None:
         yield tensor_files.view(tensor)
     else:

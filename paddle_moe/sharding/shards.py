@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
@@ -166,7 +167,7 @@ def cut_parameter(whole: Tensor, shard: Shard, *, split: bool, padded_shape: Any
     if shard_of(whole) is not None:
         raise ValueError(f"Parameter '{whole.name}' is sharded already. Shard a model only once.")
     if is_hollow(whole):
-        local = _paddle.hollow_parameter(padded_shape or shard.shape, whole.dtype)
+        local = _paddle.new_parameter(paddle.empty(padded_shape or shard.shape, whole.dtype))
     else:
         _checks.has_storage(f"Parameter '{whole.name}'", whole)
         values = shard.take(whole.numpy(), padded_shape)

@@ -26,7 +26,7 @@ import paddle_moe as pm
 from paddle_moe.parallel import collectives, process_groups
 
 SHARED = os.environ.get("PADDLE_MOE_TEST_FOLDER")  # set on the ranks only
-TIMEOUT = int(os.environ.get("PADDLE_MOE_TEST_TIMEOUT", "600"))
+TIMEOUT = int(os.environ.get("PADDLE_MOE_TEST_TIMEOUT", "900"))
 ON_NCCL = bool(os.environ.get("PADDLE_MOE_TEST_NCCL"))  # with a GPU for each rank
 _outcomes = {}
 
@@ -89,6 +89,19 @@ def _run_batch(ranks, node_ids, root):
         return  # the ranks stopped here, so the tests after it get a new launch
 
 
+def _launch_of(marker):
+    return "-".join(map(str, ("ranks", *marker.args)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under pytest-xdist, the tests of one launch must go to one worker."""
+    for item in items:
+        item.plain_id = item.nodeid  # to which xdist is about to add the group
+        if marker := item.get_closest_marker("ranks"):
+            item.add_marker(pytest.mark.xdist_group(_launch_of(marker)))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     marker = pyfuncitem.get_closest_marker("ranks")
@@ -99,12 +112,12 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     if ON_NCCL and marker.args[0] > paddle.device.cuda.device_count():
         pytest.skip(f"needs {marker.args[0]} GPUs")
-    if pyfuncitem.nodeid not in _outcomes:
+    if pyfuncitem.plain_id not in _outcomes:
         items = pyfuncitem.session.items
         later = items[items.index(pyfuncitem) :]
-        batch = [item.nodeid for item in later if item.get_closest_marker("ranks") == marker]
+        batch = [item.plain_id for item in later if item.get_closest_marker("ranks") == marker]
         _run_batch(marker.args[0], batch, pyfuncitem.config.rootpath)
-    outcome, text = _outcomes[pyfuncitem.nodeid]
+    outcome, text = _outcomes[pyfuncitem.plain_id]
     if outcome == "skipped":
         pytest.skip(text)
     if outcome == "failed":

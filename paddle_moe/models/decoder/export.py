@@ -7,7 +7,7 @@ time, from its own part and those of the ranks that it shares the tensors with.
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import prod
 from pathlib import Path
@@ -20,14 +20,14 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.models.decoder.stored import HEAD, Stored, part_held, stored_tensors
+from paddle_moe.models.decoder.stored import HEAD, Stored, copy_block, part_held, stored_tensors
 from paddle_moe.models.folders import CONFIG, INDEX, WEIGHTS
 from paddle_moe.parallel import collectives, marks, process_groups
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.sharding import hollow, tensor_files
 from paddle_moe.sharding.engine import layout_of
-from paddle_moe.sharding.shards import Shard
+from paddle_moe.sharding.shards import Box, Shard
 
 FILE_BYTES = 1 << 30
 _FILES_A_RANK = 4  # at least, so that a file adds little to what the rank holds
@@ -169,21 +169,12 @@ class _Gatherer:
 
     def whole(self, stored: Stored) -> NDArray[Any]:
         array = np.empty(stored.shape, tensor_files.dtype_of(stored.tensor))
-        shard = part_held(stored.tensor)
         for rows in stored.runs_of_rows():
-            if not self._is_cut(stored):
-                for there, here in stored.overlaps(shard, rows):
-                    array[there] = stored.as_in_file(self._values(stored)[here])
-                continue
-            pieces = zip(self._ranges[id(stored.tensor)], self._exchange(stored, rows), strict=True)
-            for ranges, content in pieces:
-                values = np.frombuffer(content, array.dtype)
-                for there, _ in stored.overlaps(Shard(shard.whole_shape, ranges), rows):
-                    block = array[there]
-                    block[...], values = (
-                        values[: block.size].reshape(block.shape),
-                        values[block.size :],
-                    )
+            if self._is_cut(stored):
+                self._receive(stored, rows, array)
+            else:
+                for there, block in self._own_blocks(stored, rows):
+                    copy_block(array[there], block)
         return array
 
     def contribute(self, stored: Stored) -> None:
@@ -193,16 +184,26 @@ class _Gatherer:
     def _is_cut(self, stored: Stored) -> bool:
         return self._cutters.nranks > 1 and marks.read(stored.tensor).split
 
-    def _exchange(self, stored: Stored, rows: slice) -> list[bytes]:
-        boxes = stored.overlaps(part_held(stored.tensor), rows)
-        blocks = (stored.as_in_file(self._values(stored)[here]).tobytes() for _, here in boxes)
-        return collectives.all_gather_bytes(b"".join(blocks), self._cutters)
+    def _receive(self, stored: Stored, rows: slice, array: NDArray[Any]) -> None:
+        whole_shape, contents = part_held(stored.tensor).whole_shape, self._exchange(stored, rows)
+        for ranges, content in zip(self._ranges[id(stored.tensor)], contents, strict=True):
+            values = np.frombuffer(content, array.dtype)
+            for there, _ in stored.overlaps(Shard(whole_shape, ranges), rows):
+                block = array[there]
+                block[...], values = values[: block.size].reshape(block.shape), values[block.size :]
 
-    def _values(self, stored: Stored) -> NDArray[Any]:
-        """From a GPU, a stack of experts is fetched once for all of its tensors."""
-        if self._last[0] is not stored.tensor:
+    def _exchange(self, stored: Stored, rows: slice) -> list[bytes]:
+        content = b""
+        for _, block in self._own_blocks(stored, rows):
+            copy_block(packed := np.empty(block.shape, block.dtype), block)
+            content += packed.tobytes()
+        return collectives.all_gather_bytes(content, self._cutters)
+
+    def _own_blocks(self, stored: Stored, rows: slice) -> Iterator[tuple[Box, NDArray[Any]]]:
+        if self._last[0] is not stored.tensor:  # from a GPU, a stack of experts is fetched once
             self._last = stored.tensor, tensor_files.view(stored.tensor)
-        return self._last[1]
+        for there, here in stored.overlaps(part_held(stored.tensor), rows):
+            yield there, stored.as_in_file(self._last[1][here])
 
 
 def _make_draft(draft: Path) -> None:

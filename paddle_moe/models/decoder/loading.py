@@ -19,7 +19,14 @@ from paddle import nn
 from paddle_moe import _checks
 from paddle_moe.models import folders
 from paddle_moe.models.decoder.config import CausalLMConfig
-from paddle_moe.models.decoder.stored import EMBEDDING, HEAD, Stored, part_held, stored_tensors
+from paddle_moe.models.decoder.stored import (
+    EMBEDDING,
+    HEAD,
+    Stored,
+    copy_block,
+    part_held,
+    stored_tensors,
+)
 from paddle_moe.parallel import collectives, marks, process_groups
 from paddle_moe.parallel.layout import Layout, require_layout
 from paddle_moe.sharding import hollow, tensor_files
@@ -172,7 +179,7 @@ def _fill(model: nn.Layer, files: _Files, shows_progress: bool) -> None:
                     local[...] = 0
                 for each, there, block in _blocks(parts, local):
                     values = files.read(each.key, there)
-                    np.copyto(block, values, casting="unsafe")
+                    copy_block(block, values)
                     if each.key == EMBEDDING and config.tie_word_embeddings:
                         _require_tie(files, there, values)
                     bar.update(values.size)

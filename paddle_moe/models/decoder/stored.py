@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
@@ -16,6 +17,7 @@ from paddle_moe.sharding.shards import Box, Shard, shard_of
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _VALUES_AT_A_TIME = 1 << 20
+_ROWS_A_STRIP = 64
 
 
 class Stored(NamedTuple):
@@ -46,6 +48,15 @@ class Stored(NamedTuple):
         block = block[0] if block.ndim > len(self.shape) else block
         block = block[None] if block.ndim < len(self.shape) else block
         return block.T if self.is_transposed else block
+
+
+def copy_block(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """With a cast. A transposition is several times as fast in strips that fit the cache."""
+    axis = int(np.argmax(source.strides))
+    step = source.shape[axis] if axis == np.argmax(target.strides) else _ROWS_A_STRIP
+    for start in range(0, source.shape[axis], step):
+        strip = (*[slice(None)] * axis, slice(start, start + step))
+        np.copyto(target[strip], source[strip], casting="unsafe")
 
 
 def part_held(tensor: Tensor) -> Shard:
