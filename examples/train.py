@@ -64,7 +64,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         "--sharding", type=int, default=1, help="data-parallel ranks that share Adam's state (ZeRO)"
     )
     add("--experts", type=int, help="upcycle to so many, 0 for none (default: 4 if it is dense)")
-    add("--top-k", type=int, default=2, help="experts for each token (default: 2)")
+    add("--top-k", type=int, help="experts for each token, when upcycling (default: 2)")
     add("--z-loss", type=float, default=0.0, metavar="WEIGHT", help="of the routers' z-loss")
     add("--steps", type=int, default=200, help="the step to stop at (default: 200)")
     add("--batch", type=int, default=8, help="sequences a step, over all ranks (default: 8)")
@@ -86,7 +86,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--sample", action="store_true", help="print a sample, as is done for a pretrained model")
     options = parser.parse_args(arguments)
     least = {"experts": 0, "seed": 0, "steps": 1, "batch": 1, "length": 2, "save_every": 1}
-    least |= {"accumulate": 1, "log_every": 1, "z_loss": 0}
+    least |= {"accumulate": 1, "log_every": 1, "top_k": 1, "z_loss": 0}
     for name, bound in least.items():
         if (value := getattr(options, name)) is not None and not value >= bound:
             parser.error(f"--{name.replace('_', '-')} must be {bound} or more")
@@ -141,6 +141,8 @@ class Vocabulary:
             if not (file := folder / "tokenizer.json").is_file():
                 raise FileNotFoundError(f"{file} is missing. Copy in the model's tokenizer.json.")
             self.tokenizer = Tokenizer.from_file(str(file))
+            self.tokenizer.no_truncation()
+            self.tokenizer.no_padding()
 
     def encode(self, text: str) -> np.ndarray:
         if self.tokenizer is None:
@@ -213,15 +215,21 @@ class Trainer:
             pm.shard_model(model, self.layout)
         if not (own := model.config.num_experts):
             return self._upcycled(model)
-        if options.experts not in (None, 0, own):
-            raise ValueError(f"The model has {own} experts already. Leave out --experts.")
+        top_k = model.config.num_experts_per_tok
+        if options.experts not in (None, own) or options.top_k not in (None, top_k):
+            raise ValueError(
+                f"The model has {own} experts already, and {top_k} for each token. "
+                "Leave out --experts and --top-k."
+            )
         return model
 
     def _upcycled(self, model: Any) -> Any:
         options = self.options
         if count := 4 if options.experts is None else options.experts:
-            top_k, z_loss = min(options.top_k, count), options.z_loss > 0
+            top_k, z_loss = min(options.top_k or 2, count), options.z_loss > 0
             pm.upcycle(model, count, top_k, seed=options.seed, z_loss=z_loss)
+        elif options.z_loss:
+            raise ValueError("A dense model has no routers. Leave out --z-loss.")
         return model
 
     def export(self, folder: Path) -> None:
@@ -351,12 +359,19 @@ def as_json(record: Record) -> str:
     return json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))
 
 
+def is_taken(export: Path, resumes: bool) -> bool:
+    """Another model's tokenizer must not stay beside this one's weights."""
+    return export.is_file() or (export.is_dir() and any(export.iterdir()) and not resumes)
+
+
 def main(options: argparse.Namespace) -> None:
     checkpoint, log, chart = (
         options.out / name for name in ("checkpoint", "log.jsonl", "chart.png")
     )
     if (checkpoint / "checkpoint.json").exists() and not options.resume:
         raise FileExistsError(f"{options.out} holds a run. Add --resume, or choose another --out.")
+    if options.export and is_taken(options.export, options.resume):
+        raise FileExistsError(f"{options.export} is in use. Choose a new folder for --export.")
     trainer = Trainer(options)
     if options.resume:
         trainer.load(checkpoint)
@@ -384,7 +399,7 @@ def main(options: argparse.Namespace) -> None:
             trainer.save(checkpoint)
 
     if options.export:
-        trainer.export(options.export.expanduser())
+        trainer.export(options.export)
         say(f"Exported the model to {options.export}.")
     if shows_samples:
         say(f"After: {trainer.sample()!r}")

@@ -32,7 +32,7 @@ class _Inputs:
         bits = np.asarray(values, "float32").view(np.uint32) >> 16
         return paddle.to_tensor(bits.astype(np.uint16), place=self._place)
 
-    def random(self, size: int | tuple[int, int], dtype: str = "") -> Tensor:
+    def random(self, size: int | tuple[int, ...], dtype: str = "") -> Tensor:
         return self.tensor(self._random.uniform(1, 2, size), dtype)
 
 
@@ -112,11 +112,15 @@ def _transfer(inputs: _Inputs) -> _Results:
     return [flat, total, *tensors]
 
 
-def _swiglu(inputs: _Inputs) -> _Results:
-    """It has only float32 loops for the CPU. Everywhere else, Paddle's own operator is used."""
-    on_cpu = _Inputs("float32", paddle.CPUPlace())
-    wide, shares, gradient = (on_cpu.random((3, width)) for width in (74, 1, 37))
-    return [ops.swiglu(wide, shares), *ops.swiglu_backward(wide, shares, gradient)]
+def _swiglu_experts(_: _Inputs) -> _Results:
+    """It is for float32 on the CPU only, and does use Paddle's matmul there."""
+    inputs = _Inputs("float32", paddle.CPUPlace())
+    given = [inputs.random(shape) for shape in ((2, 3), (2, 1), (1, 3, 74), (1, 37, 3))]
+    for each in given:
+        each.stop_gradient = False
+    mixed = ops.swiglu_experts(*given[:2], inputs.tensor([[0], [0]], "int64"), *given[2:])
+    mixed.backward(inputs.random((2, 3)))
+    return [mixed, *(each.grad for each in given)]
 
 
 # With the CUDA kernels that each launches.
@@ -129,7 +133,7 @@ CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     ),
     _update: ("update_chunks", "finish_rows"),
     _transfer: ("transfer_chunks",),
-    _swiglu: (),
+    _swiglu_experts: (),
 }
 
 

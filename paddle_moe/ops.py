@@ -114,22 +114,6 @@ def transfer(source: Tensor | None, target: Tensor, factor: float = 1, adds: boo
     _C.transfer(source, target, factor, adds)
 
 
-def swiglu(wide: Tensor, shares: Tensor) -> Tensor:
-    """silu(gate) * up * share, for contiguous float32 rows of `[gate | up]` on the CPU."""
-    rows, width = wide.shape[0], wide.shape[1] // 2
-    result = _paddle.uninitialised([rows, width], wide.dtype, _paddle.HOST)
-    _C.swiglu(rows, width, wide, shares, result)
-    return result
-
-
-def swiglu_backward(wide: Tensor, shares: Tensor, gradient: Tensor) -> list[Tensor]:
-    """The gradients of `wide` and `shares`."""
-    results = [_paddle.uninitialised(x.shape, x.dtype, _paddle.HOST) for x in (wide, shares)]
-    rows, width = gradient.shape
-    _C.swiglu_backward(rows, width, wide, shares, gradient, *results)
-    return results
-
-
 # The registered ops. They go through Paddle's dispatcher, which applies their SPMD rules.
 
 
@@ -170,6 +154,13 @@ def update_in_program(
     count = {"paddle_moe_sgd": 0, "paddle_moe_adam": 4, "paddle_moe_adamw": 5}[name]
     inputs = [parameter, gradient, rate, *rest, master, skip_flag]
     return _paddle.run_custom_op(name, *inputs, has_master, *attributes[:count])
+
+
+def swiglu_experts(rows: Tensor, weights: Tensor, chosen: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    """Each row's weighted sum over its chosen experts, with gradients, in float32 on the CPU."""
+    trains_experts = not (w1.stop_gradient and w2.stop_gradient)
+    inputs = (rows, weights, chosen, w1, w2)
+    return _paddle.run_custom_op("paddle_moe_swiglu_experts", *inputs, trains_experts)[0]
 
 
 def _bits(number: float) -> int:

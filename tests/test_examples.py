@@ -233,7 +233,9 @@ def test_a_decoder_is_trained_resumed_exported_and_taken_up_again(tmp_path, fami
     assert [each["loss"] for each in log_of(tmp_path)] == [whole[n]["loss"] for n in (2, 5, 7)]
 
     letters = tokenizers.models.BPE({chr(n): n for n in range(256)}, [])
-    tokenizers.Tokenizer(letters).save(str(export / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer(letters)
+    tokenizer.enable_truncation(5)  # which is for single inputs, and must not cut the text
+    tokenizer.save(str(export / "tokenizer.json"))
     again = f"{tmp_path}/text0 --pretrained {export} --quiet --length 12 --out {tmp_path}/again"
     job = train.Trainer(train.parse(again.split()))
     assert job.model.config.num_experts == 4 and next(job.run())["loss"] < whole[2]["loss"]
@@ -245,6 +247,9 @@ def test_a_decoder_is_trained_resumed_exported_and_taken_up_again(tmp_path, fami
 def test_what_cannot_be_exported_is_refused_before_the_training(tmp_path):
     with pytest.raises(ValueError, match="no GPT-2 with experts"):
         trainer(tmp_path, f"--export {tmp_path}/export")
+    for taken in (tmp_path, tmp_path / "text0"):
+        with pytest.raises(FileExistsError, match="Choose a new folder for --export"):
+            train.main(decoder_arguments(tmp_path, "llama", f"--export {taken}"))
 
 
 @pytest.mark.slow

@@ -197,7 +197,8 @@ constexpr Variant make_variant(const char* name) {
           UpdateLoops<Isa>::update,
           TransferLoops<Isa>::transfer,
           SwigluLoops<Isa>::forward,
-          SwigluLoops<Isa>::backward};
+          SwigluLoops<Isa>::backward,
+          SwigluLoops<Isa>::add_row};
 }
 
 }  // namespace paddle_moe::cpu

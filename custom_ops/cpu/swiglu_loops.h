@@ -1,5 +1,5 @@
-// silu(gate) * up * share, and its gradients, over one row of floats, for any Isa (see vectors.h).
-// Paddle's CPU kernel for it is scalar. On a GPU, Paddle's own operators are used.
+// What SwiGLU experts do to one row of floats between their matmuls, for any Isa (see vectors.h):
+// silu(gate) * up * share, its gradients, and the sum of results. Paddle's CPU kernel is scalar.
 #pragma once
 
 #include "cpu/variants.h"
@@ -63,6 +63,11 @@ class SwigluLoops {
     float of_share = 0;
     for (int lane = 0; lane < kLine; ++lane) of_share += sums[lane / kWidth][lane % kWidth];
     return of_share;
+  }
+
+  static void add_row(const float* source, float* target, int64_t width) {
+    for (int64_t at = 0; at < width; at += kWidth)
+      write(target + at, width - at, read(target + at, width - at) + read(source + at, width - at));
   }
 };
 

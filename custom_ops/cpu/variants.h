@@ -37,6 +37,7 @@ struct Variant {
   void (*swiglu)(SwigluRow row, float* result);
   // Returns the gradient of the share.
   float (*swiglu_backward)(SwigluRow row, const float* of_result, float* of_gate_and_up);
+  void (*add_row)(const float* source, float* target, int64_t width);
 };
 
 extern const Variant kPortable, kAvx2, kAvx512;

@@ -14,7 +14,6 @@ from paddle.nn.clip import merge_selected_rows
 from paddle_moe._paddle.runtime import HOST
 
 HALF_TYPES = (paddle.float16, paddle.bfloat16)
-_CACHE_LINE = 64
 
 
 def dtype_name(tensor: paddle.Tensor) -> str:
@@ -156,24 +155,12 @@ def drop_own_gradients(parameters: Iterable[paddle.Tensor]) -> None:
     deque(map(paddle.Tensor.clear_gradient, parameters, repeat(False)), maxlen=0)
 
 
-def uninitialised(size: int | list[int], dtype: Any, device: int) -> paddle.Tensor:
+def uninitialised(size: int, dtype: Any, device: int) -> paddle.Tensor:
     place = paddle.CPUPlace() if device == HOST else paddle.CUDAPlace(device)
     dtype = (
         paddle.base.framework.convert_np_dtype_to_dtype_(dtype) if isinstance(dtype, str) else dtype
     )
-    return paddle._C_ops.empty(list(size) if isinstance(size, Iterable) else [size], dtype, place)
-
-
-def uninitialised_like(tensor: paddle.Tensor) -> paddle.Tensor:
-    """On the CPU in NumPy's memory, whose huge pages are three times as fast to fill."""
-    if not tensor.place.is_cpu_place() or tensor.dtype in HALF_TYPES:
-        return paddle.empty_like(tensor)
-    size = math.prod(tensor.shape) * tensor.element_size()
-    memory = numpy.empty(size + _CACHE_LINE, numpy.uint8)
-    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
-    made = uninitialised(1, tensor.dtype, HOST)
-    adopt(made, aligned.view(dtype_name(tensor)).reshape(tensor.shape))
-    return made
+    return paddle._C_ops.empty([size], dtype, place)
 
 
 def flat_view(tensor: paddle.Tensor, span: range, shape: Any = None) -> paddle.Tensor:
@@ -185,13 +172,6 @@ def flat_view(tensor: paddle.Tensor, span: range, shape: Any = None) -> paddle.T
     view = whole._slice(span.start, span.stop)
     if shape is not None:
         view.get_tensor()._set_dims(shape)
-    return view
-
-
-def row_view(tensor: paddle.Tensor, index: int) -> paddle.Tensor:
-    """`tensor[index]` of a contiguous tensor, sharing its memory whatever Paddle's flags say."""
-    view = tensor._slice(index, index + 1)
-    view.get_tensor()._set_dims(tensor.shape[1:])
     return view
 
 

@@ -11,6 +11,7 @@ from paddle_moe.models.decoder.upcycling import upcycle_decoder
 from paddle_moe.models.gpt2 import GPT2MLP, GPT2Block, GPT2LMHeadModel, GPT2Model
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.upcycling import start_from_dense
+from paddle_moe.parallel import collectives, process_groups
 from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.earlier_optimizers import retire
 from paddle_moe.sharding.engine import layout_of
@@ -40,11 +41,13 @@ def upcycle(
             f"model must be one of paddle_moe's GPT-2s or a CausalLM, not {type(model).__name__}."
         )
     blocks = [layer for layer in model.sublayers() if isinstance(layer, GPT2Block | Block)]
-    if _checks.integer("every", every) > len(blocks):
-        raise ValueError(f"every={every} is more than the {len(blocks)} layers. Lower it.")
-    if _checks.integer("num_experts", num_experts) < _checks.integer("top_k", top_k):
-        raise ValueError(f"top_k={top_k} is more than num_experts={num_experts}. Lower it.")
-    seed, z_loss = _checks.integer("seed", seed, least=0), _checks.flag("z_loss", z_loss)
+    layout = layout_of(model) if isinstance(model, CausalLM) else None
+    with collectives.failing_together(process_groups.alone() if layout is None else layout.world):
+        if (every := _checks.integer("every", every)) > len(blocks):
+            raise ValueError(f"every={every} is more than the {len(blocks)} layers. Lower it.")
+        if _checks.integer("num_experts", num_experts) < _checks.integer("top_k", top_k):
+            raise ValueError(f"top_k={top_k} is more than num_experts={num_experts}. Lower it.")
+        seed, z_loss = _checks.integer("seed", seed, least=0), _checks.flag("z_loss", z_loss)
     before = model.parameters()
     if isinstance(model, CausalLM):
         upcycle_decoder(model, num_experts, top_k, every, seed, z_loss)

@@ -1,14 +1,15 @@
 """Stacked experts: all in one process, or a share on each rank."""
 
+import operator
+
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks, _paddle, ops
 from paddle_moe.moe import dispatch
-from paddle_moe.moe.activations import activate_and_weigh
+from paddle_moe.moe.activations import activate
 from paddle_moe.moe.dispatch import Integers
-from paddle_moe.moe.projections import Blocks, project_down, project_up
 from paddle_moe.moe.sorting import Sorting, padded, tally
 from paddle_moe.parallel import collectives, process_groups, reductions
 from paddle_moe.parallel.layout import Layout
@@ -58,16 +59,27 @@ class Experts(nn.Layer):
         return mixed + _paddle.cast(biases, mixed.dtype)
 
     def _project(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
-        """The weights come before the second matmul, so that its results need not be kept."""
-        sorting, busy = Sorting(chosen), np.flatnonzero(counts)
-        sizes = counts[busy].tolist()
-        blocks = Blocks(busy.tolist(), paddle.split(sorting.sources, sizes), rows.shape[0])
-        shares = paddle.split(sorting.sort(weights.unsqueeze(2)), sizes)
-        inner = [
-            activate_and_weigh(wide, share, self.activation, self.gated)
-            for wide, share in zip(project_up(rows, self.w1, self.b1, blocks), shares, strict=True)
-        ]
-        return project_down(inner, self.w2, blocks, rows.dtype)
+        is_swiglu = self.gated and self.activation == "silu" and self.b1 is None
+        is_float32 = rows.dtype == self.w1.dtype == self.w2.dtype == paddle.float32
+        if is_swiglu and is_float32 and _paddle.device_of(rows) == _paddle.HOST:
+            return ops.swiglu_experts(rows, weights, chosen, self.w1, self.w2)
+        sorting = Sorting(chosen)
+        wide = _by_expert(sorting.spread(rows), counts, self.w1, self.b1)
+        inner = activate(wide, self.activation, self.gated)
+        return sorting.mix(_by_expert(inner, counts, self.w2, None), weights)
+
+
+def _by_expert(rows: Tensor, counts: Integers, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Each expert's block of rows, times its weight, plus its bias."""
+    busy = np.flatnonzero(counts)
+    blocks = paddle.split(rows, counts[busy].tolist())
+    for stacked, combine in ((weight, paddle.matmul), (bias, operator.add)):
+        if stacked is not None:
+            own = paddle.unbind(stacked)
+            blocks = [
+                combine(block, own[expert]) for expert, block in zip(busy, blocks, strict=True)
+            ]
+    return paddle.concat(blocks)
 
 
 class ParallelExperts(Experts):
@@ -145,8 +157,7 @@ class ParallelExperts(Experts):
         whole = paddle.ones([rows.shape[0], 1], rows.dtype)
         rows = self._run(rows, whole, experts.unsqueeze(1), arrived.sum((0, 1)))
         rows = dispatch.exchange(dispatch.split_rows(rows, pooled, pool), sent.T, ep)
-        with paddle.amp.auto_cast(enable=False):
-            return paddle.matmul(weights.unsqueeze(1), outward.unsort(rows)).squeeze(1)
+        return outward.mix(rows, weights)
 
     def _project(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
         group = self.layout.expert_tp_group

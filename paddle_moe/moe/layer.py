@@ -126,8 +126,10 @@ class MoELayer(MarkedLayer):
                 "and a mask must have the others."
             )
         count = math.prod(x.shape[:-1])
-        # A rank without tokens gets one, so that it takes part in every collective.
-        tokens = padded(x.reshape([count, self.hidden_size]), 1)
+        # A rank without tokens gets one, so that it takes part in every collective. The others
+        # keep a copy for backward, so that the caller may add to x in place.
+        tokens = x.reshape([count, self.hidden_size])
+        tokens = tokens.clone() if count else padded(tokens, 1)
         real = paddle.full([tokens.shape[0], 1], count > 0, "bool")
         if mask is not None and count:
             real = mask.reshape([count, 1]).astype("bool")

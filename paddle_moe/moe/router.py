@@ -1,7 +1,6 @@
 """Which experts each token goes to, and with what weights."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import paddle
 from paddle import Tensor, nn
@@ -24,7 +23,8 @@ class Linear(nn.Linear):
         return functional.linear(widened(tokens), widened(self.weight), self.bias)
 
 
-class Routing(NamedTuple):
+@dataclass
+class Routing:
     logits: Tensor  # [tokens, experts]
     probabilities: Tensor  # likewise, adding up to 1
     chosen: Tensor  # [tokens, top_k]

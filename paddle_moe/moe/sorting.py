@@ -1,12 +1,9 @@
 """Sorts copies of rows by expert, on the device."""
 
-from functools import cached_property, reduce
-
 import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle
-from paddle_moe.sharding import autograd
 
 
 def tally(chosen: Tensor, experts: int, votes: Tensor | None = None) -> Tensor:
@@ -26,8 +23,7 @@ def padded(rows: Tensor, count: int) -> Tensor:
 class Sorting:
     """Row r has a copy for each of the experts `chosen[r]`.
 
-    `fillers` are the experts of some more copies, of any row, which no result depends on. Gradients
-    are gathered too: a GPU would scatter them with atomic adds, in another order on each run.
+    `fillers` are the experts of some more copies, of zeros, which no result depends on.
     """
 
     def __init__(self, chosen: Tensor, fillers: Tensor | None = None) -> None:
@@ -36,31 +32,21 @@ class Sorting:
         experts = experts if fillers is None else paddle.concat([experts, fillers])
         total = experts.shape[0]
         self._order = paddle.argsort(experts * total + paddle.arange(total))
-        self.sources = self._order // self._copies % self._rows  # the row of each sorted copy
-
-    @cached_property
-    def _places(self) -> Tensor:
-        return paddle.argsort(self._order)[: self._rows * self._copies]
 
     def spread(self, rows: Tensor) -> Tensor:
-        """The sorted copies."""
-        return autograd.paired_locally(rows, lambda x: paddle.gather(x, self.sources), self._sum)
+        """The sorted copies.
 
-    def sort(self, values: Tensor) -> Tensor:
-        """From one value, or one row of them, for each of a row's copies."""
-        return autograd.paired_locally(values, self._sorted, self._unsorted)
+        If a row were gathered several times, a GPU would add up its gradients atomically, in its
+        own type and in another order on each run. So it is copied first.
+        """
+        if self._copies > 1:
+            rows = rows.unsqueeze(1).expand([-1, self._copies, -1]).flatten(0, 1)
+        return paddle.gather(padded(rows, self._order.shape[0]), self._order)
 
-    def unsort(self, values: Tensor) -> Tensor:
-        return autograd.paired_locally(values, self._unsorted, self._sorted)
-
-    def _sorted(self, values: Tensor) -> Tensor:
-        return paddle.gather(padded(values.flatten(0, 1), self._order.shape[0]), self._order)
-
-    def _unsorted(self, values: Tensor) -> Tensor:
-        shape = [self._rows, self._copies, *values.shape[1:]]
-        return paddle.gather(values, self._places).reshape(shape)
-
-    def _sum(self, copies: Tensor) -> Tensor:
-        places = paddle.unbind(self._places.reshape([self._rows, self._copies]).t().contiguous())
-        terms = (_paddle.widened(paddle.gather(copies, each)) for each in places)
-        return _paddle.cast(reduce(paddle.add, terms), copies.dtype)
+    def mix(self, results: Tensor, weights: Tensor) -> Tensor:
+        """For each row, the weighted sum of what has become of its sorted copies."""
+        places = paddle.argsort(self._order)[: self._rows * self._copies]
+        own = paddle.gather(results, places).reshape([self._rows, self._copies, -1])
+        with paddle.amp.auto_cast(enable=False):
+            mixed = paddle.matmul(_paddle.cast(weights, own.dtype).unsqueeze(1), own)
+        return _paddle.cast(mixed.squeeze(1), weights.dtype)

@@ -21,22 +21,13 @@ class _Paired(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: paddle.autograd.PyLayerContext, gradient: Tensor) -> Tensor:
+        overlap.before_collective_in_backward()
         return ctx.backward_transform(gradient)
 
 
-def paired_locally(x: Tensor, forward: Transform, backward: Transform) -> Tensor:
+def paired(x: Tensor, forward: Transform, backward: Transform) -> Tensor:
     """`forward(x)`, with `backward` applied to its gradient."""
     return _Paired.apply(x, (forward, backward))
-
-
-def paired(x: Tensor, forward: Transform, backward: Transform) -> Tensor:
-    """As `paired_locally`, for a `backward` that may communicate."""
-
-    def in_turn(gradient: Tensor) -> Tensor:
-        overlap.before_collective_in_backward()
-        return backward(gradient)
-
-    return paired_locally(x, forward, in_turn)
 
 
 def _summing(group: Group) -> Transform:

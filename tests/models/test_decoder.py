@@ -253,6 +253,8 @@ def test_upcycling_after_sharding_gives_what_it_does_before():
     after = pm.shard_model(tiny_decoder("llama"), layout)
     with pytest.raises(ValueError, match="ep=4 does not divide num_experts=6"):
         pm.upcycle(after, 6, 2)
+    with pytest.raises(ValueError, match="top_k=2 is more than num_experts=1"):
+        pm.upcycle(after, 4 if dist.get_rank() else 1, 2)
     with pytest.raises(ValueError, match="upcycle in different ways"):
         pm.upcycle(after, 4, 2, seed=dist.get_rank())
     pm.upcycle(after, 4, 2, seed=3)

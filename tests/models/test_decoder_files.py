@@ -39,6 +39,10 @@ def edit_weights(folder, change):
     save_file(arrays, folder / WEIGHTS)
 
 
+def files_in(folder):
+    return sorted(set(os.listdir(folder)) - {export.LOCK})
+
+
 def arrays_in(folder):
     return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
 
@@ -108,6 +112,10 @@ def test_changes_and_options(folder):
     assert load(folder, rope_scaling=None).config.rope_parameters["rope_theta"] == 50
     with pytest.raises(ValueError, match="'layuot' is neither an option nor a field"):
         load(folder, layuot=None)
+    with pytest.raises(ValueError, match="'torch_dtype' is neither an option"):
+        load(folder, torch_dtype="bfloat16")
+    with pytest.warns(UserWarning, match="no field 'num_expert'. Did you mean 'num_experts'"):
+        CausalLMConfig("qwen3_moe", num_expert=4)
     with pytest.raises(ValueError, match="dtype is 'int8'"):
         load(folder, dtype="int8")
     with pytest.warns(UserWarning, match="revision='v2' has no effect"):
@@ -149,7 +157,7 @@ def test_the_files_have_transformers_names_and_axes(tmp_path):
     assert np.array_equal(
         arrays["model.layers.1.block_sparse_moe.experts.2.w3.weight"], w1[2, :, 24:].T
     )
-    assert sorted(os.listdir(tmp_path)) == ["config.json", WEIGHTS]
+    assert files_in(tmp_path) == ["config.json", WEIGHTS]
 
 
 def test_the_progress_bar_ends_at_all_weights(folder, capfd):
@@ -199,7 +207,7 @@ def test_an_export_replaces_the_model_in_its_folder_and_nothing_else(folder, mon
         assert state_bits(load(folder).state_dict()) == state_bits(
             tiny_decoder("qwen3", seed).state_dict()
         )
-    assert sorted(os.listdir(folder)) == sorted(["config.json", WEIGHTS, *mine])
+    assert files_in(folder) == sorted(["config.json", WEIGHTS, *mine])
 
 
 def test_an_export_that_fails_leaves_the_earlier_one(folder):
@@ -218,6 +226,8 @@ def test_an_export_that_fails_leaves_the_earlier_one(folder):
             "Unexpected: .*adapter",
         ),
         (lambda m: setattr(m.lm_head, "weight", m.embed_tokens.weight), "Changed: the tie"),
+        (lambda m: setattr(m.norm, "epsilon", 0.5), "Changed: norm.epsilon"),
+        (lambda m: m.config.rope_parameters.update(rope_theta=5), "Changed: rope_theta"),
     ],
 )
 def test_a_model_that_its_config_no_longer_describes_is_not_exported(tmp_path, change, message):
@@ -271,4 +281,13 @@ def test_what_goes_wrong_on_one_rank_is_raised_on_all(shared_path, tmp_path):
     model = pm.shard_model(tiny_decoder("llama"), layout)
     with pytest.raises(FileNotFoundError, match="not the folder that rank 0 writes to"):
         model.save_pretrained(shared_path / str(dist.get_rank()))
-    assert dist.get_rank() or os.listdir(shared_path / "0") == []
+    assert dist.get_rank() or files_in(shared_path / "0") == []
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_each_have_a_whole_model_take_turns(shared_path):
+    model = tiny_decoder("mixtral")
+    for _ in range(5):
+        model.save_pretrained(shared_path)
+    dist.barrier()
+    assert state_bits(load(shared_path).state_dict()) == state_bits(model.state_dict())

@@ -15,9 +15,10 @@ from paddle_moe.parallel import agreement
 from support.decoders import forward, padded_batch, tiny_decoder
 from support.models import assert_close, ids, own_slice, randomise, tiny_gpt2, whole_gradients
 from support.ranks import on_every_rank
-from support.tensors import bits, tensor, values
+from support.tensors import bits, needs_paddle_3, tensor, values
 
 EVERYTHING = {"scores": "sigmoid", "correction_bias": True, "shared_experts": 2, "z_loss": True}
+SWIGLU = {"bias": False}  # which in float32 on the CPU has an operator of its own
 BIAS = [0.2, -0.1, 0, 0.1]
 
 
@@ -63,9 +64,8 @@ def test_the_options_match_a_loop_over_tokens(random, scores, renormalize):
     assert (layer.aux_loss.item(), layer.z_loss.item()) == pytest.approx((balance, z_loss), 1e-5)
 
 
-@pytest.mark.parametrize("options", [EVERYTHING, {"gated": False, "activation": "gelu"}])
+@pytest.mark.parametrize("options", [EVERYTHING | SWIGLU, {"gated": False, "activation": "gelu"}])
 def test_gradients_match_finite_differences_in_both_types(random, options):
-    """float32 has a kernel of its own."""
     layers = {dtype: layer_with(**options).to(dtype=dtype) for dtype in ("float32", "float64")}
     inputs = {dtype: tensor(np.cos(np.arange(30).reshape(5, 6)), dtype) for dtype in layers}
 
@@ -88,6 +88,18 @@ def test_gradients_match_finite_differences_in_both_types(random, options):
         np.testing.assert_allclose(values(rounded.grad), values(each.grad), 1e-5, 1e-5)
 
 
+def activated(wide, shares, gradient):
+    """Through one expert whose matmuls change nothing. With the gradients of the first two."""
+    (rows, width), inputs = gradient.shape, [wide.clone(), shares.clone()]
+    for each in inputs:
+        each.stop_gradient = False
+    identities = (tensor(np.eye(size, 2 * width)[None]) for size in (2 * width, width))
+    result = pm.ops.swiglu_experts(*inputs, paddle.zeros([rows, 1], "int64"), *identities)[
+        :, :width
+    ]
+    return [result, *paddle.grad(result, inputs, gradient)]
+
+
 @pytest.mark.parametrize("width", [1, 16, 37])
 def test_the_activation_kernel_matches_float64_with_the_same_bits_on_every_path(random, width):
     wide = tensor(random.normal(size=(40, 2 * width)) * np.geomspace(1e-3, 300, 40)[:, None])
@@ -99,13 +111,55 @@ def test_the_activation_kernel_matches_float64_with_the_same_bits_on_every_path(
     terms, found, first = values(gradient) * gate * on * up, set(), pm.ops.get_vector_path()
     for path in [*pm.ops.vector_paths(), first]:
         pm.ops.set_vector_path(path)
-        got = [pm.ops.swiglu(wide, shares), *pm.ops.swiglu_backward(wide, shares, gradient)]
+        got = activated(wide, shares, gradient)
         np.testing.assert_allclose(values(got[0]), expected[0], 1e-6, 1e-30)
         np.testing.assert_allclose(values(got[1]), expected[1], 1e-5, 1e-6)
         assert (abs(values(got[2])[:, 0] - terms.sum(1)) <= 1e-6 * abs(terms).sum(1) + 1e-30).all()
         found.add(repr(list(map(bits, got))))
     assert len(found) == 1
-    assert np.isnan(values(pm.ops.swiglu(tensor([[np.nan, 1]]), tensor([[1]])))).all()
+    assert np.isnan(values(activated(tensor([[np.nan, 1]]), tensor([[1]]), tensor([[1]]))[0])).all()
+
+
+@pytest.mark.parametrize("options", [{}, SWIGLU], ids=["Paddle's operators", "ours"])
+def test_what_autograd_offers_works(random, options):
+    layer, x = layer_with(**options), tensor(random.normal(size=(7, 6)))
+    x.stop_gradient = False
+    loss = layer(x).square().sum()
+    [alone] = paddle.grad(loss, [x], retain_graph=True)
+    [of_w1] = paddle.grad(loss, [layer.experts.w1], retain_graph=True)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert (bits(x.grad), bits(layer.experts.w1.grad)) == (bits(2 * alone), bits(2 * of_w1))
+    residual = x * 1
+    residual.add_(layer(residual)).sum().backward()
+    loss = layer(x).square().sum()
+    with paddle.no_grad():
+        layer.experts.w2.scale_(2.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_strided_inputs_and_gradients():
+    def gradients(pack):
+        layer, x = layer_with(**SWIGLU), tensor(np.cos(np.arange(42)).reshape(6, 7))
+        x.stop_gradient = False
+        shares, chosen = x[:2].t(), paddle.to_tensor([[0] * 7, [3] * 7]).t()
+        y = layer.experts(*(pack(each) for each in (x.t(), shares, chosen)))
+        y.backward(pack(tensor(np.arange(42).reshape(6, 7)).t()))
+        return [bits(each) for each in (y, x.grad, layer.experts.w1.grad)]
+
+    assert gradients(lambda each: each) == gradients(lambda each: each.contiguous())
+
+
+@needs_paddle_3
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, SWIGLU], ids=["Paddle's operators", "ours"])
+def test_to_static(options):
+    eager, layer, x = layer_with(**options), layer_with(**options), paddle.randn([7, 6])
+    for each in (eager, paddle.jit.to_static(layer)):
+        each(x).square().sum().backward()
+    for got, want in zip(layer.parameters(), eager.parameters(), strict=True):
+        np.testing.assert_allclose(values(got.grad), values(want.grad), 1e-5, 1e-6)
 
 
 def test_of_equal_scores_the_first_wins_and_nan_goes_somewhere():
@@ -122,10 +176,10 @@ def test_scores_that_are_all_zero_give_no_nan():
     assert values(layer(tensor([[1000]]))).tolist() == [[0]] and layer.aux_loss.item() == 0
 
 
-@pytest.mark.parametrize("frozen", ["router", "experts", "experts.w1", "experts.w2", "experts.b"])
+@pytest.mark.parametrize("frozen", ["router", "experts", "experts.w1", "experts.w2"])
 @pytest.mark.parametrize("input_too", [False, True])
 def test_frozen_parts_leave_the_other_gradients_alone(random, frozen, input_too):
-    whole, layer, x = layer_with(), layer_with(), tensor(random.normal(size=(1, 6)))
+    whole, layer, x = layer_with(**SWIGLU), layer_with(**SWIGLU), tensor(random.normal(size=(1, 6)))
     x.stop_gradient = input_too
     for name, each in layer.named_parameters():
         each.stop_gradient = name.startswith(frozen)
@@ -137,8 +191,9 @@ def test_frozen_parts_leave_the_other_gradients_alone(random, frozen, input_too)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_under_recompute(random, reentrant):
-    whole, layer, x = layer_with(**EVERYTHING), layer_with(**EVERYTHING), paddle.randn([9, 6])
+def test_under_recompute(reentrant):
+    whole, layer = (layer_with(**EVERYTHING, **SWIGLU) for _ in range(2))
+    x = paddle.randn([9, 6])
     x.stop_gradient = False
     whole(x).square().sum().backward()
     recompute(layer, x, preserve_rng_state=False, use_reentrant=reentrant).square().sum().backward()

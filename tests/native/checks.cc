@@ -435,6 +435,9 @@ void check_swiglu() {
       CHECK(is_near(result.at(at), half * wide.at(width + at)));
       CHECK(is_near(of_wide.at(width + at), half * gradient.at(at)));
     }
+    cpu::active_variant().add_row(floats(wide), floats(gradient), width);
+    for (int at = 0; at < width; ++at)
+      CHECK(gradient.at(at) == float(gradient.start[at]) + float(wide.at(at)));
   }
 }
 

@@ -104,6 +104,7 @@ def test_logits_loss_and_norm(saved, family, degrees):
         ("llama", {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 24}),
         ("qwen3", {"attention_bias": True, "num_key_value_heads": 4, "tie_word_embeddings": False}),
         ("qwen3_moe", {"norm_topk_prob": True, "num_hidden_layers": 4, "decoder_sparse_step": 2}),
+        ("llama", {"original_max_position_embeddings": 8}),
         ("qwen3_moe", {"mlp_only_layers": [0]}),
         ("ernie4_5_moe", {"use_bias": True, "moe_layer_start_index": 0, "moe_layer_end_index": 0}),
         (

@@ -34,34 +34,6 @@ void transfer(py::handle source, py::handle target, double factor, bool adds) {
   transfers.run(to.device);
 }
 
-// Rows of `width` floats on the CPU.
-float* rows_of(py::handle tensor, int64_t rows, int64_t width) {
-  const Elements own = flat_elements_of(tensor, "A tensor of swiglu");
-  if (own.dtype != DType::kFloat32 || own.device != kHost || own.size != rows * width)
-    throw std::invalid_argument("swiglu takes float32 tensors on the CPU, of sizes that fit.");
-  return reinterpret_cast<float*>(own.data);
-}
-
-void swiglu(int64_t rows, int64_t width, py::handle wide, py::handle shares, py::handle result) {
-  const float *input = rows_of(wide, rows, 2 * width), *share = rows_of(shares, rows, 1);
-  float* output = rows_of(result, rows, width);
-  for (int64_t row = 0; row < rows; ++row)
-    cpu::active_variant().swiglu({input + 2 * row * width, width, share[row]},
-                                 output + row * width);
-}
-
-void swiglu_backward(int64_t rows, int64_t width, py::handle wide, py::handle shares,
-                     py::handle of_result, py::handle of_wide, py::handle of_shares) {
-  const float *input = rows_of(wide, rows, 2 * width), *share = rows_of(shares, rows, 1);
-  const float* gradient = rows_of(of_result, rows, width);
-  float *of_input = rows_of(of_wide, rows, 2 * width), *of_share = rows_of(of_shares, rows, 1);
-  for (int64_t row = 0; row < rows; ++row) {
-    of_share[row] =
-        cpu::active_variant().swiglu_backward({input + 2 * row * width, width, share[row]},
-                                              gradient + row * width, of_input + 2 * row * width);
-  }
-}
-
 Workspace::Tensors unpack(const py::list& list) {
   Workspace::Tensors tensors;
   tensors.reserve(list.size());
@@ -101,8 +73,6 @@ void bind_operators(py::module_& module) {
     return to_python(
         workspace.verdict(require_tensor(total, "total"), {max_norm, order, skip_nonfinite}));
   });
-  module.def("swiglu", swiglu);
-  module.def("swiglu_backward", swiglu_backward);
   module.def("any_distributed", [](const py::list& list) {
     for (const paddle::Tensor* tensor : unpack(list)) {
       if (tensor->impl() && tensor->is_dist_tensor()) return true;

@@ -3,16 +3,18 @@
 import copy
 import dataclasses
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from paddle_moe import _checks
+from paddle_moe import _checks, _warnings
 from paddle_moe.models.decoder import rotary
 from paddle_moe.models.decoder.families import FAMILIES, NEUTRAL, OF_THE_SOURCE, Family
 from paddle_moe.moe.activations import ACTIVATIONS
 from paddle_moe.sharding import tensor_files
 
 _TOO_LONG = 1 << 30  # twice that, for gate and up, would not fit an int32
+_MISSPELT = 0.9  # of the letters alike
 _LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
 
 
@@ -74,6 +76,9 @@ class CausalLMConfig:
             own[name] = _checked(name, next(iter(given), spellings[0]), value, own)
             read.update(spellings)
         other = {name: value for name, value in fields.items() if name not in read}
+        for name in other:
+            for meant in get_close_matches(name, sorted(read - fields.keys()), 1, _MISSPELT):
+                _warnings.warn(f"A {model_type} has no field '{name}'. Did you mean '{meant}'?")
         vars(self).update(copy.deepcopy(own | {"other": other}))
         self._require_fit()
 
@@ -143,8 +148,11 @@ class CausalLMConfig:
 def _changed(fields: dict[str, Any], changes: dict[str, Any], family: Family) -> dict[str, Any]:
     groups = [*_spellings(family).values(), ("rope_parameters", "rope_scaling")]
     known = {*fields, *NEUTRAL, *rotary.FIELDS, *(name for each in groups for name in each)}
-    if unknown := sorted(changes.keys() - known):
-        raise ValueError(f"'{unknown[0]}' is neither an option nor a field. Check its spelling.")
+    if unknown := sorted(changes.keys() - (known - OF_THE_SOURCE)):
+        raise ValueError(
+            f"'{unknown[0]}' is neither an option nor a field that can be changed. "
+            "Check its spelling."
+        )
     if changes.keys() & set(rotary.FIELDS):  # so that theta and the scaling change apart
         inner = fields.get("rope_scaling") or fields.get("rope_parameters")
         if isinstance(inner, dict) and "rope_theta" in inner:

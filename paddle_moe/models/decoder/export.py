@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ from paddle_moe.sharding.shards import Box, Shard
 
 FILE_BYTES = 1 << 30
 _FILES_A_RANK = 4  # at least, so that a file adds little to what the rank holds
+LOCK = ".export.lock"
 _DRAFT = ".export-draft-"
 _PART = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 File = list[Stored]
@@ -49,12 +50,12 @@ def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) 
     layout, rank = layout_of(model), paddle.distributed.get_rank()
     world = process_groups.alone() if layout is None else layout.world
     leads, draft = rank == world.ranks[0], folder / f"{_DRAFT}{uuid4().hex}"
-    try:
+    with ExitStack() as stack:
         with collectives.patiently(world):
             _require_as_configured(model, make_reference)
             stored = stored_tensors(model)
             if leads:
-                _make_draft(draft)
+                stack.enter_context(_drafting(draft))
         draft = folder / collectives.all_gather_json(draft.name, world)[0]
         with collectives.failing_together(world):
             if not draft.is_dir():
@@ -68,16 +69,15 @@ def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) 
         with collectives.patiently(world):
             if leads:
                 _commit(model, [entry for each in everyone for entry in each], draft, folder)
-    finally:
-        if leads:
-            shutil.rmtree(draft, ignore_errors=True)
 
 
 def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Layer]) -> None:
     """Or transformers would build another model from the config than the one that was trained."""
     with paddle.utils.unique_name.guard():  # later parameters get the names they would have had
         reference = hollow.build(make_reference, "float32")
-    ours, theirs = (_traits(each) for each in (model, reference))
+    layers = reference.named_sublayers(include_self=True)
+    described = {path for path, each in layers if hasattr(each, "adjustable_settings")}
+    ours, theirs = (_traits(each, described) for each in (model, reference))
     if problems := _checks.listing(
         missing=[name for name in theirs if name not in ours],
         unexpected=[name for name in ours if name not in theirs],
@@ -89,13 +89,13 @@ def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Laye
         )
 
 
-def _traits(model: nn.Layer) -> dict[str, Any]:
+def _traits(model: nn.Layer, paths: set[str]) -> dict[str, Any]:
     state = model.state_dict()
     traits: dict[str, Any] = {name: part_held(each).whole_shape for name, each in state.items()}
     traits[f"the tie of {HEAD}"] = state.get(HEAD) is state.get("embed_tokens.weight")
-    for index, block in enumerate(model.layers):
-        settings = getattr(block.mlp, "adjustable_settings", {})
-        traits |= {f"layers.{index}.mlp.{name}": each for name, each in settings.items()}
+    for path, layer in model.named_sublayers(include_self=True):
+        settings = getattr(layer, "adjustable_settings", {}) if path in paths else {}
+        traits |= {f"{path}.{name}".lstrip("."): each for name, each in settings.items()}
     return traits
 
 
@@ -206,11 +206,18 @@ class _Gatherer:
             yield there, stored.as_in_file(self._last[1][here])
 
 
-def _make_draft(draft: Path) -> None:
+@contextmanager
+def _drafting(draft: Path) -> Iterator[None]:
+    """Exports to one folder take turns, as those of ranks that each have a whole model do."""
     draft.parent.mkdir(parents=True, exist_ok=True)
-    for abandoned in draft.parent.glob(f"{_DRAFT}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    draft.mkdir()
+    with tensor_files.optional("filelock").FileLock(draft.parent / LOCK):
+        for abandoned in draft.parent.glob(f"{_DRAFT}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        draft.mkdir()
+        try:
+            yield
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def _commit(model: nn.Layer, written: list[Any], draft: Path, folder: Path) -> None:
@@ -227,7 +234,8 @@ def _commit(model: nn.Layer, written: list[Any], draft: Path, folder: Path) -> N
     names = [*parts, CONFIG, INDEX if parts else WEIGHTS]
     if missing := set(names) - set(os.listdir(draft)):
         raise FileNotFoundError(
-            f"{draft / min(missing)} is gone. Is another job exporting to {folder}?"
+            f"{draft / min(missing)} was written, but rank 0 does not see it. Export to a file "
+            "system that all ranks share."
         )
     for name in (WEIGHTS, INDEX, *_parts_in(folder)):
         (folder / name).unlink(missing_ok=True)

@@ -72,7 +72,7 @@ class CausalLM(MarkedLayer):
 
     @property
     def adjustable_settings(self) -> dict[str, Any]:
-        return {**self.config.rope_parameters, "pad_token_id": self.config.pad_token_id}
+        return {**self._rotary.parameters, "pad_token_id": self.config.pad_token_id}
 
     def forward(
         self,
@@ -99,7 +99,7 @@ class CausalLM(MarkedLayer):
         return predict(self, output, labels, return_logits)
 
     def update_balance(self, rate: float = 0.001) -> None:
-        """Calls that of every MoE layer that has a correction bias, as ERNIE's do."""
+        """Calls that of every MoE layer that has a correction bias, as ERNIE's do, if any."""
         for layer in self.sublayers():
             if isinstance(layer, MoELayer) and layer.correction_bias is not None:
                 layer.update_balance(rate)

@@ -11,7 +11,8 @@ from paddle import Tensor
 from paddle_moe import _checks, _paddle
 
 FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")
-_LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+_CONTEXT = "original_max_position_embeddings"
+_LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", _CONTEXT)
 Parameters = dict[str, Any]
 
 
@@ -27,6 +28,8 @@ def read_parameters(fields: dict[str, Any], default_theta: float) -> Parameters:
     given.setdefault("rope_theta", fields.get("rope_theta", default_theta))
     if given.get("partial_rotary_factor", 1) in (1, None):
         given.pop("partial_rotary_factor", None)
+    if kind == "llama3" and _CONTEXT in fields:
+        given[_CONTEXT] = fields[_CONTEXT]
     names = ("rope_theta", *(_LLAMA3 if kind == "llama3" else ()))
     if problems := _checks.listing(
         missing=[name for name in names if name not in given],
@@ -63,14 +66,14 @@ class Rotary:
     """Not a layer, whose cast to a half type would round the frequencies."""
 
     def __init__(self, parameters: Parameters, head_dim: int) -> None:
-        self._parameters, self._head_dim = parameters, head_dim
+        self.parameters, self._head_dim = dict(parameters), head_dim
         self._uploaded: dict[tuple[int, str], Tensor] = {}
 
     def angles(self, positions: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
         """Cosines and sines, `[batch, length, 1, head_dim / 2]`."""
         key = _paddle.device_of(positions), dtype
         if key not in self._uploaded:
-            values = frequencies(self._parameters, self._head_dim)
+            values = frequencies(self.parameters, self._head_dim)
             self._uploaded[key] = paddle.to_tensor(values, dtype, positions.place)
         with paddle.amp.auto_cast(enable=False):
             angles = positions.astype(dtype).unsqueeze([2, 3]) * self._uploaded[key]

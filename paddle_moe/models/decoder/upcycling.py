@@ -26,13 +26,10 @@ def upcycle_decoder(
     with collectives.failing_together(world):
         config = upcycled(model.config, num_experts, top_k, every)
         blocks = [block for index, block in enumerate(model.layers) if config.is_sparse(index)]
-        if any(
-            not isinstance(each.mlp, GatedMLP) or set(each.mlp.state_dict()) != {*_SOURCES.values()}
-            for each in blocks
-        ):
-            raise ValueError(
-                "An MLP of the model has been changed. Upcycle first, and then change it."
-            )
+        for mlp in (each.mlp for each in blocks):
+            is_plain = isinstance(mlp, GatedMLP) and mlp.activation == config.hidden_act
+            if not is_plain or set(mlp.state_dict()) != set(_SOURCES.values()):
+                raise ValueError("An MLP has been changed. Upcycle first, and then change it.")
     if len(collectives.all_gather_distinct([config.to_dict(), seed, z_loss], world)) > 1:
         raise ValueError("The ranks upcycle in different ways. Give all the same arguments.")
     z_loss = z_loss or model.records_z_loss
