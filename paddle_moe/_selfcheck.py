@@ -118,7 +118,8 @@ def _swiglu_experts(_: _Inputs) -> _Results:
     given = [inputs.random(shape) for shape in ((2, 3), (2, 1), (1, 3, 74), (1, 37, 3))]
     for each in given:
         each.stop_gradient = False
-    mixed = ops.swiglu_experts(*given[:2], inputs.tensor([[0], [0]], "int64"), *given[2:])
+    rows, weights, w1, w2 = given
+    mixed = ops.swiglu_experts(rows, weights, inputs.tensor([[0], [0]], "int64"), w1, w2)
     mixed.backward(inputs.random((2, 3)))
     return [mixed, *(each.grad for each in given)]
 

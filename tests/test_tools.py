@@ -1,5 +1,6 @@
 """The launcher, the build and the scripts, as far as a machine without a GPU can show them."""
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 import paddle
 import pytest
 
+import bench_loading
+import bench_moe
 import compare_runs
 import launch
 from paddle_moe import _paddle
@@ -115,3 +118,11 @@ def test_comparing_runs(tmp_path, capsys, parts_at):
     else:
         compare_runs.main(tmp_path / "one", tmp_path / "other")
         assert f"first {parts_at - 1} of 10" in capsys.readouterr().out
+
+
+def test_the_benchmarks_of_the_models_run(tmp_path, capsys):
+    bench_moe.main(["--tokens", "4", "--rounds", "1", "--no-memory", "--transformers"])
+    sizes = {"tp": 1, "ep": 1, "layers": 1, "hidden": 32}
+    bench_loading.main(argparse.Namespace(name=None, dtype="float32", **sizes), tmp_path)
+    printed = capsys.readouterr().out
+    assert "| dense gated MLP | " in printed and "| tp 1, ep 1 | " in printed

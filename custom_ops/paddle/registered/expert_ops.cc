@@ -43,14 +43,30 @@ Tensor new_zeros(const Shape& shape) {
   return tensor;
 }
 
-Tensor matrix_of(const Tensor& stack, int64_t expert) {
-  const Shape shape{stack.dims()[1], stack.dims()[2]};
-  return paddle::from_blob(floats_of(stack) + expert * shape[0] * shape[1], shape,
-                           paddle::DataType::FLOAT32, phi::DataLayout::NCHW, paddle::CPUPlace());
+Tensor matrix_at(float* data, const Shape& shape) {
+  return paddle::from_blob(data, shape, paddle::DataType::FLOAT32, phi::DataLayout::NCHW,
+                           paddle::CPUPlace());
 }
 
-void copy_to(float* target, const Tensor& source) {
-  std::copy_n(floats_of(source), source.numel(), target);
+Tensor matrix_of(const Tensor& stack, int64_t expert) {
+  const Shape shape{stack.dims()[1], stack.dims()[2]};
+  return matrix_at(floats_of(stack) + expert * shape[0] * shape[1], shape);
+}
+
+// Paddle 3.3 can be given the result's memory. With older ones, the second overload is chosen.
+template <class T>
+auto product(const T& x, const T& y, bool turns_x, T* result)
+    -> decltype(matmul(x, y, turns_x, false, result)) {
+  return matmul(x, y, turns_x, false, result);
+}
+[[maybe_unused]] Tensor product(const Tensor& x, const Tensor& y, bool turns_x, const void*) {
+  return matmul(x, y, turns_x);
+}
+
+void multiply_into(float* target, const Tensor& x, const Tensor& y, bool turns_x = false) {
+  Tensor wanted = matrix_at(target, {x.dims()[turns_x ? 1 : 0], y.dims()[1]});
+  const Tensor result = product(x, y, turns_x, &wanted);
+  if (floats_of(result) != target) std::copy_n(floats_of(result), result.numel(), target);
 }
 
 // The copies of rows that go to one expert. Copy c is of row c / top_k.
@@ -116,7 +132,7 @@ std::vector<Tensor> forward(const Tensor& rows, const Tensor& weights, const Ten
   for (size_t expert = 0; expert < blocks.size(); ++expert) {
     const Block& block = blocks[expert];
     if (block.size() == 0) continue;
-    copy_to(wide, matmul(block.gather(rows), matrix_of(w1, expert)));
+    multiply_into(wide, block.gather(rows), matrix_of(w1, expert));
     block.add_to(mixed,
                  matmul(block.activate(wide, floats_of(weights), width), matrix_of(w2, expert)));
     wide += block.size() * 2 * width;
@@ -143,7 +159,7 @@ std::vector<Tensor> backward(const Tensor& rows, const Tensor& weights, const Te
     }
     const Tensor of_result = block.gather(of_mixed);
     if (trains_experts)
-      copy_to(of_down, matmul(block.activate(wide, shares, width), of_result, true));
+      multiply_into(of_down, block.activate(wide, shares, width), of_result, true);
     const Tensor of_inner = matmul(of_result, matrix_of(w2, expert), false, true);
     const Tensor of_wide = new_floats({block.size(), 2 * width});
     const float* incoming = floats_of(of_inner);
@@ -153,7 +169,7 @@ std::vector<Tensor> backward(const Tensor& rows, const Tensor& weights, const Te
           cpu::active_variant().swiglu_backward({wide, width, shares[copy]}, incoming, outgoing);
       wide += 2 * width, incoming += width, outgoing += 2 * width;
     }
-    if (trains_experts) copy_to(of_up, matmul(block.gather(rows), of_wide, true));
+    if (trains_experts) multiply_into(of_up, block.gather(rows), of_wide, true);
     block.add_to(of_rows, matmul(of_wide, matrix_of(w1, expert), false, true));
   }
   return {of_rows, of_weights, of_w1, of_w2};
