@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 import paddle_moe as pm
 from paddle_moe.models import CausalLM, CausalLMConfig
-from paddle_moe.models.decoder import export, loading, stored
+from paddle_moe.models.decoder import drafts, export, stored
+from paddle_moe.models.decoder.weight_files import WeightFiles
 from paddle_moe.sharding import tensor_files
 from support.decoders import FAMILIES, LLAMA3, SIZES, load, tiny_decoder
 from support.models import ids, state_bits
@@ -40,7 +41,7 @@ def edit_weights(folder, change):
 
 
 def files_in(folder):
-    return sorted(set(os.listdir(folder)) - {export.LOCK})
+    return sorted(set(os.listdir(folder)) - {drafts.LOCK})
 
 
 def arrays_in(folder):
@@ -244,10 +245,10 @@ def test_a_model_that_its_config_no_longer_describes_is_not_exported(tmp_path, c
 def test_each_rank_reads_and_writes_only_a_part(shared_path, tmp_path, monkeypatch, degrees):
     layout, whole = pm.Layout(**degrees), tiny_decoder("ernie4_5_moe", use_bias=True)
     whole.save_pretrained(tmp_path)
-    read, written, real_read, real_write = [], [], loading._Files.read, tensor_files.write
+    read, written, real_read, real_write = [], [], WeightFiles.read, tensor_files.write
     monkeypatch.setattr(stored, "_VALUES_AT_A_TIME", 200)
-    monkeypatch.setattr(loading._Files, "fingerprint", lambda _: 0)
-    monkeypatch.setattr(loading._Files, "read", lambda *a: read.append(real_read(*a)) or read[-1])
+    monkeypatch.setattr(WeightFiles, "fingerprint", lambda _: 0)
+    monkeypatch.setattr(WeightFiles, "read", lambda *a: read.append(real_read(*a)) or read[-1])
     monkeypatch.setattr(tensor_files, "write", lambda p, a: written.append(a) or real_write(p, a))
 
     model = load(tmp_path, layout=layout)

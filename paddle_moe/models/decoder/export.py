@@ -4,24 +4,21 @@ The files are dealt out among the ranks that hold their tensors. A rank puts one
 time, from its own part and those of the ranks that it shares the tensors with.
 """
 
-import os
-import re
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe.models.decoder import drafts
 from paddle_moe.models.decoder.stored import HEAD, Stored, copy_block, part_held, stored_tensors
-from paddle_moe.models.folders import CONFIG, INDEX, WEIGHTS
+from paddle_moe.models.folders import WEIGHTS
 from paddle_moe.parallel import collectives, marks, process_groups
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.layout import Layout
@@ -31,9 +28,6 @@ from paddle_moe.sharding.shards import Box, Shard
 
 FILE_BYTES = 1 << 30
 _FILES_A_RANK = 4  # at least, so that a file adds little to what the rank holds
-LOCK = ".export.lock"
-_DRAFT = ".export-draft-"
-_PART = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 File = list[Stored]
 
 
@@ -49,13 +43,13 @@ class _Team(NamedTuple):
 def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) -> None:
     layout, rank = layout_of(model), paddle.distributed.get_rank()
     world = process_groups.alone() if layout is None else layout.world
-    leads, draft = rank == world.ranks[0], folder / f"{_DRAFT}{uuid4().hex}"
+    leads, draft = rank == world.ranks[0], drafts.new_draft(folder)
     with ExitStack() as stack:
         with collectives.patiently(world):
             _require_as_configured(model, make_reference)
             stored = stored_tensors(model)
             if leads:
-                stack.enter_context(_drafting(draft))
+                stack.enter_context(drafts.drafting(draft))
         draft = folder / collectives.all_gather_json(draft.name, world)[0]
         with collectives.failing_together(world):
             if not draft.is_dir():
@@ -68,7 +62,7 @@ def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) 
         everyone = collectives.all_gather_json(written, world)
         with collectives.patiently(world):
             if leads:
-                _commit(model, [entry for each in everyone for entry in each], draft, folder)
+                drafts.commit(model, [entry for each in everyone for entry in each], draft, folder)
 
 
 def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Layer]) -> None:
@@ -204,50 +198,3 @@ class _Gatherer:
             self._last = stored.tensor, tensor_files.view(stored.tensor)
         for there, here in stored.overlaps(part_held(stored.tensor), rows):
             yield there, stored.as_in_file(self._last[1][here])
-
-
-@contextmanager
-def _drafting(draft: Path) -> Iterator[None]:
-    """Exports to one folder take turns, as those of ranks that each have a whole model do."""
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    with tensor_files.optional("filelock").FileLock(draft.parent / LOCK):
-        for abandoned in draft.parent.glob(f"{_DRAFT}*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        draft.mkdir()
-        try:
-            yield
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-
-
-def _commit(model: nn.Layer, written: list[Any], draft: Path, folder: Path) -> None:
-    """Between the old model and the new one, the folder has none, and never a mix of the two."""
-    homes = {key: name for key, name, _ in sorted(written)}
-    parts = sorted(set(homes.values()) - {WEIGHTS})
-    config = model.config.to_dict() | {"architectures": [model.config.family.architecture]}
-    config |= dict.fromkeys(("dtype", "torch_dtype"), _paddle.dtype_name(model.embed_tokens.weight))
-    tensor_files.write_json(draft / CONFIG, config)
-    if parts:
-        total = sum(size for *_, size in written)
-        index = {"metadata": {"total_size": total}, "weight_map": homes}
-        tensor_files.write_json(draft / INDEX, index)
-    names = [*parts, CONFIG, INDEX if parts else WEIGHTS]
-    if missing := set(names) - set(os.listdir(draft)):
-        raise FileNotFoundError(
-            f"{draft / min(missing)} was written, but rank 0 does not see it. Export to a file "
-            "system that all ranks share."
-        )
-    for name in (WEIGHTS, INDEX, *_parts_in(folder)):
-        (folder / name).unlink(missing_ok=True)
-    for name in names:
-        (draft / name).replace(folder / name)
-    tensor_files.flush(folder)
-
-
-def _parts_in(folder: Path) -> set[str]:
-    """Those of the model that is there now."""
-    with suppress(OSError, ValueError, KeyError, AttributeError, TypeError):
-        return set(
-            filter(_PART.fullmatch, tensor_files.read_json(folder / INDEX)["weight_map"].values())
-        )
-    return set()
