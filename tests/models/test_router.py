@@ -155,6 +155,9 @@ def test_strided_inputs_and_gradients():
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, SWIGLU], ids=["Paddle's operators", "ours"])
 def test_to_static(options):
+    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+
+    OpcodeExecutorCache().clear()  # or it would go by what it has made of another test
     eager, layer, x = layer_with(**options), layer_with(**options), paddle.randn([7, 6])
     for each in (eager, paddle.jit.to_static(layer)):
         each(x).square().sum().backward()
