@@ -8,11 +8,12 @@ from paddle.nn import functional
 
 from paddle_moe.models.batches import require_batch, require_positions, visible_tokens
 from paddle_moe.models.config import GPT2Config
-from paddle_moe.models.head import LMHead, normal, predict
+from paddle_moe.models.head import LMHead, predict
 from paddle_moe.models.output import GPT2Output, output_of
 from paddle_moe.models.pretrained import Pretrained
 from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
 from paddle_moe.moe.layer import MoELayer
+from paddle_moe.moe.mlp import normal
 from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.bounds import require_below, require_in_vocabulary
 

@@ -1,9 +1,8 @@
 """How GPT-2 is sharded."""
 
-from paddle import nn
-
 from paddle_moe import _checks
 from paddle_moe.models.gpt2 import GPT2MLP, GPT2Attention, GPT2LMHeadModel, GPT2Model
+from paddle_moe.moe.policy import Descriptions
 from paddle_moe.sharding import (
     ColumnParallelLinear,
     ModulePolicyDescription,
@@ -15,8 +14,6 @@ from paddle_moe.sharding import (
     register_policy,
 )
 from paddle_moe.sharding import SubModuleReplacementDescription as Replace
-
-_Descriptions = dict[type[nn.Layer], ModulePolicyDescription]
 
 
 class GPT2Policy(Policy):
@@ -31,7 +28,7 @@ class GPT2Policy(Policy):
                 f"tp={tp} does not divide n_head={heads}. Use tp={_checks.divisors(heads)}."
             )
 
-    def module_policy(self) -> _Descriptions:
+    def module_policy(self) -> Descriptions:
         tp, config = self.layout.tp, self.model.config
         if tp == 1:
             return {}
@@ -74,7 +71,7 @@ class GPT2ModelPolicy(GPT2Policy):
 class GPT2LMHeadModelPolicy(GPT2Policy):
     """The head is split like `wte`, and stays tied to it."""
 
-    def module_policy(self) -> _Descriptions:
+    def module_policy(self) -> Descriptions:
         descriptions = super().module_policy()
         if self.layout.tp > 1:
             head = [Replace("lm_head", VocabParallelHead)]

@@ -13,7 +13,8 @@ from paddle_moe import _checks
 from paddle_moe.models.config import GPT2Config
 from paddle_moe.models.folders import CONFIG, WEIGHTS, locate, weight_files
 from paddle_moe.moe.layer import MoELayer
-from paddle_moe.parallel import collectives, process_groups
+from paddle_moe.parallel import collectives
+from paddle_moe.parallel.layout import world_of
 from paddle_moe.sharding import tensor_files
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.gather import gather_state_dict
@@ -54,9 +55,7 @@ class Pretrained(MarkedLayer):
             raise ValueError("transformers has no GPT-2 with MoE layers. Use save_checkpoint.")
         layout = layout_of(self)
         state = self.state_dict() if layout is None else gather_state_dict(self, layout)
-        with collectives.failing_together(
-            process_groups.alone() if layout is None else layout.world
-        ):
+        with collectives.failing_together(world_of(layout)):
             if layout is None or layout.rank == 0:
                 self._write(Path(folder).expanduser(), state)
 

@@ -11,7 +11,8 @@ from paddle_moe.models.decoder.upcycling import upcycle_decoder
 from paddle_moe.models.gpt2 import GPT2MLP, GPT2Block, GPT2LMHeadModel, GPT2Model
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.upcycling import start_from_dense
-from paddle_moe.parallel import collectives, process_groups
+from paddle_moe.parallel import collectives
+from paddle_moe.parallel.layout import world_of
 from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.earlier_optimizers import retire
 from paddle_moe.sharding.engine import layout_of
@@ -42,7 +43,7 @@ def upcycle(
         )
     blocks = [layer for layer in model.sublayers() if isinstance(layer, GPT2Block | Block)]
     layout = layout_of(model) if isinstance(model, CausalLM) else None
-    with collectives.failing_together(process_groups.alone() if layout is None else layout.world):
+    with collectives.failing_together(world_of(layout)):
         if (every := _checks.integer("every", every)) > len(blocks):
             raise ValueError(f"every={every} is more than the {len(blocks)} layers. Lower it.")
         if _checks.integer("num_experts", num_experts) < _checks.integer("top_k", top_k):

@@ -11,10 +11,10 @@ from paddle_moe import _checks, _paddle, _warnings
 from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
 from paddle_moe.moe.balance import Correction, Figures, figures_of, replicas_of
 from paddle_moe.moe.experts import Experts
-from paddle_moe.moe.mlp import MLP, GatedMLP
+from paddle_moe.moe.mlp import MLP, GatedMLP, normal
 from paddle_moe.moe.router import SCORES, Linear, Rule
-from paddle_moe.moe.sorting import padded
 from paddle_moe.parallel import process_groups
+from paddle_moe.parallel.collectives import padded
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.sharding.marked import MarkedLayer
 
@@ -70,8 +70,7 @@ class MoELayer(MarkedLayer):
         shared = _checks.integer("shared_experts", shared_experts, least=0) * inner
         if not 0 <= (deviation := _checks.real("initializer_range", initializer_range)) <= 1:
             raise ValueError(f"initializer_range is {deviation}. It must be from 0 to 1.")
-        start = paddle.ParamAttr(initializer=nn.initializer.Normal(0.0, deviation))
-        self.router = Linear(self.hidden_size, self.num_experts, start, bias_attr=False)
+        self.router = Linear(self.hidden_size, self.num_experts, normal(deviation), bias_attr=False)
         self.router.weight.is_gate = True
         self.experts = Experts(
             self.num_experts, self.hidden_size, inner, gated, activation, bias, deviation

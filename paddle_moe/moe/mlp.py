@@ -8,9 +8,12 @@ from paddle import Tensor, nn
 from paddle_moe.moe.activations import ACTIVATIONS, activate, first_name_of
 
 
+def normal(deviation: float) -> paddle.ParamAttr:
+    return paddle.ParamAttr(initializer=nn.initializer.Normal(0.0, deviation))
+
+
 def linear(inputs: int, outputs: int, bias: bool, deviation: float) -> nn.Linear:
-    start = paddle.ParamAttr(initializer=nn.initializer.Normal(0.0, deviation))
-    return nn.Linear(inputs, outputs, start, None if bias else False)
+    return nn.Linear(inputs, outputs, normal(deviation), None if bias else False)
 
 
 class MLP(nn.Layer):

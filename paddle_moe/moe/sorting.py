@@ -4,6 +4,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle
+from paddle_moe.parallel.collectives import padded
 
 
 def tally(chosen: Tensor, experts: int, votes: Tensor | None = None) -> Tensor:
@@ -11,13 +12,6 @@ def tally(chosen: Tensor, experts: int, votes: Tensor | None = None) -> Tensor:
     votes = paddle.ones_like(chosen) if votes is None else votes.expand(chosen.shape)
     zeros = paddle.zeros([experts], "int64")
     return paddle.scatter_nd_add(zeros, chosen.reshape([-1, 1]), votes.flatten())
-
-
-def padded(rows: Tensor, count: int) -> Tensor:
-    """With rows of zeros, up to that count."""
-    if (missing := count - rows.shape[0]) <= 0:
-        return rows
-    return paddle.concat([rows, paddle.zeros([missing, *rows.shape[1:]], rows.dtype)])
 
 
 class Sorting:

@@ -213,10 +213,16 @@ def broadcast(tensor: Tensor, group: Group) -> Tensor:
     return _received(message, tensor)
 
 
+def padded(rows: Tensor, count: int) -> Tensor:
+    """With rows of zeros, up to that count."""
+    if (missing := count - rows.shape[0]) <= 0:
+        return rows
+    return paddle.concat([rows, paddle.zeros([missing, *rows.shape[1:]], rows.dtype)])
+
+
 def all_gather_rows(rows: Tensor, sizes: Sequence[int], group: Group) -> list[Tensor]:
     """Every rank's rows, where rank r has `sizes[r]` of them, and none has 0."""
-    if missing := max(sizes) - rows.shape[0]:
-        rows = paddle.concat([rows, paddle.zeros([missing, *rows.shape[1:]], rows.dtype)])
+    rows = padded(rows, max(sizes))
     return [piece[:size] for piece, size in zip(all_gather(rows, group), sizes, strict=True)]
 
 

@@ -150,6 +150,11 @@ def require_layout(layout: object) -> None:
     _checks.instance("layout", layout, Layout, "a paddle_moe.Layout")
 
 
+def world_of(layout: Layout | None) -> Group:
+    """The ranks that call a model together. Without a layout, each is on its own."""
+    return process_groups.alone() if layout is None else layout.world
+
+
 def common_layout(own: Layout | None) -> Layout:
     """The layout that some ranks know of, or else fleet's, or else plain data parallelism."""
     found = collectives.all_gather_distinct(own and own._grid.places, process_groups.world())

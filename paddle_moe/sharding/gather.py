@@ -30,7 +30,7 @@ def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
         if id(tensor) in whole:
             continue
         pieces = [(shards[name], tensor.numpy())]
-        for group in groups_that_cut(tensor, layout):
+        for group in _groups_that_cut(tensor, layout):
             pieces = [theirs for piece in pieces for theirs in _all_gather(piece, group)]
         array = np.empty(shards[name].whole_shape, pieces[0][1].dtype)
         for shard, local in pieces:
@@ -45,7 +45,7 @@ def known_shard(name: str, tensor: Tensor, layout: Layout) -> Shard:
         raise TypeError(
             f"'{name}' is a DistTensor. Use paddle.distributed.save_state_dict for those."
         )
-    shard, is_cut = shard_of(tensor), bool(groups_that_cut(tensor, layout))
+    shard, is_cut = shard_of(tensor), bool(_groups_that_cut(tensor, layout))
     if shard is None and is_cut:
         raise ValueError(
             f"'{name}' is marked as differing between ranks, but nothing says which part of the "
@@ -56,7 +56,7 @@ def known_shard(name: str, tensor: Tensor, layout: Layout) -> Shard:
     return shard or Shard.everything(tensor.shape)
 
 
-def groups_that_cut(tensor: Tensor, layout: Layout) -> list[Group]:
+def _groups_that_cut(tensor: Tensor, layout: Layout) -> list[Group]:
     mark = marks.read(tensor)
     groups = [layout.expert_tp_group if mark.expert else layout.tp_group] if mark.split else []
     groups += [layout.ep_group] if mark.expert else []

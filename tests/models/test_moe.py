@@ -224,6 +224,20 @@ def test_half_type_routers_score_in_float32():
     assert (routing.chosen.tolist(), routing.probabilities.dtype) == ([[1]], paddle.float32)
 
 
+def test_biases_are_added_to_blocks_and_not_looked_up_for_each_row():
+    """The gradient of a look-up is what a GPU adds atomically, in the bias's own type."""
+
+    def look_ups(node):
+        inside = sum(look_ups(each) for each in node.next_functions if each is not None)
+        return inside + any(kind in node.name() for kind in ("IndexSelect", "Gather", "Embedding"))
+
+    def of_layer(bias):
+        layer = pm.MoELayer(4, 4, 1, 1, bias=bias)
+        return look_ups(layer(paddle.ones([3, 4])).grad_fn)
+
+    assert of_layer(bias=True) == of_layer(bias=False) > 0
+
+
 @pytest.mark.paddle_kernels
 def test_bfloat16_bias_gradients_over_many_tokens(gpu):
     layer = pm.MoELayer(4, 4, 1, 1, activation="relu")

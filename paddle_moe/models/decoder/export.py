@@ -21,7 +21,7 @@ from paddle_moe.models.decoder.stored import HEAD, Stored, copy_block, part_held
 from paddle_moe.models.folders import WEIGHTS
 from paddle_moe.parallel import collectives, marks, process_groups
 from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.layout import Layout
+from paddle_moe.parallel.layout import Layout, world_of
 from paddle_moe.sharding import hollow, tensor_files
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.shards import Box, Shard
@@ -42,7 +42,7 @@ class _Team(NamedTuple):
 
 def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) -> None:
     layout, rank = layout_of(model), paddle.distributed.get_rank()
-    world = process_groups.alone() if layout is None else layout.world
+    world = world_of(layout)
     leads, draft = rank == world.ranks[0], drafts.new_draft(folder)
     with ExitStack() as stack:
         with collectives.patiently(world):

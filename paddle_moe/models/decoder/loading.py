@@ -25,8 +25,8 @@ from paddle_moe.models.decoder.stored import (
     stored_tensors,
 )
 from paddle_moe.models.decoder.weight_files import WeightFiles
-from paddle_moe.parallel import collectives, marks, process_groups
-from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.parallel import collectives, marks
+from paddle_moe.parallel.layout import Layout, require_layout, world_of
 from paddle_moe.sharding import hollow, tensor_files
 from paddle_moe.sharding.engine import shard_model
 from paddle_moe.sharding.shards import Box
@@ -48,7 +48,7 @@ def load(
 ) -> _Model:
     if layout is not None:
         require_layout(layout)
-    world = process_groups.alone() if layout is None else layout.world
+    world = world_of(layout)
     with collectives.patiently(world):
         dtype, progress = _name_of(request.dtype), _checks.flag("progress", request.progress)
         read_config = partial(CausalLMConfig.from_json_file, **request.changes)

@@ -13,9 +13,10 @@ from paddle_moe.models.decoder import export, loading
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.layers import Block, Context, RMSNorm
 from paddle_moe.models.decoder.rotary import Rotary
-from paddle_moe.models.head import LMHead, normal, predict
+from paddle_moe.models.head import LMHead, predict
 from paddle_moe.models.output import GPT2Output, output_of
 from paddle_moe.moe.layer import MoELayer
+from paddle_moe.moe.mlp import normal
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.bounds import require_in_vocabulary

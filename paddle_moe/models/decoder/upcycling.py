@@ -9,7 +9,8 @@ from paddle_moe.models.decoder.layers import sparse_mlp
 from paddle_moe.models.decoder.model import CausalLM
 from paddle_moe.models.decoder.stored import part_held
 from paddle_moe.moe.mlp import GatedMLP
-from paddle_moe.parallel import collectives, process_groups
+from paddle_moe.parallel import collectives
+from paddle_moe.parallel.layout import world_of
 from paddle_moe.sharding import hollow, tensor_files
 from paddle_moe.sharding.engine import layout_of, shard_model
 from paddle_moe.sharding.gather import gather_state_dict
@@ -22,7 +23,7 @@ def upcycle_decoder(
 ) -> None:
     """A rank gathers one dense MLP at a time, and builds only its own part of the experts."""
     layout = layout_of(model)
-    world = process_groups.alone() if layout is None else layout.world
+    world = world_of(layout)
     with collectives.failing_together(world):
         config = upcycled(model.config, num_experts, top_k, every)
         blocks = [block for index, block in enumerate(model.layers) if config.is_sparse(index)]
