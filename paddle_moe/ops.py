@@ -43,7 +43,6 @@ RuleKind = _C.RuleKind
 Source = _C.Source
 UpdateRule = _C.UpdateRule
 Updater = _C.Updater
-is_on_cpu = _C.is_on_cpu  # `to_static` fails on a call of a place's method
 CUDA_ARCHS = _C.cuda_archs
 NVCC_WARNING = _C.nvcc_warning
 

@@ -7,11 +7,15 @@ from paddle import Tensor
 from paddle.incubate.nn import functional as incubating
 from paddle.nn import functional
 
+from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.tensors import device_of
+
 _SORTS_STABLY = "stable" in inspect.signature(paddle.argsort).parameters
 _ATTENTION = functional.scaled_dot_product_attention
 # Before, it lacked either grouped heads or a way to run on the CPU and in float32.
 HAS_ATTENTION = "enable_gqa" in inspect.signature(_ATTENTION).parameters
 _SWIGLU = getattr(functional, "swiglu", None) or getattr(incubating, "swiglu", None)
+_is_traced = getattr(paddle.base.dygraph.base, "in_sot_simulation_mode", lambda: False)
 
 
 def smallest(scores: Tensor, count: int) -> Tensor:
@@ -27,12 +31,13 @@ def smallest(scores: Tensor, count: int) -> Tensor:
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor | None:
-    return None if _SWIGLU is None else _SWIGLU(gate_and_up)
+    """None under `to_static`, where it refuses a width that the tracer has left open."""
+    return None if _SWIGLU is None or _is_traced() else _SWIGLU(gate_and_up)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
     """None where Paddle has no kernel for it, as on the CPU."""
-    fits = x.place.is_gpu_place() and x.dtype == weight.dtype != paddle.float64
+    fits = device_of(x) != HOST and x.dtype == weight.dtype != paddle.float64
     if not fits or not hasattr(functional, "rms_norm"):
         return None
     return functional.rms_norm(x, weight.shape, weight, epsilon)[0]

@@ -14,6 +14,7 @@ from paddle.nn.clip import merge_selected_rows
 from paddle_moe._paddle.runtime import HOST
 
 HALF_TYPES = (paddle.float16, paddle.bfloat16)
+_Place = paddle.base.core.Place
 
 
 def dtype_name(tensor: paddle.Tensor) -> str:
@@ -40,7 +41,8 @@ def is_freed(tensor: paddle.Tensor) -> bool:
 
 def device_of(tensor: paddle.Tensor) -> int:
     """Pinned memory is the host's."""
-    return tensor.place.gpu_device_id() if tensor.place.is_gpu_place() else HOST
+    # `to_static` fails on a bound method of a place.
+    return _Place.gpu_device_id(tensor.place) if _Place.is_gpu_place(tensor.place) else HOST
 
 
 def on_device(tensor: paddle.Tensor, device: int) -> paddle.Tensor:

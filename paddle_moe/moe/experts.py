@@ -62,7 +62,7 @@ class Experts(nn.Layer):
     def _project(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
         is_swiglu = self.gated and self.activation == "silu" and self.b1 is None
         is_float32 = rows.dtype == self.w1.dtype == self.w2.dtype == paddle.float32
-        if is_swiglu and is_float32 and ops.is_on_cpu(rows):
+        if is_swiglu and is_float32 and _paddle.device_of(rows) == _paddle.HOST:
             return ops.swiglu_experts(rows, weights, chosen, self.w1, self.w2)
         sorting = Sorting(chosen)
         wide = _by_expert(sorting.spread(rows), counts, self.w1, self.b1)

@@ -73,8 +73,6 @@ void bind_operators(py::module_& module) {
     return to_python(
         workspace.verdict(require_tensor(total, "total"), {max_norm, order, skip_nonfinite}));
   });
-  module.def("is_on_cpu",
-             [](py::handle tensor) { return require_tensor(tensor, "tensor").is_cpu(); });
   module.def("any_distributed", [](const py::list& list) {
     for (const paddle::Tensor* tensor : unpack(list)) {
       if (tensor->impl() && tensor->is_dist_tensor()) return true;
