@@ -1,5 +1,7 @@
 """Collectives that gradients flow through."""
 
+import functools
+import weakref
 from collections.abc import Callable
 
 import paddle
@@ -27,7 +29,20 @@ class _Paired(paddle.autograd.PyLayer):
 
 def paired(x: Tensor, forward: Transform, backward: Transform) -> Tensor:
     """`forward(x)`, with `backward` applied to its gradient."""
-    return _Paired.apply(x, (forward, backward))
+    backward = functools.partial(backward)  # an object that only the layer's context holds
+    output = _Paired.apply(x, (forward, backward))
+    if not output.stop_gradient:
+        output.register_hook(functools.partial(_require_context, weakref.ref(backward)))
+    return output
+
+
+def _require_context(held: Callable[[], object], _gradient: Tensor) -> None:
+    """Paddle frees a `PyLayer`'s context even under `retain_graph`, and would then crash."""
+    if held() is None:
+        raise RuntimeError(
+            "backward() has been through this call of a sharded layer already, and cannot go "
+            "through it twice. Add the losses up and call it once, or run forward again."
+        )
 
 
 def _summing(group: Group) -> Transform:

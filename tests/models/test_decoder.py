@@ -127,8 +127,9 @@ def test_copied_heads_and_their_norms_need_no_sync_gradients():
 
 
 @pytest.mark.ranks(4, "fleet")
-def test_under_fleet():
-    layout, whole = init_fleet(dp_degree=4), tiny_decoder("ernie4_5_moe")
+@pytest.mark.parametrize("degrees", [{"dp_degree": 4}, {"dp_degree": 2, "mp_degree": 2}], ids=str)
+def test_under_fleet(degrees):
+    layout, whole = init_fleet(**degrees), tiny_decoder("ernie4_5_moe")
     model = pm.shard_model(copy.deepcopy(whole), layout)
     optimizer = fleet.distributed_optimizer(ours(model, layout))
     got = trained(model, optimizer, layout, range(2), fleet.distributed_model(model))
@@ -144,6 +145,20 @@ def test_attention_dropout_keeps_the_replicas_together():
     losses[0].backward()
     ours(model, layout).step()
     assert losses[0].item() != losses[1].item() and pm.check_replicas(model, layout) == []
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("degrees", [{"tp": 2}, {"ep": 2}], ids=str)
+def test_a_second_backward_is_refused(degrees):
+    layout = pm.Layout(**degrees)
+    model = pm.shard_model(tiny_decoder("mixtral"), layout)
+    loss, weight = forward(model, plain_batch(), layout).loss, model.embed_tokens.weight
+    [expected] = paddle.grad(loss, [weight], retain_graph=True)
+    loss.backward(retain_graph=True)
+    assert bits(weight.grad) == bits(expected)
+    with pytest.raises(Exception, match="cannot go through it twice") as caught:
+        loss.backward()
+    print(caught.type, caught.value)
 
 
 @pytest.mark.ranks(2)

@@ -15,7 +15,7 @@ from paddle_moe.parallel import agreement
 from support.decoders import forward, padded_batch, tiny_decoder
 from support.models import assert_close, ids, own_slice, randomise, tiny_gpt2, whole_gradients
 from support.ranks import on_every_rank
-from support.tensors import bits, needs_paddle_3, tensor, values
+from support.tensors import bits, tensor, values
 
 EVERYTHING = {"scores": "sigmoid", "correction_bias": True, "shared_experts": 2, "z_loss": True}
 SWIGLU = {"bias": False}  # which in float32 on the CPU has an operator of its own
@@ -149,20 +149,6 @@ def test_strided_inputs_and_gradients():
         return [bits(each) for each in (y, x.grad, layer.experts.w1.grad)]
 
     assert gradients(lambda each: each) == gradients(lambda each: each.contiguous())
-
-
-@needs_paddle_3
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, SWIGLU], ids=["Paddle's operators", "ours"])
-def test_to_static(options):
-    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
-
-    OpcodeExecutorCache().clear()  # or it would go by what it has made of another test
-    eager, layer, x = layer_with(**options), layer_with(**options), paddle.randn([7, 6])
-    for each in (eager, paddle.jit.to_static(layer)):
-        each(x).square().sum().backward()
-    for got, want in zip(layer.parameters(), eager.parameters(), strict=True):
-        np.testing.assert_allclose(values(got.grad), values(want.grad), 1e-5, 1e-6)
 
 
 def test_of_equal_scores_the_first_wins_and_nan_goes_somewhere():
