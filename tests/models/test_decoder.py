@@ -156,9 +156,8 @@ def test_a_second_backward_is_refused(degrees):
     [expected] = paddle.grad(loss, [weight], retain_graph=True)
     loss.backward(retain_graph=True)
     assert bits(weight.grad) == bits(expected)
-    with pytest.raises(Exception, match="cannot go through it twice") as caught:
+    with pytest.raises(OSError, match="cannot go through it twice"):  # as Paddle passes it on
         loss.backward()
-    print(caught.type, caught.value)
 
 
 @pytest.mark.ranks(2)

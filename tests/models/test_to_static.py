@@ -66,7 +66,7 @@ def test_every_family_in_one_process():
         )
 
 
-@pytest.mark.ranks(2, "to_static")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("degrees", [{"tp": 2}, {"ep": 2}], ids=str)
 def test_a_sharded_model(degrees):
     layout = pm.Layout(**degrees)

@@ -180,6 +180,8 @@ def init_fleet(split_param=False, **degrees):
     strategy.hybrid_configs = {"dp_degree": 1, **degrees}
     if split_param:
         strategy.hybrid_configs["sharding_configs"].split_param = True
+    if "mp_degree" in degrees and paddle.get_device() == "cpu":  # where fleet refuses to do it
+        strategy.hybrid_configs["mp_configs"].need_broadcast_data = False
     with reliable_fleet():
         fleet.init(is_collective=True, strategy=strategy)
     return pm.Layout.from_fleet()
