@@ -66,6 +66,11 @@ def test_every_family_in_one_process():
         )
 
 
+def test_a_full_graph_is_refused():
+    with pytest.raises(TypeError, match=r"input_ids must be a paddle\.Tensor"):
+        paddle.jit.to_static(tiny_decoder("llama"), full_graph=True)(**plain_batch())
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("degrees", [{"tp": 2}, {"ep": 2}], ids=str)
 def test_a_sharded_model(degrees):
