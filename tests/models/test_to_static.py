@@ -67,7 +67,8 @@ def test_every_family_in_one_process():
 
 
 def test_a_full_graph_is_refused():
-    with pytest.raises(TypeError, match=r"input_ids must be a paddle\.Tensor"):
+    """Before 3.2, Paddle stops sooner, at the keywords."""
+    with pytest.raises(TypeError, match=r"input_ids must be a paddle\.Tensor|keyword-only"):
         paddle.jit.to_static(tiny_decoder("llama"), full_graph=True)(**plain_batch())
 
 
