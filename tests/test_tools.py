@@ -121,7 +121,7 @@ def test_comparing_runs(tmp_path, capsys, parts_at):
 
 
 def test_the_benchmarks_of_the_models_run(tmp_path, capsys):
-    bench_moe.main(["--tokens", "4", "--rounds", "1", "--no-memory", "--transformers"])
+    bench_moe.main(["--tokens", "4", "--rounds", "1", "--no-memory", "--bias", "--transformers"])
     sizes = {"tp": 1, "ep": 1, "layers": 1, "hidden": 64}
     bench_loading.main(argparse.Namespace(name=None, dtype="float32", **sizes), tmp_path)
     printed = capsys.readouterr().out

@@ -34,8 +34,8 @@ def passes_of(layer: nn.Layer, rows: int) -> Pass:
     return run
 
 
-def ours(tokens: int, experts: int = EXPERTS, inner: int = INNER) -> Pass:
-    layer = pm.MoELayer(HIDDEN, inner, experts, TOP_K, gated=True, activation="silu", bias=False)
+def ours(tokens: int, experts: int = EXPERTS, bias: bool = False) -> Pass:
+    layer = pm.MoELayer(HIDDEN, INNER, experts, TOP_K, gated=True, activation="silu", bias=bias)
     return passes_of(layer, tokens)
 
 
@@ -101,6 +101,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--bias", action="store_true", help="time our layer with biases")
     parser.add_argument("--no-memory", action="store_true", help="which is measured on the CPU")
     parser.add_argument(
         "--transformers",
@@ -110,7 +111,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     options = parser.parse_args(arguments)
     threads = int(os.environ["OMP_NUM_THREADS"])  # which Paddle has set to 1 if it was unset
-    contenders = {"MoELayer": ours(options.tokens)}
+    contenders = {"MoELayer": ours(options.tokens, bias=options.bias)}
     contenders["dense gated MLP"] = passes_of(Dense(), options.tokens * TOP_K)
     for each in options.transformers:
         contenders[f"transformers, {each}"] = transformers_block(options.tokens, each, threads)
