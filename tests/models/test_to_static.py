@@ -4,6 +4,7 @@ import copy
 
 import paddle
 import pytest
+from paddle import nn
 
 import paddle_moe as pm
 from support.decoders import FAMILIES, forward, padded_batch, plain_batch, tiny_decoder
@@ -35,7 +36,8 @@ def assert_traced_is_eager(build, run):
 
 
 def two_batches(model, layout):
-    for batch in (padded_batch(), plain_batch()):
+    for batch in (plain_batch(), padded_batch()):
+        model.clear_gradients()
         output = forward(model, batch, layout)
         (output.loss if output.aux_loss is None else output.loss + output.aux_loss).backward()
     if isinstance(model, pm.models.CausalLM):
@@ -66,6 +68,17 @@ def test_every_family_in_one_process():
         )
 
 
+def test_paddle_drops_accumulated_gradients_when_it_traces_anew():
+    def gradients(wrap, lengths):
+        model = randomise(nn.Sequential(*(nn.Linear(4, 4) for _ in range(12))))
+        wrapped = wrap(model)
+        for length in lengths:
+            wrapped(paddle.ones([2, length, 4])).sum().backward()
+        return gradients_and_buffers(model)
+
+    assert_close(gradients(paddle.jit.to_static, [5, 6]), gradients(lambda eager: eager, [6]))
+
+
 def test_a_full_graph_is_refused():
     """Before 3.2, Paddle stops sooner, at the keywords."""
     with pytest.raises(TypeError, match=r"input_ids must be a paddle\.Tensor|keyword-only"):
@@ -73,9 +86,8 @@ def test_a_full_graph_is_refused():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("degrees", [{"tp": 2}, {"ep": 2}], ids=str)
-def test_a_sharded_model(degrees):
-    layout = pm.Layout(**degrees)
+def test_a_sharded_model():
+    layout = pm.Layout(tp=2, ep=2, expert_tp=1)
     assert_traced_is_eager(
         lambda: pm.shard_model(tiny_decoder("ernie4_5_moe"), layout),
         lambda each: two_batches(each, layout),

@@ -9,7 +9,7 @@ import pytest
 
 import paddle_moe as pm
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sanitizers")]  # to compile them once
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "custom_ops"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
