@@ -101,6 +101,7 @@ def ours(model, layout):
     return pm.optimizer.AdamW(0.01, epsilon=1e-3, parameters=model.parameters(), grad_clip=clip)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("family", ["qwen3_moe", "ernie4_5_moe"])
 def test_training_resumes_on_another_layout(shared_path, family):
