@@ -36,7 +36,7 @@ def program(tmp_path_factory):
         return target
 
     patterns = ("cpu/*.cc", "cuda/*.cu", "core/*.cc")
-    sources = [HERE / "checks.cc", *(path for each in patterns for path in SOURCES.glob(each))]
+    sources = [*HERE.glob("*.cc"), *(path for each in patterns for path in SOURCES.glob(each))]
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compile_source, sources))
     subprocess.run(["g++", *SANITIZE, *objects, "-o", folder / "checks"], check=True)

@@ -1,64 +1,11 @@
-// Runs the backends against long double, on exactly sized heap arrays, for the sanitizers to watch.
+// What every backend computes, against long double.
 #include <algorithm>
-#include <cstdio>
-#include <random>
-#include <stdexcept>
-#include <thread>
 #include <utility>
 
-#include "cpu/backend.h"
-#include "cpu/threads.h"
-#include "cpu/variants.h"
-#include "cuda/backend.h"
-#include "cuda_runtime.h"
-
-#define CHECK(condition) \
-  ((condition) ? void() : (printf("%s:%d: %s\n", __FILE__, __LINE__, #condition), exit(1)))
+#include "checks.h"
 
 namespace paddle_moe {
 namespace {
-
-constexpr DType kTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
-std::mt19937 random_bits(0);
-simulation::Stream stream;
-
-// `size` elements, `step` apart, that start `skew` elements into an allocation and end with it.
-struct Array {
-  DType dtype;
-  int64_t size, step;
-  std::unique_ptr<char[]> memory;
-  char* data;
-  std::vector<long double> start;
-
-  Array(DType dtype, int64_t size, int skew = 0, int64_t step = 1, double scale = 1)
-      : dtype(dtype),
-        size(size),
-        step(step),
-        memory(new char[(skew + (size - 1) * step + 1) * size_of(dtype)]) {
-    data = memory.get() + skew * size_of(dtype);
-    for (int64_t index = 0; index < size; ++index)
-      set(index, std::normal_distribution()(random_bits) * scale);
-    for (int64_t index = 0; index < size; ++index) start.push_back(at(index));
-  }
-
-  long double at(int64_t index) const {
-    return Scalar{0, data + index * step * size_of(dtype), dtype}.get();
-  }
-  void set(int64_t index, double value) {
-    with_type(dtype, [&](auto element) {
-      using T = decltype(element);
-      reinterpret_cast<T*>(data)[index * step] = narrow<T>(static_cast<Wide<T>>(value));
-    });
-  }
-  void add_to(Table& table, Role role) const {
-    table.add(Region::of(data, size_of(dtype), 1, &size, &step), dtype, role);
-  }
-  bool is_near(int64_t index, long double expected, long double slack = 0) const {
-    constexpr double kRounding[] = {5e-4, 4e-3, 1e-6, 1e-6};
-    return fabsl(at(index) - expected) <= kRounding[static_cast<int>(dtype)] * fabsl(expected) +
-                                              slack + (dtype == DType::kFloat16 ? 6e-8 : 0);
-  }
-};
 
 std::vector<Array> awkward_arrays(double scale) {
   std::vector<Array> arrays;
@@ -330,6 +277,8 @@ void check_adaptive(Backend& backend, Table& table, UpdateTable& updates, bool i
     CHECK(is_skipped ? gradient.at(index) >= 1 : gradient.is_near(index, applied(index)));
 }
 
+}  // namespace
+
 void check_backend(Backend& backend) {
   Table table;
   for (const Order order : {Order::kL2, Order::kL1, Order::kMax})
@@ -350,127 +299,4 @@ void check_backend(Backend& backend) {
   }
 }
 
-std::unique_ptr<Backend> simulated_gpu() {
-  return cuda::make_backend({0, [] { return static_cast<void*>(&stream); },
-                             [](size_t bytes) { return simulation::allocate(stream, bytes); }});
-}
-
-// One clip of one array.
-struct SmallClip {
-  std::unique_ptr<Backend> backend = simulated_gpu();
-  Table table;
-  double total;
-  Verdict verdict;
-
-  std::unique_ptr<Download> operator()(const Array& array) {
-    table.begin();
-    array.add_to(table, {0, 0, true});
-    table.finish(1, true);
-    backend->measure(table, {Order::kMax, false}, &total);
-    backend->decide(table, {&total, 1, false}, ClipRule{0.25, Order::kMax, true}, true, &verdict);
-    return backend->download(&verdict.norm, 1);
-  }
-};
-
-// Many steps on different tensors are queued before the first runs.
-void check_queueing() {
-  SmallClip clip;
-  std::vector<Array> arrays;
-  std::vector<std::unique_ptr<Download>> norms;
-  for (int step = 0; step < 20; ++step) arrays.emplace_back(DType::kFloat32, 1).set(0, step + 1);
-  simulation::launches = simulation::waits = simulation::uploads = 0;
-  for (const Array& array : arrays) norms.push_back(clip(array));
-  clip(arrays.back());  // whose download nobody reads
-  CHECK(simulation::launches == 3 * 21 && simulation::uploads == 20 && simulation::waits == 0);
-  CHECK(norms[4]->values()[0] == 5 && arrays[5].at(0) == 6);  // it waits for no later step
-  for (int step = 0; step < 20; ++step) {
-    CHECK(norms[step]->values()[0] == step + 1 && arrays[step].is_near(0, 0.25));
-  }
-  cudaStreamSynchronize(&stream);
-}
-
-// A registered op makes a backend for each call.
-void check_pinned_memory_is_reused() {
-  const Array array(DType::kFloat32, 1);
-  const size_t before = simulation::pinned.size();
-  for (int call = 0; call < 40; ++call) SmallClip()(array)->values();
-  CHECK(simulation::pinned.size() == before);
-}
-
-void check_capture_is_refused() {
-  SmallClip clip;
-  const Array array(DType::kFloat32, 1);
-  clip(array)->values();
-  cudaStreamSynchronize(&stream);
-  UpdateTable updates;
-  stream.capturing = true;
-  const std::function<void()> calls[] = {
-      [&] { clip(array); }, [&] { clip.backend->scale(clip.table, {2}); },
-      [&] { clip.backend->update(updates, UpdateRule::kSgd, {}); }};
-  for (const auto& call : calls) {
-    std::string error;
-    try {
-      call();
-    } catch (const std::runtime_error& refusal) {
-      error = refusal.what();
-    }
-    CHECK(error.find("CUDA graph") != std::string::npos && stream.work.empty());
-  }
-  stream.capturing = false;
-}
-
-void check_swiglu() {
-  for (const int width : {1, 3, 16, 37}) {
-    Array wide(DType::kFloat32, 2 * width, 1, 1, 30), of_wide(DType::kFloat32, 2 * width, 1);
-    Array result(DType::kFloat32, width, 1), gradient(DType::kFloat32, width, 1);
-    const auto floats = [](const Array& array) { return reinterpret_cast<float*>(array.data); };
-    const cpu::SwigluRow row{floats(wide), width, 0.5f};
-    cpu::active_variant().swiglu(row, floats(result));
-    cpu::active_variant().swiglu_backward(row, floats(gradient), floats(of_wide));
-    for (int at = 0; at < width; ++at) {
-      const long double half = wide.at(at) / (1 + expl(-wide.at(at))) / 2;
-      const auto is_near = [](long double got, long double want) {
-        return fabsl(got - want) <= 1e-6 * fabsl(want) + 1e-30;
-      };
-      CHECK(is_near(result.at(at), half * wide.at(width + at)));
-      CHECK(is_near(of_wide.at(width + at), half * gradient.at(at)));
-    }
-    cpu::active_variant().add_row(floats(wide), floats(gradient), width);
-    for (int at = 0; at < width; ++at)
-      CHECK(gradient.at(at) == float(gradient.start[at]) + float(wide.at(at)));
-  }
-}
-
-void check_concurrent_callers() {
-  const auto count_up = [] {
-    for (int round = 0; round < 300; ++round) {
-      std::vector<int> runs(17);
-      cpu::parallel_for(runs.size(), [&](int64_t index) { ++runs[index]; });
-      CHECK(runs == std::vector<int>(17, 1));
-    }
-  };
-  std::thread other(count_up);
-  count_up();
-  other.join();
-}
-
-}  // namespace
 }  // namespace paddle_moe
-
-int main(int, char** arguments) {
-  using namespace paddle_moe;
-  cpu::set_num_threads(3);
-  if (arguments[1] == std::string("cuda")) {
-    check_backend(*simulated_gpu());
-    check_queueing();
-    check_pinned_memory_is_reused();
-    check_capture_is_refused();
-    cudaStreamSynchronize(&stream);
-  } else {
-    cpu::set_variant(arguments[1]);
-    check_backend(*cpu::make_backend());
-    check_swiglu();
-    check_concurrent_callers();
-  }
-  puts("all checks passed");
-}
