@@ -11,6 +11,9 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find custom_ops tests tools -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 DEMO := examples/train.py $(if $(TEXT),"$(TEXT)") --steps 150 --quiet
 
+# Without cached bytecode, every rank of every launch compiles the package and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test bench lint clean
 
 # Paddle warns of a missing compiler cache whenever it is imported, and logs every connection. Its

@@ -15,7 +15,6 @@ from support.ranks import (
     shared_path,
 )
 from support.tensors import HAS_GPU
-from support.trainers import trainer_on_the_cpu
 from support.zero import timing
 
 __all__ = [
@@ -24,7 +23,6 @@ __all__ = [
     "pytest_runtest_logreport",
     "shared_path",
     "timing",
-    "trainer_on_the_cpu",
 ]
 
 settings.register_profile(

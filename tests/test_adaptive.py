@@ -312,10 +312,7 @@ def test_experts_that_are_not_stacked_are_tensors_of_their_own(kind):
 
 @pytest.mark.ranks(4, "fleet")
 @pytest.mark.parametrize("split_param", [False, True])
-def test_fleets_zero(split_param, monkeypatch):
-    from paddle.distributed.fleet.utils import tensor_fusion_helper
-
-    monkeypatch.setattr(tensor_fusion_helper, "get_current_device_type", lambda: "gpu")
+def test_fleets_zero(split_param):
     init_fleet(dp_degree=2, sharding_degree=2, split_param=split_param)
     stack, plain = parameter(weight=np.zeros((3, 70)), is_stacked=True), parameter(weight=[0] * 9)
     clip = pm.ClipGradByGlobalNorm(math.inf, adaptive=FROM_THE_START)
@@ -324,7 +321,7 @@ def test_fleets_zero(split_param, monkeypatch):
         (stack.sum() + plain.sum()).backward()
         pm.ops.transfer(tensor(np.repeat(sizes[:3], 70)), stack.grad)  # in fleet's own buffer
         pm.ops.transfer(tensor([sizes[3]] * 9), plain.grad)
-        (optimizer._inner_opt if split_param else optimizer).step()  # gloo lacks a reduce-scatter
+        optimizer.step()
     assert values(stack) == pytest.approx(np.ones((3, 70)) * [[-1.5], [-2], [-2]])
     assert values(plain) == pytest.approx([-2] * 9)
 

@@ -59,8 +59,8 @@ def test_no_code_escapes_by_its_label():
 @pytest.mark.parametrize("code", list(scripts()))
 def test_the_code_in_the_docs_runs(code, shared_path, monkeypatch):
     monkeypatch.chdir(shared_path)
-    with ranks.reliable_fleet():
-        exec(compile(code, "page", "exec"), {})
+    ranks.forget_fleet()
+    exec(compile(code, "page", "exec"), {})
 
 
 def test_the_bytes_on_paper():

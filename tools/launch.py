@@ -30,7 +30,7 @@ def command(
 ) -> list[str]:
     """To be followed by the script and its arguments, and run in `environment(gpus)`."""
     # The launcher wants a device for each rank, and takes the empty list for one with no name.
-    devices = [] if gpus else ["--devices", "," * (ranks - 1)]
+    devices = [] if gpus else ["--devices", "," * (ranks - 1)] * (ranks > 1)
     return [
         *(sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", *devices),
         *("--master", f"127.0.0.1:{port or free_port()}", "--nnodes", str(nodes)),

@@ -34,7 +34,8 @@ def is_gloo(group: Group) -> bool:
 
 def wire_device(group: Group) -> int:
     """Where a message must lie. Offloaded tensors are elsewhere, as a GPU's are under gloo."""
-    return _paddle.HOST if is_gloo(group) else _paddle.own_gpu()
+    is_on_host = is_gloo(group) or not paddle.is_compiled_with_cuda()
+    return _paddle.HOST if is_on_host else _paddle.own_gpu()
 
 
 def _message(tensor: Tensor, group: Group) -> Tensor:

@@ -174,7 +174,11 @@ def die_while_writing(path, arrays):
 
 
 def write_slowly(path, arrays, write=tensor_files.write):
-    time.sleep(40)
+    """gloo gives up on a rank that is silent for 30 seconds, so this one waits to be heard."""
+    with ranks.counting_collectives() as calls:
+        for _ in range(600):
+            time.sleep(0.1 * (len(calls) < 2))
+    assert calls[:2] == ["all_reduce"] * 2
     write(path, arrays)
 
 

@@ -23,24 +23,19 @@ Clip = pm.ClipGradByGlobalNorm
 @two
 @pytest.mark.filterwarnings("ignore:.*step skipped")
 @pytest.mark.parametrize("overflows", ["a gradient", "a weight of another optimizer's"])
+@pytest.mark.stand_ins
 def test_grad_scaler(make, overflows):
     job = make()
-    # Paddle turns it off on the CPU.
-    scaler = paddle.amp.GradScaler(init_loss_scaling=8)
-    found = {
-        f"_temp_found_inf_{name}": paddle.to_tensor([False]) for name in ("fp32", "value_false")
-    }
-    vars(scaler).update(found, _enable=True, _use_dynamic_loss_scaling=False, _scale=tensor([8]))
-    states = paddle.amp.grad_scaler
-    scaler._optimizer_states = states.defaultdict(states._refresh_optimizer_state)
+    scaler = paddle.amp.GradScaler(init_loss_scaling=16)
     for is_bad, moved in [(mine(False, True), 0), (False, 1)]:
         job.backward(np.inf if is_bad and overflows == "a gradient" else 8)
-        scaler.unscale_(job.optimizer)
-        if is_bad and overflows != "a gradient":
-            scaler._found_inf = paddle.to_tensor([True])
+        if overflows != "a gradient":
+            scaler.unscale_(job.optimizer)
+            scaler.unscale_(paddle.optimizer.SGD(1.0, [parameter([np.inf if is_bad else 1])]))
         scaler.step(job.optimizer)
+        scaler.update()
         job.optimizer.clear_grad()
-        assert bool(scaler._cache_found_inf) == (moved == 0) and job.moved() == [moved] * 4
+        assert scaler.state_dict()["scale"] == 8 and job.moved() == [moved] * 4
 
 
 @two

@@ -151,17 +151,12 @@ def test_fleets_expert_topology():
 
 @in_fleet
 @needs_paddle_3
-def test_the_slices_of_fleets_split_sharding_keep_their_parameters_marks(monkeypatch):
-    from paddle.distributed.fleet.utils import tensor_fusion_helper
-
-    monkeypatch.setattr(
-        tensor_fusion_helper, "get_current_device_type", lambda: "gpu"
-    )  # its padding
+def test_the_slices_of_fleets_split_sharding_keep_their_parameters_marks():
     layout = init_fleet(pp_degree=2, sharding_degree=2, split_param=True)
     tied = parameter(weight=np.zeros(100), is_firstly_shared=layout.pp_rank == 0, is_norm=True)
     clip = pm.ClipGradByGlobalNorm(1)
     optimizer = fleet.distributed_optimizer(pm.optimizer.SGD(1.0, [tied], grad_clip=clip))
     tied.sum().backward()
-    optimizer._inner_opt.step()  # without the reduce-scatter before it, which gloo lacks
+    optimizer.step()
     assert clip.last_norm == clip.norms["norm"] == 10
     assert values(tied) == pytest.approx([-0.1] * 100)

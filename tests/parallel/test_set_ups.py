@@ -379,37 +379,22 @@ def test_equal_slices_are_warned_of_unless_fleet_has_cut_them():
 
 @in_fleet
 @pytest.mark.parametrize("split_param", [False, True])
-def test_paddle_still_has_the_wrappers_that_we_look_for(split_param, monkeypatch):
-    from paddle.distributed.fleet.utils import tensor_fusion_helper
-
-    monkeypatch.setattr(tensor_fusion_helper, "get_current_device_type", lambda: "gpu")
+def test_paddle_still_has_the_wrappers_that_we_look_for(split_param):
     layout, seen = init_fleet(dp_degree=2, sharding_degree=2, split_param=split_param), []
     weight = parameter(weight=np.zeros(100))
     optimizer = paddle.optimizer.SGD(1.0, [weight])
     optimizer._grad_clip = lambda _: seen.append(_paddle.fleet_wrappers()) or []
     optimizer = fleet.distributed_optimizer(optimizer)
     weight.sum().backward()
-    (optimizer._inner_opt if split_param else optimizer).step()  # gloo has no reduce-scatter
+    optimizer.step()
     [found] = seen
     assert found.zero_over == layout.sharding_group.ranks
     assert list(found.whole) == [weight.name] * split_param
-    assert len(found.averages_over) == (0 if split_param else 2)
-
-
-def test_group_sharded_parallel_is_warned_of():
-    from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimizer_stage2
-
-    # It cannot be made without a GPU, so only its step is real.
-    wrapper = object.__new__(group_sharded_optimizer_stage2.GroupShardedOptimizerStage2)
-    inner = paddle.optimizer.SGD(1.0, [parameter([1])], grad_clip=Clip(1))
-    vars(wrapper).update(
-        _optim=inner, _broadcast_overlap=False, offload=False, _broadcast_params=list
-    )
-    with pytest.warns(UserWarning, match="group_sharded_parallel"):
-        wrapper.step()
+    assert len(found.averages_over) == 2
 
 
 @two
+@pytest.mark.stand_ins
 @both_optimizers
 @pytest.mark.parametrize("nonfinite", ["skip", "propagate"])
 @pytest.mark.parametrize("overflows", ["a gradient", "a weight of another optimizer's"])
@@ -419,19 +404,16 @@ def test_an_overflow_on_one_rank_lowers_every_ranks_scale(optimizers, nonfinite,
     clip = Clip(1, layout=pm.Layout(ep=2), nonfinite=nonfinite)
     groups = [{"params": [each]} for each in weights]
     optimizer = clip.attach(optimizers.SGD(1.0, groups, grad_clip=clip))
-    scaler = paddle.amp.GradScaler(init_loss_scaling=8, decr_every_n_nan_or_inf=1)
-    # Paddle turns it off on the CPU. This much of it is what reads and writes the optimizer's flag.
-    scaler._enable, scaler._unscale = True, lambda _: None
-    scaler._use_dynamic_loss_scaling = False
-    scaler._optimizer_states = paddle.amp.grad_scaler.defaultdict(
-        paddle.amp.grad_scaler._refresh_optimizer_state
-    )
+    scaler = paddle.amp.GradScaler(init_loss_scaling=8)
     for is_bad, after in [(mine(False, True), 0), (False, -0.5)]:
         for each in weights:
-            set_gradient(each, [np.inf if is_bad and overflows == "a gradient" else 1])
-        scaler._found_inf = paddle.to_tensor([is_bad])
+            set_gradient(each, [np.inf if is_bad and overflows == "a gradient" else 4])
+        if overflows != "a gradient":
+            scaler.unscale_(optimizer)
+            scaler.unscale_(paddle.optimizer.SGD(1.0, [parameter([np.inf if is_bad else 1])]))
         scaler.step(optimizer)
-        assert bool(scaler._cache_found_inf) == (after == 0)
+        scaler.update()
+        assert scaler.state_dict()["scale"] == 4
         assert [each.item() for each in weights] == [after] * 2
 
 

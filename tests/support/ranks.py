@@ -3,7 +3,7 @@
 A test marked `ranks(n)` is not run by the pytest that the user started. That one launches pytest
 again on n ranks under paddle.distributed.launch, with all such tests of that n in one launch, and
 reports what the ranks say. `ranks(n, "name")` keeps tests that leave global state in a launch of
-their own.
+their own. With the mark `stand_ins`, the ranks run on support/stand_ins. Alone, it means one rank.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import paddle
@@ -23,12 +24,21 @@ from paddle.distributed import fleet
 
 import launch
 import paddle_moe as pm
-from paddle_moe.parallel import collectives, process_groups
+from support.tensors import PADDLE
 
 SHARED = os.environ.get("PADDLE_MOE_TEST_FOLDER")  # set on the ranks only
 TIMEOUT = int(os.environ.get("PADDLE_MOE_TEST_TIMEOUT", "900"))
 ON_NCCL = bool(os.environ.get("PADDLE_MOE_TEST_NCCL"))  # with a GPU for each rank
+STAND_INS = [] if ON_NCCL else [Path(__file__).with_name("stand_ins") / "run.py"]
+_NEED_STAND_INS = ("fleet", "trainer")  # fleet's groups hang on plain gloo
+_ON_RANKS = ("-xq", "--tb=short", "-p", "no:cacheprovider")
 _outcomes = {}
+
+
+class _Launch(NamedTuple):
+    ranks: int
+    name: str
+    on_stand_ins: bool
 
 
 def start(ranks, logs, arguments, *, port=None, nodes=1, **environment):
@@ -57,20 +67,18 @@ def finish(launcher, logs, timeout=TIMEOUT):
     return code, "\n".join(f"--- {f.name}\n{f.read_text(errors='replace')[-3000:]}" for f in files)
 
 
-def _run_batch(ranks, node_ids, root):
+def _run_batch(kind, node_ids, root):
+    ranks = kind.ranks
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         script = folder / "run_pytest.py"
         script.write_text("import sys, pytest\nsys.exit(pytest.main(sys.argv[1:]))\n")
-        arguments = [
-            script,
-            "-xq",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            *(root / node for node in node_ids),
-        ]
-        launcher = start(ranks, folder / "logs", arguments, PADDLE_MOE_TEST_FOLDER=name)
+        (folder / "tests.json").write_text(json.dumps(node_ids))
+        files = dict.fromkeys(root / node.partition("::")[0] for node in node_ids)
+        arguments = [*(STAND_INS if kind.on_stand_ins else []), script, *_ON_RANKS, *files]
+        launcher = start(
+            ranks, folder / "logs", arguments, PADDLE_MOE_TEST_FOLDER=name, TMPDIR=name
+        )
         code, logs = finish(launcher, folder / "logs")
         reports = [
             json.loads(line)
@@ -89,34 +97,43 @@ def _run_batch(ranks, node_ids, root):
         return  # the ranks stopped here, so the tests after it get a new launch
 
 
-def _launch_of(marker):
-    return "-".join(map(str, ("ranks", *marker.args)))
+def _launch_of(item):
+    marker, asks = item.get_closest_marker("ranks"), bool(item.get_closest_marker("stand_ins"))
+    if marker is None:
+        return _Launch(1, "", True) if asks else None
+    ranks, name = (*marker.args, "")[:2]
+    return _Launch(ranks, name, asks or name in _NEED_STAND_INS)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under pytest-xdist, the tests of one launch must go to one worker."""
+    if SHARED:
+        by_id = {item.nodeid: item for item in items}
+        items[:] = [by_id[node] for node in json.loads(Path(SHARED, "tests.json").read_text())]
     for item in items:
         item.plain_id = item.nodeid  # to which xdist is about to add the group
-        if marker := item.get_closest_marker("ranks"):
-            item.add_marker(pytest.mark.xdist_group(_launch_of(marker)))
+        if kind := _launch_of(item):
+            item.add_marker(pytest.mark.xdist_group("-".join(map(str, kind))))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    marker = pyfuncitem.get_closest_marker("ranks")
-    if marker is None:
+    if (kind := _launch_of(pyfuncitem)) is None:
         return None
     if SHARED:
-        dist.init_parallel_env()
+        if kind.ranks > 1:
+            dist.init_parallel_env()
         return None
-    if ON_NCCL and marker.args[0] > paddle.device.cuda.device_count():
-        pytest.skip(f"needs {marker.args[0]} GPUs")
+    if ON_NCCL and kind.ranks > paddle.device.cuda.device_count():
+        pytest.skip(f"needs {kind.ranks} GPUs")
+    if kind.on_stand_ins and not ON_NCCL and (PADDLE != (3, 3) or paddle.is_compiled_with_cuda()):
+        pytest.skip("the stand-ins are for the CPU build of Paddle 3.3")
     if pyfuncitem.plain_id not in _outcomes:
         items = pyfuncitem.session.items
         later = items[items.index(pyfuncitem) :]
-        batch = [item.plain_id for item in later if item.get_closest_marker("ranks") == marker]
-        _run_batch(marker.args[0], batch, pyfuncitem.config.rootpath)
+        batch = [item.plain_id for item in later if _launch_of(item) == kind]
+        _run_batch(kind, batch, pyfuncitem.config.rootpath)
     outcome, text = _outcomes[pyfuncitem.plain_id]
     if outcome == "skipped":
         pytest.skip(text)
@@ -153,37 +170,36 @@ def counting_collectives():
 
     with contextlib.ExitStack() as stack:
         names = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce")
-        for name in (*names, "send", "recv", "barrier"):
+        for name in (
+            *names,
+            "reduce_scatter_tensor",
+            "all_to_all_single",
+            "send",
+            "recv",
+            "barrier",
+        ):
             stack.enter_context(mock.patch.object(backend, name, spy(name)))
         yield calls
 
 
-@contextlib.contextmanager
-def reliable_fleet():
-    """For `fleet.init`: a store for each of its gloo groups, which hang on the shared one."""
-    real = dist.new_group
-
-    def new_group(ranks, **options):
-        if len(ranks) in (1, dist.get_world_size()):
-            return real(ranks) if len(ranks) == 1 else dist.get_group(0)
-        if dist.get_rank() in ranks:
-            return process_groups._new_gloo_group(tuple(sorted(ranks)))
-        return collectives.all_gather_json(0, dist.get_group(0)) and None
-
-    fleet.base.topology._HYBRID_PARALLEL_GROUP = None  # or a second init keeps the first's
-    with mock.patch.object(dist, "new_group", real if ON_NCCL else new_group):
-        yield
+def forget_fleet():
+    """Or a second `fleet.init` would keep the first one's topology."""
+    fleet.base.topology._HYBRID_PARALLEL_GROUP = fleet.fleet._hcg = None
 
 
-def init_fleet(split_param=False, **degrees):
+def init_fleet(split_param=False, settings=None, **degrees):
+    """`settings` are by the part of the strategy that they go into."""
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, **degrees}
-    if split_param:
-        strategy.hybrid_configs["sharding_configs"].split_param = True
-    if "mp_degree" in degrees and paddle.get_device() == "cpu":  # where fleet refuses to do it
-        strategy.hybrid_configs["mp_configs"].need_broadcast_data = False
-    with reliable_fleet():
-        fleet.init(is_collective=True, strategy=strategy)
+    strategy.hybrid_configs["sharding_configs"].split_param = split_param
+    for part, values in (settings or {}).items():
+        if part == "pipeline_configs":
+            strategy.pipeline_configs = values
+            continue
+        for name, value in values.items():
+            setattr(strategy.hybrid_configs[part], name, value)
+    forget_fleet()
+    fleet.init(is_collective=True, strategy=strategy)
     return pm.Layout.from_fleet()
 
 

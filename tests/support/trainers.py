@@ -14,15 +14,8 @@ with_paddleformers = [
     pytest.mark.paddleformers,
     pytest.mark.filterwarnings("ignore", "error:::paddle_moe"),
 ]
-on_the_cpu = [*with_paddleformers, pytest.mark.usefixtures("trainer_on_the_cpu")]
+on_the_cpu = [*with_paddleformers, pytest.mark.stand_ins]
 QUIET = {"report_to": [], "disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
-
-
-@pytest.fixture
-def trainer_on_the_cpu(monkeypatch):
-    """The trainer waits for its device, and loads onto a GPU. Both raise on the CPU."""
-    monkeypatch.setattr(paddle.Tensor, "cuda", lambda tensor: tensor)
-    monkeypatch.setattr(paddle.device, "synchronize", lambda *_: None)
 
 
 def arguments(folder, **options):

@@ -6,7 +6,7 @@ import pytest
 from paddle import nn
 
 import paddle_moe as pm
-from paddle_moe.parallel import buckets, collectives, overlap
+from paddle_moe.parallel import buckets, collectives
 from support.ranks import mine
 from support.tensors import parameter, tensor, values
 
@@ -18,14 +18,14 @@ def distributed(parameters, layout, kind="SGD", rate=1.0, clip=None, grad_dtype=
     return pm.optimizer.DistributedOptimizer(inner, layout, grad_dtype=grad_dtype)
 
 
-@pytest.fixture(params=["at the step", pytest.param("overlapping", marks=pytest.mark.slow)])
+_OVERLAPPING = pytest.param("overlapping", marks=pytest.mark.stand_ins)
+
+
+@pytest.fixture(params=["at the step", _OVERLAPPING])
 def timing(request, monkeypatch):
-    """Small buckets, which in the second case start during backward on gloo too."""
+    """Small buckets: on gloo, and on NCCL, where they start during backward."""
     monkeypatch.setattr(buckets, "ELEMENTS", 600 if request.param == "overlapping" else 150)
-    if request.param == "at the step":
-        monkeypatch.setattr(collectives, "_LARGE_ON_GLOO", 256)
-    else:
-        monkeypatch.setattr(overlap, "can_overlap", lambda world: world.nranks > 1)
+    monkeypatch.setattr(collectives, "_LARGE_ON_GLOO", 256)
     return request.param
 
 
@@ -38,7 +38,7 @@ class Job:
         self.model = nn.ParameterList(own)
         if wrap:
             wrap(self.model)
-        self.optimizer = distributed(own, layout, multi_precision=True, **options)
+        self.optimizer = distributed(own, layout, **options)
         self.dtype = dtype
         for _ in range(2):  # after which buckets may start early
             self.backward(0)

@@ -1,0 +1,88 @@
+"""bfloat16 and float16 on the CPU: their kernels, `auto_cast`, `amp.decorate` and `GradScaler`."""
+
+import sys
+
+import paddle
+from paddle import _C_ops, _legacy_C_ops
+
+from support.stand_ins import native
+
+_HALF = (paddle.float16, paddle.bfloat16)
+
+
+class _Accelerator:
+    is_gpu_place = is_xpu_place = staticmethod(lambda: False)
+    is_custom_place = staticmethod(lambda: True)
+
+
+class _Tracer:
+    """Paddle's tracer, but it says that it is on an accelerator."""
+
+    _expected_place = _Accelerator()
+
+    def __getattr__(self, name):
+        return getattr(paddle.base.framework._dygraph_tracer(), name)
+
+    def __setattr__(self, name, value):
+        setattr(paddle.base.framework._dygraph_tracer(), name, value)
+
+
+def _is_half(value):
+    return isinstance(value, paddle.Tensor) and value.dtype in _HALF
+
+
+def _round_into(target, wide):
+    narrow = wide.astype(target.dtype)  # no operator, which auto_cast could reach
+    target.copy_(narrow, True)
+
+
+def _unscaling(stock):
+    def check_finite_and_unscale(gradients, scale, _, found):
+        wide = [each.astype("float32") if _is_half(each) else each for each in gradients]
+        stock(wide, scale, wide, found)
+        for own, result in zip(gradients, wide, strict=True):
+            if own is not result:
+                _round_into(own, result)
+
+    return check_finite_and_unscale
+
+
+def _updating(stock, master_at, flag_at):
+    """Paddle's own float32 update, on the master if there is one."""
+
+    def update(weight, *others):
+        if not _is_half(weight):
+            return stock(weight, *others)
+        given = [weight, *others]
+        wide = [each.astype("float32") if _is_half(each) else each for each in given]
+        if given[master_at] is not None:
+            wide[0], wide[master_at], wide[flag_at] = given[master_at], None, False
+        results = stock(*wide)
+        for own, result in zip(given, wide, strict=True):
+            if _is_half(own):
+                _round_into(own, result)
+        return results
+
+    return update
+
+
+def _linear(x, weight, bias):
+    """A GPU's is one operator, so under `auto_cast` the bias does not widen its result."""
+    product = paddle.matmul(x, weight)
+    if bias is None:
+        return product
+    is_cast = paddle.base.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0
+    return product + (bias.astype(product.dtype) if is_cast else bias)
+
+
+def enable():
+    native.add_half_kernels()
+    for name in ("auto_cast", "grad_scaler"):
+        module = sys.modules[f"paddle.amp.{name}"]
+        module._dygraph_tracer = _Tracer
+        module._is_custom_device_bfloat16_supported = lambda: True
+    _legacy_C_ops.check_finite_and_unscale = _unscaling(_legacy_C_ops.check_finite_and_unscale)
+    _C_ops.adamw_ = _updating(_C_ops.adamw_, master_at=8, flag_at=-3)
+    _C_ops.adam_ = _updating(_C_ops.adam_, master_at=8, flag_at=-3)
+    _C_ops.sgd_ = _updating(_C_ops.sgd_, master_at=3, flag_at=-1)
+    _C_ops.linear = _linear

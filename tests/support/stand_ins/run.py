@@ -1,0 +1,24 @@
+"""Runs a script on the stand-ins: run.py SCRIPT [ARGUMENT ...]"""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
+del sys.argv[0]
+root = Path(__file__).resolve().parents[3]
+sys.path[:1] = map(str, (Path(sys.argv[0]).resolve().parent, root / "tests", root / "tools"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+from support.stand_ins import native  # noqa: E402
+
+native.load_before_paddle()
+
+from support.stand_ins import accelerator, half_types, nccl  # noqa: E402
+
+half_types.enable()
+accelerator.enable()
+with nccl.enabled():
+    runpy.run_path(sys.argv[0], run_name="__main__")
