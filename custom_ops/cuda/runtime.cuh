@@ -27,7 +27,11 @@ inline void check(cudaError_t status, const char* doing) {
 // would replay the addresses of tables that the framework's allocator has long given to others.
 class DeviceGuard {
  public:
-  DeviceGuard(int device, cudaStream_t stream) : DeviceGuard(device) {
+  // Paddle gives the stream of whichever device is current, so it is asked only now.
+  template <class CurrentStream>
+  DeviceGuard(int device, const CurrentStream& current_stream, cudaStream_t& stream)
+      : DeviceGuard(device) {
+    stream = static_cast<cudaStream_t>(current_stream());
     cudaStreamCaptureStatus capture;
     check(cudaStreamIsCapturing(stream, &capture), "asking whether a graph is being captured");
     if (capture == cudaStreamCaptureStatusNone) return;

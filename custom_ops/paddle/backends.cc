@@ -13,7 +13,8 @@ namespace {
 
 #if defined(PADDLE_MOE_WITH_CUDA)
 std::unique_ptr<Backend> make_gpu_backend(int device) {
-  // Paddle's Stream classes need headers that its wheels lack, but any tensor knows the stream.
+  // Paddle's Stream classes need headers that its wheels lack, but any tensor gives the
+  // current device's stream.
   const auto stream = [probe = new_float64({1}, device)]() { return current_stream_of(probe); };
   const auto allocate = [device](size_t bytes) {
     const paddle::Tensor tensor = new_float64({static_cast<int64_t>((bytes + 7) / 8)}, device);

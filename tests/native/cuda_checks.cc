@@ -8,11 +8,14 @@
 namespace paddle_moe {
 namespace {
 
-simulation::Stream stream;
+simulation::Stream stream, other_devices_stream;
 
 std::unique_ptr<Backend> simulated_gpu() {
-  return cuda::make_backend({0, [] { return static_cast<void*>(&stream); },
-                             [](size_t bytes) { return simulation::allocate(stream, bytes); }});
+  const auto current_stream = []() -> void* {
+    return simulation::current_device == 0 ? &stream : &other_devices_stream;
+  };
+  return cuda::make_backend(
+      {0, current_stream, [](size_t bytes) { return simulation::allocate(stream, bytes); }});
 }
 
 // One clip of one array.
@@ -57,6 +60,18 @@ void check_pinned_memory_is_reused() {
   CHECK(simulation::pinned.size() == before);
 }
 
+void check_tensors_on_another_device_than_the_current() {
+  SmallClip clip;
+  Array array(DType::kFloat32, 1);
+  array.set(0, 2);
+  cudaSetDevice(1);
+  const auto norm = clip(array);
+  CHECK(other_devices_stream.work.empty() && simulation::current_device == 1);
+  CHECK(norm->values()[0] == 2);
+  cudaSetDevice(0);
+  cudaStreamSynchronize(&stream);
+}
+
 void check_capture_is_refused() {
   SmallClip clip;
   const Array array(DType::kFloat32, 1);
@@ -85,6 +100,7 @@ void check_cuda() {
   check_backend(*simulated_gpu());
   check_queueing();
   check_pinned_memory_is_reused();
+  check_tensors_on_another_device_than_the_current();
   check_capture_is_refused();
   cudaStreamSynchronize(&stream);
 }

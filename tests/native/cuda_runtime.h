@@ -44,6 +44,7 @@ struct Stream {
 inline int launches = 0, waits = 0, uploads = 0;
 inline auto& pinned = *new std::map<char*, size_t>;  // never freed, as in the product
 inline std::map<char*, size_t> device_memory;
+inline int current_device = 0;
 
 inline bool is_pinned(const void* address) {
   return pinned.count(static_cast<char*>(const_cast<void*>(address)));
@@ -162,8 +163,12 @@ struct Event {
 using cudaEvent_t = Event*;
 
 inline const char* cudaGetErrorString(cudaError_t) { return "simulated"; }
-inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* device) {
+  return *device = simulation::current_device, cudaSuccess;
+}
+inline cudaError_t cudaSetDevice(int device) {
+  return simulation::current_device = device, cudaSuccess;
+}
 
 inline cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
   simulation::pinned[static_cast<char*>(*memory = malloc(bytes))] = bytes;
