@@ -14,10 +14,12 @@ from support.ranks import (
     pytest_runtest_logreport,
     shared_path,
 )
+from support.runs import fresh_amp_state
 from support.tensors import HAS_GPU
 from support.zero import timing
 
 __all__ = [
+    "fresh_amp_state",
     "pytest_collection_modifyitems",
     "pytest_pyfunc_call",
     "pytest_runtest_logreport",

@@ -184,7 +184,8 @@ def counting_collectives():
 
 def forget_fleet():
     """Or a second `fleet.init` would keep the first one's topology."""
-    fleet.base.topology._HYBRID_PARALLEL_GROUP = fleet.fleet._hcg = None
+    fleet.base.topology._HYBRID_PARALLEL_GROUP = None
+    vars(fleet.fleet).pop("_hcg", None)
 
 
 def init_fleet(split_param=False, settings=None, **degrees):

@@ -146,6 +146,9 @@ class Channel:
     def all_reduce(self, tensor, op=_SUM, sync_op=True):
         return self.reduce(tensor, None, op, sync_op)
 
+    def allreduce(self, tensor, op=_SUM):
+        return self.all_reduce(tensor, op, sync_op=False)
+
     def reduce(self, tensor, dst, op=_SUM, sync_op=True):
         deliver = _into(tensor, _combining(tensor.dtype, op)) if dst in (None, self.rank) else list
         return self._to_all(_call("reduce", tensor, dst, op), tensor, deliver, sync_op)

@@ -5,8 +5,6 @@
 #include "paddle/phi/kernels/activation_kernel.h"
 #include "paddle/phi/kernels/bmm_grad_kernel.h"
 #include "paddle/phi/kernels/bmm_kernel.h"
-#include "paddle/phi/kernels/c_embedding_grad_kernel.h"
-#include "paddle/phi/kernels/c_embedding_kernel.h"
 #include "paddle/phi/kernels/clip_grad_kernel.h"
 #include "paddle/phi/kernels/clip_kernel.h"
 #include "paddle/phi/kernels/concat_grad_kernel.h"
@@ -36,8 +34,11 @@
 #include "paddle/phi/kernels/layer_norm_kernel.h"
 #include "paddle/phi/kernels/matmul_grad_kernel.h"
 #include "paddle/phi/kernels/matmul_kernel.h"
+#include "paddle/phi/kernels/put_along_axis_grad_kernel.h"
+#include "paddle/phi/kernels/put_along_axis_kernel.h"
 #include "paddle/phi/kernels/reduce_mean_grad_kernel.h"
 #include "paddle/phi/kernels/reduce_mean_kernel.h"
+#include "paddle/phi/kernels/scale_kernel.h"
 #include "paddle/phi/kernels/softmax_grad_kernel.h"
 #include "paddle/phi/kernels/softmax_kernel.h"
 #include "paddle/phi/kernels/squared_l2_norm_kernel.h"
@@ -45,6 +46,8 @@
 #include "paddle/phi/kernels/swiglu_kernel.h"
 #include "paddle/phi/kernels/take_along_axis_grad_kernel.h"
 #include "paddle/phi/kernels/take_along_axis_kernel.h"
+#include "paddle/phi/kernels/top_k_grad_kernel.h"
+#include "paddle/phi/kernels/top_k_kernel.h"
 #include "paddle/phi/kernels/tril_triu_grad_kernel.h"
 #include "paddle/phi/kernels/tril_triu_kernel.h"
 #include "paddle/phi/kernels/where_grad_kernel.h"
@@ -112,6 +115,11 @@ void put_float32(const char* name, int inputs, int outputs, void* call) {
 extern "C" void add_half_kernels() {
   put_float32("rms_norm", 2, 2, (void*)&rms_norm);
   put_float32("rms_norm_grad", 4, 2, (void*)&rms_norm_grad);
+  for (DT half : {DT::BFLOAT16, DT::FLOAT16}) {  // the CPU's own rounds its factor to the half type
+    KernelFactory::Instance().kernels()["scale"].erase(
+        {Backend::CPU, DataLayout::ALL_LAYOUT, half});
+  }
+  ONE("scale", ScaleKernel), BOTH("topk", Topk), BOTH("put_along_axis", PutAlongAxis);
   LIKE("rms_norm", rms_norm), LIKE("rms_norm_grad", rms_norm_grad);
   BOTH("matmul", Matmul), BOTH("bmm", Bmm), BOTH("add", Add), BOTH("subtract", Subtract);
   BOTH("multiply", Multiply), BOTH("divide", Divide), BOTH("softmax", Softmax);
@@ -120,7 +128,7 @@ extern "C" void add_half_kernels() {
   BOTH("where", Where), BOTH("triu", Triu), BOTH("tril", Tril), BOTH("layer_norm", LayerNorm);
   BOTH("index_add", IndexAdd), BOTH("gather", Gather), BOTH("index_select", IndexSelect);
   BOTH("take_along_axis", TakeAlongAxis), BOTH("expand", Expand);
-  BOTH("c_embedding", CEmbedding), BOTH("cross_entropy_with_softmax", CrossEntropyWithSoftmax);
+  BOTH("cross_entropy_with_softmax", CrossEntropyWithSoftmax);
   ONE("concat_grad", ConcatGradKernel), ONE("squared_l2_norm", SquaredL2NormKernel);
   ONE("mean", MeanKernel), ONE("mean_grad", ReduceMeanGradKernel);
   ONE("dropout", DropoutRawKernel), ONE("dropout_grad", DropoutGradRawKernel);

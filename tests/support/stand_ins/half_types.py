@@ -1,6 +1,8 @@
 """bfloat16 and float16 on the CPU: their kernels, `auto_cast`, `amp.decorate` and `GradScaler`."""
 
+import functools
 import sys
+import weakref
 
 import paddle
 from paddle import _C_ops, _legacy_C_ops
@@ -8,6 +10,7 @@ from paddle import _C_ops, _legacy_C_ops
 from support.stand_ins import native
 
 _HALF = (paddle.float16, paddle.bfloat16)
+_hooked = weakref.WeakValueDictionary()
 
 
 class _Accelerator:
@@ -66,6 +69,26 @@ def _updating(stock, master_at, flag_at):
     return update
 
 
+def _accepting_half_gradients(stock):
+    """Only a GPU's backward can add a half type to the float32 gradient that this leaves."""
+
+    def set_master_grads(parameters):
+        stock(parameters)
+        for each in parameters:
+            if _is_half(each) and not each.stop_gradient and id(each) not in _hooked:
+                _hooked[id(each)] = each
+                each._register_grad_hook(functools.partial(_add_to_wider, weakref.ref(each)))
+
+    return set_master_grads
+
+
+def _add_to_wider(parameter, new):
+    old = parameter()._grad_ivar()
+    if old is not None and new._is_initialized() and old.dtype != new.dtype:
+        old.copy_(_C_ops.add(old.detach(), new.astype(old.dtype)), True)
+        new._clear_data()
+
+
 def _linear(x, weight, bias):
     """A GPU's is one operator, so under `auto_cast` the bias does not widen its result."""
     product = paddle.matmul(x, weight)
@@ -86,3 +109,5 @@ def enable():
     _C_ops.adam_ = _updating(_C_ops.adam_, master_at=8, flag_at=-3)
     _C_ops.sgd_ = _updating(_C_ops.sgd_, master_at=3, flag_at=-1)
     _C_ops.linear = _linear
+    eager = paddle.base.core.eager
+    eager.set_master_grads = _accepting_half_gradients(eager.set_master_grads)
