@@ -36,6 +36,7 @@ SMALL = GPT2Config(
     embd_pdrop=0.0,
     attn_pdrop=0.0,
 )
+DTYPES = ("float32", "bfloat16", "float16")
 BALANCE_WEIGHT = 0.01
 WARMUP_STEPS = 10
 BESIDE_THE_MODEL = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -61,6 +62,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add(
         "--sharding", type=int, default=1, help="data-parallel ranks that share Adam's state (ZeRO)"
     )
+    add("--dtype", choices=DTYPES, default="float32", help="of the weights (default: float32)")
     add("--experts", type=int, help="upcycle to so many, 0 for none (default: 4 if it is dense)")
     add("--top-k", type=int, help="experts for each token, when upcycling (default: 2)")
     add("--z-loss", type=float, default=0.0, metavar="WEIGHT", help="of the routers' z-loss")
@@ -130,6 +132,16 @@ def is_gpt2(config: Path) -> bool:
         return False
 
 
+def require_kernels(dtype: str) -> None:
+    try:
+        paddle.matmul(*[paddle.ones([1, 1], dtype)] * 2)
+    except RuntimeError:
+        raise ValueError(
+            f"Paddle cannot multiply {dtype} matrices on {paddle.get_device()}. Use a GPU, or "
+            "leave out --dtype."
+        ) from None
+
+
 class Vocabulary:
     """The pretrained model's tokens, or else bytes."""
 
@@ -163,6 +175,7 @@ class Trainer:
                 f"--batch {options.batch} must be a multiple of dp={layout.dp} times "
                 f"--accumulate {options.accumulate}."
             )
+        require_kernels(options.dtype)
         text = read_text(options.text)
         self.source = small_files(options) if options.pretrained else None
         self.vocabulary = Vocabulary(self.source)
@@ -184,6 +197,7 @@ class Trainer:
         groups = pm.create_param_groups(self.model, 0.01, exempt_norms_and_biases=True)
         adamw = pm.optimizer.AdamW(self.schedule, parameters=groups, grad_clip=self.clip)
         self.optimizer = pm.optimizer.DistributedOptimizer(adamw, layout)
+        self.scaler = paddle.amp.GradScaler(enable=options.dtype == "float16")
         self.step = 0
 
     def _gpt2(self) -> GPT2LMHeadModel:
@@ -196,7 +210,7 @@ class Trainer:
             model = GPT2LMHeadModel(
                 GPT2Config.from_json_file(options.config) if options.config else SMALL
             )
-        return pm.shard_model(self._upcycled(model), self.layout)
+        return pm.shard_model(self._upcycled(model).to(dtype=options.dtype), self.layout)
 
     def _decoder(self) -> CausalLM:
         options, z_loss = self.options, self.options.z_loss > 0
@@ -204,13 +218,14 @@ class Trainer:
             model = CausalLM.from_pretrained(
                 options.pretrained,
                 layout=self.layout,
+                dtype=options.dtype,
                 revision=options.revision,
                 progress=not options.quiet,
                 z_loss=z_loss,
             )
         else:
             model = CausalLM(CausalLMConfig.from_json_file(options.config), z_loss=z_loss)
-            pm.shard_model(model, self.layout)
+            pm.shard_model(model.to(dtype=options.dtype), self.layout)
         if not (own := model.config.num_experts):
             return self._upcycled(model)
         top_k = model.config.num_experts_per_tok
@@ -237,10 +252,14 @@ class Trainer:
                 shutil.copyfile(self.source / name, folder / name)
 
     def save(self, folder: Path) -> None:
-        pm.save_checkpoint(folder, self.model, self.optimizer, extras={"step": self.step})
+        scaler = {name: np.asarray(x).tolist() for name, x in self.scaler.state_dict().items()}
+        extras = {"step": self.step, "scaler": scaler}
+        pm.save_checkpoint(folder, self.model, self.optimizer, extras=extras)
 
     def load(self, folder: Path) -> None:
-        self.step = pm.load_checkpoint(folder, self.model, self.optimizer)["step"]
+        extras = pm.load_checkpoint(folder, self.model, self.optimizer)
+        self.step = extras["step"]
+        self.scaler.load_state_dict(extras.get("scaler", {}))
 
     def run(self) -> Iterator[Record | None]:
         """Yields after each step, while the gradients are still there: None if it is not logged."""
@@ -255,7 +274,8 @@ class Trainer:
             with self.optimizer.no_sync():
                 figures = list(map(self._backward, earlier))
             figures.append(self._backward(last))
-            self.optimizer.step()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
             self.schedule.step()
             if isinstance(self.model, CausalLM):
                 self.model.update_balance()
@@ -271,10 +291,12 @@ class Trainer:
         ids = paddle.to_tensor(
             self.tokens[own[:, None] + np.arange(options.length)].astype("int64")
         )
-        output = self.model(ids, labels=ids, return_logits=False)
+        # The scaler acts only after an auto_cast to float16.
+        with paddle.amp.auto_cast(self.scaler.is_enable(), level="O2", dtype="float16"):
+            output = self.model(ids, labels=ids, return_logits=False)
         balance = 0 if output.aux_loss is None else BALANCE_WEIGHT * output.aux_loss
         balance += 0 if output.z_loss is None else options.z_loss * output.z_loss
-        ((output.loss + balance) / options.accumulate).backward()
+        self.scaler.scale((output.loss + balance) / options.accumulate).backward()
         figures = {"loss": output.loss.detach() / (layout.dp * options.accumulate)}
         if output.aux_loss is not None:
             figures["aux_loss"] = output.aux_loss.detach() / options.accumulate
@@ -309,7 +331,7 @@ class Trainer:
             context = paddle.to_tensor(
                 [ids[-getattr(self.model.config, "n_positions", len(ids)) :]]
             )
-            logits = self.model(context).logits[0, -1].numpy()
+            logits = self.model(context).logits[0, -1].astype("float32").numpy()
             ids.append(int(np.argmax(logits / 0.7 + random.gumbel(size=logits.shape))))
         return self.vocabulary.decode(ids)
 

@@ -14,7 +14,7 @@ from paddle_moe import _checks, _paddle, _warnings
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment
 from paddle_moe.clip.global_norm import reduce_on_every_layout
 from paddle_moe.optimizer.adopting import fuse_in_place
-from paddle_moe.parallel import collectives, marks, process_groups
+from paddle_moe.parallel import collectives, fleet_ties, marks, paddles_reducers, process_groups
 
 __all__ = ["TrainerMixin"]
 
@@ -33,6 +33,7 @@ class TrainerMixin:
     clip_options: Mapping[str, Any] = MappingProxyType({})
     global_norm_clip: ClipGradByGlobalNorm | None = None
     args: Any
+    model: Any
     optimizer: Any
     state: Any
     _has_warned = False
@@ -48,7 +49,10 @@ class TrainerMixin:
 
     # A subclass may override any of these three, and go on changing the optimizer after one.
     def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
-        made = _behind(self).create_optimizer(*arguments, **options)
+        create, is_new = _behind(self).create_optimizer, self.optimizer is None
+        made = create(*arguments, **options)
+        if is_new and create.__module__.startswith("paddleformers."):
+            self._give_masters()
         self._adopt(is_finished=False)
         return made
 
@@ -58,6 +62,8 @@ class TrainerMixin:
         return made
 
     def _wrap_model(self, *arguments: Any, **options: Any) -> Any:
+        fleet_ties.mark_ties(self.model)
+        paddles_reducers.keep_gradients_in_reach(self.model.parameters())
         self._adopt(is_finished=True)
         return _behind(self)._wrap_model(*arguments, **options)
 
@@ -89,6 +95,13 @@ class TrainerMixin:
         degrees = (max(getattr(self.args, f"{kind}_parallel_size"), 1) for kind in kinds)
         layout = "-".join(map(str, (dist.get_world_size(), *degrees)))
         return folder / f"paddle_moe_clip-{layout}.{dist.get_rank()}.json"
+
+    def _give_masters(self) -> None:
+        """The trainer asks for them only under O2, though a model may come in a half type."""
+        inner = _paddle.innermost(self.optimizer)
+        stepped = (parameter for parameter, _ in _paddle.stepped_parameters(inner))
+        if any(each.dtype in _paddle.HALF_TYPES for each in stepped):
+            _paddle.set_option(inner, "multi_precision", True)
 
     def _adopt(self, is_finished: bool) -> None:
         if (outer := self.optimizer) is None:

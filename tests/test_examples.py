@@ -270,3 +270,58 @@ def test_smollm2_as_the_docs_take_it_through_the_example(shared_path, monkeypatc
     config = json.loads((options.export / "config.json").read_text())
     assert second < first and config["architectures"] == ["MixtralForCausalLM"]
     assert dist.get_rank() or (options.export / "tokenizer.json").exists()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.stand_ins
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@pytest.mark.filterwarnings("ignore:.*step skipped")
+def test_half_types_train_and_resume(shared_path, dtype, family):
+    fields = {} if family == "gpt2" else fields_of(family, vocab_size=256, model_type=family)
+
+    def made():
+        options = train.parse(arguments(shared_path, f"--dtype {dtype} --ep 2 --sharding 2"))
+        if fields:
+            options.config.write_text(json.dumps(fields))
+        return train.Trainer(options)
+
+    first = made()
+    first.scaler.set_init_loss_scaling(2.0**21)  # which overflows
+    records = []
+    for record in first.run():
+        records.append(record)
+        if first.step == STEPS - 2:
+            first.save(shared_path / "saved")
+    assert (records[-1]["skipped_steps"] > 0) == (dtype == "float16")
+    assert records[-1]["loss"] < records[0]["loss"]
+    assert {each.dtype for each in first.model.parameters()} == {getattr(paddle, dtype)}
+    second = made()
+    second.load(shared_path / "saved")
+    assert list(second.run()) == records[-2:]
+
+
+def test_a_half_type_that_paddle_cannot_run_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="cannot multiply bfloat16 matrices on cpu"):
+        trainer(tmp_path, "--dtype bfloat16")
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+@pytest.mark.ranks(2, "hub")
+@pytest.mark.stand_ins
+def test_an_upcycled_smollm2_learns_in_bfloat16(shared_path):
+    """On Python's help topics. The loss is taken on the same tokens before and after."""
+    given = (
+        "--pretrained HuggingFaceTB/SmolLM2-135M-Instruct --dtype bfloat16 --experts 2 --top-k 1"
+    )
+    given += f" --ep 2 --sharding 2 --steps 6 --batch 2 --rate 3e-4 --quiet --out {shared_path}"
+    job = train.Trainer(train.parse(given.split()))
+    ids = paddle.to_tensor(job.tokens[:256].reshape(2, 128))
+
+    @paddle.no_grad()
+    def loss():
+        return job.model(ids, labels=ids, return_logits=False).loss.item()
+
+    before, records = loss(), list(job.run())
+    assert loss() < before - 0.1 and records[-1]["skipped_steps"] == 0

@@ -89,7 +89,7 @@ def test_messages_lie_where_the_backend_needs_them(monkeypatch):
     class Group:
         backend = "NCCL"
 
-    assert collectives.wire_device(Group) == 3
+    assert collectives.wire_device(Group) == (3 if paddle.is_compiled_with_cuda() else -1)
     Group.backend = "GLOO"
     assert collectives.wire_device(Group) == _paddle.HOST
 

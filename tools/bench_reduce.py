@@ -84,7 +84,7 @@ def bare_all_reduce(workload: str) -> Contender:
 
 def adamw(parameters: list[paddle.Tensor]) -> Any:
     clip = pm.ClipGradByGlobalNorm(1.0)
-    return pm.optimizer.AdamW(parameters=parameters, grad_clip=clip, multi_precision=True)
+    return pm.optimizer.AdamW(parameters=parameters, grad_clip=clip)
 
 
 def training(workload: str, wrap: Callable[[Any], Any]) -> Contender:
@@ -144,7 +144,7 @@ def resident() -> int:
 
 def measure_memory(workload: str, dtype: str, sharding: int) -> None:
     before, parameters = resident(), weights(workload, dtype)
-    optimizer = zero(sharding, grad_dtype="float32")(adamw(parameters))
+    optimizer = zero(sharding)(adamw(parameters))
     for _ in range(2):
         for each in parameters:
             each.clone().backward()

@@ -70,18 +70,21 @@ class UpdateLoops {
   static __attribute__((noinline)) void loop_for(const Functor& functor, const Arrays& arrays,
                                                  Types types, int count) {
     constexpr DType kFloat = DType::kFloat32, kBFloat = DType::kBFloat16, kHalf = DType::kFloat16;
-    if (types.weight_leads) {
-      const bool is_usual =
-          types.weight == kBFloat && types.gradient == kFloat && types.state == kFloat;
-      if (is_usual) return loop<S>(functor, arrays, {kBFloat, kFloat, kFloat, true, true}, count);
-    } else if (std::is_same_v<S, float> && types.state == kFloat &&
-               types.gradient == types.weight) {
-      if (types.weight == kFloat)
+    if (std::is_same_v<S, float> && types.state == kFloat) {
+      const auto is = [&](DType weight, DType gradient) {
+        const bool is_led = types.master && types.weight_leads;
+        return types.weight == weight && types.gradient == gradient && (weight == kFloat || is_led);
+      };
+      if (is(kFloat, kFloat))
         return loop<S>(functor, arrays, {kFloat, kFloat, kFloat, false}, count);
-      if (types.master && types.weight == kBFloat) {
-        return loop<S>(functor, arrays, {kBFloat, kBFloat, kFloat, true}, count);
-      }
-      if (types.master) return loop<S>(functor, arrays, {kHalf, kHalf, kFloat, true}, count);
+      if (is(kBFloat, kFloat))
+        return loop<S>(functor, arrays, {kBFloat, kFloat, kFloat, true, true}, count);
+      if (is(kBFloat, kBFloat))
+        return loop<S>(functor, arrays, {kBFloat, kBFloat, kFloat, true, true}, count);
+      if (is(kHalf, kFloat))
+        return loop<S>(functor, arrays, {kHalf, kFloat, kFloat, true, true}, count);
+      if (is(kHalf, kHalf))
+        return loop<S>(functor, arrays, {kHalf, kHalf, kFloat, true, true}, count);
     }
     loop<S>(functor, arrays, types, count);
   }

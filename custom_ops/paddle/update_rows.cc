@@ -46,6 +46,7 @@ UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Setting
   const Elements gradient = take(Slot::kGradient, weight.size, nullptr);
   if (tensors.slots[Slot::kMaster] && size_of(weight.dtype) == 2) {
     row.master = take(Slot::kMaster, weight.size, &wide).data;
+    row.weight_leads = true;
   }
   row.state_type = wide;
   for (int state = 0; state < states; ++state) {

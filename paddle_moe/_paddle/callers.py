@@ -36,7 +36,7 @@ class Wrappers:
     divided: list[paddle.Tensor] = field(default_factory=list)  # by ZeRO, with other ranks' too
     # By name, the parameters behind the slices of `split_param`, which drop most marks.
     whole: dict[str, paddle.Tensor] = field(default_factory=dict)
-    is_group_sharded: bool = False
+    fused: list[paddle.Tensor] = field(default_factory=list)  # which reach a clip as flat buffers
 
     def takes_for_copies(self, parameter: paddle.Tensor) -> set[int]:
         """The ranks whose gradients of that parameter get mixed with this one's."""
@@ -98,5 +98,33 @@ def fleet_wrappers() -> Wrappers:
             found.divided = [p for p in fields["_parameter_list"] if isinstance(p, paddle.Tensor)]
         if "_slice_params" in fields:
             found.whole = {parameter.name: parameter for parameter in fields["_parameter_list"]}
-    found.is_group_sharded = any(_frames(_FLEET + "meta_parallel.sharding.group_sharded"))
+        if fields.get("tensor_fusion") and fields.get("fuse_optimizer"):
+            found.fused = fields["_origin_parameter_list"]
     return found
+
+
+def in_group_sharded_step() -> bool:
+    """Under fleet's ZeRO stage 2 or 3."""
+    return any(_frames(_FLEET + "meta_parallel.sharding.group_sharded"))
+
+
+def in_paddleformers_trainer() -> bool:
+    return any(_frames("paddleformers.trainer.", "__init__"))
+
+
+def running_pipeline() -> Any | None:
+    """The model whose schedule, or whose `train_batch`, we are inside."""
+    for frame in _frames(_FLEET + "meta_parallel.", "_forward_step", "train_batch"):
+        return getattr(frame.f_locals.get("self"), "_layers", None)
+    return None
+
+
+def emptied_parameters() -> frozenset[str]:
+    """The names of those whose memory `split_param` frees between steps, to fill from masters."""
+    for frame in _frames(_FLEET + "meta_optimizers.", "step"):
+        fields = getattr(frame.f_locals.get("self"), "__dict__", {})
+        if colors := fields.get("clear_color"):
+            by_color = fields["_color_to_comm_buffer_list"]
+            buffers = (each for color in colors for each in by_color.get(color, ()))
+            return frozenset(parameter.name for each in buffers for parameter in each.params)
+    return frozenset()

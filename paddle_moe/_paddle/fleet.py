@@ -13,6 +13,14 @@ def fleet_topology() -> Any | None:
     return getattr(paddle.distributed.fleet.fleet, "_hcg", None)
 
 
+def fleet_keeps_gradients_in_buffers() -> bool:
+    topology = fleet_topology()
+    if topology is None or topology.get_sharding_parallel_world_size() == 1:
+        return False
+    zero = paddle.distributed.fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
+    return bool(zero.split_param or zero.tensor_fusion)
+
+
 def expert_mesh(topology: Any) -> Any | None:
     """Only there with an `ep_degree` above 1."""
     return getattr(topology, "_moe_topo", None)

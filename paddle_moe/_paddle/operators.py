@@ -1,6 +1,9 @@
 """Operators that only some versions of Paddle have, or have on some devices."""
 
 import inspect
+import math
+from collections.abc import Callable
+from functools import cache, partial
 
 import paddle
 from paddle import Tensor
@@ -16,12 +19,20 @@ _ATTENTION = functional.scaled_dot_product_attention
 HAS_ATTENTION = "enable_gqa" in inspect.signature(_ATTENTION).parameters
 _SWIGLU = getattr(functional, "swiglu", None) or getattr(incubating, "swiglu", None)
 _is_traced = getattr(paddle.base.dygraph.base, "in_sot_simulation_mode", lambda: False)
+_VERSION = tuple(int(each) for each in paddle.version.full_version.split(".")[:3] if each.isdigit())
+# Up to 3.3.1, the backward of more rows launches on sm_100 and sm_120 only for a multiple of this.
+_RMS_NORM_ROWS = 256 if _VERSION <= (3, 3, 1) else 1
+
+
+def along_rows(operator: Callable[..., Tensor], rows: Tensor) -> Tensor:
+    """`operator(rows, 1)`. A GPU gives a lone row to thrust, which allocates and waits."""
+    return operator(rows, 1) if rows.shape[0] != 1 else operator(rows.tile([2, 1]), 1)[:1]
 
 
 def smallest(scores: Tensor, count: int) -> Tensor:
     """Where each row's smallest are, in order. Of equal ones the first wins, and NaN comes last."""
     if _SORTS_STABLY:
-        return paddle.argsort(scores, 1, stable=True)[:, :count].contiguous()
+        return along_rows(partial(paddle.argsort, stable=True), scores)[:, :count].contiguous()
     left, found = paddle.nan_to_num(scores, 1e30, 1e30), []
     columns, taken = paddle.arange(scores.shape[1]), paddle.full_like(scores, float("inf"))
     for _ in range(count):
@@ -37,7 +48,24 @@ def swiglu(gate_and_up: Tensor) -> Tensor | None:
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
     """None where Paddle has no kernel for it, as on the CPU."""
-    fits = device_of(x) != HOST and x.dtype == weight.dtype != paddle.float64
-    if not fits or not hasattr(functional, "rms_norm"):
+    if not hasattr(functional, "rms_norm") or not x.dtype == weight.dtype != paddle.float64:
         return None
-    return functional.rms_norm(x, weight.shape, weight, epsilon)[0]
+    if device_of(x) == HOST and not _has_rms_norm_on_host():
+        return None
+
+    def normed(rows: Tensor) -> Tensor:
+        result = functional.rms_norm(rows, weight.shape, weight, epsilon)
+        return result[0] if isinstance(result, tuple | list) else result  # a pair up to 3.3.1
+
+    count = math.prod(x.shape[:-1])
+    rest = count % _RMS_NORM_ROWS
+    if rest in (0, count) or weight.stop_gradient or not paddle.is_grad_enabled():
+        return normed(x)
+    parts = paddle.split(x.reshape([count, -1]), [count - rest, rest])
+    return paddle.concat([normed(each) for each in parts]).reshape(x.shape)
+
+
+@cache
+def _has_rms_norm_on_host() -> bool:
+    kernels = paddle.base.core._get_all_register_op_kernels("phi").get("rms_norm", ())
+    return any("Place(cpu)" in each for each in kernels)

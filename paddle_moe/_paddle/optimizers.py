@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -16,10 +17,7 @@ from paddle_moe._paddle.tensors import HALF_TYPES
 ParamGroup = dict[str, Any]  # empty, where it stands for an optimizer without groups
 _CREATED = ("_already_create_accumulator", "_already_create_accumulater")  # the second in 2.6
 # What GradScaler and users' training loops take from whatever optimizer they are given.
-READ_THROUGH_WRAPPERS = (
-    *("_learning_rate", "_grad_clip", "_parameter_list"),
-    *("_set_auxiliary_var", "_get_auxiliary_var"),
-)
+READ_THROUGH_WRAPPERS = ("_learning_rate", "_grad_clip", "_parameter_list", "_auxiliary_vars")
 
 
 def innermost(optimizer: Any) -> Any:
@@ -115,7 +113,10 @@ def fuse_state(optimizer: Any) -> bool:
 
 def living_optimizers() -> list[Any]:
     """A parameter does not know its optimizers. This takes as long as a garbage collection."""
-    return [each for each in gc.get_objects() if issubclass(type(each), paddle.optimizer.Optimizer)]
+    found = (
+        each for each in gc.get_objects() if issubclass(type(each), paddle.optimizer.Optimizer)
+    )
+    return [each for each in found if "_accumulators" in vars(each)]
 
 
 def parameters_of(optimizer: Any, group: ParamGroup) -> list[paddle.Tensor]:
@@ -268,6 +269,25 @@ def created_names(optimizer: Any) -> set[str]:
 
 def has_pending_state(optimizer: Any) -> bool:
     return bool(optimizer._accumulators_holder) and not any(optimizer._accumulators.values())
+
+
+def pending_state(optimizer: Any) -> dict[str, Any]:
+    return optimizer._accumulators_holder
+
+
+@contextmanager
+def hiding_pending_state(optimizer: Any) -> Iterator[None]:
+    pending = take_pending_state(optimizer)
+    try:
+        yield
+    finally:
+        optimizer._accumulators_holder = pending
+
+
+def accumulator_name(optimizer: Any, field: str, owner: paddle.Tensor) -> str | None:
+    """Of one that is about to be made, without its counter. None if it exists."""
+    field = field if optimizer._name is None else f"{optimizer._name}_{field}"
+    return None if owner.name in optimizer._accumulators.get(field, ()) else f"{owner.name}_{field}"
 
 
 def take_pending_state(optimizer: Any) -> dict[str, Any]:

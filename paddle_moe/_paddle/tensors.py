@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import repeat
@@ -11,6 +12,7 @@ import numpy
 import paddle
 from paddle.nn.clip import merge_selected_rows
 
+from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.runtime import HOST
 
 HALF_TYPES = (paddle.float16, paddle.bfloat16)
@@ -39,6 +41,11 @@ def is_freed(tensor: paddle.Tensor) -> bool:
     return not tensor.is_dense() or 0 not in tensor.shape
 
 
+def has_distinct_values(tensor: paddle.Tensor) -> bool:
+    values = tensor.numpy()
+    return bool(values.size and values.min() != values.max())
+
+
 def device_of(tensor: paddle.Tensor) -> int:
     """Pinned memory is the host's."""
     # `to_static` fails on a bound method of a place.
@@ -56,12 +63,18 @@ def float64_on_host(values: list[float]) -> paddle.Tensor:
     return paddle.to_tensor(values, "float64", place=paddle.CPUPlace())
 
 
+@without_auto_cast()
 def copy_into(target: paddle.Tensor, source: paddle.Tensor) -> None:
     """`target` keeps its place and its strides."""
     if device_of(target) == device_of(source):
         target.detach()[...] = source
     else:
         target.get_tensor().set(source.numpy(), _own_place(target))
+
+
+def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
+    """In the same place, which may be pinned memory."""
+    return tensor.detach().clone() if tensor.is_dist() else tensor._copy_to(tensor.place, True)
 
 
 def _own_place(tensor: paddle.Tensor) -> Any:
@@ -80,6 +93,7 @@ def stored_rows(gradient: paddle.Tensor) -> paddle.Tensor:
     return gradient._get_tensor_from_selected_rows()
 
 
+@without_auto_cast()
 def rows_as_dense(gradient: paddle.Tensor, parameter: paddle.Tensor) -> paddle.Tensor:
     zeros = paddle.zeros(parameter.shape, gradient.dtype)
     return paddle.index_add(zeros, paddle.to_tensor(gradient.rows()), 0, stored_rows(gradient))
@@ -114,8 +128,11 @@ def replace_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
 
 
 def packed(tensor: Any) -> paddle.Tensor:
+    if tensor.is_contiguous():
+        return tensor
     # Not `contiguous`, which in some versions repoints the tensor that it is called on.
-    return tensor if tensor.is_contiguous() else paddle.assign(tensor.detach())
+    with without_auto_cast():
+        return paddle.assign(tensor.detach())
 
 
 def before_accumulation(parameter: paddle.Tensor, hook: Callable[[bool], None]) -> None:
@@ -124,6 +141,29 @@ def before_accumulation(parameter: paddle.Tensor, hook: Callable[[bool], None]) 
     Its argument is true if it comes too late, as an earlier hook has added that to `main_grad`.
     """
     parameter._register_grad_hook(lambda new: hook(new is None or not new._is_initialized()))
+
+
+def pack_new_gradients(parameter: paddle.Tensor) -> None:
+    def hook(new: Any) -> paddle.Tensor | None:
+        is_strided = new is not None and new.is_dense() and not new.is_contiguous()
+        return packed(new) if is_strided and new._is_initialized() else None
+
+    parameter._register_grad_hook(hook)
+
+
+def add_new_gradients_in_place(parameter: paddle.Tensor) -> None:
+    """Also to one that `clear_gradient` has zeroed, which backward would replace."""
+    reference = weakref.ref(parameter)
+
+    def hook(_: Any) -> None:
+        if (alive := reference()) is not None:
+            alive._unset_fake_empty()
+
+    parameter._register_grad_hook(hook)
+
+
+def shares_memory(first: paddle.Tensor, second: paddle.Tensor) -> bool:
+    return first._is_shared_buffer_with(second)
 
 
 def after_accumulation(parameter: paddle.Tensor, hook: Callable[[], None]) -> None:
@@ -159,19 +199,17 @@ def drop_own_gradients(parameters: Iterable[paddle.Tensor]) -> None:
 
 def uninitialised(size: int, dtype: Any, device: int) -> paddle.Tensor:
     place = paddle.CPUPlace() if device == HOST else paddle.CUDAPlace(device)
-    dtype = (
-        paddle.base.framework.convert_np_dtype_to_dtype_(dtype) if isinstance(dtype, str) else dtype
-    )
-    return paddle._C_ops.empty([size], dtype, place)
+    return paddle._C_ops.empty([size], _as_dtype(dtype), place)
 
 
 def flat_view(tensor: paddle.Tensor, span: range, shape: Any = None) -> paddle.Tensor:
     """Some elements of a contiguous tensor, sharing its memory."""
-    whole = tensor
+    dense = tensor.get_tensor()
     if tensor.ndim > 1:
-        whole = tensor._slice(0, tensor.shape[0])  # what `detach` gives would share its shape
-        whole.get_tensor()._set_dims([math.prod(tensor.shape)])
-    view = whole._slice(span.start, span.stop)
+        dense = dense._slice(0, tensor.shape[0])  # so that the tensor keeps its shape
+        dense._set_dims([math.prod(tensor.shape)])
+    # `Tensor._slice` names no place, and so copies whatever is not on the current device.
+    view = paddle.base.core.eager.Tensor(dense._slice(span.start, span.stop), tensor.place)
     if shape is not None:
         view.get_tensor()._set_dims(shape)
     return view
@@ -240,9 +278,29 @@ def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
 
 
+class MayKeepFloat32(paddle.nn.Layer):
+    _keeps_float32 = False
+
+    def keep_float32(self) -> None:
+        """From now on `Layer.to` and `amp.decorate` give it float32 in place of a half type."""
+        self._keeps_float32 = True
+        if any(each.dtype in HALF_TYPES and not is_freed(each) for each in self.parameters()):
+            self.to(dtype="float32")
+
+    def _apply(self, func: Any, device: Any, dtype: Any, *others: Any, **options: Any) -> None:
+        if self._keeps_float32 and dtype is not None and _as_dtype(dtype) in HALF_TYPES:
+            dtype = "float32"
+        super()._apply(func, device, dtype, *others, **options)
+
+
 class UncastLayer(paddle.nn.Layer):
     """`Layer.to` and `amp.decorate` move its tensors, but leave their types alone."""
 
     def _apply(self, func: Any, device: Any, dtype: Any, *others: Any, **options: Any) -> None:
         if device is not None:
             super()._apply(func, device, None, *others, **options)
+
+
+def _as_dtype(dtype: Any) -> Any:
+    is_paddles = isinstance(dtype, type(paddle.float32) | paddle.base.core.VarDesc.VarType)
+    return dtype if is_paddles else paddle.base.framework.convert_np_dtype_to_dtype_(dtype)

@@ -18,7 +18,7 @@ from paddle_moe.checkpoint.keepers import Keeper, Tree
 from paddle_moe.checkpoint.optimizers import Held, Stepper
 from paddle_moe.checkpoint.pieces import Reader
 from paddle_moe.checkpoint.weights import ON_STAGE, Weight
-from paddle_moe.parallel import declared
+from paddle_moe.parallel import declared, marks
 from paddle_moe.parallel.layout import fingerprint
 from paddle_moe.sharding import tensor_files
 
@@ -49,7 +49,7 @@ class Restoration:
         steppers = [each for each in job.steppers if self._has_state_for(each)]
         for weight in job.weights:
             for name in self._saved_names(weight):
-                dtype = _paddle.dtype_name(weight.tensor)
+                dtype = None if self._is_widened(weight) else _paddle.dtype_name(weight.tensor)
                 self._reader.require_fit(f"model/{name}", weight.shard, dtype)
         with ThreadPoolExecutor(_THREADS) as self._threads:
             try:
@@ -106,8 +106,18 @@ class Restoration:
             if others := [name for name in tied if name in names and name not in weight.names]:
                 self.doubts.append(f"{' and '.join(sorted([weight.name, others[0]]))} were tied")
 
+    def _is_widened(self, weight: Weight) -> bool:
+        """Whether it is a float32 router that was saved in a half type."""
+        saved = self._reader.tensors[f"model/{self._saved_names(weight)[0]}"]["dtype"]
+        is_wide = marks.read(weight.tensor).gate and _paddle.dtype_name(weight.tensor) == "float32"
+        return is_wide and saved in ("float16", "bfloat16")
+
     def _read_weight(self, weight: Weight) -> NDArray[Any]:
         first, *others = self._saved_names(weight)
+        if self._is_widened(weight):
+            keys = (f"optimizer/{first}/master", f"model/{first}")
+            key = next(each for each in keys if each in self._reader.tensors)
+            return self._reader.read(key, weight.shard, weight.tensor.shape).astype(np.float32)
         array = self._reader.read(f"model/{first}", weight.shard, weight.tensor.shape)
         for name in others:
             other = self._reader.read(f"model/{name}", weight.shard, weight.tensor.shape)
@@ -169,25 +179,28 @@ class Restoration:
         if owner is None or not stepper.steps_a_part_of(weight):  # None if it was never stepped
             _paddle.drop_state(stepper.optimizer, weight.tensor)
             return []
-        fields, had = self._fields[owner], stepper.state(weight).keys()
-        declared.create_state(stepper.optimizer, weight.tensor, group, hollow=fields != ["master"])
+        keys = {field: f"{owner}/{field}" for field in self._fields[owner]}
+        had = stepper.state(weight).keys()
+        declared.create_state(stepper.optimizer, weight.tensor, group, hollow=[*keys] != ["master"])
         if _paddle.makes_state_late(stepper.optimizer):
             self._add_accumulators(stepper, weight, owner)
         state = stepper.state(weight)
-        if ("master" in fields) != ("master" in state):
+        if "master" in state:  # one that was not saved starts from the weight
+            keys.setdefault("master", f"model/{self._saved_names(weight)[0]}")
+        elif keys.pop("master", None) and not self._is_widened(weight):
             raise ValueError(
-                f"{self._path} was saved with multi_precision={'master' in fields}. "
-                "Make the optimizer with the same."
+                f"{self._path} has float32 masters, which an optimizer without multi_precision "
+                "would lose. Make it with multi_precision=True."
             )
-        if fields != ["master"] and state.keys() != set(fields):
+        if keys.keys() - {"master"} and state.keys() != keys.keys():
             raise ValueError(
-                f"{self._path} has the state {sorted(fields)} for '{weight.name}', but this "
+                f"{self._path} has the state {sorted(keys)} for '{weight.name}', but this "
                 f"{type(stepper.optimizer).__name__} keeps {sorted(state)}. Load the weights "
                 "alone, and then make the optimizer."
             )
         reads = []
-        for field in fields:
-            key, held = f"{owner}/{field}", state[field]
+        for field, key in keys.items():
+            held = state[field]
             self._reader.require_fit(key, held.shard, None)
             reads.append(
                 (held.tensor, field not in had, self._threads.submit(self._read, key, held))

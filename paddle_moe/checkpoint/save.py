@@ -17,6 +17,7 @@ from paddle_moe.parallel.layout import Layout, fingerprint
 from paddle_moe.sharding import tensor_files
 
 
+@_paddle.without_auto_cast()
 def save_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Layer,

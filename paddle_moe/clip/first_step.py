@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from paddle_moe import _warnings
+from paddle_moe import _paddle, _warnings
 from paddle_moe.clip.options import Options
 from paddle_moe.parallel import collectives, inspection, marks
 from paddle_moe.parallel.ownership import Ownership
@@ -73,7 +73,4 @@ def _is_telling_expert(parameter: Any) -> bool:
 
 def _has_own_values(parameter: Any) -> bool:
     """Biases and constants may be alike on all ranks anyway."""
-    if parameter.ndim < 2:
-        return False
-    values = parameter.numpy()
-    return bool(values.size and values.min() != values.max())
+    return parameter.ndim > 1 and _paddle.has_distinct_values(parameter)

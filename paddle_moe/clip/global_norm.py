@@ -20,7 +20,7 @@ from paddle_moe.clip.roles import Role, roles_by_tag
 from paddle_moe.clip.rules import RuleStates
 from paddle_moe.clip.static import StaticClip
 from paddle_moe.clip.verdict import SkipLog, Verdict
-from paddle_moe.parallel import marks
+from paddle_moe.parallel import fleet_ties, marks, paddles_reducers
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.layout import Layout
 
@@ -105,6 +105,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         self._late_attachment = attachment.LateAttachment()
         self._split_norm_check = attachment.SplitNormCheck()
         self._lock = threading.RLock()
+        fleet_ties.watch_pipelines()
 
     def __getstate__(self) -> dict[str, Any]:
         own = (
@@ -179,6 +180,8 @@ class ClipGradForMOEByGlobalNorm(Readings):
                 "Make it with grad_clip set to this clip."
             )
         attachment.attach(self, groups)
+        for each in (inner, optimizer):  # inside fleet's ZeRO, there are only this rank's slices
+            paddles_reducers.keep_gradients_in_reach(p for p, _ in _paddle.stepped_parameters(each))
         return optimizer
 
     @staticmethod
@@ -209,6 +212,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
             wide = 0 < value < 2.0**-126 or 2.0**127 < value < math.inf
         return (total, "float64") if wide else (total.astype("float32"), "float32")
 
+    @_paddle.without_auto_cast()
     def verdict_for(
         self,
         gradients: Gradients,
@@ -223,6 +227,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         """
         options, meter, call = self._options, self._meter, gradients.call
         with self._lock:
+            _refuse_later_zero_stages()
             self._follow_auto_parallel()
             overflow = None
             if call is not None:
@@ -305,6 +310,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
     def _global_norm(self, *squares: Tensor) -> None:
         """PaddleFormers' trainer wraps this, and logs the root of the sum of its arguments."""
 
+    @_paddle.without_auto_cast()
     def _comm_and_clip(self, params_grads: Iterable[_Pair], *squares: Tensor) -> list[_Pair]:
         """ERNIE's trainer wraps this, and afterwards logs the root of the sum of `squares`."""
         clipped = self._clip_call(params_grads)
@@ -364,6 +370,15 @@ def rehearse(clip: ClipGradByGlobalNorm, gradients: Gradients) -> None:
         clip._meter.load(gradients)
         if clip._rules.history is not None:  # its slots follow the optimizer's slices
             clip._meter.table.forget()
+
+
+def _refuse_later_zero_stages() -> None:
+    if _paddle.in_group_sharded_step():
+        raise NotImplementedError(
+            "The clip does not know how ZeRO stages 2 and 3 (group_sharded_parallel) divide the "
+            "gradients, so its norm would be wrong. Use stage 1, by fleet's sharding_degree or "
+            "DistributedOptimizer, or paddle.nn.ClipGradByGlobalNorm."
+        )
 
 
 def _name_of_tag(table: ops.GradientTable, stand_in_roles: list[Role], tag: int) -> str | None:

@@ -1,6 +1,7 @@
 """Measuring: from this rank's gradients to the totals of the whole model."""
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +9,20 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle, ops
-from paddle_moe.clip import first_step
+from paddle_moe.clip import first_step, unmarked_ties
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.roles import Role, Roles
 from paddle_moe.clip.rules import History
 from paddle_moe.clip.totals import TotalsFormat
 from paddle_moe.clip.verify import CopyCheck, Measured
-from paddle_moe.parallel import agreement, collectives, meshes, process_groups, reductions
+from paddle_moe.parallel import (
+    agreement,
+    collectives,
+    fleet_ties,
+    meshes,
+    process_groups,
+    reductions,
+)
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.ownership import ByMesh, BySlices, Ownership, find_ownership
 
@@ -40,9 +48,14 @@ class Gradients:
         are_pairs = self.source == ops.Source.PAIRS
         return [item[0] if are_pairs else item for items in self.lists for item in items]
 
+    def pairs(self) -> Iterator[tuple[Any, Tensor | None]]:
+        for items in self.lists:
+            yield from items if self.source == ops.Source.PAIRS else _paddle.gradient_pairs(items)
+
 
 class Meter:
     _has_met_others: bool
+    _knows_the_ties: bool
 
     def __init__(self, options: Options) -> None:
         self.table = ops.GradientTable()
@@ -83,13 +96,16 @@ class Meter:
         self, gradients: Gradients, clip_norm: float, overflow: Any, refusal: Exception | None
     ) -> Tensor:
         """If this rank refuses its input, it still takes part, since the others are waiting."""
-        self.ownership()
+        if len(self.ownership().stages) > 1:
+            fleet_ties.mark_running_pipeline()
         refusal = refusal or self._refusal_of(gradients, is_first_load=True)
         ownership, history = self._roles.ownership, self._history
         if ownership.group is not None and not self._has_met_others:
             parameters = [] if refusal else gradients.parameters()
             first_step.compare_set_ups(self._options, clip_norm, ownership, parameters)
             self._has_met_others = True
+        if not self._knows_the_ties:
+            self._look_for_ties(() if refusal else gradients.pairs())
         while True:
             is_alone = ownership.group is None
             if history is not None and (history.is_outdated or (is_alone and history.lacks_some)):
@@ -98,6 +114,13 @@ class Meter:
             totals, is_final = self._totals(gradients, clip_norm, overflow, refusal)
             if is_final:
                 return totals
+
+    def _look_for_ties(self, pairs: Iterable[tuple[Any, Tensor | None]]) -> None:
+        try:
+            self._knows_the_ties = unmarked_ties.require_none(self._roles.ownership, pairs)
+        except ValueError:
+            self.table.forget()  # the slices of split_param would not show the remedy's new marks
+            raise
 
     def _refusal_of(self, gradients: Gradients, is_first_load: bool = False) -> Exception | None:
         try:
@@ -175,7 +198,7 @@ class Meter:
     def _adopt(self, ownership: Ownership) -> None:
         self._roles = Roles(self._options, ownership)
         self._check = CopyCheck(self._options, self._roles, self.table)
-        self._has_met_others = False
+        self._has_met_others = self._knows_the_ties = False
         if self._history is not None:
             self._roles.history, self._history.is_outdated = self._history, True
         self.table.forget()

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 from zlib import crc32
 
+import paddle.distributed as dist
 from paddle import Tensor
 
 from paddle_moe import _checks, _paddle, _warnings, ops
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.rules import History
 from paddle_moe.clip.totals import TotalsFormat
-from paddle_moe.parallel import agreement, declared, marks, reductions
+from paddle_moe.parallel import agreement, declared, marks, paddles_reducers, reductions
 from paddle_moe.parallel.ownership import BySlices, Ownership
 from paddle_moe.parallel.parameters import name_of
 from paddle_moe.parallel.placement import Placement, Ranks
@@ -52,13 +53,13 @@ class Roles:
         self._weights: dict[tuple[Ranks, ...], int] = {}
         self._wrappers: _paddle.Wrappers | None = None  # looked up once a step, if at all
         self._data_parallel: dict[int, list[int]] | None = None  # looked up once, if at all
-        self._warned = False
 
     def __call__(self, parameter: Any, group: int = 0, placement: Placement | None = None) -> Role:
         """`placement` takes the place of what the ownership would say."""
         options, wrappers = self._options, self._wrappers or self._find_wrappers()
         given, parameter = parameter, wrappers.whole.get(getattr(parameter, "name", ""), parameter)
         name, mark = name_of(parameter), marks.read(parameter)
+        self._require_reduced(parameter, given, mark)
         tag, tolerance = next(self._tags) % _NO_TAG, agreement.tolerance_for(parameter)
         if not mark.clipped and not options.skips_nonfinite:
             return Role(_LEFT_OUT, tag, False, 0, Slots(), name, None, (), tolerance)
@@ -132,13 +133,47 @@ class Roles:
 
     def _find_wrappers(self) -> _paddle.Wrappers:
         self._wrappers = _paddle.fleet_wrappers()
-        if self._wrappers.is_group_sharded and not self._warned:
-            self._warned = True
-            _warnings.warn(
-                "The clip does not know how group_sharded_parallel divides the gradients, so its "
-                "norm may be wrong. Use fleet's sharding_degree for ZeRO."
-            )
+        paddles_reducers.keep_gradients_in_reach(
+            self._wrappers.fused or self._wrappers.whole.values()
+        )
+        for each in self._wrappers.fused:
+            mark = self._with_users_experts(marks.read(each), each)
+            if mark.later_copy or mark.on_every_stage or (mark.expert and not mark.all_experts):
+                raise NotImplementedError(
+                    f"Fleet's tensor_fusion hides parameter '{name_of(each)}', which is tied or an "
+                    "expert's, in a flat buffer, so the norm would be wrong. Set "
+                    "sharding_configs.fuse_optimizer to False, or use split_param."
+                )
         return self._wrappers
+
+    def _require_reduced(self, parameter: Any, given: Any, mark: marks.Marks) -> None:
+        """`given` is the parameter, or a slice of it that fleet has made."""
+        if mark.fleets_sums > 1:
+            raise NotImplementedError(
+                f"Parameter '{name_of(parameter)}' is tied across {mark.fleets_sums + 1} stages. "
+                "Fleet sums such gradients pair by pair, which leaves a part out of all but the "
+                "last pair's. Cut the pipeline so that two stages hold the weight."
+            )
+        if dist.get_world_size() == 1 or not isinstance(parameter, Tensor):
+            return
+        if given is not parameter and paddles_reducers.has_left_its_buffer(parameter, given):
+            raise ValueError(
+                f"The gradient of parameter '{name_of(parameter)}' has left the buffer that "
+                "fleet's split_param reduces, as after a clear_grad, so the step would see zeros. "
+                "Call clip.attach(optimizer) before the first backward, or use main_grad."
+            )
+        is_left = paddles_reducers.is_strided(_paddle.gradient_of(parameter))
+        if is_left and not reductions.ranks_summed(parameter) and self._averaged_over(parameter):
+            raise ValueError(
+                f"The gradient of parameter '{name_of(parameter)}' is strided, as that of a weight "
+                "that is used transposed, and DataParallel leaves those unreduced. Call "
+                "clip.attach(optimizer) before the first backward, which keeps them contiguous."
+            )
+
+    def _averaged_over(self, parameter: Any) -> list[int]:
+        if self._data_parallel is None:
+            self._data_parallel = _paddle.data_parallel_ranks()
+        return self._data_parallel.get(id(parameter), [])
 
     def _check_reducers(
         self, parameter: Any, mark: marks.Marks, placement: Placement, wrappers: _paddle.Wrappers
@@ -163,9 +198,7 @@ class Roles:
                 f"{problem} sync_gradients has taken the two for copies. Give it the clip's "
                 "layout. It goes by marks alone, and not by is_expert_param_func."
             )
-        if self._data_parallel is None:
-            self._data_parallel = _paddle.data_parallel_ranks()
-        if problem := mixing(self._data_parallel.get(id(parameter), ())):
+        if problem := mixing(self._averaged_over(parameter)):
             self._data_parallel = {}
             _warnings.warn(
                 f"{problem} DataParallel overwrites it with the first rank's, and averages their "

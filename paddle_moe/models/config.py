@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe import _checks
+from paddle_moe.models.trainers import refusing_trainers
 from paddle_moe.moe.activations import ACTIVATIONS
 from paddle_moe.sharding import tensor_files
 
 
+@refusing_trainers
 @dataclass(kw_only=True)
 class GPT2Config:
     """The defaults are those of the smallest GPT-2."""

@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from paddle_moe import _paddle
 from paddle_moe.models.batches import require_batch, require_positions, visible_tokens
 from paddle_moe.models.config import GPT2Config
 from paddle_moe.models.head import LMHead, predict
@@ -16,6 +17,7 @@ from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import normal
 from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.bounds import require_below, require_in_vocabulary
+from paddle_moe.sharding.embedding import Embedding
 
 
 def _projection(config: GPT2Config, inputs: int) -> nn.Linear:
@@ -92,8 +94,8 @@ class GPT2Model(Pretrained):
     def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)
         start = config.initializer_range
-        self.wte = nn.Embedding(config.vocab_size, config.n_embd, weight_attr=normal(start))
-        self.wpe = nn.Embedding(config.n_positions, config.n_embd, weight_attr=normal(start))
+        self.wte = Embedding(config.vocab_size, config.n_embd, weight_attr=normal(start))
+        self.wpe = Embedding(config.n_positions, config.n_embd, weight_attr=normal(start))
         self.drop = nn.Dropout(config.embd_pdrop)
         self.h = nn.LayerList([GPT2Block(config, index) for index in range(config.n_layer)])
         self.ln_f = _layer_norm(config)
@@ -112,10 +114,11 @@ class GPT2Model(Pretrained):
         positions = _positions(position_ids, input_ids, self.config.n_positions)
         if isinstance(self.wte, nn.Embedding):  # a parallel one checks for itself
             require_in_vocabulary("The ids", input_ids, self.config.vocab_size)
-        visible = visible_tokens(input_ids, attention_mask)
-        if attention_mask is not None:  # padding sees itself, so no row of the softmax is empty
-            visible = paddle.maximum(visible, paddle.eye(length, dtype="float32"))
-        bias = paddle.log(visible)
+        with _paddle.without_auto_cast():
+            visible = visible_tokens(input_ids, attention_mask)
+            if attention_mask is not None:  # padding sees itself, so no row of the softmax is empty
+                visible = paddle.maximum(visible, paddle.eye(length, dtype="float32"))
+            bias = paddle.log(visible)
         x = self.drop(self.wte(input_ids) + self.wpe(positions))
         for block in self.h:
             x = block(x, bias, attention_mask)

@@ -67,7 +67,7 @@ class Correction(_paddle.UncastLayer):
         loads, self._since_update = self._since_update.tokens_per_expert, Figures()
         loads = paddle.zeros(self.bias.shape, "int64") if loads is None else loads
         loads = collectives.all_reduce(loads.clone(), group)
-        with paddle.amp.auto_cast(enable=False):
+        with _paddle.without_auto_cast():
             shortfall = (loads.sum() - loads * loads.shape[0]).astype("float32")
             # The ranks may have moved apart before anything showed that they train together.
             first = collectives.broadcast(self.bias.astype("float32"), group)

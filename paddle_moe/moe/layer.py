@@ -132,10 +132,12 @@ class MoELayer(MarkedLayer):
         real = paddle.full([tokens.shape[0], 1], count > 0, "bool")
         if mask is not None and count:
             real = mask.reshape([count, 1]).astype("bool")
-        with paddle.amp.auto_cast(enable=False):
+        with _paddle.without_auto_cast():
             logits = _paddle.widened(self.router(tokens))
             routing = self.rule.route(logits, self.top_k, self.correction_bias, self.layout)
             self._last = figures_of(routing, real, self.records_z_loss, self.layout)
+        if _paddle.is_auto_casting() and self.experts.w1.dtype in _paddle.HALF_TYPES:
+            tokens = _paddle.cast(tokens, self.experts.w1.dtype)  # before they travel
         mixed = self.experts(tokens, _paddle.cast(routing.weights, tokens.dtype), routing.chosen)
         if self.correction_bias is not None:
             self._count_if_trained(mixed)

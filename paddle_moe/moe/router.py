@@ -16,7 +16,7 @@ LEAST_SUM = 1e-12  # of scores that are divided by it. Sigmoids, and what a bias
 
 
 # Paddle names parameters after their layer's class, and an optimizer's saved state goes by that.
-class Linear(nn.Linear):
+class Linear(_paddle.MayKeepFloat32, nn.Linear):
     """Scores in float32 at least. bfloat16 would make close ones equal, and the first would win."""
 
     def forward(self, tokens: Tensor) -> Tensor:

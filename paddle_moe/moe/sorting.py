@@ -25,7 +25,10 @@ class Sorting:
         experts = chosen.flatten()
         experts = experts if fillers is None else paddle.concat([experts, fillers])
         total = experts.shape[0]
-        self._order = paddle.argsort(experts * total + paddle.arange(total))
+        positions = paddle.arange(total)
+        keys = (experts * total + positions).unsqueeze(0)
+        self._order = _paddle.along_rows(paddle.argsort, keys).flatten()
+        self._places = paddle.scatter(positions, self._order, positions)
 
     def spread(self, rows: Tensor) -> Tensor:
         """The sorted copies.
@@ -39,8 +42,8 @@ class Sorting:
 
     def mix(self, results: Tensor, weights: Tensor) -> Tensor:
         """For each row, the weighted sum of what has become of its sorted copies."""
-        places = paddle.argsort(self._order)[: self._rows * self._copies]
+        places = self._places[: self._rows * self._copies]
         own = paddle.gather(results, places).reshape([self._rows, self._copies, -1])
-        with paddle.amp.auto_cast(enable=False):
+        with _paddle.without_auto_cast():
             mixed = paddle.matmul(_paddle.cast(weights, own.dtype).unsqueeze(1), own)
         return _paddle.cast(mixed.squeeze(1), weights.dtype)

@@ -1,11 +1,14 @@
-"""Paddle's optimizers, with the same arguments and state, stepping all tensors in one pass."""
+"""Paddle's optimizers, with the same arguments and state, stepping all tensors in one pass.
 
-import functools
+Weights of a half type get float32 masters, unless `multi_precision=False` is passed.
+"""
+
 from typing import Any
 
 import paddle
 
 from paddle_moe.optimizer import adam
+from paddle_moe.optimizer.arguments import signature_of
 from paddle_moe.optimizer.distributed import DistributedOptimizer
 from paddle_moe.optimizer.fused import Fused
 from paddle_moe.optimizer.method import Method
@@ -42,6 +45,4 @@ class AdamW(Fused, paddle.optimizer.AdamW):
 
 # So that help() and inspect.signature show the arguments of the installed Paddle.
 for _fused in (SGD, Adam, AdamW):
-    functools.update_wrapper(
-        vars(_fused)["__init__"], vars(_fused.__bases__[1])["__init__"], assigned=()
-    )
+    vars(_fused)["__init__"].__signature__ = signature_of(vars(_fused.__bases__[1])["__init__"])

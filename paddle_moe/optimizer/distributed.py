@@ -32,7 +32,8 @@ class _Flag(IntFlag):
     NO_OVERLAP = 16
 
 
-class DistributedOptimizer:
+# A subclass only so that `amp.decorate` takes it. All state is that of the optimizer inside.
+class DistributedOptimizer(paddle.optimizer.Optimizer):
     """Reduces, clips and steps, around `pm.optimizer.AdamW`, `Adam` or `SGD`.
 
     It gives the gradients that `sync_gradients` defines, with no further call. With
@@ -42,7 +43,8 @@ class DistributedOptimizer:
     Args:
         optimizer: A clip of ours in it that has no layout gets this one.
         layout: Who holds what.
-        grad_dtype: With "float32", gradients of half types accumulate in float32, as `main_grad`.
+        grad_dtype: Gradients of half types accumulate in float32, as `main_grad`, unless this names
+            their own type.
         overlap: Whether, on NCCL, buckets start to reduce while backward runs.
 
     >>> weight = paddle.create_parameter([1], "float32", is_bias=True)
@@ -62,7 +64,8 @@ class DistributedOptimizer:
         self._inner_opt, self._layout = optimizer, common_layout(layout)
         with collectives.failing_together(layout.world):
             fit.require_optimizer(optimizer)
-            self._widens = fit.widens(grad_dtype)
+            self._grad_dtype = fit.name_of_grad_dtype(grad_dtype)
+            fit.require_grad_dtype(self._grad_dtype, self._parameters())
             self._overlaps = _checks.flag("overlap", overlap)
             fit.require_clips(list(optimizer._attach_clips()), layout)
             pending = {} if layout.sharding == 1 else self._pending_state()
@@ -85,6 +88,7 @@ class DistributedOptimizer:
             self._is_paused = self._reducer.schedule.is_paused = before
 
     @paddle.no_grad()
+    @_paddle.without_auto_cast()
     def step(self) -> None:
         """Reduces, clips, updates and gathers. If one rank refuses, all raise before any change."""
         flags, has_gradient = self._agree()
@@ -119,6 +123,9 @@ class DistributedOptimizer:
         if not self._fits():
             self._inner_opt.clear_grad(set_to_zero)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.clear_grad(not set_to_none)
+
     def state_dict(self) -> dict[str, Any]:
         """Under ZeRO, of this rank's slices. `save_checkpoint` moves them between layouts."""
         spans = {
@@ -126,6 +133,7 @@ class DistributedOptimizer:
         }
         return self._inner_opt.state_dict() | ({"slices": spans} if spans else {})
 
+    @_paddle.without_auto_cast()
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes what this rank's `state_dict` has given, or what a plain optimizer's has."""
         _checks.instance("state_dict", state_dict, Mapping, "a dict")
@@ -147,6 +155,12 @@ class DistributedOptimizer:
             scheduler.set_state_dict(state_dict["LR_Scheduler"])
         return slices.set_state(inner, by_name)
 
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.set_state_dict(state_dict)
+
+    def apply_gradients(self, *_: Any, **__: Any) -> None:
+        raise TypeError("DistributedOptimizer steps the gradients in its buckets. Call step().")
+
     def get_lr(self) -> float:
         return self._inner_opt.get_lr()
 
@@ -159,12 +173,22 @@ class DistributedOptimizer:
     def __getattr__(self, name: str) -> Any:
         if name in _paddle.READ_THROUGH_WRAPPERS:
             return getattr(self._inner_opt, name)
-        if name == "_apply_optimize":
-            raise TypeError(fit.UNDER_FLEET)
         raise AttributeError(f"DistributedOptimizer has no attribute '{name}'.")
 
     def __reduce__(self) -> Any:
         raise TypeError("A DistributedOptimizer belongs to its ranks. Copy or save its state_dict.")
+
+    @property
+    def _apply_optimize(self) -> Any:
+        raise TypeError(fit.UNDER_FLEET)
+
+    @property
+    def _multi_precision(self) -> bool:
+        return _paddle.option(self._inner_opt, {}, "multi_precision")
+
+    @_multi_precision.setter
+    def _multi_precision(self, value: bool) -> None:
+        _paddle.set_option(self._inner_opt, "multi_precision", value)
 
     @property
     def _param_groups(self) -> list[ParamGroup]:
@@ -198,7 +222,7 @@ class DistributedOptimizer:
     def _plan_anew(self, pending: dict[str, slices.Fields] | None = None) -> None:
         inner, world = self._inner_opt, self._layout.world
         plan = Plan(self._parameters(), self._layout, "DistributedOptimizer", fit.require_parameter)
-        reducer = FlatReducer(plan, self._widens, self._overlaps)
+        reducer = FlatReducer(plan, self._grad_dtype == "float32", self._overlaps)
         old, new = getattr(inner._supervision, "slices", None), slices.Slices(reducer)
         if self._release is not None:
             self._reducer.hand_over(reducer)
@@ -233,13 +257,12 @@ class DistributedOptimizer:
     def _flags(self, has_gradient: Mask) -> _Flag:
         reducer = self._reducer
         asked = (*state.functions_of(self._inner_opt), *self._inner_opt._attach_clips())
+        asked += (len(_paddle.with_master_grad()),)
         self._has_news |= asked != self._asked or bool((has_gradient & ~self._rehearsed).any())
         self._asked = asked
         self._has_news |= not self._inner_opt._has_sound_settings()
         saw_backward = self._may_learn and reducer.schedule.arrivals > 0
-        is_shared = saw_backward and (
-            not reducer.ledger.is_current or fit.in_data_parallel(reducer)
-        )
+        is_shared = saw_backward and reducer.is_shared_with_other_reducers()
         return _Flag(
             _Flag.REFUSES * (reducer.refusal is not None)
             | _Flag.OUTDATED * reducer.is_outdated
@@ -255,7 +278,8 @@ class DistributedOptimizer:
             with collectives.failing_together(self._layout.world):
                 if reducer.refusal is not None:
                     raise reducer.refusal
-                fit.require_wrappers(reducer)
+                fit.require_wrappers()
+                fit.require_grad_dtype(self._grad_dtype, self._parameters())
                 clips = list(inner._attach_clips())
                 fit.require_clips(clips, self._layout)
                 fit.give_layout([*clips, self._guard], self._layout)

@@ -8,7 +8,6 @@ from paddle import Tensor, nn
 from paddle_moe import _checks, _paddle
 from paddle_moe.clip import ClipGradByGlobalNorm, global_norm
 from paddle_moe.optimizer.fused import Fused
-from paddle_moe.parallel.flat import FlatReducer
 from paddle_moe.parallel.layout import Layout, fingerprint, is_pure_data_parallel
 from paddle_moe.parallel.parameters import name_of
 
@@ -24,13 +23,25 @@ def require_optimizer(optimizer: Any) -> None:
         raise NotImplementedError("DistributedOptimizer works in eager mode only.")
 
 
-def widens(grad_dtype: Any) -> bool:
-    is_float32 = grad_dtype is paddle.float32 or (
-        isinstance(grad_dtype, str) and grad_dtype == "float32"
-    )
-    if grad_dtype is not None and not is_float32:
-        raise ValueError(f"grad_dtype is {_checks.shown(grad_dtype)}. Use None or 'float32'.")
-    return is_float32
+def name_of_grad_dtype(grad_dtype: Any) -> str:
+    names = ("float32", "bfloat16", "float16")
+    given = "float32" if grad_dtype is None else grad_dtype
+    known = (name for name in names if given is getattr(paddle, name))
+    return _checks.choice("grad_dtype", next(known, given), names)
+
+
+def require_grad_dtype(grad_dtype: str, parameters: list[Tensor]) -> None:
+    if grad_dtype == "float32":
+        return
+    decorated = set(map(id, _paddle.with_master_grad()))
+    for each in (p for p in parameters if p.dtype in _paddle.HALF_TYPES and not p.stop_gradient):
+        if id(each) in decorated:
+            problem = "amp.decorate was given master_grad=True, which asks for float32"
+        elif (own := _paddle.dtype_name(each)) != grad_dtype:
+            problem = f"parameter '{name_of(each)}' is {own}"
+        else:
+            continue
+        raise ValueError(f"grad_dtype is '{grad_dtype}', but {problem}. Leave out grad_dtype.")
 
 
 def require_parameter(parameter: Tensor) -> None:
@@ -66,16 +77,7 @@ def give_layout(clips: list[Any], layout: Layout) -> None:
             global_norm.expect_our_slices(clip, layout)
 
 
-def in_data_parallel(reducer: FlatReducer) -> bool:
-    return not reducer.plan.ids.isdisjoint(_paddle.data_parallel_ranks())
-
-
-def require_wrappers(reducer: FlatReducer) -> None:
+def require_wrappers() -> None:
     wrappers = _paddle.fleet_wrappers()
     if wrappers.averages_over or wrappers.zero_over:
         raise TypeError(UNDER_FLEET)
-    if reducer.has_main_grads and in_data_parallel(reducer):
-        raise ValueError(
-            "DataParallel cannot reduce gradients that accumulate in main_grad. Leave it out: "
-            "DistributedOptimizer reduces them."
-        )

@@ -12,6 +12,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -23,11 +24,11 @@ from paddle_moe.clip import ClipGradByGlobalNorm, attachment, loss_scaling
 from paddle_moe.clip.global_norm import gives_verdicts, rehearse
 from paddle_moe.clip.measure import Gradients
 from paddle_moe.clip.static import TakesSkipFlag
-from paddle_moe.optimizer import copying, registered, state
+from paddle_moe.optimizer import arguments, copying, registered, saved_state, state
 from paddle_moe.optimizer.in_place import InPlaceUpdate, LeftOut
 from paddle_moe.optimizer.method import Method
 from paddle_moe.optimizer.staged import StagedUpdate
-from paddle_moe.parallel import reductions
+from paddle_moe.parallel import declared, paddles_reducers, reductions
 from paddle_moe.parallel.parameters import name_of
 
 # A mixin, which comes before a Paddle optimizer in the bases.
@@ -46,12 +47,16 @@ class Supervision:
 
 
 class Fused(TakesSkipFlag, _Base):
-    follows_casts = True  # see parallel/declared.py
+    follows_weights = True  # see parallel/declared.py
     _method_class: type[Method]
     _supervision: Supervision | None = None
+    emptied: frozenset[str] = frozenset()  # the parameters for which only the master has a value
 
-    def _construct(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
+    def _construct(self, positional: tuple[Any, ...], options: dict[str, Any]) -> None:
+        bound = inspect.signature(super().__init__).bind(*positional, **options)
+        given = arguments.DEFAULTS | bound.arguments
+        unknown = arguments.unknown_defaults(super().__init__)
+        arguments.require_known(self._stock_name(), unknown, given)
         lr_ratio = given.pop("lr_ratio", None)  # which Paddle refuses on the CPU
         if lr_ratio is not None and not callable(lr_ratio):
             raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
@@ -64,12 +69,18 @@ class Fused(TakesSkipFlag, _Base):
         _paddle.set_option(self, "use_multi_tensor", False)
         self.clear_gradients = self.clear_grad
         self._method = self._method_class()
+        self._unknown = arguments.unknown_defaults(super().__init__)
+        self._pending = saved_state.Pending()
         self._in_place = InPlaceUpdate(self, self._method)
         self._staged = StagedUpdate(self, self._method)
+        paddles_reducers.keep_gradients_in_reach(p for p, _ in _paddle.stepped_parameters(self))
         self._attach_clips()
 
+    def _stock_name(self) -> str:
+        return getattr(_paddle.stock_class(self), "__name__", "")
+
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_in_place", "_staged", "_supervision")
+        own = ("_in_place", "_staged", "_supervision", "_pending", "_unknown")
         return _paddle.without_caches({k: v for k, v in vars(self).items() if k not in own})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Fused":
@@ -82,9 +93,14 @@ class Fused(TakesSkipFlag, _Base):
         self.__dict__.update(fields)
         self._start_fusing()
 
+    @_paddle.without_auto_cast()
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().set_state_dict(state_dict)
+        """Also takes state that was saved without masters. They then start from the weights."""
+        super().set_state_dict(saved_state.fitted(self, state_dict))
         self._in_place.forget()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.set_state_dict(state_dict)
 
     @paddle.no_grad()
     def clear_grad(self, set_to_zero: bool = True) -> None:
@@ -101,6 +117,7 @@ class Fused(TakesSkipFlag, _Base):
                 parameter.main_grad = None
 
     @paddle.no_grad()
+    @_paddle.without_auto_cast()
     def step(self) -> None:
         """Clips and updates every parameter that has a gradient, or a `main_grad`."""
         guard = self._guard()
@@ -174,8 +191,10 @@ class Fused(TakesSkipFlag, _Base):
             return super()._apply_optimize(loss, startup_program, params_grads, param_group_idx)
         group = params_grads if isinstance(params_grads, dict) else {}
         pairs = list(group["params"] if group else params_grads)
+        arguments.require_known(self._stock_name(), self._unknown, group)
         clip = _paddle.option(self, group, "grad_clip")
-        with paddle.no_grad():
+        self.emptied = _paddle.emptied_parameters()
+        with paddle.no_grad(), _paddle.without_auto_cast():
             if clip is not None and (group or not gives_verdicts(clip)):
                 pairs, clip = self._call_clip(group, pairs, in_our_step=False), None
             self._update([group], Gradients([pairs], ops.Source.PAIRS), clip)
@@ -192,6 +211,7 @@ class Fused(TakesSkipFlag, _Base):
         elif not gradient.is_selected_rows():
             self._staged.add(self, parameter, gradient, group)
         elif self._method.takes_sparse(self, group):
+            declared.let_weight_lead(self, parameter)
             self._method.update_sparse(self, block, param_and_grad)
         else:
             self._staged.add(self, parameter, _paddle.rows_as_dense(gradient, parameter), group)
@@ -203,7 +223,9 @@ class Fused(TakesSkipFlag, _Base):
 
     def _add_accumulator(self, name: str, param: Tensor, dtype: Any = None, **options: Any) -> Any:
         dtype = self._method.dtype_of_state(name, dtype)
-        return super()._add_accumulator(name, param, dtype, **options)
+        make = partial(super()._add_accumulator, name, param, dtype, **options)
+        own = _paddle.accumulator_name(self, name, param) if paddle.in_dynamic_mode() else None
+        return make() if own is None else self._pending.fill(self, own, make)
 
     def _can_fuse(self) -> bool:
         return paddle.in_dynamic_mode() and not _paddle.optimizer_has_detour()
@@ -212,6 +234,8 @@ class Fused(TakesSkipFlag, _Base):
         """Returns the groups of each clip."""
         groups, by_clip = _paddle.param_groups(self), defaultdict(list)
         for group in groups or [{}]:
+            if self._unknown:
+                arguments.require_known(self._stock_name(), self._unknown, group)
             by_clip[attachment.behind(_paddle.option(self, group, "grad_clip"))].append(group)
         for clip in by_clip:
             if isinstance(clip, ClipGradByGlobalNorm):

@@ -49,7 +49,8 @@ def unpack(param_and_grad: Any) -> tuple[ParamGroup, Tensor, Tensor]:
 def functions_of(optimizer: Any) -> tuple[Any, ...]:
     """What UpdateOptions depend on, besides the parameter and the state."""
     names = ("lr_ratio", "apply_decay_param_fun", "multi_precision")
-    return optimizer.regularization, *(_paddle.option(optimizer, {}, name) for name in names)
+    options = (_paddle.option(optimizer, {}, name) for name in names)
+    return optimizer.regularization, optimizer.emptied, *options
 
 
 def of(optimizer: Any, parameter: Tensor) -> State:
@@ -100,7 +101,7 @@ def options_for(optimizer: Any, parameter: Tensor, state: State, regularizer: An
         l2=_paddle.coefficient_of(regularizer) if isinstance(regularizer, L2Decay) else 0.0,
         decays=decays(optimizer, parameter),
         clipped=marks.read(parameter).clipped,
-        weight_leads=declared.is_distributed(optimizer),
+        weight_leads=parameter.name not in optimizer.emptied,
         begin=0 if span is None else span.start,
         end=0 if span is None else span.stop,
     )

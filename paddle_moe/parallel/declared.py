@@ -53,8 +53,7 @@ def create_state(
 
 def follow_dtype(optimizer: Any, parameter: Tensor) -> None:
     """After a cast, a master must not stay behind: it would undo these steps after a cast back."""
-    follows = getattr(optimizer, "follows_casts", False)
-    if not follows or not _paddle.has_outlived_its_dtype(optimizer, parameter):
+    if not _is_ours(optimizer) or not _paddle.has_outlived_its_dtype(optimizer, parameter):
         return
     if parameter.is_dist():
         raise NotImplementedError(
@@ -68,16 +67,19 @@ def follow_dtype(optimizer: Any, parameter: Tensor) -> None:
 
 
 def let_weight_lead(optimizer: Any, parameter: Tensor) -> None:
-    """What DistributedOptimizer's next step would do for a weight that was set by hand."""
-    if not is_distributed(optimizer) or "master" not in (
-        state := optimizer_state(optimizer, parameter)
-    ):
+    """What the next step of an optimizer of ours does for a weight that was set by hand."""
+    state = optimizer_state(optimizer, parameter) if _is_ours(optimizer) else {}
+    if "master" not in state or parameter.is_dist():
         return
     master, weight = state["master"].tensor, _stepped_part(optimizer, parameter)
     own, known = weight.astype("float32"), _paddle.on_device(master, _paddle.device_of(weight))
     is_kept = own == known.astype(weight.dtype).astype("float32")
     if not is_kept.all():
         _paddle.copy_into(master, paddle.where(is_kept, known, own))
+
+
+def _is_ours(optimizer: Any) -> bool:
+    return getattr(optimizer, "follows_weights", False)
 
 
 def optimizer_state(optimizer: Any, parameter: Tensor) -> dict[str, Piece]:

@@ -1,7 +1,7 @@
 """The reducer for gradients that live in flat buckets, from backward to the step."""
 
 from collections import deque
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress, repeat
 
 import numpy as np
@@ -32,7 +32,7 @@ class FlatReducer(Reducer):
         self.device = self.buckets[0].device if self.buckets else _paddle.current_device()
         self._stream = _paddle.SideStream(self.device if overlaps else _paddle.HOST)
         self.schedule = overlap.Schedule(self.buckets, self._start_early, self._stream.join)
-        self.overlaps = overlaps
+        self.overlaps, self._widens = overlaps, widen
         self.is_replaced = False  # by another optimizer's, for some of its parameters
         self.views: dict[int, GradientView] = {}
         self._everyone = [plan.parameters[slot] for slot in range(len(plan.parameters))]
@@ -41,13 +41,23 @@ class FlatReducer(Reducer):
         self._begin_step()
         for index, bucket in enumerate(self.buckets):
             for span in bucket.spans:
-                self._add_view(index, bucket, span, widen)
+                self._add_view(index, bucket, span)
         if not overlaps:
             self.schedule.stop()
 
     @property
     def has_main_grads(self) -> bool:
         return bool(self._is_widened.any())
+
+    @cached_property
+    def is_in_data_parallel(self) -> bool:
+        is_alone = self.plan.layout.world_size == 1
+        return not is_alone and not self.plan.ids.isdisjoint(_paddle.data_parallel_ranks())
+
+    def is_shared_with_other_reducers(self) -> bool:
+        """Those would work on buckets that overlap has begun to reduce."""
+        has_fleets_ties = any(each.fleets_sums for each in self.plan.marks.values())
+        return not self.ledger.is_current or has_fleets_ties or self.is_in_data_parallel
 
     def wait(self) -> None:
         """For the buckets that have started. On a GPU it is the stream that waits."""
@@ -135,13 +145,14 @@ class FlatReducer(Reducer):
         self.refusal = None
         self._started: set[FlatBucket] = set()
         self._arrived: set[int] = set()
+        self._held_back: list[GradientView] = []
         self._had_backward = had_backward
 
-    def _add_view(self, index: int, bucket: FlatBucket, span: Span, widen: bool) -> None:
+    def _add_view(self, index: int, bucket: FlatBucket, span: Span) -> None:
         parameter = self.plan.parameters[span.slot]
-        is_widened = self._is_widened[span.slot] = flat_buckets.is_widened(parameter, widen)
+        is_widened = self._is_widened[span.slot] = flat_buckets.is_widened(parameter, self._widens)
         view = self.views[span.slot] = GradientView(parameter, bucket.tensor, span, is_widened)
-        view.before_backward = partial(self._before_backward, bucket, view)
+        view.before_backward = partial(self._before_backward, bucket, span.slot, view)
         view.after_backward = partial(self._after_backward, index, span.slot, view)
         view.on_replacement = partial(setattr, self, "is_replaced", True)
         view.reduced_part_of_bucket = partial(self._reduced_part, bucket)
@@ -149,8 +160,13 @@ class FlatReducer(Reducer):
     def _reduced_part(self, bucket: FlatBucket) -> range | None:
         return None if bucket.share is None or bucket in self._started else bucket.own
 
-    def _before_backward(self, bucket: FlatBucket, view: GradientView, too_late: bool) -> None:
+    def _before_backward(
+        self, bucket: FlatBucket, slot: int, view: GradientView, too_late: bool
+    ) -> None:
         self._had_backward = True
+        if self._widens and view.has_been_halved:  # new buckets come only with the next step
+            view.widen()
+            self._is_widened[slot] = True
         if bucket.share is not None:
             if (
                 too_late
@@ -165,11 +181,21 @@ class FlatReducer(Reducer):
         view.take_in()
 
     def _after_backward(self, index: int, slot: int, view: GradientView) -> None:
-        # After clear_gradient, Paddle replaces a gradient. Others' may have come into its place.
-        view.take_in(adds=self.buckets[index] in self._started and slot not in self._arrived)
+        if view.is_widened and self.is_in_data_parallel:
+            # Until backward ends, DataParallel may write to the gradient from another stream.
+            if not self._held_back:
+                _paddle.after_this_backward(self._take_in_held_back)
+            self._held_back.append(view)
+        else:
+            # After clear_gradient, Paddle replaces a gradient. Others' may be in its place.
+            view.take_in(adds=self.buckets[index] in self._started and slot not in self._arrived)
         self._arrived.add(slot)
         self._is_padded[slot] = False
         self.schedule.note_gradient(index)
+
+    def _take_in_held_back(self) -> None:
+        while self._held_back:
+            self._held_back.pop().take_in()
 
     def _reopen(self, bucket: FlatBucket) -> None:
         if bucket in self._started:

@@ -8,7 +8,7 @@ from zlib import crc32
 from paddle import Tensor
 
 from paddle_moe import _paddle, ops
-from paddle_moe.parallel import buckets, collectives, process_groups
+from paddle_moe.parallel import buckets, collectives, process_groups, views
 from paddle_moe.parallel.buckets import Span
 from paddle_moe.parallel.collectives import Group
 from paddle_moe.parallel.plan import AXES_TO_SUM, Plan
@@ -115,7 +115,7 @@ class FlatBucket:
 
 def is_widened(parameter: Tensor, widen: bool) -> bool:
     """Whether its gradient is to be `main_grad`."""
-    return hasattr(parameter, "main_grad") or (widen and parameter.dtype in _paddle.HALF_TYPES)
+    return views.has_users_main_grad(parameter) or (widen and parameter.dtype in _paddle.HALF_TYPES)
 
 
 def make_buckets(plan: Plan, widen: bool, purpose: str) -> list[FlatBucket]:

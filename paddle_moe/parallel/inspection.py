@@ -8,7 +8,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe.parallel import collectives, marks
+from paddle_moe import _paddle
+from paddle_moe.parallel import collectives, marks, views
 from paddle_moe.parallel.layout import Layout, require_layout
 from paddle_moe.parallel.parameters import named
 from paddle_moe.parallel.ties import find_ties
@@ -46,6 +47,7 @@ def digest(parameter: Tensor) -> str:
 
 
 @paddle.no_grad()
+@_paddle.without_auto_cast()
 def equalise_copies(parameters: Iterable[Tensor], layout: Layout) -> None:
     """Gives every copy the values of the first."""
     for parameter in parameters:
@@ -58,8 +60,8 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
     """Prints and returns a table of this rank's parameters. It does not communicate.
 
     `copies` are the ranks that should hold the same values, and `owner` those whose gradient goes
-    into the norm. The first line has the bytes that the rank keeps in training with Adam, float32
-    masters for half types, and DistributedOptimizer.
+    into the norm. The first line has the bytes that the rank keeps in training with Adam and
+    DistributedOptimizer, where half types have float32 masters and gradients.
     """
     require_layout(layout)
     rows = [["parameter", "shape", "role", "copies", "owner"]]
@@ -85,7 +87,8 @@ def _bytes_kept(parameter: Tensor, slices: int) -> tuple[float, float, float]:
     size, width = math.prod(parameter.shape), parameter.element_size()
     if parameter.stop_gradient:
         return size * width, 0, 0
-    gradient = max(width, 4) if hasattr(parameter, "main_grad") else width
+    view = views.view_of(parameter)
+    gradient = max(width, 4) if view is None or view.is_widened else width
     return size * width, size * gradient, size * (12 if width == 2 else 2 * width) / slices
 
 

@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from paddle_moe._paddle import FleetTie
+
 LABELS = ("dense", "expert", "gate", "norm")
+_FLEET_TIE = "tied_by_fleet"
 
 
 class Marks(NamedTuple):
@@ -15,6 +18,7 @@ class Marks(NamedTuple):
     first_copy: bool  # of a weight that is tied across pipeline stages
     later_copy: bool
     tie_name: str
+    fleets_sums: int  # how many all-reduces of fleet's pipeline add up this copy of a tied weight
     on_every_stage: bool  # with the same gradient, so that nothing has to sum it
     sequence_parallel: bool
     gate: bool
@@ -40,7 +44,9 @@ def read(parameter: Any) -> Marks:
 
     color = getattr(parameter, "color", None)
     color = color if isinstance(color, dict) else {}
-    firstly_shared = getattr(parameter, "is_firstly_shared", None)
+    tie = getattr(parameter, _FLEET_TIE, None)
+    firstly_shared = getattr(parameter, "is_firstly_shared", None) if tie is None else tie.is_first
+    tie_name = getattr(parameter, "shared_weight_name", "") if tie is None else tie.name
     need_clip = getattr(parameter, "need_clip", True)
     expert = color.get("color") == "moe_expert" or any(
         map(has, ("is_expert", "no_sync", "expert", "is_moe_param"))
@@ -55,9 +61,8 @@ def read(parameter: Any) -> Marks:
         no_sync=has("no_sync"),
         first_copy=bool(firstly_shared),
         later_copy=firstly_shared is not None and not firstly_shared,
-        tie_name=str(
-            getattr(parameter, "shared_weight_name", None) or color.get("shared_weight_name", "")
-        ),
+        tie_name=str(tie_name or color.get("shared_weight_name", "")),
+        fleets_sums=0 if tie is None else tie.sums,
         on_every_stage=need_clip == "pp_non_distributed" and firstly_shared is None,
         sequence_parallel=has("sequence_parallel"),
         gate=has("is_gate"),
@@ -66,6 +71,15 @@ def read(parameter: Any) -> Marks:
         all_experts=getattr(parameter, "no_sync", None) is False,
         layout=getattr(parameter, "sharded_over", None),
     )
+
+
+def set_fleet_tie(parameter: Any, tie: FleetTie | None) -> None:
+    """None is for a pipeline's parameter that is known not to be tied."""
+    setattr(parameter, _FLEET_TIE, tie)
+
+
+def is_in_a_seen_pipeline(parameter: Any) -> bool:
+    return hasattr(parameter, _FLEET_TIE)
 
 
 def copy_to(twin: Any, parameter: Any) -> None:

@@ -86,7 +86,7 @@ class Plan:
         self.is_member[list(self.marks)] = True
         self.doubts: list[str] = []
 
-        ties = find_ties(list(trainable.values()), layout)
+        ties = find_ties([p for p in trainable.values() if not marks.read(p).fleets_sums], layout)
         self.ties = [(slots.get(id(each.parameter)), each.stages) for each in ties]
         self.stages = {slot: len(stages) for slot, stages in self.ties if slot is not None}
         self.sums: dict[str, Batch] = {}

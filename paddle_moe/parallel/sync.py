@@ -45,8 +45,7 @@ class _Sync(Reducer):
 
     def run(self, has_gradient: Mask) -> None:
         self.before_sums()
-        for slot in np.flatnonzero(has_gradient & (self._states == 0)).tolist():
-            self._give_zeros(self.plan.parameters[slot])
+        self._give_zeros(np.flatnonzero(has_gradient & (self._states == 0)).tolist())
         with self._usual_gradients():
             for each in self._sums:
                 each.run(self._device)
@@ -54,10 +53,15 @@ class _Sync(Reducer):
         self.ledger.close(has_gradient, self._device)
         self.warn()
 
-    def _give_zeros(self, parameter: Tensor) -> None:
-        is_widened = hasattr(parameter, "main_grad") and parameter.dtype in _paddle.HALF_TYPES
-        zeros = paddle.zeros(parameter.shape, paddle.float32 if is_widened else parameter.dtype)
-        _paddle.set_gradient(parameter, _paddle.on_device(zeros, self._device))
+    def _give_zeros(self, slots: list[int]) -> None:
+        """In the type that the other ranks have, or the sum would be rounded on this one alone."""
+        parameters = [self.plan.parameters[slot] for slot in slots]
+        for each in parameters:
+            is_widened = hasattr(each, "main_grad") and each.dtype in _paddle.HALF_TYPES
+            zeros = paddle.zeros(each.shape, paddle.float32 if is_widened else each.dtype)
+            _paddle.set_gradient(each, _paddle.on_device(zeros, self._device))
+        if parameters and (decorated := set(map(id, _paddle.with_master_grad()))):
+            _paddle.widen_gradients([each for each in parameters if id(each) in decorated])
 
     @contextmanager
     def _usual_gradients(self) -> Iterator[None]:
@@ -80,6 +84,7 @@ _recent: deque[_Sync] = deque(maxlen=16)
 
 
 @paddle.no_grad()
+@_paddle.without_auto_cast()
 def sync_gradients(parameters: Iterable[Tensor], layout: Layout) -> None:
     """Reduces the gradients in place. Call it on every rank, between backward and the step.
 

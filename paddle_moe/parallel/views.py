@@ -33,15 +33,26 @@ class GradientView:
             weakref.finalize(parameter, _newest.pop, key)
             _paddle.before_accumulation(parameter, partial(_before_backward, key))
             _paddle.after_accumulation(parameter, partial(_after_backward, key))
-        earlier, _newest[key] = _newest.get(key, _no_view)(), weakref.ref(self)
-        self.main_grad_is_users = hasattr(parameter, "main_grad")
+        self.main_grad_is_users = has_users_main_grad(parameter)
+        earlier, _newest[key] = view_of(parameter), weakref.ref(self)
         if earlier is not None:
-            self.main_grad_is_users &= earlier.main_grad_is_users
             earlier.on_replacement()
         if is_widened:
-            vars(parameter).setdefault("main_grad", None)
-            # Paddle's own would leave main_grad as it is, and nothing would show the call.
-            vars(parameter).update(dict.fromkeys(_CLEARING, _clearing(weakref.ref(parameter))))
+            self.widen()
+        elif earlier is not None and earlier.is_widened:
+            self._leave_main_grad()
+
+    @property
+    def has_been_halved(self) -> bool:
+        """Whether the weight has been cast to a half type since it got its float32 place."""
+        is_half = self.parameter.dtype in _paddle.HALF_TYPES
+        return not self.is_widened and is_half and _paddle.dtype_name(self._flat) == "float32"
+
+    def widen(self) -> None:
+        self.is_widened, fields = True, vars(self.parameter)
+        fields.setdefault("main_grad", None)
+        # Paddle's own would leave main_grad as it is, and nothing would show the call.
+        fields.update(dict.fromkeys(_CLEARING, _clearing(weakref.ref(self.parameter))))
 
     def attach(self) -> None:
         # A new tensor each time, since clearing a gradient takes the memory from that object.
@@ -79,8 +90,16 @@ class GradientView:
         if view_of(self.parameter) is not self:
             return
         _newest[id(self.parameter)] = _no_view
+        self._remove_attributes()
+
+    def _remove_attributes(self) -> None:
         for name in (*_CLEARING, *["main_grad"] * (not self.main_grad_is_users)):
             vars(self.parameter).pop(name, None)
+
+    def _leave_main_grad(self) -> None:
+        if (left := getattr(self.parameter, "main_grad", None)) is not None:
+            _paddle.set_own_gradient(self.parameter, _paddle.cast(left, self.parameter.dtype))
+        self._remove_attributes()
 
     def _is_cast(self) -> bool:
         """Then its gradient stays outside, until the next step makes new buckets."""
@@ -101,6 +120,12 @@ class GradientView:
 
 def view_of(parameter: Tensor) -> GradientView | None:
     return _newest.get(id(parameter), _no_view)()
+
+
+def has_users_main_grad(parameter: Tensor) -> bool:
+    view = view_of(parameter)
+    is_ours = view is not None and view.is_widened and not view.main_grad_is_users
+    return hasattr(parameter, "main_grad") and not is_ours
 
 
 def _no_view() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
+from paddle_moe import _paddle
 from paddle_moe.parallel import collectives, overlap
 from paddle_moe.parallel.collectives import Group
 
@@ -19,12 +20,14 @@ class _Paired(paddle.autograd.PyLayer):
         ctx: paddle.autograd.PyLayerContext, x: Tensor, pair: tuple[Transform, Transform]
     ) -> Tensor:
         forward, ctx.backward_transform = pair
-        return forward(x.detach())
+        with _paddle.without_auto_cast():
+            return forward(x.detach())
 
     @staticmethod
     def backward(ctx: paddle.autograd.PyLayerContext, gradient: Tensor) -> Tensor:
         overlap.before_collective_in_backward()
-        return ctx.backward_transform(gradient)
+        with _paddle.without_auto_cast():
+            return ctx.backward_transform(gradient)
 
 
 def paired(x: Tensor, forward: Transform, backward: Transform) -> Tensor:

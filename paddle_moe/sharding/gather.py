@@ -15,6 +15,7 @@ from paddle_moe.sharding.shards import Shard, shard_of
 _Piece = tuple[Shard, NDArray[Any]]
 
 
+@_paddle.without_auto_cast()
 def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
     """A copy of the state dict as it was before sharding, without padding, on every rank.
 

@@ -12,6 +12,7 @@ from paddle_moe.parallel import collectives
 from paddle_moe.parallel.layout import Layout, require_layout
 from paddle_moe.sharding import autograd
 from paddle_moe.sharding.bounds import require_in_vocabulary
+from paddle_moe.sharding.embedding import look_up
 from paddle_moe.sharding.marked import MarkedLayer
 from paddle_moe.sharding.shards import Shard, cut_parameter, split_parameter
 
@@ -103,7 +104,7 @@ class VocabParallelEmbedding(_VocabularySlice):
         require_in_vocabulary("The ids", ids, self.vocab_size)
         rows, is_here = self._locate(ids)
         keep = paddle.logical_and(is_here, ids != self.padding_id).astype(self.weight.dtype)
-        own = functional.embedding(rows, self.weight) * keep.unsqueeze(-1)
+        own = look_up(rows, self.weight) * keep.unsqueeze(-1)
         return autograd.add_up(own, self.layout.tp_group)
 
 
@@ -141,6 +142,7 @@ class VocabParallelHead(_VocabularySlice):
 class VocabParallelCrossEntropy(_VocabularySlice):
     """Each position's loss from a VocabParallelHead's logits: 0 where the label is -100."""
 
+    @_paddle.without_auto_cast()
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         group, counted = self.layout.tp_group, labels != IGNORED_LABEL
         known = paddle.where(counted, labels, paddle.zeros_like(labels))
@@ -184,7 +186,8 @@ class ParallelDropout(nn.Layer):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        keep = (paddle.rand(x.shape, "float32") >= self.p).astype("int32")
+        with _paddle.without_auto_cast():
+            keep = (paddle.rand(x.shape, "float32") >= self.p).astype("int32")
         if self.split:  # ranks that are seeded alike draw alike, so each starts elsewhere
             keep = paddle.roll(keep, self.layout.tp_rank * (int(keep.size) // self.layout.tp + 1))
         else:

@@ -3,8 +3,9 @@
 from paddle import Tensor, nn
 
 from paddle_moe import _paddle, _warnings
+from paddle_moe.sharding.embedding import Embedding
 
-_STOCK = (nn.Linear, nn.Embedding, nn.Dropout)
+_STOCK = (nn.Linear, Embedding, nn.Embedding, nn.Dropout)
 
 
 def check(path: str, old: nn.Layer, new: nn.Layer, target_module: object) -> None:

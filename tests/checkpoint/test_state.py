@@ -220,7 +220,9 @@ def test_masters_stay_float32(tmp_path):
         tensor([1.001])
     )
     with pytest.raises(ValueError, match="multi_precision=True"):
-        pm.load_checkpoint(tmp_path, layer, pm.optimizer.SGD(0.1, layer.parameters()))
+        pm.load_checkpoint(
+            tmp_path, layer, pm.optimizer.SGD(0.1, layer.parameters(), multi_precision=False)
+        )
 
 
 def test_going_back_to_before_the_first_step_forgets_the_moments(tmp_path):

@@ -92,3 +92,15 @@ def test_a_sharded_model():
         lambda: pm.shard_model(tiny_decoder("ernie4_5_moe"), layout),
         lambda each: two_batches(each, layout),
     )
+
+
+@pytest.mark.stand_ins
+def test_under_auto_cast_the_router_and_the_loss_stay_float32():
+    def run(wrap):
+        model = paddle.amp.decorate(tiny_decoder("mixtral"), level="O2", dtype="bfloat16")
+        with paddle.amp.auto_cast(level="O2", dtype="bfloat16", use_promote=False):
+            output = wrap(model)(**plain_batch())
+        return output.loss, output.aux_loss
+
+    for traced, eager in zip(run(paddle.jit.to_static), run(lambda model: model), strict=True):
+        assert traced.dtype == paddle.float32 and traced.item() == eager.item()

@@ -3,7 +3,6 @@
 import math
 import subprocess
 import sys
-from functools import partial
 
 import numpy as np
 import paddle
@@ -14,6 +13,8 @@ from paddle.distributed.fleet.utils import mix_precision_utils
 import paddle_moe as pm
 from paddle_moe.paddleformers import TrainerMixin
 from support import ranks
+from support.decoders import tiny_decoder
+from support.models import tiny_gpt2
 from support.trainers import Sum, Tokens, arguments, mixed, on_the_cpu, tiny_moe, weights_of
 
 pytestmark = on_the_cpu
@@ -32,10 +33,23 @@ each_setting = pytest.mark.parametrize(
 )
 
 
-def stock():
+def unchanged():
     from paddleformers.trainer import Trainer
 
     return Trainer
+
+
+def stock():
+    """But for the router's strided gradient, which DataParallel would leave out."""
+
+    class Stock(unchanged()):
+        def train(self, *arguments):
+            for name, weight in self.model.named_parameters():
+                if name.endswith("router.weight") and not isinstance(self, TrainerMixin):
+                    weight.register_hook(lambda gradient: gradient.contiguous())
+            return super().train(*arguments)
+
+    return Stock
 
 
 def train(kind, folder, *, model=tiny_moe, resume=None, given=None, **options):
@@ -80,11 +94,11 @@ def test_the_same_weights(shared_path, setting, world):
 
 
 @two_ranks
-def test_a_gradient_that_data_parallel_leaves_out_is_warned_of(shared_path):
-    model = partial(tiny_moe, contiguous=False)
-    with pytest.warns(UserWarning, match="differs between ranks 0 and 1"):
-        ours = train(mixed(), shared_path, model=model)
-    assert_same_weights(ours, train(stock(), shared_path, model=model))
+def test_a_strided_gradient_is_reduced_under_data_parallelism(shared_path):
+    """GPT-OSS uses its router's weight transposed."""
+    ours, theirs = (train(kind, shared_path) for kind in (mixed(), unchanged()))
+    assert len(set(ranks.on_every_rank(weights_of(ours.model).tobytes()))) == 1
+    assert len(set(ranks.on_every_rank(weights_of(theirs.model).tobytes()))) == 2
 
 
 @two_ranks
@@ -177,7 +191,7 @@ def test_a_subclass_that_sets_its_clip_late_and_keeps_it(tmp_path):
 
 def test_the_mixin_must_come_first():
     with pytest.raises(TypeError, match=r"class Ours\(TrainerMixin, Trainer\)"):
-        type("Ours", (stock(), TrainerMixin), {})
+        type("Ours", (unchanged(), TrainerMixin), {})
 
 
 @pytest.mark.parametrize("world", [1, pytest.param(2, marks=two_ranks)])
@@ -312,3 +326,26 @@ assert before == [dict(vars(each)) for each in owners]
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("kind", [mixed, unchanged])
+@pytest.mark.parametrize("model", [lambda: tiny_decoder("mixtral"), tiny_gpt2])
+def test_our_models_are_refused_as_they_would_shift_the_labels_again(tmp_path, kind, model):
+    with pytest.raises(TypeError, match="labels are shifted already.* loop of your own"):
+        kind()(model(), args=arguments(tmp_path))
+    tiny_gpt2().config.use_cache = False  # which is no sign of a trainer
+
+
+def test_a_half_type_model_gets_masters_under_o1_too_and_resumes(tmp_path):
+    def model():
+        return tiny_moe().to(dtype="bfloat16")
+
+    options = {"bf16": True, "fp16_opt_level": "O1", "learning_rate": 1e-3, "save_steps": 2}
+    options |= {f"{way}_checkpoint_format": "sharding_io" for way in ("save", "load")}
+    options |= {"save_strategy": "steps", "save_to_hf": False, "convert_from_hf": False}
+    whole = train(mixed(), tmp_path / "a", model=model, **options)
+    masters = whole.optimizer.state_dict()["master_weights"]
+    assert masters.keys() == {each.name for each in whole.model.parameters()}
+    folder = tmp_path / "a/checkpoint-2"
+    resumed = train(mixed(), tmp_path / "b", model=model, resume=folder, **options)
+    assert weights_of(resumed.model).tolist() == weights_of(whole.model).tolist()

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
 )
 
 import paddle_moe as pm
-from support.ranks import counting_collectives, init_fleet
+from support.ranks import counting_collectives, init_fleet, mine
 from support.tensors import needs_paddle_3, pairs, parameter, tensor, values
 
 in_fleet = pytest.mark.ranks(4, "fleet")
@@ -160,3 +160,52 @@ def test_the_slices_of_fleets_split_sharding_keep_their_parameters_marks():
     optimizer.step()
     assert clip.last_norm == clip.norms["norm"] == 10
     assert values(tied) == pytest.approx([-0.1] * 100)
+
+
+class Transposing(paddle.nn.Layer):
+    """Its gradient is strided."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = parameter(weight=np.zeros((2, 3)))
+
+    def forward(self, size):
+        return (paddle.full([1, 3], size) @ self.weight.T).sum()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("way", ["fused", "attached", "bare"])
+def test_a_weight_that_is_used_transposed_under_data_parallel(way):
+    layer, clip = Transposing(), pm.ClipGradByGlobalNorm(np.inf)
+    model, kind = paddle.DataParallel(layer), pm.optimizer if way == "fused" else paddle.optimizer
+    optimizer = kind.SGD(1.0, layer.parameters(), grad_clip=clip)
+    if way == "bare":
+        model(mine(1.0, 3.0)).backward()
+        with pytest.raises(ValueError, match=r"is strided.* clip.attach\(optimizer\)"):
+            optimizer.step()
+        optimizer.clear_grad(set_to_zero=False)
+    if way != "fused":
+        clip.attach(optimizer)
+    for step in (1, 2):
+        model(mine(1.0, 3.0)).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        assert set(values(layer.weight).ravel()) == {-2 * step}
+
+
+@in_fleet
+@pytest.mark.parametrize("way", ["fused", "attached", "bare"])
+def test_split_param_after_gradients_were_cleared_before_the_first_backward(way):
+    layout, model = init_fleet(sharding_degree=4, split_param=True), Model()
+    clip = pm.ClipGradByGlobalNorm(LIMIT)
+    inner = adamw(pm.optimizer if way == "fused" else paddle.optimizer, model.parameters(), clip)
+    optimizer = fleet.distributed_optimizer(inner)
+    if way == "attached":
+        clip.attach(optimizer)
+    model.clear_gradients()
+    if way == "bare":
+        with pytest.raises((ValueError, RuntimeError), match="left the buffer|rank refused"):
+            train(model, optimizer, layout.dp_rank, 4)
+    else:
+        train(model, optimizer, layout.dp_rank, 4)
+        assert_follows_one_process(model)

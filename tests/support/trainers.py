@@ -1,5 +1,7 @@
 """PaddleFormers' trainer on the CPU. It is imported inside the functions, as it may be missing."""
 
+from unittest import mock
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -22,10 +24,10 @@ def arguments(folder, **options):
     from paddleformers.trainer import TrainingArguments
 
     defaults = {"device": "cpu", "amp_master_grad": False, "per_device_train_batch_size": 2}
-    if dist.get_world_size() > 1:  # the trainer leaves this out once ranks have met
-        degree = "sharding_degree" if options.get("sharding") else "dp_degree"
-        ranks.init_fleet(**{degree: dist.get_world_size()})
-    return TrainingArguments(str(folder), **QUIET | defaults | {"sharding": ""} | options)
+    ranks.forget_fleet()
+    # The trainer sets fleet up only if ranks have not met, as they have in an earlier test.
+    with mock.patch.object(dist.parallel.parallel_helper, "_is_parallel_ctx_initialized", bool):
+        return TrainingArguments(str(folder), **QUIET | defaults | {"sharding": ""} | options)
 
 
 def mixed(base=None, **attributes):
@@ -34,7 +36,7 @@ def mixed(base=None, **attributes):
     return type("OurTrainer", (TrainerMixin, base or Trainer), attributes)
 
 
-def tiny_moe(contiguous=True):
+def tiny_moe():
     """GPT-OSS, the family with experts that trains on the CPU. Its names are the same each time."""
     from paddleformers.transformers import GptOssConfig, GptOssForCausalLM
 
@@ -42,11 +44,7 @@ def tiny_moe(contiguous=True):
     counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = GptOssConfig(**sizes, **counts, num_local_experts=4, num_experts_per_tok=2)
     config.fuse_rms_norm = False
-    model = randomise(GptOssForCausalLM(config))
-    for layer in model.model.layers if contiguous else ():
-        # It is used transposed, and DataParallel does not reduce a strided gradient.
-        layer.mlp.router.weight.register_hook(lambda gradient: gradient.contiguous())
-    return model
+    return randomise(GptOssForCausalLM(config))
 
 
 class Tokens(paddle.io.Dataset):

@@ -45,7 +45,7 @@ const UpdateRow* CachedUpdate::row(const paddle::Tensor& weight, const paddle::T
     state.offset = state.dense->meta().offset;
   }
   row_ = row_of(tensors, rule, settings, clipped_, name, position, device);
-  row_.weight_leads = weight_leads_ && row_.master;
+  row_.weight_leads &= weight_leads_;
   device_ = device.value_or(kHost);
   return row_.size == kNeedsCopies ? nullptr : &row_;
 }

@@ -10,6 +10,7 @@ from typing import Any
 from paddle_moe import _checks, _warnings
 from paddle_moe.models.decoder import rotary
 from paddle_moe.models.decoder.families import FAMILIES, NEUTRAL, OF_THE_SOURCE, Family
+from paddle_moe.models.trainers import refusing_trainers
 from paddle_moe.moe.activations import ACTIVATIONS
 from paddle_moe.sharding import tensor_files
 
@@ -18,6 +19,7 @@ _MISSPELT = 0.9  # of the letters alike
 _LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
 
 
+@refusing_trainers
 @dataclass(frozen=True, init=False)
 class CausalLMConfig:
     """Takes the fields of a config.json, with the family's own defaults for the rest.

@@ -44,7 +44,7 @@ class RMSNorm(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = _entering(self.weight, self.layout)
-        with paddle.amp.auto_cast(enable=False):
+        with _paddle.without_auto_cast():
             if (fused := _paddle.rms_norm(x, weight, self.epsilon)) is not None:
                 return fused
             wide = _paddle.widened(x)
@@ -141,6 +141,8 @@ def sparse_mlp(config: CausalLMConfig, z_loss: bool) -> MoELayer:
         z_loss=z_loss,
         initializer_range=config.initializer_range,
     )
+    if config.family.has_float32_router:
+        layer.router.keep_float32()
     if shared := config.moe_num_shared_experts:  # apart, as they may have biases and the others not
         layer.shared_experts = dense_mlp(config, shared * config.moe_intermediate_size)
     return layer

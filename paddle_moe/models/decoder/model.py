@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks
+from paddle_moe import _checks, _paddle
 from paddle_moe.models.batches import require_batch, require_positions, visible_tokens
 from paddle_moe.models.decoder import export, loading
 from paddle_moe.models.decoder.config import CausalLMConfig
@@ -17,9 +18,11 @@ from paddle_moe.models.head import LMHead, predict
 from paddle_moe.models.output import GPT2Output, output_of
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import normal
+from paddle_moe.parallel import marks
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.bounds import require_in_vocabulary
+from paddle_moe.sharding.embedding import Embedding
 from paddle_moe.sharding.marked import MarkedLayer
 
 _Self = TypeVar("_Self", bound="CausalLM")
@@ -37,7 +40,7 @@ class CausalLM(MarkedLayer):
         _checks.instance("config", config, CausalLMConfig, "a CausalLMConfig")
         self.config, self.records_z_loss = config, _checks.flag("z_loss", z_loss)
         deviation, shape = config.initializer_range, (config.vocab_size, config.hidden_size)
-        self.embed_tokens = nn.Embedding(*shape, weight_attr=normal(deviation))
+        self.embed_tokens = Embedding(*shape, weight_attr=normal(deviation))
         blocks = [Block(config, index, z_loss) for index in range(config.num_hidden_layers)]
         self.layers = nn.LayerList(blocks)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -66,6 +69,18 @@ class CausalLM(MarkedLayer):
         options = {"z_loss": True} if _checks.flag("z_loss", z_loss) else {}
         request = loading.Request(name_or_path, revision, changes, dtype, progress)
         return loading.load(lambda config: cls(config, **options), request, layout)
+
+    def set_state_dict(self, state_dict: dict[str, Any], *others: Any, **options: Any) -> Any:
+        """Also takes a float32 router's weight in a half type."""
+        state = dict(state_dict)
+        for name, weight in self.named_parameters():
+            saved = state.get(name)
+            is_wide = marks.read(weight).gate and weight.dtype == paddle.float32
+            if is_wide and isinstance(saved, Tensor | np.ndarray):
+                state[name] = _paddle.widened(paddle.to_tensor(saved))
+        return super().set_state_dict(state, *others, **options)
+
+    set_dict = load_dict = set_state_dict
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that transformers loads. On a sharded model every rank must call it."""
@@ -119,7 +134,7 @@ class CausalLM(MarkedLayer):
 def _masks(input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, ...]:
     if attention_mask is None:
         return ()
-    with paddle.amp.auto_cast(enable=False):
+    with _paddle.without_auto_cast():
         visible = visible_tokens(input_ids, attention_mask)
         sees_any = visible.max(-1, keepdim=True)
         # No row of the softmax may be empty, even where its result is then dropped.

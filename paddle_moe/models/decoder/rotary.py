@@ -75,7 +75,7 @@ class Rotary:
         if key not in self._uploaded:
             values = frequencies(self.parameters, self._head_dim)
             self._uploaded[key] = paddle.to_tensor(values, dtype, positions.place)
-        with paddle.amp.auto_cast(enable=False):
+        with _paddle.without_auto_cast():
             angles = positions.astype(dtype).unsqueeze([2, 3]) * self._uploaded[key]
             return angles.cos(), angles.sin()
 
@@ -83,7 +83,7 @@ class Rotary:
 def rotate(heads: Tensor, angles: tuple[Tensor, Tensor], neighbours: bool) -> Tensor:
     cos, sin = angles
     pairs, axis = ([-1, 2], 4) if neighbours else ([2, -1], 3)
-    with paddle.amp.auto_cast(enable=False):
+    with _paddle.without_auto_cast():
         x, y = paddle.unstack(_paddle.widened(heads).reshape([*heads.shape[:3], *pairs]), axis)
         turned = paddle.stack([x * cos - y * sin, y * cos + x * sin], axis)
     return _paddle.cast(turned.reshape(heads.shape), heads.dtype)

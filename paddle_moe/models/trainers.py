@@ -1,0 +1,24 @@
+"""Keeps our models out of PaddleFormers' trainer, which would shift their labels a second time."""
+
+from typing import Any, TypeVar
+
+from paddle_moe import _paddle
+
+_Config = TypeVar("_Config", bound=type)
+
+
+def refusing_trainers(config: _Config) -> _Config:
+    """For a config's class. The first thing that the trainer does to a model is to set a field."""
+    set_field: Any = config.__setattr__
+
+    def checked(self: Any, name: str, value: Any) -> None:
+        if name == "use_cache" and _paddle.in_paddleformers_trainer():
+            raise TypeError(
+                f"PaddleFormers' trainer cannot train a model with a {config.__name__}: its labels "
+                "are shifted already, and the model would shift them again. Train the model in a "
+                "loop of your own, or give the trainer one of PaddleFormers' models."
+            )
+        set_field(self, name, value)
+
+    config.__setattr__ = checked  # type: ignore[method-assign, assignment]
+    return config

@@ -1,0 +1,47 @@
+"""Keeps gradients where Paddle's reducers find them. Two kinds escape those without a sign.
+
+- A weight that is used transposed gets a strided gradient. DataParallel, and fleet's sum of tied
+  weights, reduce a copy of that.
+- After `clear_grad`, backward makes a new gradient. Fleet's `split_param` and `tensor_fusion` go
+  on reducing the zeros in their flat buffers, unless there is a `main_grad`.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle
+
+_Hook = Callable[[Tensor], None]
+_hooked: set[tuple[int, _Hook]] = set()
+
+
+def keep_gradients_in_reach(parameters: Iterable[Tensor]) -> None:
+    if paddle.distributed.get_world_size() == 1 or not paddle.in_dynamic_mode():
+        return
+    has_buffers = _paddle.fleet_keeps_gradients_in_buffers()
+    for each in parameters:
+        if not isinstance(each, Tensor) or each.is_dist() or each.stop_gradient:
+            continue
+        if each.ndim > 1:
+            _add_once(each, _paddle.pack_new_gradients)
+        if has_buffers and not hasattr(each, "main_grad"):
+            _add_once(each, _paddle.add_new_gradients_in_place)
+
+
+def _add_once(parameter: Tensor, add_hook: _Hook) -> None:
+    if (key := (id(parameter), add_hook)) not in _hooked:
+        _hooked.add(key)
+        weakref.finalize(parameter, _hooked.discard, key)
+        add_hook(parameter)
+
+
+def is_strided(gradient: Tensor | None) -> bool:
+    return gradient is not None and gradient.is_dense() and not gradient.is_contiguous()
+
+
+def has_left_its_buffer(parameter: Tensor, its_slice: Tensor) -> bool:
+    own, stepped = map(_paddle.own_gradient, (parameter, its_slice))
+    return own is not None and stepped is not None and not _paddle.shares_memory(own, stepped)

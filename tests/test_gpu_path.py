@@ -1,0 +1,128 @@
+"""What the package does only on a GPU, or with a later Paddle, as far as a CPU can show it."""
+
+import inspect
+
+import numpy as np
+import paddle
+import pytest
+from paddle.nn import functional
+
+import paddle_moe as pm
+from paddle_moe.optimizer.adopting import fuse_in_place
+from support.decoders import plain_batch, tiny_decoder
+from support.models import randomise
+from support.tensors import ROUNDING, backward, parameter, tensor, values
+
+
+@pytest.mark.stand_ins
+@pytest.mark.parametrize("gives_a_pair", [True, False], ids=["Paddle 3.3.1", "later"])
+@pytest.mark.parametrize("shape", [(2, 9), (2, 256), (3, 100), (1, 257)], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_fused_rms_norm(monkeypatch, random, gives_a_pair, shape, dtype):
+    """The stand-in's backward fails on the numbers of rows that fail on sm_100 and sm_120."""
+    norm, stock, rows = tiny_decoder("llama").to(dtype=dtype).norm, functional.rms_norm, []
+
+    def rms_norm(x, *others):
+        rows.append(np.prod(x.shape[:-1]))
+        return stock(x, *others) if gives_a_pair else stock(x, *others)[0]
+
+    monkeypatch.setattr(functional, "rms_norm", rms_norm)
+    x, upstream = (tensor(random.normal(size=(*shape, 16)), dtype) for _ in range(2))
+    x.stop_gradient = False
+    result = norm(x)
+    result.backward(upstream)
+    assert sum(rows) == np.prod(shape)
+
+    weight, inverse = values(norm.weight), (np.mean(values(x) ** 2, -1) + norm.epsilon) ** -0.5
+    normed, scaled = values(x) * inverse[..., None], values(upstream) * weight
+    of_x = inverse[..., None] * (scaled - normed * np.mean(scaled * normed, -1, keepdims=True))
+    of_weight = np.sum(values(upstream) * normed, (0, 1))
+    for found, expected in (
+        (result, normed * weight),
+        (x.grad, of_x),
+        (norm.weight.grad, of_weight),
+    ):
+        assert values(found) == pytest.approx(
+            expected, abs=8 * ROUNDING[dtype] * abs(expected).max()
+        )
+
+
+@pytest.mark.stand_ins
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_every_norm_of_a_half_type_decoder_is_fused_under_auto_cast(monkeypatch, level):
+    model, stock, types = tiny_decoder("qwen3").to(dtype="bfloat16"), functional.rms_norm, []
+    monkeypatch.setattr(functional, "rms_norm", lambda x, *a: types.append(x.dtype) or stock(x, *a))
+    with paddle.amp.auto_cast(level=level, dtype="bfloat16"):
+        model(**plain_batch())
+    assert types == [paddle.bfloat16] * sum("norm" in name for name, _ in model.named_parameters())
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize("ep", [1, pytest.param(2, marks=pytest.mark.ranks(2))])
+def test_no_lone_row_is_sorted_or_scanned(monkeypatch, tokens, ep):
+    """On a GPU that goes to thrust, which allocates and waits."""
+    layer, shapes = pm.shard_model(randomise(pm.MoELayer(4, 8, 4)), pm.Layout(ep=ep)), []
+
+    def noting(stock):
+        return lambda x, *given, **named: shapes.append(x.shape) or stock(x, *given, **named)
+
+    for owner in (paddle, paddle.Tensor):
+        for name in ("argsort", "sort", "cumsum"):
+            monkeypatch.setattr(owner, name, noting(getattr(owner, name)))
+    layer(paddle.ones([tokens, 4])).sum().backward()
+    assert shapes and all(len(shape) == 2 and shape[0] > 1 for shape in shapes)
+
+
+def test_views_of_tensors_that_are_not_on_the_current_device_share_their_memory():
+    weight = parameter(weight=np.zeros((2, 3)))
+    whole = tensor(np.zeros((2, 3)))
+    tracer = paddle.base.framework._dygraph_tracer()
+    usual, tracer._expected_place = tracer._expected_place, paddle.base.core.Place()
+    try:
+        views = [pm._paddle.flat_view(each, range(2, 5)) for each in (weight.detach(), whole)]
+    finally:
+        tracer._expected_place = usual
+    for view, original in zip(views, (weight, whole), strict=True):
+        pm.ops.transfer(tensor([1, 2, 3]), view)
+        assert values(original).tolist() == [[0, 0, 1], [2, 3, 0]]
+
+
+@pytest.fixture(params=["SGD", "Adam", "AdamW"])
+def with_maximize(request, monkeypatch):
+    """Paddle's class as a later version may have it, and ours."""
+    stock = getattr(paddle.optimizer, request.param)
+    init, signature = stock.__init__, inspect.signature(stock.__init__)
+
+    def later(self, *given, maximize=False, **named):
+        init(self, *given, **named)
+        self._maximize = maximize
+
+    added = inspect.Parameter("maximize", inspect.Parameter.KEYWORD_ONLY, default=False)
+    later.__signature__ = signature.replace(parameters=[*signature.parameters.values(), added])
+    monkeypatch.setattr(stock, "__init__", later)
+    return stock, getattr(pm.optimizer, request.param)
+
+
+def test_an_argument_that_a_later_paddle_adds_is_refused(with_maximize):
+    _, ours = with_maximize
+    weight, refusal = parameter(weight=[0]), "takes 'maximize', which .* does not apply"
+    with pytest.raises(NotImplementedError, match=refusal):
+        ours(parameters=[weight], maximize=True)
+    with pytest.raises(NotImplementedError, match=refusal):
+        ours(parameters=[{"params": [weight], "maximize": True}])
+    optimizer = ours(parameters=[{"params": [weight]}], maximize=False)
+    backward(weight, [1])
+    optimizer.step()
+    moved = weight.item()
+    optimizer._add_param_group({"params": [parameter([1])], "maximize": True, "weight_decay": 0.0})
+    with pytest.raises(NotImplementedError, match=refusal):
+        optimizer.step()
+    assert weight.item() == moved < 0
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+def test_a_trainers_optimizer_with_such_an_argument_is_not_fused(with_maximize, maximize):
+    stock, ours = with_maximize
+    optimizer = stock(parameters=[parameter([1])], maximize=maximize)
+    fuse_in_place(optimizer)
+    assert type(optimizer) is (stock if maximize else ours)
