@@ -43,9 +43,10 @@ def scripts():
         for index, text in enumerate(re.split(r"(?=<!-- The tests run this )", path.read_text())):
             how = re.match(r"<!-- The tests run this \w+(?: on (\d) ranks)?(?: with (\w+))?", text)
             count, launch = how.groups() if how else (None, None)
-            apart = [] if launch in (None, "downloads") else [launch]
+            apart = [] if launch in (None, "downloads", "stand_ins") else [launch]
             marks = [pytest.mark.ranks(int(count), *apart)] if count else []
             marks += [pytest.mark.slow, pytest.mark.pretrained] * (launch == "downloads")
+            marks += [pytest.mark.stand_ins] * (launch == "stand_ins")
             marks += {"mesh": [needs_paddle_3], "PaddleFormers": with_paddleformers}.get(launch, [])
             if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
                 yield pytest.param(code, id=f"{path.name}-{index}", marks=marks)
@@ -84,7 +85,7 @@ def test_the_bytes_on_paper():
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"
