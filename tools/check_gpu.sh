@@ -23,9 +23,13 @@ if [ -z "${KERNELS_ONLY:-}" ]; then
   python tools/bench_limits.py --workloads gpt2 moe-fine '30 decades'
   python tools/bench_moe.py
   python examples/train.py --steps 20 --out "$scratch/alone"
+  for dtype in bfloat16 float16; do
+    python examples/train.py --steps 20 --dtype "$dtype" --out "$scratch/$dtype"
+  done
   if [ "$(python -c 'import paddle; print(paddle.device.cuda.device_count())')" -ge 2 ]; then
     PADDLE_MOE_TEST_NCCL=1 pytest -q -m 'ranks and not pretrained' tests/parallel tests/models \
       tests/sharding tests/optimizer/test_distributed*.py tests/test_{exact,adaptive}.py
+    PADDLE_MOE_TEST_NCCL=1 pytest -q tests/half_types tests/fleet tests/test_gpu_path.py
     for cut in ep tp sharding; do
       python tools/launch.py --gpus 2 examples/train.py --steps 20 "--$cut" 2 --out "$scratch/$cut"
       python tools/compare_runs.py "$scratch/alone" "$scratch/$cut"
