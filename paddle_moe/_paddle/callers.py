@@ -29,7 +29,7 @@ class ClipCall:
 
 @dataclass
 class Wrappers:
-    """What fleet does around this step."""
+    """What fleet, and a GradScaler, do around this step."""
 
     averages_over: list[int] = field(default_factory=list)  # every gradient, whatever its marks
     zero_over: list[int] = field(default_factory=list)
@@ -37,6 +37,7 @@ class Wrappers:
     # By name, the parameters behind the slices of `split_param`, which drop most marks.
     whole: dict[str, paddle.Tensor] = field(default_factory=dict)
     fused: list[paddle.Tensor] = field(default_factory=list)  # which reach a clip as flat buffers
+    leaves_main_grad_scaled: bool = False
 
     def takes_for_copies(self, parameter: paddle.Tensor) -> set[int]:
         """The ranks whose gradients of that parameter get mixed with this one's."""
@@ -76,6 +77,18 @@ def in_scaler() -> bool:
     return any(_frames("paddle.", "_unscale", "unscale_method"))
 
 
+def client_of_plain_scaler(*methods: str) -> Any | None:
+    """The optimizer in such a call of a GradScaler that knows nothing of `main_grad`."""
+    for frame in _frames("paddle.amp.grad_scaler", *methods):
+        scaler = frame.f_locals["self"]
+        # Fleet puts its own method on the object, which `unscale_` passes by.
+        is_fleets = "_unscale" in vars(scaler) and frame.f_code.co_name != "_unscale"
+        is_plain = type(scaler)._unscale is paddle.amp.GradScaler._unscale
+        if scaler._enable and is_plain and not is_fleets:
+            return frame.f_locals["optimizer"]
+    return None
+
+
 def clip_call() -> ClipCall | None:
     """None if no optimizer is asking."""
     if (call := _announced.get()) is not None:
@@ -100,6 +113,9 @@ def fleet_wrappers() -> Wrappers:
             found.whole = {parameter.name: parameter for parameter in fields["_parameter_list"]}
         if fields.get("tensor_fusion") and fields.get("fuse_optimizer"):
             found.fused = fields["_origin_parameter_list"]
+    if (stepped := client_of_plain_scaler("step", "minimize")) is not None:
+        is_shown = getattr(innermost(stepped), "shows_main_grad_to_scalers", False)
+        found.leaves_main_grad_scaled = bool(found.zero_over) or not is_shown
     return found
 
 

@@ -64,7 +64,9 @@ def is_known_wrapper(optimizer: Any) -> bool:
 
 def param_groups(optimizer: Any) -> list[ParamGroup]:
     """The live list of an optimizer's groups, or an empty one if it was given plain parameters."""
-    groups = getattr(optimizer, "_param_groups", None)
+    # Not through a property of ours, which gives a GradScaler something else.
+    own = getattr(optimizer, "__dict__", {})
+    groups = own.get("_param_groups") or getattr(optimizer, "_param_groups", None)
     return groups if groups and isinstance(groups[0], dict) else []
 
 

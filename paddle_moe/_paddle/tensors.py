@@ -186,10 +186,10 @@ def set_own_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
 class GradientHolder:
     """As much of a parameter as a GradScaler looks at."""
 
-    def __init__(self, gradient: paddle.Tensor) -> None:
+    def __init__(self, gradient: paddle.Tensor | None) -> None:
         self.grad = gradient
 
-    def _grad_ivar(self) -> paddle.Tensor:
+    def _grad_ivar(self) -> paddle.Tensor | None:
         return self.grad
 
 

@@ -60,6 +60,11 @@ class Roles:
         given, parameter = parameter, wrappers.whole.get(getattr(parameter, "name", ""), parameter)
         name, mark = name_of(parameter), marks.read(parameter)
         self._require_reduced(parameter, given, mark)
+        if wrappers.leaves_main_grad_scaled and getattr(parameter, "main_grad", None) is not None:
+            raise ValueError(
+                f"This GradScaler has not unscaled the main_grad of parameter '{name}'. Use "
+                "fleet.distributed_scaler or, without fleet's ZeRO, paddle_moe's optimizer."
+            )
         tag, tolerance = next(self._tags) % _NO_TAG, agreement.tolerance_for(parameter)
         if not mark.clipped and not options.skips_nonfinite:
             return Role(_LEFT_OUT, tag, False, 0, Slots(), name, None, (), tolerance)

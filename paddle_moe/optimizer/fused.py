@@ -48,6 +48,7 @@ class Supervision:
 
 class Fused(TakesSkipFlag, _Base):
     follows_weights = True  # see parallel/declared.py
+    shows_main_grad_to_scalers = True
     _method_class: type[Method]
     _supervision: Supervision | None = None
     emptied: frozenset[str] = frozenset()  # the parameters for which only the master has a value
@@ -75,6 +76,21 @@ class Fused(TakesSkipFlag, _Base):
         self._staged = StagedUpdate(self, self._method)
         paddles_reducers.keep_gradients_in_reach(p for p, _ in _paddle.stepped_parameters(self))
         self._attach_clips()
+
+    @property
+    def _param_groups(self) -> Any:
+        """A GradScaler unscales the gradients that it finds here, and overlooks `main_grad`."""
+        own = vars(self).get("_param_groups")
+        if not own or _paddle.client_of_plain_scaler("_unscale") is None:
+            return own
+        stepped = [parameter for parameter, _ in _paddle.stepped_parameters(self)]
+        if all(getattr(each, "main_grad", None) is None for each in stepped):
+            return own
+        return [{"params": [_paddle.GradientHolder(_paddle.gradient_of(p)) for p in stepped]}]
+
+    @_param_groups.setter
+    def _param_groups(self, groups: Any) -> None:
+        self.__dict__["_param_groups"] = groups
 
     def _stock_name(self) -> str:
         return getattr(_paddle.stock_class(self), "__name__", "")
@@ -141,6 +157,20 @@ class Fused(TakesSkipFlag, _Base):
                 second = None if isinstance(clip, ClipGradByGlobalNorm) else guard
                 self._update(groups, Gradients(clipped, ops.Source.PAIRS), second)
         return None
+
+    def backward(
+        self,
+        loss: Any,
+        startup_program: Any = None,
+        parameters: Any = None,
+        *more: Any,
+        **others: Any,
+    ) -> Any:
+        """The pairs that `minimize` steps, which Paddle's would make without `main_grad`."""
+        listed = parameters or [each for each, _ in _paddle.stepped_parameters(self)]
+        if all(getattr(each, "main_grad", None) is None for each in listed):
+            return super().backward(loss, startup_program, parameters, *more, **others)
+        return list(_paddle.gradient_pairs(listed))
 
     def _rehearse(self) -> None:
         """Raises what a step would refuse, and does not communicate."""

@@ -5,6 +5,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.amp.auto_cast import amp_global_state
+from paddle.distributed.fleet.utils import mix_precision_utils
 
 import paddle_moe as pm
 from support.decoders import FAMILIES, padded_batch, plain_batch, tiny_decoder
@@ -278,3 +279,44 @@ def test_recompute_gives_the_same_gradients(level):
 def test_a_scaler_can_print_its_scale_on_the_numpy_that_we_install():
     """`GradScaler.update` does this after an overflow."""
     assert float(paddle.to_tensor([8.0])) == 8
+
+
+def scaled_main_grad(optimizers, has_groups=False):
+    """Gradients of 3 and 4, times the scale, where Paddle's own hooks have put them."""
+    layer = decorated(nn.Linear(2, 1, nn.initializer.Constant(0), bias_attr=False), "float16")
+    mix_precision_utils.MixPrecisionLayer(layer, "float16")
+    clip, scaler = pm.ClipGradByGlobalNorm(10), paddle.amp.GradScaler(init_loss_scaling=64)
+    given = [{"params": [layer.weight]}] if has_groups else [layer.weight]
+    with casting("O2", "float16"):
+        loss = layer(tensor([[3, 4]], "float16")).astype("float32").sum()
+    scaler.scale(loss).backward()
+    assert values(layer.weight.main_grad).ravel().tolist() == [3 * 64, 4 * 64]
+    return layer.weight, clip, scaler, optimizers.SGD(1.0, given, grad_clip=clip)
+
+
+@on_stand_ins
+@pytest.mark.parametrize("has_groups", [False, True])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_a_plain_scaler_unscales_main_grad(has_groups, is_wrapped, unscales_first):
+    weight, clip, scaler, optimizer = scaled_main_grad(pm.optimizer, has_groups)
+    optimizer = mix_precision_utils.MixPrecisionOptimizer(optimizer) if is_wrapped else optimizer
+    if unscales_first:
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert (clip.last_norm, values(weight).ravel().tolist()) == (5, [-3, -4])
+
+
+@on_stand_ins
+def test_minimize_steps_main_grad():
+    weight, clip, scaler, optimizer = scaled_main_grad(pm.optimizer)
+    scaler.minimize(optimizer, paddle.zeros([]))
+    assert (clip.last_norm, values(weight).ravel().tolist()) == (5, [-3, -4])
+
+
+@on_stand_ins
+def test_a_main_grad_that_stays_scaled_in_paddles_optimizer_is_refused():
+    weight, _, scaler, optimizer = scaled_main_grad(paddle.optimizer)
+    with pytest.raises(ValueError, match="has not unscaled the main_grad"):
+        scaler.step(mix_precision_utils.MixPrecisionOptimizer(optimizer))
+    assert not values(weight).any()
