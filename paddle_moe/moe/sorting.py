@@ -28,7 +28,8 @@ class Sorting:
         positions = paddle.arange(total)
         keys = (experts * total + positions).unsqueeze(0)
         self._order = _paddle.along_rows(paddle.argsort, keys).flatten()
-        self._places = paddle.scatter(positions, self._order, positions)
+        # Not into `positions` itself, which a traced program would overwrite as it reads it.
+        self._places = paddle.scatter(paddle.zeros_like(positions), self._order, positions)
 
     def spread(self, rows: Tensor) -> Tensor:
         """The sorted copies.
