@@ -13,6 +13,7 @@ from paddle_moe._paddle.amp import *  # noqa: F403
 from paddle_moe._paddle.callers import *  # noqa: F403
 from paddle_moe._paddle.declarations import *  # noqa: F403
 from paddle_moe._paddle.fleet import *  # noqa: F403
+from paddle_moe._paddle.main_grad import *  # noqa: F403
 from paddle_moe._paddle.operators import *  # noqa: F403
 from paddle_moe._paddle.optimizers import *  # noqa: F403
 from paddle_moe._paddle.pipelines import *  # noqa: F403

@@ -77,6 +77,10 @@ def in_scaler() -> bool:
     return any(_frames("paddle.", "_unscale", "unscale_method"))
 
 
+def in_gradient_helper() -> bool:
+    return any(_frames("paddle.nn.", "zero_grad", "clip_grad_norm_", "clip_grad_value_"))
+
+
 def client_of_plain_scaler(*methods: str) -> Any | None:
     """The optimizer in such a call of a GradScaler that knows nothing of `main_grad`."""
     for frame in _frames("paddle.amp.grad_scaler", *methods):

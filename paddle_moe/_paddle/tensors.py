@@ -176,7 +176,8 @@ def after_this_backward(hook: Callable[[], None]) -> None:
 
 def own_gradient(parameter: paddle.Tensor) -> paddle.Tensor | None:
     """The one that backward adds to, whether or not there is a `main_grad`."""
-    return parameter._grad_ivar()
+    own = paddle.base.core.eager.Tensor.grad.__get__(parameter)  # past the one of main_grad.py
+    return own if own is not None and own._is_initialized() else None
 
 
 def set_own_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:

@@ -1,11 +1,14 @@
-"""What ranks compare once, before a clip's first all-reduce."""
+"""What ranks compare once, in a clip's first step."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from paddle_moe import _paddle, _warnings
+import paddle.distributed as dist
+
+from paddle_moe import _paddle, _warnings, ops
 from paddle_moe.clip.options import Options
-from paddle_moe.parallel import collectives, inspection, marks
+from paddle_moe.parallel import collectives, inspection, marks, process_groups
 from paddle_moe.parallel.ownership import Ownership
 from paddle_moe.parallel.parameters import name_of
 
@@ -57,6 +60,32 @@ def compare_set_ups(
 def differing_option(name: str, by_rank: dict[int, Any]) -> str:
     first, other = (f"{value} on rank {rank}" for rank, value in by_rank.items())
     return f"The clip has {name}={first}, but {name}={other}. Give every rank the same."
+
+
+def require_reduced_main_grads(pairs: Iterable[tuple[Any, Any]]) -> bool:
+    """For a clip that makes no all-reduce. Returns False if 0 or inf leave the question open.
+
+    DataParallel never sees a `main_grad`, and only its values show whether the user has reduced it.
+    """
+    wide = [(each, gradient) for each, gradient in pairs if hasattr(each, "main_grad")]
+    if not wide or (size := dist.get_world_size()) == 1:
+        return True
+    averaged = _paddle.data_parallel_ranks()
+    wide = [pair for pair in wide if len(averaged.get(id(pair[0]), ())) == size]
+    if not wide:
+        return True
+    dense = [gradient for _, gradient in wide if gradient is not None and gradient.is_dense()]
+    own = ops.squared_l2_norm(dense).item() if dense else 0.0
+    totals = collectives.all_gather_json(own, process_groups.world())
+    if not all(map(math.isfinite, totals)) or not any(totals):
+        return False
+    if not math.isclose(min(totals), max(totals), rel_tol=1e-6):
+        raise ValueError(
+            "The gradients in main_grad differ between ranks: DataParallel, which is also fleet's "
+            "model under pure data parallelism, does not reduce those. Call "
+            "paddle_moe.sync_gradients before the step, or use DistributedOptimizer."
+        )
+    return True
 
 
 def _is_telling_shard(parameter: Any) -> bool:

@@ -56,6 +56,7 @@ class Gradients:
 class Meter:
     _has_met_others: bool
     _knows_the_ties: bool
+    _trusts_main_grads: bool
 
     def __init__(self, options: Options) -> None:
         self.table = ops.GradientTable()
@@ -104,6 +105,9 @@ class Meter:
             parameters = [] if refusal else gradients.parameters()
             first_step.compare_set_ups(self._options, clip_norm, ownership, parameters)
             self._has_met_others = True
+        is_unchecked = ownership.group is None and self._options.verify is None
+        if is_unchecked and not refusal and not self._trusts_main_grads:
+            self._trusts_main_grads = first_step.require_reduced_main_grads(gradients.pairs())
         if not self._knows_the_ties:
             self._look_for_ties(() if refusal else gradients.pairs())
         while True:
@@ -198,7 +202,7 @@ class Meter:
     def _adopt(self, ownership: Ownership) -> None:
         self._roles = Roles(self._options, ownership)
         self._check = CopyCheck(self._options, self._roles, self.table)
-        self._has_met_others = self._knows_the_ties = False
+        self._has_met_others = self._knows_the_ties = self._trusts_main_grads = False
         if self._history is not None:
             self._roles.history, self._history.is_outdated = self._history, True
         self.table.forget()

@@ -53,6 +53,7 @@ class GradientView:
         fields.setdefault("main_grad", None)
         # Paddle's own would leave main_grad as it is, and nothing would show the call.
         fields.update(dict.fromkeys(_CLEARING, _clearing(weakref.ref(self.parameter))))
+        _paddle.show_main_grad_to_helpers(_is_widened)
 
     def attach(self) -> None:
         # A new tensor each time, since clearing a gradient takes the memory from that object.
@@ -126,6 +127,10 @@ def has_users_main_grad(parameter: Tensor) -> bool:
     view = view_of(parameter)
     is_ours = view is not None and view.is_widened and not view.main_grad_is_users
     return hasattr(parameter, "main_grad") and not is_ours
+
+
+def _is_widened(parameter: Tensor) -> bool:
+    return (view := view_of(parameter)) is not None and view.is_widened
 
 
 def _no_view() -> None:

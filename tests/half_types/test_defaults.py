@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.distributed.fleet.utils import mix_precision_utils
 
 import paddle_moe as pm
 from support.ranks import mine
@@ -116,6 +117,65 @@ def test_inside_data_parallel(wraps_first, sharding, find_unused_parameters):
         optimizer.step()
         optimizer.clear_grad()
         assert set(values(layer.weight).ravel()) == {-2 * step}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.stand_ins
+@pytest.mark.parametrize("optimizers", [paddle.optimizer, pm.optimizer], ids=["stock", "fused"])
+def test_a_main_grad_that_data_parallel_has_left_is_refused_until_it_is_reduced(optimizers):
+    layer = nn.Linear(1, 4, nn.initializer.Constant(0), bias_attr=False).to(dtype="bfloat16")
+    model = paddle.DataParallel(mix_precision_utils.MixPrecisionLayer(layer, "bfloat16"))
+    clip = pm.ClipGradByGlobalNorm(10)
+    inner = optimizers.SGD(1.0, layer.parameters(), grad_clip=clip, multi_precision=True)
+    optimizer = mix_precision_utils.MixPrecisionOptimizer(inner)
+    model(tensor([[0]], "bfloat16")).sum().backward()
+    optimizer.step()
+    model(tensor([[mine(1, 3)]], "bfloat16")).sum().backward()
+    with pytest.raises(ValueError, match="main_grad differ between ranks"):
+        optimizer.step()
+    pm.sync_gradients(layer.parameters(), pm.Layout())
+    optimizer.step()
+    assert clip.last_norm == 4 and set(values(layer.weight).ravel()) == {-2}
+
+
+CLEARINGS = {
+    "zero_grad": lambda layer: layer.zero_grad(),
+    "zero_grad to zeros": lambda layer: layer.zero_grad(set_to_none=False),
+    "clear_gradients": lambda layer: layer.clear_gradients(),
+    "None": lambda layer: setattr(layer.weight, "grad", None),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.stand_ins
+@pytest.mark.parametrize("sharding", [1, 2])
+@pytest.mark.parametrize("clearing", CLEARINGS)
+def test_the_models_ways_of_clearing_reach_main_grad(clearing, sharding):
+    layer = layer_of(np.zeros(200))
+    optimizer = Wrapper(pm.optimizer.SGD(1.0, layer.parameters()), pm.Layout(sharding=sharding))
+    for step in (1, 2, 3, 4):
+        backward(layer.weight, mine(1, 3))
+        optimizer.step()
+        CLEARINGS[clearing](layer)
+        assert set(values(layer.weight)) == {-2 * step}
+
+
+EDITS = {
+    "clip_grad_value_": (lambda weight: nn.utils.clip_grad_value_([weight], 1), -1),
+    "clip_grad_norm_": (lambda weight: nn.utils.clip_grad_norm_([weight], 1), -0.25),
+    "a new one": (lambda weight: setattr(weight, "grad", tensor([5] * 16, "bfloat16")), -5),
+}
+
+
+@pytest.mark.stand_ins
+@pytest.mark.parametrize("name", EDITS)
+def test_paddles_ways_of_editing_a_gradient_reach_main_grad(name):
+    (edit, expected), layer = EDITS[name], layer_of(np.zeros(16))
+    optimizer = Wrapper(pm.optimizer.SGD(1.0, layer.parameters()), pm.Layout())
+    backward(layer.weight, 8)
+    edit(layer.weight)
+    optimizer.step()
+    assert set(values(layer.weight)) == {expected}
 
 
 SETTERS = {

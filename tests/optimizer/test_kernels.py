@@ -155,6 +155,7 @@ def test_more_than_2_to_the_31_elements(device):
     weight = parameter(None, "float16", weight=array)
     array.flat[[0, -1]] = 3, 4
     weight.main_grad = paddle.to_tensor(array)
-    pm.optimizer.SGD(1.0, [weight], grad_clip=pm.ClipGradByGlobalNorm(2.5)).step()
+    clip = pm.ClipGradByGlobalNorm(2.5)
+    pm.optimizer.SGD(1.0, [weight], grad_clip=clip, multi_precision=False).step()  # saves 9 GB
     weight.main_grad = None
     assert weight.numpy().flat[[0, 1, -1]].tolist() == [-1.5, 0, -2]
