@@ -12,7 +12,7 @@ from paddle.regularizer import L1Decay
 import paddle_moe as pm
 from support.programs import static_program
 from support.ranks import mine
-from support.tensors import backward, bits, needs_paddle_3, parameter, tensor, values
+from support.tensors import PADDLE, backward, bits, needs_paddle_3, parameter, tensor, values
 
 KINDS = ["SGD", "Adam", "AdamW"]
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -214,6 +214,8 @@ def assert_alike(got, expected):
     ],
 )
 def test_each_method(kind, names, monkeypatch):
+    if names == FUSION and PADDLE < (3, 3):
+        pytest.skip("this Paddle fuses state only in a GPU's memory")
     if names == FUSION:  # which asks for a GPU only to choose its padding
         monkeypatch.setattr("paddle.optimizer.fusion_utils.__current_device_type__", "gpu")
 
