@@ -100,7 +100,7 @@ def rows_as_dense(gradient: paddle.Tensor, parameter: paddle.Tensor) -> paddle.T
 
 
 def gradient_of(parameter: paddle.Tensor, *, main_first: bool = True) -> paddle.Tensor | None:
-    plain, main_grad = parameter._grad_ivar(), getattr(parameter, "main_grad", None)
+    plain, main_grad = own_gradient(parameter), getattr(parameter, "main_grad", None)
     return plain if main_grad is None or (plain is not None and not main_first) else main_grad
 
 
@@ -127,6 +127,10 @@ def replace_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
         parameter.main_grad = gradient
 
 
+def is_strided(gradient: paddle.Tensor | None) -> bool:
+    return gradient is not None and gradient.is_dense() and not gradient.is_contiguous()
+
+
 def packed(tensor: Any) -> paddle.Tensor:
     if tensor.is_contiguous():
         return tensor
@@ -145,8 +149,7 @@ def before_accumulation(parameter: paddle.Tensor, hook: Callable[[bool], None]) 
 
 def pack_new_gradients(parameter: paddle.Tensor) -> None:
     def hook(new: Any) -> paddle.Tensor | None:
-        is_strided = new is not None and new.is_dense() and not new.is_contiguous()
-        return packed(new) if is_strided and new._is_initialized() else None
+        return packed(new) if is_strided(new) and new._is_initialized() else None
 
     parameter._register_grad_hook(hook)
 

@@ -67,8 +67,10 @@ def require_reduced_main_grads(pairs: Iterable[tuple[Any, Any]]) -> bool:
 
     DataParallel never sees a `main_grad`, and only its values show whether the user has reduced it.
     """
+    if (size := dist.get_world_size()) == 1:
+        return True
     wide = [(each, gradient) for each, gradient in pairs if hasattr(each, "main_grad")]
-    if not wide or (size := dist.get_world_size()) == 1:
+    if not wide:
         return True
     averaged = _paddle.data_parallel_ranks()
     wide = [pair for pair in wide if len(averaged.get(id(pair[0]), ())) == size]

@@ -167,7 +167,7 @@ class Roles:
                 "fleet's split_param reduces, as after a clear_grad, so the step would see zeros. "
                 "Call clip.attach(optimizer) before the first backward, or use main_grad."
             )
-        is_left = paddles_reducers.is_strided(_paddle.gradient_of(parameter))
+        is_left = _paddle.is_strided(_paddle.gradient_of(parameter))
         if is_left and not reductions.ranks_summed(parameter) and self._averaged_over(parameter):
             raise ValueError(
                 f"The gradient of parameter '{name_of(parameter)}' is strided, as that of a weight "

@@ -11,7 +11,7 @@ from paddle_moe.clip.measure import Gradients
 from paddle_moe.clip.verdict import Verdict
 from paddle_moe.optimizer import state
 from paddle_moe.optimizer.method import Method
-from paddle_moe.parallel import declared, paddles_reducers
+from paddle_moe.parallel import declared
 from paddle_moe.parallel.parameters import name_of
 
 LeftOut = list[tuple[Tensor, Tensor, int]]  # parameter, gradient, index of its group
@@ -66,7 +66,7 @@ def _pack_gradients(left_out: LeftOut) -> bool:
     strided = [
         (parameter, gradient)
         for parameter, gradient, _ in left_out
-        if paddles_reducers.is_strided(gradient) and getattr(parameter, "main_grad", None) is None
+        if _paddle.is_strided(gradient) and getattr(parameter, "main_grad", None) is None
     ]
     for parameter, gradient in strided:
         _paddle.set_own_gradient(parameter, _paddle.packed(gradient))

@@ -38,10 +38,6 @@ def _add_once(parameter: Tensor, add_hook: _Hook) -> None:
         add_hook(parameter)
 
 
-def is_strided(gradient: Tensor | None) -> bool:
-    return gradient is not None and gradient.is_dense() and not gradient.is_contiguous()
-
-
 def has_left_its_buffer(parameter: Tensor, its_slice: Tensor) -> bool:
     own, stepped = map(_paddle.own_gradient, (parameter, its_slice))
     return own is not None and stepped is not None and not _paddle.shares_memory(own, stepped)
