@@ -3,7 +3,7 @@ import paddle
 
 import paddle_moe as pm
 from paddle_moe.models import GPT2Config, GPT2LMHeadModel
-from support.tensors import bits, values
+from support.tensors import bits, norm_of, values
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 TINY = {"vocab_size": 31, "n_positions": 12, "n_embd": 16, "n_layer": 2, "n_head": 4, **NO_DROPOUT}
@@ -47,3 +47,15 @@ def assert_close(state, expected, tolerance=1e-5):
         np.testing.assert_allclose(
             values(state[name]), values(expected[name]), tolerance, tolerance, err_msg=name
         )
+
+
+def one_process_norm(experts):
+    model = tiny_gpt2(experts=experts)
+    model(ids(), labels=ids()).loss.backward()
+    return norm_of([values(each.grad) for each in model.parameters()])
+
+
+def run_backward(model, layout, parts=1, after_each=lambda: None):
+    for batch in paddle.split(own_slice(ids(), layout), parts):
+        (model(batch, labels=batch).loss / parts).backward()
+        after_each()
