@@ -1,17 +1,20 @@
 """The same gradient norm on any parallel layout, at memory speed."""
 
-from paddle_moe import _moved, adaptive, models, ops, optimizer, sharding
 from paddle_moe import _paddle as _paddle  # first: it says what to do if Paddle is missing
+from paddle_moe import adaptive, models, ops, optimizer, sharding
 from paddle_moe.checkpoint import load_checkpoint, save_checkpoint
 from paddle_moe.clip import ClipGradByGlobalNorm, ClipGradForMOEByGlobalNorm
-from paddle_moe.groups import create_param_groups, split_params_into_different_groups_for_optimizer
+from paddle_moe.clip.gradient_norms import gradient_norms
+from paddle_moe.layout.inspection import check_replicas, describe
+from paddle_moe.layout.layout import Layout
 from paddle_moe.models import MoELayer
 from paddle_moe.models.upcycling import upcycle
 from paddle_moe.ops import get_num_threads, set_num_threads
-from paddle_moe.parallel.gradient_norms import gradient_norms
-from paddle_moe.parallel.inspection import check_replicas, describe
-from paddle_moe.parallel.layout import Layout
-from paddle_moe.parallel.sync import sync_gradients
+from paddle_moe.optimizer.groups import (
+    create_param_groups,
+    split_params_into_different_groups_for_optimizer,
+)
+from paddle_moe.reduce.sync import sync_gradients
 from paddle_moe.sharding.engine import shard_model
 from paddle_moe.sharding.gather import gather_state_dict
 from paddle_moe.sharding.mlp import (
@@ -23,8 +26,6 @@ from paddle_moe.sharding.mlp import (
 )
 
 __version__ = "0.1.0"
-
-_moved.install_aliases()
 
 __all__ = [
     "ClipGradByGlobalNorm",

@@ -112,6 +112,12 @@ def _transfer(inputs: _Inputs) -> _Results:
     return [flat, total, *tensors]
 
 
+def _fingerprint(inputs: _Inputs) -> _Results:
+    """Bit by bit, so that no tolerance hides a difference."""
+    found = [int(ops.Fingerprint(inputs.random(size))) for size in (*_SIZES, 140_000)]
+    return [[float(each >> bit & 1) for bit in range(32)] for each in found]
+
+
 def _swiglu_experts(_: _Inputs) -> _Results:
     """It is for float32 on the CPU only, and does use Paddle's matmul there."""
     inputs = _Inputs("float32", paddle.CPUPlace())
@@ -129,11 +135,12 @@ CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     _norm_and_scale: ("measure_chunks", "total_ranges", "scale_chunks"),
     _clip: ("measure_chunks", "total_ranges", "balance_rows", "decide_and_scale"),
     _exact_and_adaptive: (
-        *("measure_chunks_exactly", "round_buckets", "total_slots_of_rows"),
+        *("measure_chunks_exactly", "round_subtotals", "total_slots_of_rows"),
         *("decide_once", "scale_as_decided"),
     ),
     _update: ("update_chunks", "finish_rows"),
     _transfer: ("transfer_chunks",),
+    _fingerprint: ("fingerprint_parts",),
     _swiglu_experts: (),
 }
 

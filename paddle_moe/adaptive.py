@@ -75,10 +75,10 @@ class SkipSpikes:
         _settle(self, "sigmas", 0, math.inf, is_open=True)
 
 
-Rule = ZClip | AdaGC | SkipSpikes
+AdaptiveRule = ZClip | AdaGC | SkipSpikes
 
 
-def _settle(rule: Rule, name: str, low: float, high: float, is_open: bool = False) -> None:
+def _settle(rule: AdaptiveRule, name: str, low: float, high: float, is_open: bool = False) -> None:
     value = _checks.real(name, getattr(rule, name))
     if not (low < value < high if is_open else low <= value <= high):
         wanted = f"a finite number above {low}" if is_open else f"from {low} to {high}"
@@ -86,5 +86,5 @@ def _settle(rule: Rule, name: str, low: float, high: float, is_open: bool = Fals
     object.__setattr__(rule, name, value)
 
 
-def _settle_count(rule: Rule, name: str, least: int) -> None:
+def _settle_count(rule: AdaptiveRule, name: str, least: int) -> None:
     object.__setattr__(rule, name, _checks.integer(name, getattr(rule, name), least=least))

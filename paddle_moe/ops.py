@@ -114,6 +114,16 @@ def transfer(source: Tensor | None, target: Tensor, factor: float = 1, adds: boo
     _C.transfer(source, target, factor, adds)
 
 
+class Fingerprint:
+    """A checksum of a contiguous tensor's bits as they are now. Only `int()` waits for a GPU."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._parts = None if 0 in tensor.shape else Download(_C.fingerprint(tensor))
+
+    def __int__(self) -> int:
+        return 0 if self._parts is None else int(sum(self._parts.values())) % 2**32
+
+
 # The registered ops. They go through Paddle's dispatcher, which applies their SPMD rules.
 
 

@@ -13,8 +13,10 @@ import paddle.distributed as dist
 from paddle_moe import _checks, _paddle, _warnings
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment
 from paddle_moe.clip.global_norm import reduce_on_every_layout
+from paddle_moe.comm import collectives, process_groups
+from paddle_moe.interop import fleet_ties, paddles_reducers
+from paddle_moe.layout import marks
 from paddle_moe.optimizer.adopting import fuse_in_place
-from paddle_moe.parallel import collectives, fleet_ties, marks, paddles_reducers, process_groups
 
 __all__ = ["TrainerMixin"]
 

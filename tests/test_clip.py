@@ -10,7 +10,7 @@ import pytest
 from paddle.incubate.distributed.models import moe
 
 import paddle_moe as pm
-from paddle_moe.parallel import agreement
+from paddle_moe.layout import agreement
 from support.tensors import (
     bits,
     norm_of,

@@ -12,7 +12,7 @@ import pytest
 
 import paddle_moe as pm
 from paddle_moe import paddleformers
-from paddle_moe.parallel.grid import Grid
+from paddle_moe.layout.grid import Grid
 from support import ranks
 from support.tensors import needs_paddle_3
 from support.trainers import with_paddleformers

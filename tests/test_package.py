@@ -1,7 +1,6 @@
 """The package as a whole: how it loads, and what it keeps of earlier releases."""
 
 import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -41,27 +40,6 @@ def test_the_self_check_names_a_kernel_that_is_off(monkeypatch):
         pytest.skip("this processor has no other loops")
     monkeypatch.setattr(pm.ops, "scale_", off_in_float16)
     assert _selfcheck.failures(paddle.CPUPlace()) == ["norm and scale in float16"]
-
-
-def test_the_released_import_paths_hold():
-    from paddle_moe.clip import ClipGradByGlobalNorm, ClipGradForMOEByGlobalNorm
-    from paddle_moe.groups import create_param_groups
-    from paddle_moe.models import MoELayer
-    from paddle_moe.sharding.checkpoint import load_checkpoint
-
-    assert ClipGradByGlobalNorm is ClipGradForMOEByGlobalNorm is pm.ClipGradByGlobalNorm
-    assert (create_param_groups, MoELayer) == (pm.create_param_groups, pm.MoELayer)
-    assert load_checkpoint is pm.load_checkpoint is pm.sharding.checkpoint.load_checkpoint
-
-
-@pytest.mark.skipif(paddle.__version__ != "3.3.1", reason="Paddle's own classes are in the pickle")
-def test_pickles_with_older_module_paths_open():
-    saved = pickle.loads((ROOT / "tests/data/objects-763a7b1.pickle").read_bytes())
-    assert saved["layer"](paddle.ones([1, 2])).numpy() == pytest.approx(saved["output"])
-    clip = saved["clip"]
-    assert (clip.clip_norm, clip.norm_type, clip.nonfinite, clip.layout.dp) == (2, 1, "raise", 1)
-    clip([(paddle.zeros([2]), paddle.to_tensor([3.0, 4.0]))])
-    assert list(clip.norms.values()) == [7]
 
 
 def test_one_filter_turns_our_warnings_into_errors(tmp_path):

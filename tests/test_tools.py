@@ -15,7 +15,7 @@ import bench_moe
 import compare_runs
 import launch
 from paddle_moe import _paddle
-from paddle_moe.parallel import collectives
+from paddle_moe.comm import collectives
 from support.tensors import needs_paddle_3
 
 ROOT = Path(__file__).parents[1]

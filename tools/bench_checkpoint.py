@@ -19,7 +19,7 @@ import paddle
 from safetensors.numpy import load_file, save_file
 
 import paddle_moe as pm
-from paddle_moe.sharding.tensor_files import flush, view
+from paddle_moe.files.tensor_files import flush, view
 
 
 def resident(field: str) -> int:

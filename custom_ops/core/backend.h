@@ -5,6 +5,7 @@
 
 #include "core/balance.h"
 #include "core/decision.h"
+#include "core/fingerprint.h"
 #include "core/table.h"
 #include "core/transfer.h"
 #include "core/update_table.h"
@@ -15,36 +16,39 @@ struct MeasureOptions {
   Order order;
   bool all_reduce_follows;
   Flag overflow{};
-  int overflow_bucket = -1;  // an empty one, whose total is to be that flag
+  int overflow_subtotal = -1;  // an empty one, whose total is to be that flag
 
-  PM_INLINE double outgoing(int bucket, double total) const {
-    if (bucket == overflow_bucket) return overflow.get();
+  PM_INLINE double outgoing(int subtotal, double total) const {
+    if (subtotal == overflow_subtotal) return overflow.get();
     return all_reduce_follows ? for_all_reduce(order, total) : total;
   }
 };
 
-// Where the exact sums of the first buckets go, as kDigits each. It may take none.
+// Where the exact sums of the first subtotals go, as kDigits each. It may take none.
 struct DigitsOutput {
   double* digits;
-  int buckets;
+  int subtotals;
 
   // `total` becomes the rounded sum, unless it is not finite.
-  PM_INLINE void write(int bucket, ExactSum sum, double& total, bool has_rows) const {
+  PM_INLINE void write(int subtotal, ExactSum sum, double& total, bool has_rows) const {
     sum.carry();
     if (has_rows && is_finite(total)) total = sum.rounded();
-    for (int index = 0; bucket < buckets && index < kDigits; ++index)
-      digits[bucket * kDigits + index] = static_cast<double>(sum.digits[index]);
+    for (int index = 0; subtotal < subtotals && index < kDigits; ++index)
+      digits[subtotal * kDigits + index] = static_cast<double>(sum.digits[index]);
   }
 };
 
-// The total of each slot, from the rows in the first `counted` buckets. No two have the same slot.
+// The total of each slot, from the rows in the first `counted` subtotals. No two have the same
+// slot.
 struct SlotsOutput {
   double* flag_and_totals;
   int64_t slots;
   int counted;
   bool flag;
 
-  PM_INLINE bool takes(const Row& row) const { return row.slot != kNoSlot && row.bucket < counted; }
+  PM_INLINE bool takes(const Row& row) const {
+    return row.slot != kNoSlot && row.subtotal < counted;
+  }
 };
 
 // Numbers on their way to the host.
@@ -61,7 +65,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Writes one total for each bucket.
+  // Writes one total for each subtotal.
   virtual void measure(const Table& table, MeasureOptions options, double* totals) = 0;
 
   // The same with no rounding but the last, for the 1-norm or the 2-norm of types up to float32.
@@ -84,6 +88,9 @@ class Backend {
   virtual void update(const UpdateTable& table, UpdateRule rule, StepInputs inputs) = 0;
 
   virtual void transfer(const TransferTable& table) = 0;
+
+  // Writes kFingerprintParts numbers.
+  virtual void fingerprint(FingerprintInput input, double* parts) = 0;
 
   virtual std::unique_ptr<Download> download(const double* source, int64_t count) = 0;
 };

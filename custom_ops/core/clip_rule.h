@@ -5,7 +5,8 @@
 
 namespace paddle_moe {
 
-// Ranks exchange a total for each counted bucket, and then these. clip/totals.py has the same list.
+// Ranks exchange a total for each counted subtotal, and then these. clip/totals.py has the same
+// list.
 enum ExtraTotal : int {
   kWatched,   // values that are counted elsewhere or not at all, and only have to be finite
   kRefused,   // not 0 if a rank refused its input
@@ -20,7 +21,8 @@ struct Totals {
 
   PM_INLINE double total(Order order) const {
     double all = 0;
-    for (int bucket = 0; bucket < counted; ++bucket) all = combine(order, all, values[bucket]);
+    for (int subtotal = 0; subtotal < counted; ++subtotal)
+      all = combine(order, all, values[subtotal]);
     return all;
   }
 
@@ -53,7 +55,7 @@ struct ClipRule {
     return decide(totals, totals.total(order));
   }
 
-  // With the `total` of the counted buckets.
+  // With the `total` of the counted subtotals.
   PM_INLINE Verdict decide(const Totals& totals, double total) const {
     if (totals.extra(kRefused) != 0) return {static_cast<double>(NAN), 1, 1, 1, kNoCulprit};
     if (!is_finite(totals.extra(kWatched))) total += totals.extra(kWatched);

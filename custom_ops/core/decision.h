@@ -17,7 +17,7 @@ struct Decision {
 
 struct Decider {
   ClipRule rule;
-  const double* digits = nullptr;  // kDigits for each counted bucket, if the norm is exact
+  const double* digits = nullptr;  // kDigits for each counted subtotal, if the norm is exact
   Adaptive adaptive{};
 
   template <class Team>
@@ -35,8 +35,8 @@ struct Decider {
     const double plain = totals.total(rule.order);
     if (!digits || !is_finite(plain)) return plain;
     ExactSum sum{};
-    for (int bucket = 0; bucket < totals.counted; ++bucket)
-      sum.add_digits(digits + bucket * kDigits);
+    for (int subtotal = 0; subtotal < totals.counted; ++subtotal)
+      sum.add_digits(digits + subtotal * kDigits);
     sum.carry();
     return sum.rounded();
   }

@@ -30,7 +30,7 @@ PM_INLINE double combine(Order order, double a, double b) {
 // overflowed or lost terms to underflow, and is taken again in double.
 PM_INLINE bool float_sum_is_exact_enough(float sum) { return sum >= 0x1p-100f && sum < 0x1p127f; }
 
-// The total of a bucket as it goes into an all-reduce, where MAX would drop a NaN.
+// The total of a subtotal as it goes into an all-reduce, where MAX would drop a NaN.
 PM_INLINE double for_all_reduce(Order order, double total) {
   return order == Order::kMax && total != total ? static_cast<double>(INFINITY) : total;
 }

@@ -15,7 +15,7 @@ void Table::add(const Region& region, DType dtype, Role role) {
   const auto view = static_cast<int32_t>(views_.size());
   views_.push_back(region.view);
   changed_ = true;  // too rare to be worth comparing strides
-  put({region.data, region.size(), view, role.bucket, role.tag, role.weight, role.slot, dtype,
+  put({region.data, region.size(), view, role.subtotal, role.tag, role.weight, role.slot, dtype,
        role.scaled});
 }
 
@@ -43,7 +43,7 @@ void Table::merge(std::vector<Row>& rows) {
     for (const auto& [end, earlier_position] : open) {
       Row& earlier = rows[earlier_position];
       if (earlier.dtype == row.dtype && region_of(earlier) == region_of(row)) {
-        earlier.bucket = std::min(earlier.bucket, row.bucket);
+        earlier.subtotal = std::min(earlier.subtotal, row.subtotal);
         earlier.scaled |= row.scaled;
         row.size = 0;
         break;
@@ -62,8 +62,8 @@ void Table::merge(std::vector<Row>& rows) {
   }
 }
 
-void Table::finish(int bucket_count, bool merge_repeats) {
-  if (!changed_ && count_ == added_.size() && bucket_count == buckets() &&
+void Table::finish(int subtotal_count, bool merge_repeats) {
+  if (!changed_ && count_ == added_.size() && subtotal_count == subtotals() &&
       merge_repeats == merged_) {
     return;
   }
@@ -72,18 +72,18 @@ void Table::finish(int bucket_count, bool merge_repeats) {
   overlap_.reset();
   if (merge_repeats) merge(rows);
 
-  std::vector<int64_t> first_row(bucket_count + 1, 0);
-  for (const Row& row : rows) first_row[row.bucket + 1] += row.size > 0;
+  std::vector<int64_t> first_row(subtotal_count + 1, 0);
+  for (const Row& row : rows) first_row[row.subtotal + 1] += row.size > 0;
   std::partial_sum(first_row.begin(), first_row.end(), first_row.begin());
   plan_.rows.resize(first_row.back());
   std::vector<int64_t> next_row = first_row;
   for (const Row& row : rows) {
-    if (row.size > 0) plan_.rows[next_row[row.bucket]++] = row;
+    if (row.size > 0) plan_.rows[next_row[row.subtotal]++] = row;
   }
   plan_.cut();
 
-  first_chunk_of_bucket_.clear();
-  for (const int64_t row : first_row) first_chunk_of_bucket_.push_back(plan_.first_chunk[row]);
+  first_chunk_of_subtotal_.clear();
+  for (const int64_t row : first_row) first_chunk_of_subtotal_.push_back(plan_.first_chunk[row]);
   merged_ = merge_repeats;
   changed_ = false;
 }

@@ -1,4 +1,4 @@
-// The tensors of one call as rows of (pointer, length, type, bucket).
+// The tensors of one call as rows of (pointer, length, type, subtotal).
 #pragma once
 
 #include <optional>
@@ -14,8 +14,8 @@ constexpr int32_t kNoSlot = -1;
 
 // What is to be done with a tensor.
 struct Role {
-  int32_t bucket;  // the total that it adds to
-  int32_t tag;     // the caller's number for it, given back if it is not finite
+  int32_t subtotal;  // the total that it adds to
+  int32_t tag;       // the caller's number for it, given back if it is not finite
   bool scaled;
   float weight = 0;        // in the balance, see balance.h
   int32_t slot = kNoSlot;  // the number of the whole tensor that it is a part of, for AdaGC
@@ -27,7 +27,7 @@ struct Row {
   char* data;
   int64_t size;
   int32_t view;  // index into the table's views, or kContiguous
-  int32_t bucket;
+  int32_t subtotal;
   int32_t tag;
   float weight;
   int32_t slot;
@@ -45,18 +45,18 @@ class Table {
  public:
   void begin();
   void add(char* data, int64_t size, DType dtype, Role role) {
-    put({data, size, kContiguous, role.bucket, role.tag, role.weight, role.slot, dtype,
+    put({data, size, kContiguous, role.subtotal, role.tag, role.weight, role.slot, dtype,
          role.scaled});
   }
   void add(const Region& region, DType dtype, Role role);
-  // With `merge_repeats`, a tensor listed twice becomes one row, in the lower of its buckets.
-  void finish(int buckets, bool merge_repeats);
+  // With `merge_repeats`, a tensor listed twice becomes one row, in the lower of its subtotals.
+  void finish(int subtotals, bool merge_repeats);
 
-  // Rows are in order of bucket, and within a bucket in the order they were added.
+  // Rows are in order of subtotal, and within a subtotal in the order they were added.
   const Plan<Row>& plan() const { return plan_; }
   const std::vector<View>& views() const { return views_; }
-  const std::vector<int64_t>& first_chunk_of_bucket() const { return first_chunk_of_bucket_; }
-  int buckets() const { return static_cast<int>(first_chunk_of_bucket_.size()) - 1; }
+  const std::vector<int64_t>& first_chunk_of_subtotal() const { return first_chunk_of_subtotal_; }
+  int subtotals() const { return static_cast<int>(first_chunk_of_subtotal_.size()) - 1; }
 
   // Positions of two tensors that share some of their elements, which makes scaling ill-defined.
   // They are equal for a tensor that overlaps itself. Only looked for with `merge_repeats`.
@@ -67,7 +67,7 @@ class Table {
     if (count_ == added_.size()) added_.emplace_back(), changed_ = true;
     Row& old = added_[count_++];
     if (old.data == row.data && old.size == row.size && old.view == row.view &&
-        old.bucket == row.bucket && old.tag == row.tag && old.dtype == row.dtype &&
+        old.subtotal == row.subtotal && old.tag == row.tag && old.dtype == row.dtype &&
         old.scaled == row.scaled && old.weight == row.weight && old.slot == row.slot) {
       return;
     }
@@ -83,7 +83,7 @@ class Table {
   bool merged_ = false;
   std::vector<View> views_;
   Plan<Row> plan_;
-  std::vector<int64_t> first_chunk_of_bucket_{0};
+  std::vector<int64_t> first_chunk_of_subtotal_{0};
   std::optional<std::pair<size_t, size_t>> overlap_;
 };
 

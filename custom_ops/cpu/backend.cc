@@ -143,7 +143,7 @@ class CpuBackend : public Backend {
       });
       partials_[index] = order == Order::kMax ? partial : partial * view.repeats;
     });
-    total_buckets(table, options, totals);
+    total_subtotals(table, options, totals);
   }
 
   void measure_exactly(const Table& table, MeasureOptions options, double* totals,
@@ -166,13 +166,13 @@ class CpuBackend : public Backend {
       exact_partials_[index] = view ? sum.times(view->repeats) : sum;
       partials_[index] = exact_partials_[index].rounded() + non_finite;
     });
-    total_buckets(table, options, totals);
-    const auto& first = table.first_chunk_of_bucket();
-    for (int bucket = 0; bucket < table.buckets(); ++bucket) {
+    total_subtotals(table, options, totals);
+    const auto& first = table.first_chunk_of_subtotal();
+    for (int subtotal = 0; subtotal < table.subtotals(); ++subtotal) {
       ExactSum sum{};
-      for (int64_t index = first[bucket]; index < first[bucket + 1]; ++index)
+      for (int64_t index = first[subtotal]; index < first[subtotal + 1]; ++index)
         sum.add_digits(exact_partials_[index].digits);
-      output.write(bucket, sum, totals[bucket], first[bucket + 1] > first[bucket]);
+      output.write(subtotal, sum, totals[subtotal], first[subtotal + 1] > first[subtotal]);
     }
   }
 
@@ -243,17 +243,23 @@ class CpuBackend : public Backend {
     });
   }
 
+  // One thread will do: on the host it runs only when ranks make a plan.
+  void fingerprint(FingerprintInput input, double* parts) override {
+    std::fill_n(parts, kFingerprintParts, 0.0);
+    parts[0] = input.sum(0, input.size, 1);
+  }
+
   std::unique_ptr<Download> download(const double* source, int64_t count) override {
     return std::make_unique<Copy>(source, count);
   }
 
  private:
-  void total_buckets(const Table& table, MeasureOptions options, double* totals) const {
-    const auto& first = table.first_chunk_of_bucket();
-    for (int bucket = 0; bucket < table.buckets(); ++bucket) {
-      const int64_t count = first[bucket + 1] - first[bucket];
-      const double total = total_of(options.order, partials_.data() + first[bucket], count);
-      totals[bucket] = options.outgoing(bucket, total);
+  void total_subtotals(const Table& table, MeasureOptions options, double* totals) const {
+    const auto& first = table.first_chunk_of_subtotal();
+    for (int subtotal = 0; subtotal < table.subtotals(); ++subtotal) {
+      const int64_t count = first[subtotal + 1] - first[subtotal];
+      const double total = total_of(options.order, partials_.data() + first[subtotal], count);
+      totals[subtotal] = options.outgoing(subtotal, total);
     }
   }
 

@@ -1,4 +1,4 @@
-// A clip in three launches: a partial for each chunk, a total for each bucket, and the scaling.
+// A clip in three launches: a partial for each chunk, a total for each subtotal, and the scaling.
 #pragma once
 
 #include "core/backend.h"
@@ -9,7 +9,7 @@ namespace paddle_moe::cuda {
 struct DeviceTable {
   Chunks<Row> chunks;
   const View* views;
-  const int64_t* first_chunk_of_bucket;
+  const int64_t* first_chunk_of_subtotal;
 };
 
 // Valid in thread 0. A fixed tree, where atomics would add in a different order every run.
@@ -94,7 +94,7 @@ inline __device__ double total_of_range(Order order, const double* partials, con
   return block_total(order, total);
 }
 
-// For buckets and for rows alike: each is a range of chunks.
+// For subtotals and for rows alike: each is a range of chunks.
 struct TotalArguments {
   const double* partials;
   const int64_t* first_chunk;  // of each range, and the end of the last

@@ -52,8 +52,8 @@ void Workspace::add(const phi::DenseTensor& tensor, Role role, const Slots& slot
   }
 }
 
-void Workspace::finish(int buckets, Access access, int device_if_empty, const Namer& name) {
-  table_.finish(buckets, access != Access::kReadEach);
+void Workspace::finish(int subtotals, Access access, int device_if_empty, const Namer& name) {
+  table_.finish(subtotals, access != Access::kReadEach);
   if (access == Access::kWrite && table_.overlap()) {
     const size_t first = positions_[table_.overlap()->first];
     const size_t second = positions_[table_.overlap()->second];
@@ -71,9 +71,9 @@ paddle::Tensor Workspace::measure(MeasureOptions options, const Appendix& append
                     " has dtype float64, whose squares are not exact in float64. Leave out "
                     "exact=True, or use float32.");
   }
-  const paddle::Tensor totals = new_float64({buckets() + appendix.length()}, device_);
-  if (buckets() == 0) return totals;
-  double *first = doubles_of(totals), *digits = first + buckets();
+  const paddle::Tensor totals = new_float64({subtotals() + appendix.length()}, device_);
+  if (subtotals() == 0) return totals;
+  double *first = doubles_of(totals), *digits = first + subtotals();
   appendix.is_exact ? backend().measure_exactly(table_, options, first, {digits, appendix.counted})
                     : backend().measure(table_, options, first);
   if (appendix.slots >= 0) {
@@ -107,7 +107,8 @@ paddle::Tensor Workspace::decide(Totals totals, const Decider& decider, bool the
   return decision;
 }
 
-void Workspace::load_list(const Tensors& tensors, int buckets, Access access, int device_if_empty) {
+void Workspace::load_list(const Tensors& tensors, int subtotals, Access access,
+                          int device_if_empty) {
   const Namer name = [](size_t position) { return "tensors[" + std::to_string(position) + "]"; };
   begin();
   for (const paddle::Tensor* tensor : tensors) {
@@ -115,13 +116,13 @@ void Workspace::load_list(const Tensors& tensors, int buckets, Access access, in
     const Role role{access == Access::kReadEach ? position : 0, position, true};
     add(require_dense(*tensor, name, position), role, name);
   }
-  finish(buckets, access, device_if_empty, name);
+  finish(subtotals, access, device_if_empty, name);
 }
 
 paddle::Tensor Workspace::norm_power(const Tensors& tensors, Order order, bool per_tensor,
                                      int device_if_empty, bool is_exact) {
-  const int buckets = per_tensor ? static_cast<int>(tensors.size()) : 1;
-  load_list(tensors, buckets, per_tensor ? Access::kReadEach : Access::kRead, device_if_empty);
+  const int subtotals = per_tensor ? static_cast<int>(tensors.size()) : 1;
+  load_list(tensors, subtotals, per_tensor ? Access::kReadEach : Access::kRead, device_if_empty);
   const paddle::Tensor totals = measure({order, true}, {is_exact});
   return per_tensor ? totals : first_element(totals);
 }

@@ -14,10 +14,10 @@ enum class Access {
   kWrite,     // the same, and tensors that share only some elements are refused
 };
 
-// What follows the buckets' totals. clip/totals.py has the same order.
+// What follows the subtotals' totals. clip/totals.py has the same order.
 struct Appendix {
   bool is_exact = false;
-  int counted = 0;     // buckets, of which an exact norm gives the digits
+  int counted = 0;     // subtotals, of which an exact norm gives the digits
   int64_t slots = -1;  // unless negative, there is a flag and then a total for each
   bool flag = false;
 
@@ -33,14 +33,14 @@ class Workspace {
   void add(const phi::DenseTensor& tensor, Role role, const Namer& name);
   // A row for each expert of a stack.
   void add(const phi::DenseTensor& tensor, Role role, const Slots& slots, const Namer& name);
-  void finish(int buckets, Access access, int device_if_empty, const Namer& name);
+  void finish(int subtotals, Access access, int device_if_empty, const Namer& name);
 
   paddle::Tensor measure(MeasureOptions options, const Appendix& appendix = {});
   // Adds the balance to `totals` at `slot`, and gives each row's total and tag.
   paddle::Tensor balance(const paddle::Tensor& totals, Order order, int slot, double start);
   paddle::Tensor decide(Totals totals, ClipRule rule, bool then_scale);  // gives the Verdict
   paddle::Tensor decide(Totals totals, const Decider& decider, bool then_scale);  // the Decision
-  int buckets() const { return table_.buckets(); }
+  int subtotals() const { return table_.subtotals(); }
   int device() const { return device_; }
 
   // The operators.
@@ -54,7 +54,7 @@ class Workspace {
  private:
   Backend& backend() { return backends_.on(device_); }
   Elements take(const phi::DenseTensor& tensor, const Namer& name);
-  void load_list(const Tensors& tensors, int buckets, Access access, int device_if_empty);
+  void load_list(const Tensors& tensors, int subtotals, Access access, int device_if_empty);
 
   Table table_;
   Backends backends_;

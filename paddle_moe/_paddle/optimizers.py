@@ -199,7 +199,9 @@ def uses_master(optimizer: Any, parameter: paddle.Tensor) -> bool:
     return getattr(optimizer, "_multi_precision", False) and parameter.dtype in HALF_TYPES
 
 
-def state_slots(optimizer: Any, parameter: paddle.Tensor) -> dict[str, tuple[dict[str, Any], str]]:
+def state_entries(
+    optimizer: Any, parameter: paddle.Tensor
+) -> dict[str, tuple[dict[str, Any], str]]:
     """For "master" and each accumulator that a parameter has: the dict it is in, and its key."""
     slots, key = {}, parameter.name
     master = getattr(optimizer, "_master_weights", {}).get(key)
@@ -237,12 +239,12 @@ def create_hollow_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGr
     """
     known = [kind._create_accumulators for kind in (paddle.optimizer.Adam, paddle.optimizer.AdamW)]
     is_known = type(optimizer)._create_accumulators in known
-    if not is_known or state_slots(optimizer, parameter) or parameter.size < 2:
+    if not is_known or state_entries(optimizer, parameter) or parameter.size < 2:
         return create_state(optimizer, parameter, group)
     small = paddle.zeros([2], parameter.dtype)
     small.name = parameter.name
     create_state(optimizer, small, group)
-    for held, key in state_slots(optimizer, parameter).values():
+    for held, key in state_entries(optimizer, parameter).values():
         if held[key].shape == [2]:
             held[key].get_tensor()._set_dims(parameter.shape)
     return None
@@ -259,7 +261,7 @@ def add_accumulator(
 
 
 def drop_state(optimizer: Any, parameter: paddle.Tensor) -> None:
-    for held, key in state_slots(optimizer, parameter).values():
+    for held, key in state_entries(optimizer, parameter).values():
         del held[key]
     created_names(optimizer).discard(parameter.name)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle_moe import _warnings
 from paddle_moe.checkpoint.weights import Weight
-from paddle_moe.parallel import marks
+from paddle_moe.layout import marks
 
 Tree = dict[Any, Any]
 

@@ -15,7 +15,7 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
 
 _BYTES_A_READ = 1 << 20  # which are still in the cache for their checksum
 

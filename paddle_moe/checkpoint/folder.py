@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from paddle_moe.checkpoint import manifest
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
 
 _LOCK = ".checkpoint.lock"
 _DRAFT = "checkpoint.draft"

@@ -16,8 +16,9 @@ from paddle_moe.checkpoint import manifest, pieces, values
 from paddle_moe.checkpoint.job import Job
 from paddle_moe.checkpoint.optimizers import Held
 from paddle_moe.checkpoint.weights import Weight
-from paddle_moe.parallel import declared, marks
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
+from paddle_moe.interop import declared
+from paddle_moe.layout import marks
 from paddle_moe.sharding.shards import Box, Shard
 
 

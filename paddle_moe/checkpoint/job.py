@@ -10,9 +10,10 @@ from paddle import nn
 
 from paddle_moe import _checks, _paddle
 from paddle_moe.checkpoint import keepers, optimizers, settings, weights
-from paddle_moe.parallel import collectives, marks, process_groups
-from paddle_moe.parallel.layout import Layout, common_layout, require_layout
-from paddle_moe.parallel.parameters import remember_names
+from paddle_moe.comm import collectives, process_groups
+from paddle_moe.layout import marks
+from paddle_moe.layout.layout import Layout, common_layout, require_layout
+from paddle_moe.layout.names import remember_names
 from paddle_moe.sharding.engine import layout_of
 
 OWN_SCHEDULER = "optimizer's scheduler"  # where another is given, and takes the label "scheduler"

@@ -12,8 +12,8 @@ from paddle_moe.checkpoint import manifest, values, version_1
 from paddle_moe.checkpoint.job import OWN_SCHEDULER, Job, find_job
 from paddle_moe.checkpoint.pieces import Reader
 from paddle_moe.checkpoint.restoring import Restoration
-from paddle_moe.parallel import collectives
-from paddle_moe.parallel.layout import Layout
+from paddle_moe.comm import collectives
+from paddle_moe.layout.layout import Layout
 
 _ATTEMPTS = 5  # while another job's saves replace the checkpoint under us
 

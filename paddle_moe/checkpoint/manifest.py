@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
 
 FORMAT = "paddle_moe checkpoint"
 VERSION = 2

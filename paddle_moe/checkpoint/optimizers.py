@@ -13,9 +13,9 @@ from paddle import Tensor
 from paddle_moe import _checks, _paddle
 from paddle_moe._paddle import ParamGroup
 from paddle_moe.checkpoint.weights import Weight
-from paddle_moe.parallel import declared
-from paddle_moe.parallel.parameters import name_of
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
+from paddle_moe.interop import declared
+from paddle_moe.layout.names import name_of
 from paddle_moe.sharding.shards import Shard, boxes_of_span
 
 _COUNTER = re.compile(r"_\d+$")  # which Paddle puts behind a name

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from paddle_moe.checkpoint import manifest
 from paddle_moe.checkpoint.data_file import DataFile
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
 from paddle_moe.sharding.shards import Box, Shard
 
 

@@ -18,9 +18,10 @@ from paddle_moe.checkpoint.keepers import Keeper, Tree
 from paddle_moe.checkpoint.optimizers import Held, Stepper
 from paddle_moe.checkpoint.pieces import Reader
 from paddle_moe.checkpoint.weights import ON_STAGE, Weight
-from paddle_moe.parallel import declared, marks
-from paddle_moe.parallel.layout import fingerprint
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
+from paddle_moe.interop import declared
+from paddle_moe.layout import marks
+from paddle_moe.layout.layout import fingerprint
 
 _THREADS = 2  # one reads while the other checks
 

@@ -12,9 +12,9 @@ from paddle_moe import _checks, _paddle, _warnings
 from paddle_moe.checkpoint import folder, manifest, merging, values
 from paddle_moe.checkpoint.holdings import Holdings
 from paddle_moe.checkpoint.job import Job, find_job
-from paddle_moe.parallel import collectives
-from paddle_moe.parallel.layout import Layout, fingerprint
-from paddle_moe.sharding import tensor_files
+from paddle_moe.comm import collectives
+from paddle_moe.files import tensor_files
+from paddle_moe.layout.layout import Layout, fingerprint
 
 
 @_paddle.without_auto_cast()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
 
 MAX_DEPTH = 100
 Store = Callable[[NDArray[Any]], str]  # keeps an array, and gives its key

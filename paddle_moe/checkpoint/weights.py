@@ -6,8 +6,9 @@ from typing import Any
 from paddle import Tensor, nn
 
 from paddle_moe import _paddle
-from paddle_moe.parallel import collectives, marks, ties
-from paddle_moe.parallel.layout import Layout
+from paddle_moe.comm import collectives
+from paddle_moe.layout import marks, ties
+from paddle_moe.layout.layout import Layout
 from paddle_moe.sharding.gather import known_shard
 from paddle_moe.sharding.shards import Shard
 

@@ -11,8 +11,9 @@ from zlib import crc32
 from paddle_moe import _paddle
 from paddle_moe.clip.first_step import differing_option
 from paddle_moe.clip.roles import Role, Roles
-from paddle_moe.parallel import agreement, collectives
-from paddle_moe.parallel.placement import Ranks
+from paddle_moe.comm import collectives
+from paddle_moe.layout import agreement
+from paddle_moe.layout.placement import Ranks
 
 
 class _Row(NamedTuple):

@@ -8,9 +8,10 @@ import paddle.distributed as dist
 
 from paddle_moe import _paddle, _warnings, ops
 from paddle_moe.clip.options import Options
-from paddle_moe.parallel import collectives, inspection, marks, process_groups
-from paddle_moe.parallel.ownership import Ownership
-from paddle_moe.parallel.parameters import name_of
+from paddle_moe.clip.ownership import Ownership
+from paddle_moe.comm import collectives, process_groups
+from paddle_moe.layout import inspection, marks
+from paddle_moe.layout.names import name_of
 
 
 def compare_set_ups(

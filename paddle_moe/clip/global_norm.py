@@ -10,19 +10,19 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks, _paddle, _warnings, ops
-from paddle_moe.adaptive import Rule
+from paddle_moe.adaptive import AdaptiveRule
 from paddle_moe.clip import attachment, loss_scaling
+from paddle_moe.clip.adaptive.states import RuleStates
 from paddle_moe.clip.measure import Gradients, Meter
 from paddle_moe.clip.options import Options
-from paddle_moe.clip.pickles import upgraded
 from paddle_moe.clip.readings import Readings
 from paddle_moe.clip.roles import Role, roles_by_tag
-from paddle_moe.clip.rules import RuleStates
 from paddle_moe.clip.static import StaticClip
 from paddle_moe.clip.verdict import SkipLog, Verdict
-from paddle_moe.parallel import fleet_ties, marks, paddles_reducers
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.layout import Layout
+from paddle_moe.comm.collectives import Group
+from paddle_moe.interop import fleet_ties, paddles_reducers
+from paddle_moe.layout import marks
+from paddle_moe.layout.layout import Layout
 
 _Optimizer = TypeVar("_Optimizer")
 _Pair = tuple[Tensor, Tensor | None]
@@ -76,7 +76,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         labels: Sequence[str] | None = None,
         verify: bool | None = None,
         exact: bool = False,
-        adaptive: Rule | Sequence[Rule] | None = None,
+        adaptive: AdaptiveRule | Sequence[AdaptiveRule] | None = None,
     ) -> None:
         super().__init__()
         self.clip_norm = clip_norm
@@ -120,7 +120,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         return {k: v for k, v in vars(self).items() if k not in own} | {"_state": self.state_dict()}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        self.__dict__.update(upgraded(fields))
+        self.__dict__.update(fields)
         self._start()
         self.set_state_dict(self.__dict__.pop("_state"))
 

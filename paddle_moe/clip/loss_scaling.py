@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from paddle_moe import _paddle
 from paddle_moe.clip.verdict import Verdict
-from paddle_moe.parallel import meshes
+from paddle_moe.interop import meshes
 
 
 @dataclass(eq=False)

@@ -10,21 +10,17 @@ from paddle import Tensor
 
 from paddle_moe import _paddle, ops
 from paddle_moe.clip import first_step, unmarked_ties
+from paddle_moe.clip.adaptive.states import History
 from paddle_moe.clip.options import Options
+from paddle_moe.clip.ownership import ByMesh, BySlices, Ownership, find_ownership
 from paddle_moe.clip.roles import Role, Roles
-from paddle_moe.clip.rules import History
 from paddle_moe.clip.totals import TotalsFormat
 from paddle_moe.clip.verify import CopyCheck, Measured
-from paddle_moe.parallel import (
-    agreement,
-    collectives,
-    fleet_ties,
-    meshes,
-    process_groups,
-    reductions,
-)
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.ownership import ByMesh, BySlices, Ownership, find_ownership
+from paddle_moe.comm import collectives, process_groups
+from paddle_moe.comm.collectives import Group
+from paddle_moe.interop import fleet_ties, meshes
+from paddle_moe.layout import agreement
+from paddle_moe.reduce import reductions
 
 _Item = tuple[Any, Tensor, Role]
 
@@ -266,7 +262,7 @@ class Meter:
             )
         # Repeated rows add up before they are squared, but are scaled where they lie.
         merged, stored = self._roles(parameter), self._roles(parameter)
-        stored = stored._replace(bucket=self.format.watched, weight=0, copies=())
+        stored = stored._replace(subtotal=self.format.watched, weight=0, copies=())
         return [
             (parameter, _paddle.merged_rows(gradient), merged._replace(scaled=False)),
             (parameter, _paddle.stored_rows(gradient), stored),

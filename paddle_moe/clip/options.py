@@ -10,10 +10,10 @@ from paddle import Tensor
 
 from paddle_moe import _checks, ops
 from paddle_moe.adaptive import SkipSpikes
-from paddle_moe.clip import rules
-from paddle_moe.parallel import marks
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.clip.adaptive import states
+from paddle_moe.comm.collectives import Group
+from paddle_moe.layout import marks
+from paddle_moe.layout.layout import Layout, require_layout
 
 _ORDERS = {1.0: ops.Order.L1, 2.0: ops.Order.L2, math.inf: ops.Order.MAX}
 
@@ -42,7 +42,7 @@ class Options:
         self.norm_type = norm_type
         _checks.choice("nonfinite", self.nonfinite, ("skip", "raise", "propagate"))
         self.verify = None if self.verify is None else _checks.flag("verify", self.verify)
-        self.exact, self.adaptive = _checks.flag("exact", self.exact), rules.checked(self.adaptive)
+        self.exact, self.adaptive = _checks.flag("exact", self.exact), states.checked(self.adaptive)
         if (self.label_func is None) != (self.labels is None):
             raise ValueError(
                 "label_func and labels go together: every rank needs the whole list of labels, "

@@ -6,12 +6,12 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe import _paddle
-from paddle_moe.adaptive import Rule
+from paddle_moe.adaptive import AdaptiveRule
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.static import StaticClip
 from paddle_moe.clip.verdict import SkipLog, Verdict
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.layout import Layout
+from paddle_moe.comm.collectives import Group
+from paddle_moe.layout.layout import Layout
 
 
 class Readings(_paddle.ClipGradBase):
@@ -50,7 +50,7 @@ class Readings(_paddle.ClipGradBase):
         return self._options.exact
 
     @property
-    def adaptive(self) -> tuple[Rule, ...]:
+    def adaptive(self) -> tuple[AdaptiveRule, ...]:
         return self._options.adaptive
 
     @property

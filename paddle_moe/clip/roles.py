@@ -9,14 +9,16 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from paddle_moe import _checks, _paddle, _warnings, ops
+from paddle_moe.clip.adaptive.slots import Entry, Slots, count_of, entries_of
+from paddle_moe.clip.adaptive.states import History
 from paddle_moe.clip.options import Options
-from paddle_moe.clip.rules import History
+from paddle_moe.clip.ownership import BySlices, Ownership
 from paddle_moe.clip.totals import TotalsFormat
-from paddle_moe.parallel import agreement, declared, marks, paddles_reducers, reductions
-from paddle_moe.parallel.ownership import BySlices, Ownership
-from paddle_moe.parallel.parameters import name_of
-from paddle_moe.parallel.placement import Placement, Ranks
-from paddle_moe.parallel.slots import Entry, Slots, count_of, entries_of
+from paddle_moe.interop import declared, paddles_reducers
+from paddle_moe.layout import agreement, marks
+from paddle_moe.layout.names import name_of
+from paddle_moe.layout.placement import Placement, Ranks
+from paddle_moe.reduce import reductions
 
 _LEFT_OUT = -1
 _NO_TAG = 2**31 - 1
@@ -27,7 +29,7 @@ BALANCE_UNIT = 64 * agreement.HALF_TOLERANCE
 class Role(NamedTuple):
     """The extension reads the first five, and keeps it until the parameter changes."""
 
-    bucket: int
+    subtotal: int
     tag: int
     scaled: bool
     weight: float
@@ -73,14 +75,14 @@ class Roles:
             placement = self.ownership.placement(mark, name)
             if (mark.expert or mark.split) and self.ownership.group is not None:
                 self._check_reducers(parameter, mark, placement, wrappers)
-        bucket = self._bucket(parameter, mark) if mark.clipped else self.format.watched
+        subtotal = self._subtotal(parameter, mark) if mark.clipped else self.format.watched
         counts = placement.counts or self.keeps_own_norm
-        bucket = bucket if counts and mark.enters_norm else self.format.watched
+        subtotal = subtotal if counts and mark.enters_norm else self.format.watched
         weight = self.weight(placement.copies) * round(agreement.HALF_TOLERANCE / tolerance)
         is_first = mark.first_copy if mark.first_copy or mark.later_copy else None
         slots = self._slots(parameter, given, mark)
         notes = (name, is_first, placement.copies, tolerance)
-        return Role(bucket, tag, mark.clipped, weight, slots, *notes)
+        return Role(subtotal, tag, mark.clipped, weight, slots, *notes)
 
     def entries(self, parameters: list[Any]) -> dict[str, Entry]:
         """For AdaGC's directory."""
@@ -126,7 +128,7 @@ class Roles:
             begin = (given.data_ptr() - parameter.data_ptr()) // parameter.element_size()
         return Slots.of(parameter, span.start, begin)
 
-    def _bucket(self, parameter: Any, mark: marks.Marks) -> int:
+    def _subtotal(self, parameter: Any, mark: marks.Marks) -> int:
         label_func, labels = self._options.label_func, self._options.labels
         label = mark.label if label_func is None else label_func(parameter)
         if label not in labels:
@@ -134,7 +136,7 @@ class Roles:
                 f"label_func gives {_checks.shown(label)} for parameter '{name_of(parameter)}'. "
                 f"Add it to labels={labels}."
             )
-        return self.format.bucket(label, mark.label == "expert")
+        return self.format.subtotal(label, mark.label == "expert")
 
     def _find_wrappers(self) -> _paddle.Wrappers:
         self._wrappers = _paddle.fleet_wrappers()

@@ -8,7 +8,8 @@ import paddle.distributed as dist
 
 from paddle_moe import _paddle, _warnings, ops
 from paddle_moe.clip.options import Options
-from paddle_moe.parallel import marks, meshes
+from paddle_moe.interop import meshes
+from paddle_moe.layout import marks
 
 
 class TakesSkipFlag:

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe.clip.options import Options
-from paddle_moe.parallel.collectives import Group
+from paddle_moe.comm.collectives import Group
 
 _DIGITS, _DIGIT_BITS, _LOWEST_EXPONENT = 21, 32, -298  # as in core/exact_sum.h
 
@@ -34,7 +34,7 @@ class TotalsFormat:
         self._has_digits = options.takes_digits
         self.slots_flag = self.length + self._has_digits * self.counted * _DIGITS
 
-    def bucket(self, label: str, is_expert: bool) -> int:
+    def subtotal(self, label: str, is_expert: bool) -> int:
         return self._labels.index(label) + (
             len(self._labels) if self._is_doubled and is_expert else 0
         )
@@ -46,16 +46,16 @@ class TotalsFormat:
         return paddle.concat(parts + [own[self.length :]] * (own.shape[0] > self.length))
 
     def norms(self, totals: Sequence[float]) -> dict[str, float]:
-        buckets, stride = range(self.counted), len(self._labels)
+        subtotals, stride = range(self.counted), len(self._labels)
         labels = enumerate(self._labels)
-        return {label: self._norm(totals, buckets[at::stride]) for at, label in labels}
+        return {label: self._norm(totals, subtotals[at::stride]) for at, label in labels}
 
     def norms_of_dense_and_experts(self, totals: Sequence[float]) -> tuple[float, float]:
-        buckets = range(self.counted)
+        subtotals = range(self.counted)
         experts = (
-            buckets[len(self._labels) :] if self._is_doubled else [self.bucket("expert", True)]
+            subtotals[len(self._labels) :] if self._is_doubled else [self.subtotal("expert", True)]
         )
-        dense = [at for at in buckets if at not in experts]
+        dense = [at for at in subtotals if at not in experts]
         return self._norm(totals, dense), self._norm(totals, experts)
 
     def total(self, totals: Sequence[float]) -> float:
@@ -72,12 +72,12 @@ class TotalsFormat:
             return sum(totals)
         return math.nan if any(map(math.isnan, totals)) else max(totals, default=0.0)
 
-    def _norm(self, totals: Sequence[float], buckets: Sequence[int]) -> float:
-        total = float(self.combine([totals[at] for at in buckets]))
+    def _norm(self, totals: Sequence[float], subtotals: Sequence[int]) -> float:
+        total = float(self.combine([totals[at] for at in subtotals]))
         if self._has_digits and math.isfinite(total):
             units = sum(
-                int(totals[self.length + bucket * _DIGITS + index]) << index * _DIGIT_BITS
-                for bucket in buckets
+                int(totals[self.length + subtotal * _DIGITS + index]) << index * _DIGIT_BITS
+                for subtotal in subtotals
                 for index in range(_DIGITS)
             )
             total = math.ldexp(float(units), _LOWEST_EXPONENT)

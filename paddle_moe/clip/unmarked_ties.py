@@ -8,9 +8,10 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe import _paddle, ops
-from paddle_moe.parallel import collectives, marks
-from paddle_moe.parallel.ownership import Ownership
-from paddle_moe.parallel.parameters import name_of
+from paddle_moe.clip.ownership import Ownership
+from paddle_moe.comm import collectives
+from paddle_moe.layout import marks
+from paddle_moe.layout.names import name_of
 
 
 def require_none(ownership: Ownership, pairs: Iterable[tuple[Any, Tensor | None]]) -> bool:

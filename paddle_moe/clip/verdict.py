@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from paddle_moe import _paddle, _warnings, ops
 from paddle_moe.clip.totals import TotalsFormat
-from paddle_moe.parallel import agreement
+from paddle_moe.layout import agreement
 
 
 class Outcome(NamedTuple):

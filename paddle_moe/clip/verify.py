@@ -11,7 +11,8 @@ from paddle_moe import _warnings, ops
 from paddle_moe.clip.diagnosis import Diagnosis
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.roles import BALANCE_UNIT, Role, Roles, roles_by_tag
-from paddle_moe.parallel import agreement, collectives, process_groups
+from paddle_moe.comm import collectives, process_groups
+from paddle_moe.layout import agreement
 
 
 class Measured(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paddle_moe import _checks, _warnings
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 _Config = TypeVar("_Config")

@@ -5,9 +5,9 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from paddle_moe import _paddle
+from paddle_moe.comm import collectives
 from paddle_moe.models.output import GPT2Output
 from paddle_moe.moe.mlp import normal
-from paddle_moe.parallel import collectives
 from paddle_moe.sharding.bounds import require_in_vocabulary
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.layers import IGNORED_LABEL, VocabParallelCrossEntropy, VocabParallelHead

@@ -5,15 +5,15 @@ from typing import TypeVar
 import numpy as np
 
 from paddle_moe import _checks
+from paddle_moe.comm import collectives
+from paddle_moe.layout.layout import world_of
+from paddle_moe.layout.names import remember_names
 from paddle_moe.models.decoder.layers import Block
 from paddle_moe.models.decoder.model import CausalLM
 from paddle_moe.models.decoder.upcycling import upcycle_decoder
-from paddle_moe.models.gpt2 import GPT2MLP, GPT2Block, GPT2LMHeadModel, GPT2Model
+from paddle_moe.models.gpt2.model import GPT2MLP, GPT2Block, GPT2LMHeadModel, GPT2Model
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.upcycling import start_from_dense
-from paddle_moe.parallel import collectives
-from paddle_moe.parallel.layout import world_of
-from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.earlier_optimizers import retire
 from paddle_moe.sharding.engine import layout_of
 

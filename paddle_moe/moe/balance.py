@@ -8,12 +8,12 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle
+from paddle_moe.comm import autograd, collectives, process_groups
+from paddle_moe.comm.collectives import Group
+from paddle_moe.layout.layout import Layout
 from paddle_moe.moe.router import Routing
 from paddle_moe.moe.sorting import tally
-from paddle_moe.parallel import collectives, process_groups, reductions
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.layout import Layout
-from paddle_moe.sharding import autograd
+from paddle_moe.reduce import reductions
 
 _wrapped_over: dict[int, list[int]] = {}  # by id of the weight, since looking for a wrapper is slow
 

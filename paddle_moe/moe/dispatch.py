@@ -5,9 +5,8 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe.parallel import collectives
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.sharding import autograd
+from paddle_moe.comm import autograd, collectives
+from paddle_moe.comm.collectives import Group
 
 Integers = NDArray[np.int64]
 

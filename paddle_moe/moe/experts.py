@@ -7,14 +7,14 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle, ops
+from paddle_moe.comm import autograd, collectives, process_groups
+from paddle_moe.comm.collectives import padded
+from paddle_moe.layout.layout import Layout
 from paddle_moe.moe import dispatch
 from paddle_moe.moe.activations import activate
 from paddle_moe.moe.dispatch import Integers
 from paddle_moe.moe.sorting import Sorting, tally
-from paddle_moe.parallel import collectives, process_groups, reductions
-from paddle_moe.parallel.collectives import padded
-from paddle_moe.parallel.layout import Layout
-from paddle_moe.sharding import autograd
+from paddle_moe.reduce import reductions
 from paddle_moe.sharding.shards import Shard, cut_parameter, fused_ranges
 
 

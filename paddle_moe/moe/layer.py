@@ -8,17 +8,15 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle, _warnings
+from paddle_moe.comm import process_groups
+from paddle_moe.comm.collectives import padded
+from paddle_moe.layout.layout import Layout
 from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
 from paddle_moe.moe.balance import Correction, Figures, figures_of, replicas_of
 from paddle_moe.moe.experts import Experts
 from paddle_moe.moe.mlp import MLP, GatedMLP, normal
-from paddle_moe.moe.router import SCORES, Linear, Rule
-from paddle_moe.parallel import process_groups
-from paddle_moe.parallel.collectives import padded
-from paddle_moe.parallel.layout import Layout
+from paddle_moe.moe.router import SCORES, Linear, Scoring
 from paddle_moe.sharding.marked import MarkedLayer
-
-_LastBatch = Figures  # its name in older pickles
 
 
 class MoELayer(MarkedLayer):
@@ -34,8 +32,6 @@ class MoELayer(MarkedLayer):
     >>> list(layer(paddle.ones([3, 5, 8])).shape), layer.tokens_per_expert.sum().item()
     ([3, 5, 8], 30)
     """
-
-    rule, records_z_loss = Rule(), False
 
     def __init__(
         self,
@@ -65,7 +61,7 @@ class MoELayer(MarkedLayer):
         _checks.choice("activation", activation, tuple(ACTIVATIONS))
         gated, bias = _checks.flag("gated", gated), _checks.flag("bias", bias)
         _checks.choice("scores", scores, tuple(SCORES))
-        self.rule = Rule(scores, _checks.flag("renormalize", renormalize))
+        self.scoring = Scoring(scores, _checks.flag("renormalize", renormalize))
         self.records_z_loss = _checks.flag("z_loss", z_loss)
         shared = _checks.integer("shared_experts", shared_experts, least=0) * inner
         if not 0 <= (deviation := _checks.real("initializer_range", initializer_range)) <= 1:
@@ -88,7 +84,7 @@ class MoELayer(MarkedLayer):
     def adjustable_settings(self) -> dict[str, Any]:
         """What a checkpoint warns of if it has changed."""
         activation = first_name_of(ACTIVATIONS[self.experts.activation])
-        return {"top_k": self.top_k, "activation": activation, **asdict(self.rule)}
+        return {"top_k": self.top_k, "activation": activation, **asdict(self.scoring)}
 
     @property
     def aux_loss(self) -> Tensor | None:
@@ -134,7 +130,7 @@ class MoELayer(MarkedLayer):
             real = mask.reshape([count, 1]).astype("bool")
         with _paddle.without_auto_cast():
             logits = _paddle.widened(self.router(tokens))
-            routing = self.rule.route(logits, self.top_k, self.correction_bias, self.layout)
+            routing = self.scoring.route(logits, self.top_k, self.correction_bias, self.layout)
             self._last = figures_of(routing, real, self.records_z_loss, self.layout)
         if _paddle.is_auto_casting() and self.experts.w1.dtype in _paddle.HALF_TYPES:
             tokens = _paddle.cast(tokens, self.experts.w1.dtype)  # before they travel

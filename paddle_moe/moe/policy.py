@@ -2,10 +2,10 @@
 
 from paddle import nn
 
+from paddle_moe.layout.inspection import equalise_copies
 from paddle_moe.moe.experts import ParallelExperts
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import MLP, GatedMLP
-from paddle_moe.parallel.inspection import equalise_copies
 from paddle_moe.sharding import (
     ColumnParallelLinear,
     ModulePolicyDescription,

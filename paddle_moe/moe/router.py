@@ -8,8 +8,8 @@ from paddle.nn import functional
 
 from paddle_moe import _paddle
 from paddle_moe._paddle import widened
-from paddle_moe.parallel import collectives
-from paddle_moe.parallel.layout import Layout
+from paddle_moe.comm import collectives
+from paddle_moe.layout.layout import Layout
 
 SCORES = {"softmax": functional.softmax, "sigmoid": functional.sigmoid}
 LEAST_SUM = 1e-12  # of scores that are divided by it. Sigmoids, and what a bias picks, may all be 0
@@ -32,7 +32,7 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class Rule:
+class Scoring:
     scores: str = "softmax"
     renormalize: bool = True
 

@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle
-from paddle_moe.parallel.collectives import padded
+from paddle_moe.comm.collectives import padded
 
 
 def tally(chosen: Tensor, experts: int, votes: Tensor | None = None) -> Tensor:

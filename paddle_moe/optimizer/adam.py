@@ -7,9 +7,9 @@ from paddle import Tensor
 
 from paddle_moe import _checks, _paddle, ops
 from paddle_moe._paddle import ParamGroup
+from paddle_moe.layout.names import name_of
 from paddle_moe.optimizer import state
 from paddle_moe.optimizer.method import GroupSettings, Method
-from paddle_moe.parallel.parameters import name_of
 
 _POWERS = ("beta1_pow_acc", "beta2_pow_acc")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle_moe import _paddle
 from paddle_moe.clip import global_norm
-from paddle_moe.parallel import marks
+from paddle_moe.layout import marks
 
 
 @dataclass(eq=False)

@@ -14,12 +14,13 @@ from paddle_moe import _checks, _paddle, ops
 from paddle_moe._paddle import ParamGroup
 from paddle_moe.clip import ClipGradByGlobalNorm, loss_scaling
 from paddle_moe.clip.measure import Gradients
+from paddle_moe.comm import collectives
+from paddle_moe.layout.layout import Layout, common_layout, is_pure_data_parallel, require_layout
 from paddle_moe.optimizer import fit, slices, state
 from paddle_moe.optimizer.fused import Supervision
-from paddle_moe.parallel import collectives, handshake
-from paddle_moe.parallel.flat import FlatReducer
-from paddle_moe.parallel.layout import Layout, common_layout, is_pure_data_parallel, require_layout
-from paddle_moe.parallel.plan import Mask, Plan
+from paddle_moe.reduce import handshake
+from paddle_moe.reduce.flat import FlatReducer
+from paddle_moe.reduce.plan import Mask, Plan
 
 
 class _Flag(IntFlag):
@@ -293,10 +294,10 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
     def _supervising(self, has_gradient: Mask) -> Iterator[None]:
         given, every = self._inner_opt._supervision, self._lists()
         ends = zip(every, accumulate(map(len, every)), strict=True)
-        slots = {id(each): slice(end - len(each), end) for each, end in ends}
+        positions = {id(each): slice(end - len(each), end) for each, end in ends}
 
         def gradients_of(lists: list[list[Tensor]]) -> Gradients:
-            pairs = [given.slices.pairs(has_gradient, slots[id(each)]) for each in lists]
+            pairs = [given.slices.pairs(has_gradient, positions[id(each)]) for each in lists]
             return Gradients(pairs, ops.Source.PAIRS)
 
         given.guard, given.gradients_of = self._guard, gradients_of if given.slices.shared else None

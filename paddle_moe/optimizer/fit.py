@@ -7,9 +7,9 @@ from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle
 from paddle_moe.clip import ClipGradByGlobalNorm, global_norm
+from paddle_moe.layout.layout import Layout, fingerprint, is_pure_data_parallel
+from paddle_moe.layout.names import name_of
 from paddle_moe.optimizer.fused import Fused
-from paddle_moe.parallel.layout import Layout, fingerprint, is_pure_data_parallel
-from paddle_moe.parallel.parameters import name_of
 
 UNDER_FLEET = (
     "DistributedOptimizer reduces and slices the gradients itself. Do not pass it to "

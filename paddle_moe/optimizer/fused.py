@@ -4,7 +4,7 @@
 | dense and contiguous, on the weight's device            | in_place.py   |
 | DistTensors, strided, offloaded, the user's regularizer | staged.py     |
 | sparse gradients                                        | method.py     |
-| values of a static program                              | registered.py |
+| values of a static program                              | static.py |
 """
 
 import copy
@@ -24,12 +24,13 @@ from paddle_moe.clip import ClipGradByGlobalNorm, attachment, loss_scaling
 from paddle_moe.clip.global_norm import gives_verdicts, rehearse
 from paddle_moe.clip.measure import Gradients
 from paddle_moe.clip.static import TakesSkipFlag
-from paddle_moe.optimizer import arguments, copying, registered, saved_state, state
+from paddle_moe.interop import declared, paddles_reducers
+from paddle_moe.layout.names import name_of
+from paddle_moe.optimizer import arguments, copying, saved_state, state, static
 from paddle_moe.optimizer.in_place import InPlaceUpdate, LeftOut
 from paddle_moe.optimizer.method import Method
 from paddle_moe.optimizer.staged import StagedUpdate
-from paddle_moe.parallel import declared, paddles_reducers, reductions
-from paddle_moe.parallel.parameters import name_of
+from paddle_moe.reduce import reductions
 
 # A mixin, which comes before a Paddle optimizer in the bases.
 _Base: Any = paddle.optimizer.Optimizer if TYPE_CHECKING else object
@@ -234,10 +235,10 @@ class Fused(TakesSkipFlag, _Base):
         """Paddle's pass comes in here, with one tensor at a time."""
         group, parameter, gradient = state.unpack(param_and_grad)
         if not paddle.in_dynamic_mode():
-            if not registered.fits(self, parameter, gradient, group):
-                registered.check_stock_op(self, parameter)
+            if not static.fits(self, parameter, gradient, group):
+                static.check_stock_op(self, parameter)
                 return super()._append_optimize_op(block, param_and_grad)
-            registered.append_update(self, self._method, parameter, gradient, group)
+            static.append_update(self, self._method, parameter, gradient, group)
         elif not gradient.is_selected_rows():
             self._staged.add(self, parameter, gradient, group)
         elif self._method.takes_sparse(self, group):

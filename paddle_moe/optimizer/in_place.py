@@ -9,10 +9,10 @@ from paddle_moe import _checks, _paddle, ops
 from paddle_moe._paddle import ParamGroup
 from paddle_moe.clip.measure import Gradients
 from paddle_moe.clip.verdict import Verdict
+from paddle_moe.interop import declared
+from paddle_moe.layout.names import name_of
 from paddle_moe.optimizer import state
 from paddle_moe.optimizer.method import Method
-from paddle_moe.parallel import declared
-from paddle_moe.parallel.parameters import name_of
 
 LeftOut = list[tuple[Tensor, Tensor, int]]  # parameter, gradient, index of its group
 

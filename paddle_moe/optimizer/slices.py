@@ -11,12 +11,14 @@ from paddle import Tensor
 
 from paddle_moe import _checks, _paddle, ops
 from paddle_moe._paddle import ParamGroup
+from paddle_moe.comm import collectives
+from paddle_moe.comm.collectives import Group
+from paddle_moe.interop import declared
+from paddle_moe.layout.names import name_of
 from paddle_moe.optimizer.state import State
-from paddle_moe.parallel import buckets, collectives, declared
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.flat import FlatReducer
-from paddle_moe.parallel.parameters import name_of
-from paddle_moe.parallel.plan import Mask
+from paddle_moe.reduce import buckets
+from paddle_moe.reduce.flat import FlatReducer
+from paddle_moe.reduce.plan import Mask
 
 Fields = dict[str, Tensor]  # a parameter's state
 _OF_ADAM = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
@@ -30,22 +32,28 @@ class Slices:
         self._pairs: list[tuple[Tensor, Tensor] | None] = [None] * len(parameters)
         for bucket in reducer.buckets:
             own = {
-                s.slot: s for s in buckets.spans_within(bucket.spans, bucket.own, bucket.own.start)
+                s.position: s
+                for s in buckets.spans_within(bucket.spans, bucket.own, bucket.own.start)
             }
-            for slot, _, size, _ in bucket.spans:
-                parameter, (_, begin, count, offset) = parameters[slot], own.get(slot, (0, 0, 0, 0))
+            for position, _, size, _ in bucket.spans:
+                parameter, (_, begin, count, offset) = (
+                    parameters[position],
+                    own.get(position, (0, 0, 0, 0)),
+                )
                 if count < size:
                     self.spans[parameter.name] = range(begin, begin + count)
                 if count:
                     place = range(offset, offset + count)
-                    self._pairs[slot] = parameter, _paddle.flat_view(bucket.tensor, place)
+                    self._pairs[position] = parameter, _paddle.flat_view(bucket.tensor, place)
                 if bucket.zero_group.nranks > 1:
-                    is_expert = reducer.plan.marks[slot].expert
+                    is_expert = reducer.plan.marks[position].expert
                     self.shared.setdefault(is_expert, (bucket.zero_group, []))[1].append(parameter)
         self._is_own = np.array([each is not None for each in self._pairs], bool)
 
-    def pairs(self, has_gradient: Mask, slots: slice) -> list[Any]:
-        return list(compress(self._pairs[slots], (has_gradient & self._is_own)[slots].tobytes()))
+    def pairs(self, has_gradient: Mask, positions: slice) -> list[Any]:
+        return list(
+            compress(self._pairs[positions], (has_gradient & self._is_own)[positions].tobytes())
+        )
 
 
 def slice_anew(optimizer: Any, old: Slices | None, new: Slices) -> None:
@@ -98,7 +106,7 @@ def read_state_dict(
         raise ValueError(f"This is not what an optimizer's state_dict() gives. {problems}")
     wanted = set() if isinstance(optimizer, paddle.optimizer.SGD) else set(_OF_ADAM)
     for parameter in parameters.values():
-        fields, held = found.get(parameter.name, {}), _paddle.state_slots(optimizer, parameter)
+        fields, held = found.get(parameter.name, {}), _paddle.state_entries(optimizer, parameter)
         lacking = (held.keys() | (wanted if fields else set())) - fields.keys() - {"master"}
         if lacking:
             raise ValueError(

@@ -10,10 +10,10 @@ from paddle import Tensor
 
 from paddle_moe import _paddle, ops
 from paddle_moe._paddle import ParamGroup
+from paddle_moe.interop import meshes
 from paddle_moe.optimizer import state
 from paddle_moe.optimizer.method import Method
 from paddle_moe.optimizer.state import State
-from paddle_moe.parallel import meshes
 
 
 class StagedUpdate:

@@ -10,7 +10,8 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from paddle_moe import _checks, _paddle
 from paddle_moe._paddle import ParamGroup
-from paddle_moe.parallel import declared, marks
+from paddle_moe.interop import declared
+from paddle_moe.layout import marks
 
 
 class State(NamedTuple):
@@ -54,12 +55,12 @@ def functions_of(optimizer: Any) -> tuple[Any, ...]:
 
 
 def of(optimizer: Any, parameter: Tensor) -> State:
-    slots = _paddle.state_slots(optimizer, parameter)
+    slots = _paddle.state_entries(optimizer, parameter)
     return State(**{field: held[key] for field, (held, key) in slots.items()})
 
 
 def replace(optimizer: Any, parameter: Tensor, field: str, tensor: Tensor) -> None:
-    held, key = _paddle.state_slots(optimizer, parameter)[field]
+    held, key = _paddle.state_entries(optimizer, parameter)[field]
     tensor.name = held[key].name
     held[key] = tensor
 

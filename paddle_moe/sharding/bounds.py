@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle, ops
-from paddle_moe.parallel import agreement
+from paddle_moe.layout import agreement
 
 Complaint = Callable[[int], str]
 _waiting: dict[str, deque[tuple[ops.Download, int, Complaint]]] = {}

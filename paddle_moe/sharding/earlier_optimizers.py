@@ -8,8 +8,8 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe import _paddle, _warnings
-from paddle_moe.parallel import declared
-from paddle_moe.parallel.parameters import name_of
+from paddle_moe.interop import declared
+from paddle_moe.layout.names import name_of
 from paddle_moe.sharding.shards import shard_of
 
 

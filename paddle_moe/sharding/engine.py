@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.parallel import collectives
-from paddle_moe.parallel.inspection import equalise_copies
-from paddle_moe.parallel.layout import Layout, require_layout
-from paddle_moe.parallel.parameters import remember_names
+from paddle_moe.comm import collectives
+from paddle_moe.layout.inspection import equalise_copies
+from paddle_moe.layout.layout import Layout, require_layout
+from paddle_moe.layout.names import remember_names
 from paddle_moe.sharding import replacements
 from paddle_moe.sharding.earlier_optimizers import cut_state, retire
 from paddle_moe.sharding.hollow import is_hollow
@@ -43,14 +43,14 @@ def shard_model(
             each.model, each.layout = model, layout
             each.preprocess()
             descriptions = each.module_policy() | descriptions
-        plan = _Plan(layout)
+        changes = _Changes(layout)
         for path, layer in model.named_sublayers(include_self=True):
             kind = next((kind for kind in type(layer).__mro__ if kind in descriptions), None)
             if kind is not None:
-                plan.describe(path or type(model).__name__, layer, descriptions[kind])
-        plan.check(model)
+                changes.describe(path or type(model).__name__, layer, descriptions[kind])
+        changes.check(model)
     before = model.parameters()
-    plan.apply()
+    changes.apply()
     for each in (*model.sublayers(include_self=True), *model.parameters()):
         setattr(each, _LAYOUT, layout)
     remember_names(model)
@@ -89,7 +89,7 @@ def _policies(model: nn.Layer, given: Any) -> Iterator[Policy]:
 
 
 @dataclass
-class _Plan:
+class _Changes:
     layout: Layout
     assignments: list[tuple[Any, str, Any]] = field(default_factory=list)
     replaced: list[tuple[Any, str, Any]] = field(default_factory=list)  # attributes, as they were

@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.parallel import collectives, marks
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.comm import collectives
+from paddle_moe.comm.collectives import Group
+from paddle_moe.layout import marks
+from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.sharding.shards import Shard, shard_of
 
 _Piece = tuple[Shard, NDArray[Any]]

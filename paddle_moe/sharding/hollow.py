@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from paddle_moe import _paddle
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
 
 _Layer = TypeVar("_Layer", bound=nn.Layer)
 

@@ -8,9 +8,8 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.parallel import collectives
-from paddle_moe.parallel.layout import Layout, require_layout
-from paddle_moe.sharding import autograd
+from paddle_moe.comm import autograd, collectives
+from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.sharding.bounds import require_in_vocabulary
 from paddle_moe.sharding.embedding import look_up
 from paddle_moe.sharding.marked import MarkedLayer
@@ -113,8 +112,6 @@ class VocabParallelHead(_VocabularySlice):
 
     It gives this rank's logits, padding included, for `VocabParallelCrossEntropy` or `gather`.
     """
-
-    vocabulary_axis = 0
 
     def __init__(self, head: nn.Layer, layout: Layout) -> None:
         weight, bias = _matrix_of(head, layout), getattr(head, "bias", None)

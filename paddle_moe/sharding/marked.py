@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle import nn
 
-from paddle_moe.parallel import marks
+from paddle_moe.layout import marks
 
 
 class MarkedLayer(nn.Layer):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from paddle import Tensor, nn
 
 from paddle_moe import _checks
-from paddle_moe.parallel.layout import Layout
+from paddle_moe.layout.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.parallel.declared import Axes
-from paddle_moe.parallel.layout import Layout, require_layout
+from paddle_moe.interop.declared import Axes
+from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.sharding.hollow import is_hollow
 
 Range = tuple[int, int]

@@ -16,7 +16,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
-from paddle_moe.sharding import tensor_files
+from paddle_moe.files import tensor_files
 from support import ranks
 from support.training import SAMPLES, job
 

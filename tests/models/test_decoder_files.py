@@ -11,10 +11,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import paddle_moe as pm
+from paddle_moe.files import tensor_files
 from paddle_moe.models import CausalLM, CausalLMConfig
 from paddle_moe.models.decoder import drafts, export, stored
 from paddle_moe.models.decoder.weight_files import WeightFiles
-from paddle_moe.sharding import tensor_files
 from support.decoders import FAMILIES, LLAMA3, SIZES, load, tiny_decoder
 from support.models import ids, state_bits
 from support.ranks import on_every_rank

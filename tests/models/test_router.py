@@ -11,7 +11,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
-from paddle_moe.parallel import agreement
+from paddle_moe.layout import agreement
 from support.decoders import forward, padded_batch, tiny_decoder
 from support.models import assert_close, ids, own_slice, randomise, tiny_gpt2, whole_gradients
 from support.ranks import on_every_rank

@@ -48,8 +48,8 @@ void check_clip(Backend& backend, Table& table, Order order, double scale) {
   const long double all =
       order == Order::kMax ? fmaxl(expected[0], expected[1]) : expected[0] + expected[1];
   clip(0.3 * (order == Order::kL2 ? sqrtl(all) : all));
-  for (int bucket = 0; bucket < 2; ++bucket)
-    CHECK(fabsl(totals[bucket] / expected[bucket] - 1) < 1e-6);
+  for (int subtotal = 0; subtotal < 2; ++subtotal)
+    CHECK(fabsl(totals[subtotal] / expected[subtotal] - 1) < 1e-6);
   CHECK(fabsl(parts[0] - parts[1] - balance) < 1e-5 && parts[0] * parts[1] == 0);
   for (size_t which = 0; which < arrays.size(); ++which) {
     CHECK(fabsl(rows[which] / of_array.at(rows[arrays.size() + which]) - 1) < 1e-6);
@@ -150,6 +150,22 @@ void check_transfer(Backend& backend, TransferTable& table, bool adds, size_t ro
   }
 }
 
+void check_fingerprint(Backend& backend, DType dtype, int64_t size) {
+  const Array array(dtype, size);
+  const int width = size_of(dtype);
+  std::vector<double> parts(kFingerprintParts, -1);
+  backend.fingerprint({array.data, size, width}, parts.data());
+  uint32_t found = 0, expected = 0;
+  for (const double part : backend.download(parts.data(), parts.size())->values())
+    found += static_cast<uint64_t>(part);
+  for (int64_t at = 0; at < size; ++at) {
+    uint64_t bits = 0;
+    memcpy(&bits, array.data + at * width, width);
+    expected += fingerprint_term(bits, at);
+  }
+  CHECK(found == expected && found != 0);
+}
+
 // Adds one bit at a time, and rounds by looking at them. It shares nothing with ExactSum.
 class BitSum {
  public:
@@ -179,7 +195,7 @@ class BitSum {
   bool bits_[2 * kOne] = {};
 };
 
-// Bucket 0 has the arrays, bucket 1 a tie that at most the smallest float breaks.
+// Subtotal 0 has the arrays, subtotal 1 a tie that at most the smallest float breaks.
 void check_exact(Backend& backend, Table& table, Order order, int top, int width) {
   std::vector<Array> arrays;
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
@@ -293,6 +309,8 @@ void check_backend(Backend& backend) {
     check_exact(backend, table, Order::kL2, top, width);
   for (const int width : {30, 277}) check_exact(backend, table, Order::kL1, 100, width);
   for (const bool is_skipped : {false, true}) check_adaptive(backend, table, updates, is_skipped);
+  for (const DType dtype : kTypes) check_fingerprint(backend, dtype, 1029);
+  check_fingerprint(backend, DType::kFloat32, 140'001);
   TransferTable transfers;
   for (const size_t rows : {22, 1}) {
     for (const bool adds : {false, true}) check_transfer(backend, transfers, adds, rows);

@@ -10,7 +10,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
-from paddle_moe.parallel import collectives
+from paddle_moe.comm import collectives
 from support.models import randomise
 from support.ranks import counting_collectives, mine
 from support.tensors import parameter, set_gradient, tensor, values

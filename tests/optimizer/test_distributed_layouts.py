@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 import paddle_moe as pm
-from paddle_moe.parallel import collectives
+from paddle_moe.comm import collectives
 from support.models import assert_close, ids, own_slice, state_bits, tiny_gpt2
 from support.ranks import counting_collectives, mine
 from support.stages import Stages

@@ -4,7 +4,7 @@ import pytest
 
 import paddle_moe as pm
 from paddle_moe import _paddle
-from paddle_moe.parallel import buckets
+from paddle_moe.reduce import buckets
 from support.ranks import counting_collectives, on_every_rank
 from support.tensors import bits, parameter, set_gradient, sparse_parameter, tensor, values
 

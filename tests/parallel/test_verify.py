@@ -8,7 +8,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
-from paddle_moe.parallel import agreement
+from paddle_moe.layout import agreement
 from support.ranks import counting_collectives, mine, on_every_rank
 from support.tensors import bits, needs_paddle_3, pairs, parameter, tensor, values
 

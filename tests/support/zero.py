@@ -6,7 +6,8 @@ import pytest
 from paddle import nn
 
 import paddle_moe as pm
-from paddle_moe.parallel import buckets, collectives
+from paddle_moe.comm import collectives
+from paddle_moe.reduce import buckets
 from support.ranks import mine
 from support.tensors import parameter, tensor, values
 

@@ -2,20 +2,23 @@
 
 namespace paddle_moe {
 
-GradientRecord::GradientRecord(std::shared_ptr<ParameterList> parameters, std::vector<size_t> slots)
-    : parameters_(std::move(parameters)), slots_(std::move(slots)), seen_(slots_.size()) {}
+GradientRecord::GradientRecord(std::shared_ptr<ParameterList> parameters,
+                               std::vector<size_t> positions)
+    : parameters_(std::move(parameters)),
+      positions_(std::move(positions)),
+      seen_(positions_.size()) {}
 
 const phi::DenseTensor* GradientRecord::dense(size_t index, Part part) {
-  const paddle::Tensor* tensor = parameters_->tensor(slots_.at(index), part);
+  const paddle::Tensor* tensor = parameters_->tensor(positions_.at(index), part);
   const phi::DenseTensor* found = tensor ? as_dense(*tensor) : nullptr;
   return found && storage_of(*found) ? found : nullptr;
 }
 
 void GradientRecord::remember() {
-  for (size_t index = 0; index < slots_.size(); ++index) {
+  for (size_t index = 0; index < positions_.size(); ++index) {
     seen_[index] = {};
     if (const phi::DenseTensor* gradient = dense(index, Part::kGradient)) {
-      paddle::Tensor same = *parameters_->tensor(slots_[index], Part::kGradient);
+      paddle::Tensor same = *parameters_->tensor(positions_[index], Part::kGradient);
       seen_[index] = {storage_of(*gradient), same.current_inplace_version()};
     }
   }
@@ -27,14 +30,14 @@ int GradientRecord::state(size_t index) {
 }
 
 py::bytes GradientRecord::states() {
-  std::string all(slots_.size(), 0);
-  for (size_t index = 0; index < slots_.size(); ++index) all[index] = state(index);
+  std::string all(positions_.size(), 0);
+  for (size_t index = 0; index < positions_.size(); ++index) all[index] = state(index);
   return all;
 }
 
 py::object GradientRecord::squares(Part part, int device) {
   const Namer name = [](size_t) { return "A weight or a gradient"; };
-  const auto count = static_cast<int32_t>(slots_.size());
+  const auto count = static_cast<int32_t>(positions_.size());
   Workspace& workspace = workspaces_[static_cast<int>(part)];
   workspace.begin();
   for (int32_t index = 0; index < count; ++index) {

@@ -6,10 +6,10 @@
 
 namespace paddle_moe {
 
-// An index is a place in `slots`.
+// An index is a place in `positions`.
 class GradientRecord {
  public:
-  GradientRecord(std::shared_ptr<ParameterList> parameters, std::vector<size_t> slots);
+  GradientRecord(std::shared_ptr<ParameterList> parameters, std::vector<size_t> positions);
   GradientRecord(const GradientRecord&) = delete;
 
   void remember();  // each gradient's storage and version, without keeping it alive
@@ -33,7 +33,7 @@ class GradientRecord {
   const phi::DenseTensor* dense(size_t index, Part part);
 
   std::shared_ptr<ParameterList> parameters_;
-  std::vector<size_t> slots_;
+  std::vector<size_t> positions_;
   std::vector<Seen> seen_;
   Workspace workspaces_[2];
   Transfers transfers_;

@@ -20,7 +20,7 @@ void GradientTable::add(PyObject* owner, const phi::DenseTensor& gradient, const
 }
 
 py::list GradientTable::load(const py::list& groups, Source source, const py::function& ask,
-                             const std::optional<py::list>& stand_ins, int buckets,
+                             const std::optional<py::list>& stand_ins, int subtotals,
                              int device_if_empty) {
   const Namer name = [&](size_t position) {
     return "The gradient of " + name_of_parameter(owners_[position]);
@@ -33,7 +33,7 @@ py::list GradientTable::load(const py::list& groups, Source source, const py::fu
     not_dense = py::list();
   };
   cache_.walk(groups, source, ask, begin, [&](const auto& visit) {
-    if (visit.answer.role.bucket < 0) return;
+    if (visit.answer.role.subtotal < 0) return;
     if (const phi::DenseTensor* dense = as_dense(visit.gradient)) {
       owners_.push_back(visit.parameter);
       add(visit.parameter, *dense, visit.answer, name);
@@ -51,7 +51,7 @@ py::list GradientTable::load(const py::list& groups, Source source, const py::fu
     const paddle::Tensor& tensor = require_tensor(gradient, "A gradient");
     add(parameter.ptr(), require_dense(tensor, name, owners_.size() - 1), CachedRole(role), name);
   }
-  workspace_.finish(buckets, Access::kWrite, device_if_empty, name);
+  workspace_.finish(subtotals, Access::kWrite, device_if_empty, name);
   return not_dense;
 }
 
@@ -75,7 +75,7 @@ py::object GradientTable::decide(py::handle totals, int counted, double max_norm
   if (rules.empty() && !appendix_.is_exact)
     return to_python(workspace_.decide(given, decider.rule, then_scale));
 
-  const double* appended = given.values + workspace_.buckets();
+  const double* appended = given.values + workspace_.subtotals();
   if (appendix_.is_exact) decider.digits = appended;
   Adaptive& adaptive = decider.adaptive;
   if (appendix_.slots > 0) {

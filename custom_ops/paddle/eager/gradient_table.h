@@ -8,13 +8,13 @@ namespace paddle_moe {
 
 class GradientTable {
  public:
-  // `ask(parameter, group)` gives a Role of paddle_moe/clip/roles.py, with a bucket of -1 to leave
-  // it out. Gradients that are not dense come back as (parameter, gradient, role), and nothing is
-  // loaded until the call is repeated with dense `stand_ins` of the same form for them.
+  // `ask(parameter, group)` gives a Role of paddle_moe/clip/roles.py, with a subtotal of -1 to
+  // leave it out. Gradients that are not dense come back as (parameter, gradient, role), and
+  // nothing is loaded until the call is repeated with dense `stand_ins` of the same form for them.
   py::list load(const py::list& groups, Source source, const py::function& ask,
-                const std::optional<py::list>& stand_ins, int buckets, int device_if_empty);
+                const std::optional<py::list>& stand_ins, int subtotals, int device_if_empty);
 
-  // The first `counted` buckets make up the norm, and the extra totals follow them.
+  // The first `counted` subtotals make up the norm, and the extra totals follow them.
   py::object measure(Order order, bool all_reduce_follows, int counted, py::handle overflow,
                      bool is_exact, int64_t slots, bool flag);
   py::object balance(py::handle totals, Order order, int slot, double start);

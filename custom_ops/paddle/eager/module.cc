@@ -34,6 +34,14 @@ void transfer(py::handle source, py::handle target, double factor, bool adds) {
   transfers.run(to.device);
 }
 
+py::object fingerprint(py::handle tensor) {
+  const Elements own = flat_elements_of(tensor, "The tensor");
+  const paddle::Tensor parts = new_float64({kFingerprintParts}, own.device);
+  const FingerprintInput input{own.data, own.size, static_cast<int>(size_of(own.dtype))};
+  backends.on(own.device).fingerprint(input, doubles_of(parts));
+  return to_python(parts);
+}
+
 Workspace::Tensors unpack(const py::list& list) {
   Workspace::Tensors tensors;
   tensors.reserve(list.size());
@@ -83,6 +91,7 @@ void bind_operators(py::module_& module) {
 
 void bind_reducer(py::module_& module) {
   module.def("transfer", transfer);
+  module.def("fingerprint", fingerprint);
   py::enum_<Part>(module, "Part", py::module_local())
       .value("GRADIENT", Part::kGradient)
       .value("WEIGHT", Part::kWeight);

@@ -27,44 +27,46 @@ ParameterList::ParameterList(const py::list& items) {
   for (const py::handle item : items) {
     PyObject* parameter = without_name(item.ptr());
     require_tensor(parameter, "Each parameter");
-    slots_.push_back({AttributeSnapshot(parameter), Form::of(parameter)});
-    slots_.back().attributes.refresh();
+    positions_.push_back({AttributeSnapshot(parameter), Form::of(parameter)});
+    positions_.back().attributes.refresh();
   }
 }
 
-ParameterList::Slot* ParameterList::living(size_t slot) {
+ParameterList::Entry* ParameterList::living(size_t position) {
   constexpr size_t kAhead = 4;
-  const size_t next = slot >= std::exchange(last_visited_, slot) ? slot + kAhead : slot - kAhead;
-  if (next < slots_.size()) slots_[next].prefetches.prefetch();
-  Slot& own = slots_.at(slot);
+  const size_t next =
+      position >= std::exchange(last_visited_, position) ? position + kAhead : position - kAhead;
+  if (next < positions_.size()) positions_[next].prefetches.prefetch();
+  Entry& own = positions_.at(position);
   if (own.attributes.is_dead()) return nullptr;
   own.has_changed |= own.attributes.refresh();
   return &own;
 }
 
 std::optional<std::vector<size_t>> ParameterList::changes(const py::list& items) {
-  if (items.size() != slots_.size()) return std::nullopt;
+  if (items.size() != positions_.size()) return std::nullopt;
   std::vector<size_t> changed;
-  for (size_t slot = 0; slot < slots_.size(); ++slot) {
-    PyObject* parameter = without_name(PyList_GET_ITEM(items.ptr(), slot));
-    const Slot* own = slots_[slot].attributes.parameter() == parameter ? living(slot) : nullptr;
+  for (size_t position = 0; position < positions_.size(); ++position) {
+    PyObject* parameter = without_name(PyList_GET_ITEM(items.ptr(), position));
+    const Entry* own =
+        positions_[position].attributes.parameter() == parameter ? living(position) : nullptr;
     if (!own || !(own->form == Form::of(parameter))) return std::nullopt;
-    if (own->has_changed) changed.push_back(slot);
+    if (own->has_changed) changed.push_back(position);
   }
-  for (const size_t slot : changed) slots_[slot].has_changed = false;
+  for (const size_t position : changed) positions_[position].has_changed = false;
   return changed;
 }
 
 py::bytes ParameterList::gradient_states(int device) {
-  std::string states(slots_.size(), 0);
-  for (size_t slot = 0; slot < slots_.size(); ++slot) {
-    const paddle::Tensor* gradient = tensor(slot, Part::kGradient);
+  std::string states(positions_.size(), 0);
+  for (size_t position = 0; position < positions_.size(); ++position) {
+    const paddle::Tensor* gradient = tensor(position, Part::kGradient);
     if (!gradient) continue;
     const phi::DenseTensor* dense = as_dense(*gradient);
-    PyObject* parameter = slots_[slot].attributes.parameter();
-    auto& prefetches = slots_[slot].prefetches;
+    PyObject* parameter = positions_[position].attributes.parameter();
+    auto& prefetches = positions_[position].prefetches;
     prefetches.clear();
-    prefetches.add(slots_[slot].attributes.reference());
+    prefetches.add(positions_[position].attributes.reference());
     prefetches.add(parameter);
     prefetches.add(attributes_slot(parameter));
     prefetches.add(attributes_of(parameter));
@@ -74,21 +76,21 @@ py::bytes ParameterList::gradient_states(int device) {
       prefetches.add_whole(*weight);
     if (dense) prefetches.add_whole(*dense);
     const auto elements = dense ? plain_elements_of(*dense) : std::nullopt;
-    const int64_t size = common::product(slots_[slot].form.dims);
+    const int64_t size = common::product(positions_[position].form.dims);
     const bool fits = elements && elements->size == size && elements->device == device;
-    states[slot] = fits || (dense && size == 0) ? 1 : 2;
+    states[position] = fits || (dense && size == 0) ? 1 : 2;
   }
   return states;
 }
 
-py::object ParameterList::parameter(size_t slot) const {
-  const AttributeSnapshot& attributes = slots_.at(slot).attributes;
+py::object ParameterList::parameter(size_t position) const {
+  const AttributeSnapshot& attributes = positions_.at(position).attributes;
   if (attributes.is_dead()) return py::none();
   return py::reinterpret_borrow<py::object>(attributes.parameter());
 }
 
-const paddle::Tensor* ParameterList::tensor(size_t slot, Part part) {
-  const Slot* own = living(slot);
+const paddle::Tensor* ParameterList::tensor(size_t position, Part part) {
+  const Entry* own = living(position);
   if (!own) return nullptr;
   const paddle::Tensor* weight = as_tensor(own->attributes.parameter());
   if (part == Part::kWeight) return weight;
@@ -97,8 +99,8 @@ const paddle::Tensor* ParameterList::tensor(size_t slot, Part part) {
   return main_grad && main_grad != Py_None ? find_gradient(own->attributes) : gradient_of(*weight);
 }
 
-bool ParameterList::has_two_gradients(size_t slot) {
-  const Slot* own = living(slot);
+bool ParameterList::has_two_gradients(size_t position) {
+  const Entry* own = living(position);
   PyObject* main_grad = own ? own->attributes.main_grad() : nullptr;
   return main_grad && main_grad != Py_None && gradient_of(*as_tensor(own->attributes.parameter()));
 }

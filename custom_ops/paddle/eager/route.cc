@@ -3,7 +3,7 @@
 namespace paddle_moe {
 namespace {
 
-enum Field { kSlot, kBegin, kCount, kOffset };
+enum Field { kPosition, kBegin, kCount, kOffset };
 
 std::optional<Elements> plain_elements_of(const paddle::Tensor& tensor) {
   const phi::DenseTensor* dense = as_dense(tensor);
@@ -31,12 +31,12 @@ Route::Route(std::shared_ptr<ParameterList> parameters, Part part, std::vector<S
 }
 
 std::optional<Elements> Route::own_elements(const Span& span, int device) {
-  const paddle::Tensor* tensor = parameters_->tensor(span[kSlot], part_);
+  const paddle::Tensor* tensor = parameters_->tensor(span[kPosition], part_);
   if (!tensor) return std::nullopt;
   std::optional<Elements> own = plain_elements_of(*tensor);
   if (!own || own->device != device || own->size < span[kBegin] + span[kCount]) {
     throw std::invalid_argument((part_ == Part::kWeight ? "The value of " : "The gradient of ") +
-                                name_of_parameter(parameters_->parameter(span[kSlot]).ptr()) +
+                                name_of_parameter(parameters_->parameter(span[kPosition]).ptr()) +
                                 " must be dense, contiguous, of the parameter's size and on " +
                                 name_of_device(device) + ".");
   }
@@ -103,11 +103,11 @@ std::pair<std::vector<int64_t>, std::vector<int64_t>> Route::misplaced(py::handl
   const Elements flat = flat_elements_of(buffer, "The buffer");
   std::vector<int64_t> loose, missing;
   for (const Span& span : spans_) {
-    const paddle::Tensor* tensor = parameters_->tensor(span[kSlot], part_);
+    const paddle::Tensor* tensor = parameters_->tensor(span[kPosition], part_);
     const auto own = tensor ? plain_elements_of(*tensor) : std::nullopt;
     const bool lies_there = own && own->data == place_in(flat, span) && own->dtype == flat.dtype;
-    if (!lies_there || parameters_->has_two_gradients(span[kSlot]))
-      (tensor ? loose : missing).push_back(span[kSlot]);
+    if (!lies_there || parameters_->has_two_gradients(span[kPosition]))
+      (tensor ? loose : missing).push_back(span[kPosition]);
   }
   return {loose, missing};
 }

@@ -26,7 +26,7 @@ Elements flat_elements_of(py::handle tensor, const char* name);
 // Every call looks up the tensors anew, so no pointer is ever stale.
 class Route {
  public:
-  // Slot, first element, number of elements, and offset in the buffer.
+  // Position, first element, number of elements, and offset in the buffer.
   using Span = std::array<int64_t, 4>;
 
   Route(std::shared_ptr<ParameterList> parameters, Part part, std::vector<Span> spans);
@@ -38,7 +38,7 @@ class Route {
   void scale(double factor, int device);
   py::object squares(py::handle buffer);  // of each span in the buffer
 
-  // The slots with a gradient that does not lie in the buffer, and then those with none.
+  // The positions with a gradient that does not lie in the buffer, and then those with none.
   std::pair<std::vector<int64_t>, std::vector<int64_t>> misplaced(py::handle buffer);
 
  private:

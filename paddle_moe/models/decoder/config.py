@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe import _checks, _warnings
+from paddle_moe.files import tensor_files
 from paddle_moe.models.decoder import rotary
 from paddle_moe.models.decoder.families import FAMILIES, NEUTRAL, OF_THE_SOURCE, Family
 from paddle_moe.models.trainers import refusing_trainers
 from paddle_moe.moe.activations import ACTIVATIONS
-from paddle_moe.sharding import tensor_files
 
 _TOO_LONG = 1 << 30  # twice that, for gate and up, would not fit an int32
 _MISSPELT = 0.9  # of the letters alike

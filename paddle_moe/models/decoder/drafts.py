@@ -12,8 +12,8 @@ from uuid import uuid4
 from paddle import nn
 
 from paddle_moe import _paddle
+from paddle_moe.files import tensor_files
 from paddle_moe.models.folders import CONFIG, INDEX, WEIGHTS
-from paddle_moe.sharding import tensor_files
 
 LOCK = ".export.lock"
 _DRAFT = ".export-draft-"

@@ -16,13 +16,15 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from paddle_moe import _checks
+from paddle_moe.comm import collectives, process_groups
+from paddle_moe.comm.collectives import Group
+from paddle_moe.files import tensor_files
+from paddle_moe.layout import marks
+from paddle_moe.layout.layout import Layout, world_of
 from paddle_moe.models.decoder import drafts
 from paddle_moe.models.decoder.stored import HEAD, Stored, copy_block, part_held, stored_tensors
 from paddle_moe.models.folders import WEIGHTS
-from paddle_moe.parallel import collectives, marks, process_groups
-from paddle_moe.parallel.collectives import Group
-from paddle_moe.parallel.layout import Layout, world_of
-from paddle_moe.sharding import hollow, tensor_files
+from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.shards import Box, Shard
 

@@ -8,12 +8,12 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from paddle_moe import _paddle
+from paddle_moe.comm import autograd
+from paddle_moe.layout.layout import Layout
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.rotary import rotate
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import GatedMLP, linear
-from paddle_moe.parallel.layout import Layout
-from paddle_moe.sharding import autograd
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,10 @@ from numpy.typing import NDArray
 from paddle import nn
 
 from paddle_moe import _checks
+from paddle_moe.comm import collectives
+from paddle_moe.files import tensor_files
+from paddle_moe.layout import marks
+from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.models import folders
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.stored import (
@@ -25,9 +29,7 @@ from paddle_moe.models.decoder.stored import (
     stored_tensors,
 )
 from paddle_moe.models.decoder.weight_files import WeightFiles
-from paddle_moe.parallel import collectives, marks
-from paddle_moe.parallel.layout import Layout, require_layout, world_of
-from paddle_moe.sharding import hollow, tensor_files
+from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import shard_model
 from paddle_moe.sharding.shards import Box
 

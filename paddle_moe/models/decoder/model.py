@@ -9,6 +9,9 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle
+from paddle_moe.layout import marks
+from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.names import remember_names
 from paddle_moe.models.batches import require_batch, require_positions, visible_tokens
 from paddle_moe.models.decoder import export, loading
 from paddle_moe.models.decoder.config import CausalLMConfig
@@ -18,9 +21,6 @@ from paddle_moe.models.head import LMHead, predict
 from paddle_moe.models.output import GPT2Output, output_of
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import normal
-from paddle_moe.parallel import marks
-from paddle_moe.parallel.layout import Layout
-from paddle_moe.parallel.parameters import remember_names
 from paddle_moe.sharding.bounds import require_in_vocabulary
 from paddle_moe.sharding.embedding import Embedding
 from paddle_moe.sharding.marked import MarkedLayer

@@ -4,14 +4,15 @@ import numpy as np
 from paddle import nn
 
 from paddle_moe import _paddle
+from paddle_moe.comm import collectives
+from paddle_moe.files import tensor_files
+from paddle_moe.layout.layout import world_of
 from paddle_moe.models.decoder.config import upcycled
 from paddle_moe.models.decoder.layers import sparse_mlp
 from paddle_moe.models.decoder.model import CausalLM
 from paddle_moe.models.decoder.stored import part_held
 from paddle_moe.moe.mlp import GatedMLP
-from paddle_moe.parallel import collectives
-from paddle_moe.parallel.layout import world_of
-from paddle_moe.sharding import hollow, tensor_files
+from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import layout_of, shard_model
 from paddle_moe.sharding.gather import gather_state_dict
 

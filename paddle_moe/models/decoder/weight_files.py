@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from paddle import nn
 
 from paddle_moe import _checks
+from paddle_moe.files import tensor_files
 from paddle_moe.models import folders
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.stored import (
@@ -18,7 +19,6 @@ from paddle_moe.models.decoder.stored import (
     HEAD,
     stored_tensors,
 )
-from paddle_moe.sharding import tensor_files
 from paddle_moe.sharding.shards import Box
 
 _FLOAT_CODES = ("F32", "BF16", "F16", "F64")

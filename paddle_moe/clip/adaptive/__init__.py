@@ -1,0 +1,1 @@
+"""The state of the adaptive rules, and AdaGC's numbering of whole tensors."""

@@ -1,0 +1,93 @@
+"""The norm of each whole tensor's gradient, to see which one has spiked."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from paddle_moe import _paddle, ops
+from paddle_moe.clip.adaptive import slots
+from paddle_moe.comm import collectives
+from paddle_moe.layout import marks
+from paddle_moe.layout.layout import Layout, require_layout, require_same_cut
+from paddle_moe.layout.names import named
+from paddle_moe.reduce import views
+
+_SUBTOTALS = 4  # one that counts, and the extra totals of core/clip_rule.h
+
+
+def gradient_norms(
+    named_parameters: Iterable[tuple[str, Tensor]], layout: Layout
+) -> dict[str, float | NDArray[np.float64]]:
+    """Each name's unsharded L2 norm, or for a stack an array over all of its layer's experts.
+
+    Every rank must call it, with gradients that are reduced: after `sync_gradients`, or between a
+    DistributedOptimizer's `step` and `clear_grad`. A missing gradient has the norm 0. It waits for
+    the device, and exchanges names, so a large job should not call it at every step.
+
+    >>> layer = pm.MoELayer(2, 4, num_experts=2, bias=False)
+    >>> (layer.experts.w1[1, 0] * 1.5).sum().backward()
+    >>> norms = gradient_norms(layer.named_parameters(), pm.Layout())
+    >>> norms["router.weight"], norms["experts.w1"].tolist()
+    (0.0, [0.0, 3.0])
+    """
+    require_layout(layout)
+    grid, rank = layout._grid, layout.rank
+    with collectives.failing_together(layout.world):
+        listed = named(named_parameters)
+        entries = slots.entries_of(listed, lambda each: grid.scope(rank, marks.read(each)))
+        parts = {name: _counted_part(name, parameter, layout) for name, parameter in listed}
+    directory, table = slots.Directory(entries, layout.world, {}), ops.GradientTable()
+    items = []
+    for name, parameter in listed:
+        if (part := parts[name]) is not None:
+            own = slots.Slots.of(parameter, directory.spans[name].start, part[1])
+            items.append((parameter, part[0], (0, 0, False, 0, own)))
+    with collectives.failing_together(layout.world):
+        table.load([], ops.Source.PAIRS, max, items, _SUBTOTALS, _paddle.current_device())
+        totals = table.measure(ops.Order.L2, True, 1, None, False, len(directory.values), False)
+    norms = np.sqrt(collectives.all_reduce(totals, layout.world).numpy()[_SUBTOTALS + 1 :])
+
+    found: dict[str, Any] = {}
+    for name, parameter in listed:
+        mark, spans = marks.read(parameter), [directory.spans[name]]
+        if mark.stacked and (mark.expert or mark.expert_over_tp):
+            peers = grid.peers("ep" if mark.expert else "tp", rank)
+            spans = [directory.span_in(grid.scope(peer, mark), name) for peer in peers]
+        values = np.concatenate([norms[span.start : span.stop] for span in spans])
+        found[name] = values if mark.stacked else float(values[0])
+    return found
+
+
+def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor, int] | None:
+    """Of the gradient, with the element that it begins at."""
+    mark, gradient = marks.read(parameter), _paddle.gradient_of(parameter)
+    require_same_cut(name, mark, layout._grid, "gradient_norms")
+    if parameter.is_dist():
+        raise NotImplementedError(
+            f"Parameter '{name}' is a DistTensor, which gradient_norms does not take. Use "
+            "ops.squared_l2_norm(gradients, per_tensor=True)."
+        )
+    if gradient is None or parameter.stop_gradient:
+        return None
+    holders, copies, _ = layout.placement(parameter)
+    if (view := views.view_of(parameter)) is not None and layout.world_size > 1:
+        if (span := view.reduced_span()) is None:
+            raise ValueError(
+                f"DistributedOptimizer has not reduced the gradient of '{name}'. Call "
+                "gradient_norms after its step, and before clear_grad."
+            )
+        if layout.rank not in copies[0] or mark.later_copy or not span:
+            return None
+        return _paddle.flat_view(gradient, span), span.start
+    if layout.sharding > 1 and _paddle.fleet_topology() is not None:
+        raise NotImplementedError(
+            "gradient_norms cannot see how fleet's ZeRO has divided the gradients. Use clip.norms "
+            "with a label_func, or DistributedOptimizer."
+        )
+    if layout.rank != holders[0] or holders[0] not in copies[0] or mark.later_copy:
+        return None
+    is_sparse = gradient.is_selected_rows()
+    return _paddle.rows_as_dense(gradient, parameter) if is_sparse else gradient, 0

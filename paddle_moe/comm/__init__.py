@@ -1,0 +1,1 @@
+"""Process groups, collectives and their gradients, and reading a device without waiting."""

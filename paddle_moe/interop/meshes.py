@@ -1,0 +1,43 @@
+"""DistTensors: who owns a shard, and how to move one."""
+
+from typing import Any
+
+import numpy as np
+import paddle.distributed as dist
+from paddle import Tensor
+
+from paddle_moe.layout.placement import Placement
+
+
+def placement_of(tensor: Tensor) -> Placement:
+    """The ranks that hold a copy of this one's shard, of which the first counts."""
+    mesh, rank = tensor.process_mesh, dist.get_rank()
+    if rank not in mesh.process_ids:
+        return Placement((), (), False)
+    place = np.unravel_index(mesh.process_ids.index(rank), mesh.shape)
+    along = zip(place, tensor.placements, strict=True)
+    same = tuple(at if how.is_shard() else slice(None) for at, how in along)
+    holders = np.ravel(np.reshape(mesh.process_ids, mesh.shape)[same])
+    return Placement.of_whole_copies(tuple(holders.tolist()), rank)
+
+
+def reduced(tensor: Tensor) -> Tensor:
+    """The tensor itself, or if it is partial, its sum."""
+    if not any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    whole = [dist.Replicate() if each.is_partial() else each for each in tensor.placements]
+    return dist.reshard(tensor, tensor.process_mesh, whole)
+
+
+def placed(tensor: Tensor, mesh: Any, placements: list[Any]) -> Tensor:
+    """The tensor itself if it lies that way already, else a copy that does."""
+    if not tensor.is_dist():
+        return dist.shard_tensor(tensor.detach(), mesh, placements)
+    if tensor.process_mesh == mesh and tensor.placements == placements:
+        return tensor
+    # By way of a replica, since gloo can neither reduce-scatter nor exchange shards.
+    pairs = list(zip(tensor.placements, placements, strict=False))
+    between = [have if have == want else dist.Replicate() for have, want in pairs]
+    if between not in (tensor.placements, placements):
+        tensor = dist.reshard(tensor, tensor.process_mesh, between)
+    return dist.reshard(tensor, mesh, placements)

@@ -1,0 +1,152 @@
+"""Where each rank stands on each axis. Arithmetic only: no communication."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from paddle_moe import _checks
+from paddle_moe.layout.marks import Marks
+from paddle_moe.layout.placement import Placement, Ranks
+
+
+class Place(NamedTuple):
+    pp: int
+    dp: int
+    tp: int
+    expert_dp: int  # which replica of its experts a rank holds
+    ep: int
+    expert_tp: int
+    # Ranks with the same number split the gradients that they have in common between them.
+    zero: int
+    expert_zero: int
+
+
+# The ranks of an axis are those that agree on these.
+_FIXED = {
+    "tp": ("pp", "dp"),
+    "dp": ("pp", "tp"),
+    "pp": ("dp", "tp"),
+    "ep": ("pp", "expert_dp", "expert_tp"),
+    "expert_tp": ("pp", "expert_dp", "ep"),
+    "expert_dp": ("pp", "ep", "expert_tp"),
+    "sharding": ("zero",),
+    "stage": ("pp",),
+    "expert_copies": ("pp", "ep"),
+}
+AXES = tuple(_FIXED)
+
+
+class Grid:
+    def __init__(self, places: Sequence[Place]) -> None:
+        self.places = tuple(places)
+        self._peers: dict[str, dict[int, tuple[int, ...]]] = {}
+        for axis, fixed in _FIXED.items():
+            parts = defaultdict(list)
+            for rank, place in enumerate(places):
+                parts[tuple(getattr(place, name) for name in fixed)].append(rank)
+            self._peers[axis] = {r: part for part in map(tuple, parts.values()) for r in part}
+
+    @classmethod
+    def of_degrees(
+        cls, world: int, tp: int, pp: int, ep: int, expert_tp: int, sharding: int
+    ) -> "Grid":
+        if world % (tp * pp):
+            raise ValueError(
+                f"tp={tp} times pp={pp} does not divide the world size of {world}. Make their "
+                f"product {_checks.divisors(world)}, or launch a multiple of {tp * pp} ranks "
+                "with paddle.distributed.launch."
+            )
+        stage = world // pp
+        if stage % (ep * expert_tp):
+            raise ValueError(
+                f"ep={ep} times expert_tp={expert_tp} does not divide the {stage} rank(s) of a "
+                f"pipeline stage. Make their product {_checks.divisors(stage)}. expert_tp "
+                "defaults to tp; pass expert_tp=1 to keep each expert whole."
+            )
+        dp = stage // tp
+        if dp % sharding:
+            raise ValueError(
+                f"sharding={sharding} does not divide dp={dp}. Use {_checks.divisors(dp)}."
+            )
+        places = []
+        for rank in range(world):
+            pp_rank, inside = divmod(rank, stage)
+            dp_rank, tp_rank = divmod(inside, tp)
+            expert_dp_rank, among_experts = divmod(inside, ep * expert_tp)
+            zero = rank - dp_rank % sharding * tp
+            experts = (expert_dp_rank, *divmod(among_experts, expert_tp))
+            places.append(Place(pp_rank, dp_rank, tp_rank, *experts, zero, zero))
+        return cls(places)
+
+    def peers(self, axis: str, rank: int) -> tuple[int, ...]:
+        return self._peers[axis][rank]
+
+    def parts(self, axis: str) -> list[tuple[int, ...]]:
+        return sorted({part[0]: part for part in self._peers[axis].values()}.values())
+
+    def degree(self, axis: str) -> int:
+        return len(self.peers(axis, 0))
+
+    @property
+    def is_pure_data_parallel(self) -> bool:
+        return all(self.degree(axis) == 1 for axis in ("tp", "pp", "ep", "expert_tp", "sharding"))
+
+    @staticmethod
+    def axis_of_copies(marks: Marks) -> str:
+        if marks.expert:
+            return "expert_dp" if marks.split else "expert_copies"
+        return "dp" if marks.split else "stage"
+
+    def holders(self, rank: int, marks: Marks) -> Ranks:
+        """The ranks of this stage whose values of such a parameter are the same as `rank`'s."""
+        return self.peers(self.axis_of_copies(marks), rank)
+
+    def scope(self, rank: int, marks: Marks) -> str:
+        """The same for the ranks of a stage that hold pieces or copies of one whole tensor."""
+        at = self.places[rank]
+        within = f"ep {at.ep}" if marks.expert else f"tp {at.tp}" if marks.expert_over_tp else ""
+        return f"stage {at.pp}:{within}"
+
+    def zero_parts(self, expert: bool) -> list[Ranks]:
+        """The sets of ranks that slice a dense parameter, or an expert's, between them."""
+        if not expert:
+            return self.parts("sharding")
+        parts = defaultdict(list)
+        for rank, at in enumerate(self.places):
+            parts[at.pp, at.ep, at.expert_tp, at.expert_zero].append(rank)
+        return list(map(tuple, parts.values()))
+
+    def same_slice_parts(self, expert: bool) -> list[Ranks] | None:
+        """The sets of replicas that have the same slice. None if they are not all sliced alike."""
+        axis, zero_parts = "expert_dp" if expert else "dp", self.zero_parts(expert)
+        if len(set(map(len, zero_parts))) > 1:
+            return None
+        parts = defaultdict(list)
+        for part in zero_parts:
+            for index, rank in enumerate(part):
+                parts[self.peers(axis, rank)[0], index].append(rank)
+        return [tuple(sorted(part)) for part in parts.values()]
+
+    @cached_property
+    def _copies(self) -> dict[tuple[str, int], tuple[Ranks, ...]]:
+        return {}
+
+    def placement(self, rank: int, marks: Marks) -> Placement:
+        copies = self._copies_in_stage(rank, marks)
+        if marks.on_every_stage:
+            stages = self.peers("pp", rank)
+            copies = tuple(each for peer in stages for each in self._copies_in_stage(peer, marks))
+        return Placement(self.holders(rank, marks), copies, marks.enters_norm and rank in copies[0])
+
+    def _copies_in_stage(self, rank: int, marks: Marks) -> tuple[Ranks, ...]:
+        holders = self.holders(rank, marks)
+        key = (self.axis_of_copies(marks), holders[0])
+        if key not in self._copies:
+            by_zero_group = defaultdict(list)
+            for holder in holders:
+                at = self.places[holder]
+                zero_group = (at.expert_zero, at.expert_tp) if marks.expert else at.zero
+                by_zero_group[zero_group].append(holder)
+            self._copies[key] = tuple(map(tuple, by_zero_group.values()))
+        return self._copies[key]

@@ -1,0 +1,231 @@
+"""Which ranks hold what, and the groups that they talk in."""
+
+from collections import Counter
+from typing import Any
+from zlib import crc32
+
+import paddle.distributed as dist
+from paddle import Tensor
+
+from paddle_moe import _checks, _paddle
+from paddle_moe.comm import collectives, process_groups
+from paddle_moe.comm.collectives import Group
+from paddle_moe.layout import marks
+from paddle_moe.layout.fleet_grid import fleet_grid, fleet_groups
+from paddle_moe.layout.grid import AXES, Grid, Place
+from paddle_moe.layout.placement import Placement
+
+
+class Layout:
+    """The parallel degrees of a job. Every rank must make it, with the same arguments.
+
+    `dp` is what `tp` and `pp` leave of the world. `tp` varies fastest among the ranks, then `dp`,
+    then `pp`. Experts cut each pipeline stage again: `expert_tp` (by default `tp`) fastest, then
+    `ep`, then their replicas, `expert_dp`. `sharding` is the ZeRO degree, and varies fastest
+    inside `dp`.
+
+    Each axis gives its degree, this rank's index on it, and its group:
+
+    >>> layout = Layout()
+    >>> layout.tp, layout.tp_rank, layout.tp_group.nranks
+    (1, 0, 1)
+    """
+
+    def __init__(
+        self,
+        tp: int = 1,
+        pp: int = 1,
+        ep: int = 1,
+        expert_tp: int | None = None,
+        sharding: int = 1,
+    ) -> None:
+        asked = {"tp": tp, "pp": pp, "ep": ep, "sharding": sharding}
+        asked["expert_tp"] = tp if expert_tp is None else expert_tp
+        world = process_groups.world()
+        with collectives.failing_together(world):
+            degrees = {name: _checks.integer(name, degree) for name, degree in asked.items()}
+            grid = Grid.of_degrees(world.nranks, **degrees)
+        everyone = collectives.all_gather_json(degrees, world)
+        for rank, theirs in enumerate(everyone):
+            if theirs != everyone[0]:
+                raise ValueError(
+                    f"Rank 0 asks for the layout {everyone[0]}, but rank {rank} for {theirs}. "
+                    "Give every rank the same degrees."
+                )
+        self._settle(grid, {})
+
+    @classmethod
+    def from_fleet(cls) -> "Layout":
+        """The layout that `fleet.init` has set up. Its `dp` takes in fleet's sharding and sep."""
+        topology = _paddle.fleet_topology()
+        if topology is None:
+            if dist.get_world_size() == 1:
+                return cls()
+            raise RuntimeError("Fleet has no topology yet. Call fleet.init(is_collective=True).")
+        layout = cls.__new__(cls)
+        layout._settle(fleet_grid(topology), fleet_groups(topology))
+        return layout
+
+    @classmethod
+    def from_groups(
+        cls,
+        *,
+        tp_group: Group | None = None,
+        pp_group: Group | None = None,
+        dp_group: Group | None = None,
+        ep_group: Group | None = None,
+        expert_tp_group: Group | None = None,
+        sharding_group: Group | None = None,
+    ) -> "Layout":
+        """Adopts this rank's own groups, in any order of ranks, and makes those that follow.
+
+        A group left out has one rank, except that `dp_group` is what the others leave, and
+        `expert_tp_group` is `tp_group` unless `ep_group` shares ranks with that.
+        """
+        given = {"tp": tp_group, "pp": pp_group, "dp": dp_group, "ep": ep_group}
+        given |= {"expert_tp": expert_tp_group, "sharding": sharding_group}
+        groups = {axis: group for axis, group in given.items() if group is not None}
+        world, rank = process_groups.world(), dist.get_rank()
+        with collectives.failing_together(world):
+            for axis, group in groups.items():
+                _checks.instance(f"{axis}_group", group, Group, "a paddle.distributed group")
+                if rank not in group.ranks:
+                    raise ValueError(
+                        f"{axis}_group has the ranks {group.ranks}, without this one, {rank}. "
+                        "Give each rank the group that it belongs to."
+                    )
+        members = {axis: sorted(group.ranks) for axis, group in groups.items()}
+        layout = cls.__new__(cls)
+        layout._settle(_grid_of_groups(collectives.all_gather_json(members, world)), groups)
+        return layout
+
+    def _settle(self, grid: Grid, adopted: dict[str, Group]) -> None:
+        self._grid = grid
+        self.rank: int = dist.get_rank()
+        self.world_size = len(grid.places)
+        self._world = process_groups.world()
+        self._groups: dict[str, Group] = {}
+        for axis in AXES:
+            group = adopted.get(axis)
+            fits = group is not None and tuple(group.ranks) == grid.peers(axis, self.rank)
+            usable = fits and grid.degree(axis) > 1
+            self._groups[axis] = group if usable else process_groups.split(grid.parts(axis))
+
+        def along(axis: str) -> tuple[int, int, Group]:
+            peers = grid.peers(axis, self.rank)
+            return len(peers), peers.index(self.rank), self._groups[axis]
+
+        self.dp, self.dp_rank, self.dp_group = along("dp")
+        self.tp, self.tp_rank, self.tp_group = along("tp")
+        self.pp, self.pp_rank, self.pp_group = along("pp")
+        self.ep, self.ep_rank, self.ep_group = along("ep")
+        self.expert_tp, self.expert_tp_rank, self.expert_tp_group = along("expert_tp")
+        self.expert_dp, self.expert_dp_rank, self.expert_dp_group = along("expert_dp")
+        self.sharding, self.sharding_rank, self.sharding_group = along("sharding")
+
+    @property
+    def world(self) -> Group:
+        """The group of all ranks."""
+        return self._world
+
+    def placement(self, parameter: Tensor) -> Placement:
+        """Who holds this rank's piece of a parameter, going by its marks. It does not communicate.
+
+        >>> Layout().placement(paddle.create_parameter([2], "float32"))
+        Placement(holders=(0,), copies=((0,),), counts=True)
+        """
+        _checks.instance("parameter", parameter, Tensor, "a parameter")
+        return self._grid.placement(self.rank, marks.read(parameter))
+
+    def __repr__(self) -> str:
+        return (
+            f"Layout(tp={self.tp}, pp={self.pp}, ep={self.ep}, expert_tp={self.expert_tp}, "
+            f"sharding={self.sharding}) with dp={self.dp} on {self.world_size} rank(s)"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
+        return self  # groups cannot be copied, and a copy of a model belongs to the same ranks
+
+
+def require_layout(layout: object) -> None:
+    _checks.instance("layout", layout, Layout, "a paddle_moe.Layout")
+
+
+def world_of(layout: Layout | None) -> Group:
+    """The ranks that call a model together. Without a layout, each is on its own."""
+    return process_groups.alone() if layout is None else layout.world
+
+
+def common_layout(own: Layout | None) -> Layout:
+    """The layout that some ranks know of, or else fleet's, or else plain data parallelism."""
+    found = collectives.all_gather_distinct(own and own._grid.places, process_groups.world())
+    known = [(ranks, places) for ranks, places in found if places]
+    if len(known) > 1:
+        raise ValueError(
+            f"Ranks {known[0][0][0]} and {known[1][0][0]} go by different layouts. "
+            "Give every rank the same one."
+        )
+    if not known:
+        return Layout() if _paddle.fleet_topology() is None else Layout.from_fleet()
+    if own is not None and len(found) == 1:
+        return own
+    layout = Layout.__new__(Layout)
+    layout._settle(Grid([Place(*each) for each in known[0][1]]), {})
+    return layout
+
+
+def is_pure_data_parallel(layout: Layout) -> bool:
+    return layout._grid.is_pure_data_parallel
+
+
+def fingerprint(layout: Layout) -> str:
+    """The same for layouts that put every rank in the same place."""
+    return f"{layout}, order {crc32(repr(layout._grid.places).encode()):08x}"
+
+
+def require_same_cut(name: str, mark: marks.Marks, grid: Grid, user: str) -> None:
+    """Refuses a parameter that was sharded over one layout, and is now used with another."""
+    own: Layout | None = mark.layout
+    if own is not None and own._grid.holders(own.rank, mark) != grid.holders(own.rank, mark):
+        raise ValueError(
+            f"Parameter '{name}' was sharded over {own}, but {user} goes by another layout, with "
+            f"tp={grid.degree('tp')} and ep={grid.degree('ep')}. Give it the model's layout."
+        )
+
+
+def _grid_of_groups(members_by_rank: list[dict[str, list[int]]]) -> Grid:
+    """Runs alike on every rank, so that all of them raise if the groups do not fit together."""
+    places = []
+    seen: Counter[tuple[Any, ...]] = Counter()
+    for rank, members in enumerate(members_by_rank):
+        tp, pp, ep, zero = (members.get(axis, [rank]) for axis in ("tp", "pp", "ep", "sharding"))
+        expert_tp = members.get("expert_tp", tp if set(tp) & set(ep) == {rank} else [rank])
+        dense = (pp.index(rank), tp.index(rank))
+        expert = (pp.index(rank), ep.index(rank), expert_tp.index(rank))
+        places.append(
+            Place(dense[0], seen[dense], dense[1], seen[expert], *expert[1:], zero[0], zero[0])
+        )
+        seen.update([dense, expert])
+    grid = Grid(places)
+    for rank, members in enumerate(members_by_rank):
+        problems = [
+            f"{axis}_group has the ranks {ranks}, where the other groups call for "
+            f"{list(grid.peers(axis, rank))}"
+            for axis, ranks in members.items()
+            if tuple(ranks) != grid.peers(axis, rank)
+        ]
+        if members.keys() != members_by_rank[0].keys():
+            problems.append(f"the groups given are {list(members)}, unlike on rank 0")
+        if not set(grid.peers("sharding", rank)) <= set(grid.peers("dp", rank)):
+            problems.append("sharding_group reaches outside the data-parallel group")
+        problems += [
+            f"{axis} has {len(grid.peers(axis, rank))} rank(s), but {grid.degree(axis)} on rank 0"
+            for axis in AXES
+            if len(grid.peers(axis, rank)) != grid.degree(axis)
+        ]
+        if problems:
+            raise ValueError(
+                f"The groups do not form a grid: on rank {rank}, {problems[0]}. "
+                "Check them, or let Layout(tp=..., ep=...) make them."
+            )
+    return grid

@@ -1,0 +1,1 @@
+"""GPT-2: its config, layers, policy and files."""

@@ -1,0 +1,79 @@
+"""How GPT-2 is sharded."""
+
+from paddle_moe import _checks
+from paddle_moe.models.gpt2.model import GPT2MLP, GPT2Attention, GPT2LMHeadModel, GPT2Model
+from paddle_moe.moe.policy import Descriptions
+from paddle_moe.sharding import (
+    ColumnParallelLinear,
+    ModulePolicyDescription,
+    ParallelDropout,
+    Policy,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+    VocabParallelHead,
+    register_policy,
+)
+from paddle_moe.sharding import SubModuleReplacementDescription as Replace
+
+
+class GPT2Policy(Policy):
+    """The vocabulary, the heads and the MLPs are split over `tp`."""
+
+    def preprocess(self) -> None:
+        tp, heads = self.layout.tp, self.model.config.n_head
+        if self.layout.pp > 1:
+            raise ValueError(f"pp={self.layout.pp}, but GPT-2 is not cut into stages. Use pp=1.")
+        if heads % tp:
+            raise ValueError(
+                f"tp={tp} does not divide n_head={heads}. Use tp={_checks.divisors(heads)}."
+            )
+
+    def module_policy(self) -> Descriptions:
+        tp, config = self.layout.tp, self.model.config
+        if tp == 1:
+            return {}
+        whole_heads = {"granularity": config.n_embd // config.n_head}
+        return {
+            GPT2Model: ModulePolicyDescription(
+                sub_module_replacement=[
+                    Replace("wte", VocabParallelEmbedding),
+                    Replace("drop", ParallelDropout),
+                ]
+            ),
+            GPT2Attention: ModulePolicyDescription(
+                attribute_replacement={
+                    "num_heads": config.n_head // tp,
+                    "split_size": config.n_embd // tp,
+                },
+                sub_module_replacement=[
+                    Replace("c_attn", ColumnParallelLinear, {"parts": 3, **whole_heads}),
+                    Replace("c_proj", RowParallelLinear, whole_heads),
+                    Replace("attn_dropout", ParallelDropout, {"split": True}),
+                    Replace("resid_dropout", ParallelDropout),
+                ],
+            ),
+            GPT2MLP: ModulePolicyDescription(
+                sub_module_replacement=[
+                    Replace("c_fc", ColumnParallelLinear),
+                    Replace("c_proj", RowParallelLinear),
+                    Replace("dropout", ParallelDropout),
+                ]
+            ),
+        }
+
+
+@register_policy(GPT2Model)
+class GPT2ModelPolicy(GPT2Policy):
+    """For GPT-2 without a head."""
+
+
+@register_policy(GPT2LMHeadModel)
+class GPT2LMHeadModelPolicy(GPT2Policy):
+    """The head is split like `wte`, and stays tied to it."""
+
+    def module_policy(self) -> Descriptions:
+        descriptions = super().module_policy()
+        if self.layout.tp > 1:
+            head = [Replace("lm_head", VocabParallelHead)]
+            descriptions[GPT2LMHeadModel] = ModulePolicyDescription(sub_module_replacement=head)
+        return descriptions

@@ -1,0 +1,160 @@
+"""Optimizer parameter groups for mixture-of-experts models."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _checks, _paddle
+from paddle_moe._paddle import ParamGroup
+from paddle_moe.layout import marks
+from paddle_moe.layout.names import remember_names
+
+__all__ = ["create_param_groups", "split_params_into_different_groups_for_optimizer"]
+
+_GATE_NAMES = ("gate", "router")
+_MOE_WORDS = ("expert", "moe")
+
+
+def split_params_into_different_groups_for_optimizer(
+    param_groups: Mapping[str, Any] | Iterable[Mapping[str, Any]] | Iterable[Tensor],
+) -> tuple[ParamGroup, ...]:
+    """Splits each group by the marks of its parameters. Every piece keeps its group's options.
+
+    The pieces are, in this order and without empty ones: the rest, under the group's own name;
+    "fp32" for float32 weights beside half-precision ones; "norm" and "gate", with `sync_tp=True`;
+    and one for each expert `group_name`, with `moe=True`. A name that is taken gets the name of
+    its source group in front.
+
+    >>> dense, expert = (paddle.create_parameter([2], "float32") for _ in range(2))
+    >>> expert.is_expert = True
+    >>> group = {"name": "all", "params": [dense, expert], "weight_decay": 0.1}
+    >>> pieces = split_params_into_different_groups_for_optimizer(group)
+    >>> [(piece["name"], piece["weight_decay"]) for piece in pieces]
+    [('all', 0.1), ('expert', 0.1)]
+    """
+    return _split(_read_groups(param_groups))
+
+
+def create_param_groups(
+    model: paddle.nn.Layer, weight_decay: float, *, exempt_norms_and_biases: bool = False
+) -> tuple[ParamGroup, ...]:
+    """The model's trainable parameters, each once, in the groups of the function above.
+
+    Normalisation layers and MoE routers are found by their classes and names, and their
+    parameters get the marks `is_norm` and `is_gate`, which the clip and `sync_gradients` read.
+    """
+    _checks.instance("model", model, paddle.nn.Layer, "a paddle.nn.Layer")
+    weight_decay = _checks.real("weight_decay", weight_decay)
+    if not weight_decay >= 0:
+        raise ValueError(f"weight_decay is {weight_decay}. It must be 0 or more.")
+    _checks.flag("exempt_norms_and_biases", exempt_norms_and_biases)
+    _mark_norms_and_gates(model)
+    remember_names(model)
+    decayed: list[Tensor] = []
+    exempt: list[Tensor] = []
+    for name, parameter in model.named_parameters():
+        if not parameter.stop_gradient:
+            is_exempt = marks.read(parameter).norm or "bias" in name.rpartition(".")[2].split("_")
+            (exempt if exempt_norms_and_biases and is_exempt else decayed).append(parameter)
+    return split_params_into_different_groups_for_optimizer(
+        [
+            {"name": "default", "params": decayed, "weight_decay": weight_decay},
+            {"name": "no_decay", "params": exempt, "weight_decay": 0.0},
+        ]
+    )
+
+
+def _mark_norms_and_gates(layer: paddle.nn.Layer) -> None:
+    # By class name, so that every library's own RMSNorm is found. SpectralNorm is of weights.
+    classes = [kind.__name__ for kind in type(layer).__mro__]
+    if (
+        any(name.rstrip("123D").endswith("Norm") for name in classes)
+        and "SpectralNorm" not in classes
+    ):
+        for parameter in layer.parameters(include_sublayers=False):
+            parameter.is_norm = True
+    children = dict(layer.named_children())
+    # A gated MLP may have a `gate` too. A router is one that stands beside experts.
+    routes = any(word in name.lower() for name in [*children, classes[0]] for word in _MOE_WORDS)
+    routes = routes or any(marks.read(parameter).expert for parameter in layer.parameters())
+    for name, child in children.items():
+        is_gate = type(child).__name__.lower().endswith(_GATE_NAMES) or name in _GATE_NAMES
+        if is_gate and (routes or name == "router") and "expert" not in classes[0].lower():
+            for parameter in child.parameters():
+                if not marks.read(parameter).expert:
+                    parameter.is_gate = True
+        _mark_norms_and_gates(child)
+
+
+def _read_groups(param_groups: Any) -> list[ParamGroup]:
+    """Copies of the groups, each with a name and a list of parameters."""
+    if isinstance(param_groups, Mapping):
+        param_groups = [param_groups]
+    _require_order("param_groups", param_groups)
+    listed = _checks.sequence("param_groups", param_groups, of="dicts, or one dict")
+    if listed and all(isinstance(item, Tensor) for item in listed):
+        listed = [{"params": listed}]
+    groups = []
+    home: dict[int, str] = {}
+    for index, group in enumerate(listed):
+        where = f"param_groups[{index}]"
+        _checks.instance(where, group, Mapping, "a dict")
+        if "params" not in group:
+            raise ValueError(f"{where} has no 'params', only {list(group)}. Add its parameters.")
+        name = str(group.get("name", "default" if len(listed) == 1 else f"group_{index}"))
+        given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        _require_order(f"{where}['params']", given)
+        parameters = _checks.sequence(f"{where}['params']", given, of="parameters")
+        for position, parameter in enumerate(parameters):
+            _checks.instance(f"{where}['params'][{position}]", parameter, Tensor, "a parameter")
+            if (
+                first := home.setdefault(id(parameter), f"{where} ('{name}')")
+            ) != f"{where} ('{name}')":
+                raise ValueError(
+                    f"Parameter '{parameter.name}' is in both {first} and {where} ('{name}'). "
+                    "Keep it in one."
+                )
+        groups.append(
+            {**group, "name": name, "params": list({id(p): p for p in parameters}.values())}
+        )
+    return groups
+
+
+def _require_order(name: str, value: object) -> None:
+    if isinstance(value, set | frozenset):
+        raise TypeError(f"{name} is a set, whose order differs between ranks. Use a list.")
+
+
+def _split(groups: list[ParamGroup]) -> tuple[ParamGroup, ...]:
+    mixed = any(p.dtype in _paddle.HALF_TYPES for group in groups for p in group["params"])
+    reserved = {group["name"] for group in groups}
+    result: dict[str, ParamGroup] = {}
+    for group in groups:
+        pieces: dict[tuple[int, str], ParamGroup] = {}
+        for parameter in group["params"]:
+            order, name, flags = _piece_of(parameter, group["name"], mixed)
+            pieces.setdefault((order, name), {**group, **flags, "params": []})["params"].append(
+                parameter
+            )
+        for (order, name), piece in sorted(pieces.items()):
+            if order > 0 and (name in result or name in reserved) and name != group["name"]:
+                name = f"{group['name']}.{name}"
+            unique, number = name, 1
+            while unique in result:
+                number += 1
+                unique = f"{name}.{number}"
+            result[unique] = {**piece, "name": unique}
+    return tuple(result.values())
+
+
+def _piece_of(parameter: Tensor, own_name: str, mixed: bool) -> tuple[int, str, dict[str, bool]]:
+    mark = marks.read(parameter)
+    if mark.expert:
+        return 4, mark.expert_group, {"moe": True}
+    if mark.gate or mark.norm:
+        return 3 if mark.gate else 2, "gate" if mark.gate else "norm", {"sync_tp": True}
+    if mixed and parameter.dtype == paddle.float32:
+        return 1, "fp32", {}
+    return 0, own_name, {}

@@ -1,1 +1,0 @@
-"""Layouts, parameter marks, placement, gradient sync and collectives."""

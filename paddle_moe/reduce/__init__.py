@@ -1,0 +1,1 @@
+"""The reducer behind `sync_gradients` and `DistributedOptimizer`."""

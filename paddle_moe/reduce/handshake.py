@@ -1,0 +1,47 @@
+"""The one collective in which ranks tell each other, on every step, what only their hosts know."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_moe import _paddle
+from paddle_moe.comm import collectives, process_groups
+
+NO_PLAN = 0
+_HEADER = 8  # bytes: the number of a plan, and flags
+# Ranks that have different plans must still send equally much, so this only grows, on all together.
+_width = 0
+
+
+def make_room(size: int) -> None:
+    """Every rank must call it with the same number of bytes."""
+    global _width
+    _width = max(_width, -(-size // 4) * 4)
+
+
+def exchange(plan: int, flags: int, content: bytes) -> tuple[int, NDArray[np.uint8]] | None:
+    """The flags that any rank has set, and each one's content. None if their plans differ."""
+    world = process_groups.world()
+    header = np.array([plan, flags], np.int32).tobytes()
+    words: NDArray[Any] = np.frombuffer(header + content.ljust(_width, b"\0"), np.int32).copy()
+    if world.nranks > 1:
+        group, stream = _channel()
+        words = stream.round_trip(words, lambda own: collectives.all_gather_flat(own, group))
+    rows = words.reshape(world.nranks, -1)
+    if plan == NO_PLAN or (rows[:, 0] != plan).any():
+        return None
+    return int(np.bitwise_or.reduce(rows[:, 1])), rows.view(np.uint8)[:, _HEADER:]
+
+
+def ask_for_a_new_plan() -> None:
+    """In the place of `exchange`."""
+    exchange(NO_PLAN, 0, b"")
+
+
+@cache
+def _channel() -> tuple[collectives.Group, _paddle.SideStream]:
+    """Its own, so that the host waits for the other hosts, and not for backward to finish."""
+    group = process_groups.split([tuple(process_groups.world().ranks)], "handshake")
+    return group, _paddle.SideStream(collectives.wire_device(group))
