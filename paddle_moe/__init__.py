@@ -5,8 +5,9 @@ from paddle_moe import adaptive, models, ops, optimizer, sharding
 from paddle_moe.checkpoint import load_checkpoint, save_checkpoint
 from paddle_moe.clip import ClipGradByGlobalNorm, ClipGradForMOEByGlobalNorm
 from paddle_moe.clip.gradient_norms import gradient_norms
-from paddle_moe.layout.inspection import check_replicas, describe
+from paddle_moe.layout.describe import describe
 from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.replicas import check_replicas
 from paddle_moe.models import MoELayer
 from paddle_moe.models.upcycling import upcycle
 from paddle_moe.ops import get_num_threads, set_num_threads

@@ -12,11 +12,10 @@ import paddle.distributed as dist
 
 from paddle_moe import _checks, _paddle, _warnings
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment
-from paddle_moe.clip.global_norm import reduce_on_every_layout
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.interop import fleet_ties, paddles_reducers
-from paddle_moe.layout import marks
-from paddle_moe.optimizer.adopting import fuse_in_place
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.optimizer.stock import fuse_in_place
 
 __all__ = ["TrainerMixin"]
 
@@ -110,6 +109,11 @@ class TrainerMixin:
             return None
         stages = {getattr(each, "value", each) for each in self.args.sharding or ()}
         if stages & {"stage2", "stage3"} and not self.args.enable_auto_parallel:
+            if self.clip_options:
+                raise ValueError(
+                    "Under sharding stage2 and stage3 our clip does not know how the gradients are "
+                    "divided, so clip_options would have no effect. Use stage1."
+                )
             return self._warn_once(
                 "Under sharding stage2 and stage3, TrainerMixin leaves Paddle's clip and optimizer "
                 "in place, since ours do not know how those divide the gradients. Use stage1."
@@ -141,15 +145,14 @@ class TrainerMixin:
         for group, old in zip(groups, given[1:], strict=True):
             if id(old) in ours:
                 group["grad_clip"] = ours[id(old)]
-        for clip in ours.values():
-            attachment.attach(clip, groups)
+        attachment.attach_all(groups)
 
         own = (each for each in (*ours.values(), *given) if isinstance(each, ClipGradByGlobalNorm))
         is_known = self.global_norm_clip is not None and self.global_norm_clip in given
         self.global_norm_clip = next(own, None)
         if not ours and not is_known and any(given) and self.clip_options:
-            self._warn_once(
-                "clip_options has no effect, since TrainerMixin exchanges only Paddle's "
+            raise ValueError(
+                "clip_options would have no effect, since TrainerMixin exchanges only Paddle's "
                 "global-norm clips, and the optimizer has another. Give it "
                 "paddle.nn.ClipGradByGlobalNorm, or leave out clip_options."
             )
@@ -165,10 +168,7 @@ class TrainerMixin:
                 name: value for name, value in options.items() if value is not None
             }
         limit = getattr(old, "clip_norm", 0)
-        clip = ClipGradByGlobalNorm(limit if limit > 0 else math.inf, **options)
-        if not self.args.enable_auto_parallel:
-            reduce_on_every_layout(clip)
-        return clip
+        return ClipGradByGlobalNorm(limit if limit > 0 else math.inf, **options)
 
     def _expert_options(self, old: Any, optimizer: Any) -> dict[str, Any]:
         if (group := getattr(old, "moe_group", None)) is not None and group.nranks > 1:
@@ -192,7 +192,7 @@ def _behind(trainer: TrainerMixin) -> Any:
 
 
 def _is_unsynced(parameter: Any) -> bool:
-    return marks.read(parameter).no_sync
+    return spec_of(parameter).no_sync
 
 
 def _clips_by_global_norm(clip: Any) -> bool:

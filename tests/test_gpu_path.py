@@ -8,7 +8,7 @@ import pytest
 from paddle.nn import functional
 
 import paddle_moe as pm
-from paddle_moe.optimizer.adopting import fuse_in_place
+from paddle_moe.optimizer.stock import fuse_in_place
 from support.decoders import plain_batch, tiny_decoder
 from support.models import randomise
 from support.tensors import ROUNDING, backward, parameter, tensor, values

@@ -15,7 +15,7 @@ import numpy as np
 import paddle
 
 import paddle_moe as pm
-from paddle_moe.clip.measure import Gradients
+from paddle_moe.clip.gradients import Gradients
 
 MIB = 2**20
 

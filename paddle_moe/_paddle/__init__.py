@@ -10,15 +10,13 @@ if importlib.util.find_spec("paddle") is None:
     )
 
 from paddle_moe._paddle.amp import *  # noqa: F403
-from paddle_moe._paddle.callers import *  # noqa: F403
 from paddle_moe._paddle.declarations import *  # noqa: F403
 from paddle_moe._paddle.fleet import *  # noqa: F403
-from paddle_moe._paddle.main_grad import *  # noqa: F403
 from paddle_moe._paddle.operators import *  # noqa: F403
 from paddle_moe._paddle.optimizers import *  # noqa: F403
+from paddle_moe._paddle.patches import *  # noqa: F403
 from paddle_moe._paddle.pipelines import *  # noqa: F403
 from paddle_moe._paddle.runtime import *  # noqa: F403
-from paddle_moe._paddle.state_names import *  # noqa: F403
 from paddle_moe._paddle.static import *  # noqa: F403
 from paddle_moe._paddle.streams import *  # noqa: F403
 from paddle_moe._paddle.tensors import *  # noqa: F403

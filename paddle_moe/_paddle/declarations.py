@@ -80,6 +80,18 @@ def members(thing: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
+def nested(thing: Any, kind: type, label: str) -> dict[str, Any]:
+    """It and all of that kind that it holds, by paths that start with `label`."""
+    found: dict[str, Any] = {}
+    waiting = [(label, thing)]
+    while waiting:
+        path, each = waiting.pop(0)
+        if isinstance(each, kind) and not any(each is known for known in found.values()):
+            found[path] = each
+            waiting += [(f"{path}.{name}", member) for name, member in members(each)]
+    return found
+
+
 @cache
 def _argument_names(kind: type) -> list[str]:
     return list(inspect.signature(kind).parameters)

@@ -1,6 +1,5 @@
 """Fleet's topology, DataParallel, and the process groups under them."""
 
-import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,22 +25,6 @@ def expert_mesh(topology: Any) -> Any | None:
     return getattr(topology, "_moe_topo", None)
 
 
-def data_parallel_ranks() -> dict[int, list[int]]:
-    """By id of the parameter, the ranks that a living DataParallel averages its gradient over.
-
-    A parameter does not know its wrapper. This takes about as long as a garbage collection.
-    """
-    kinds = (paddle.DataParallel, *paddle.DataParallel.__subclasses__())
-    wrappers = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
-    return {
-        id(parameter): wrapper.group.ranks
-        for wrapper in wrappers
-        if "_reducer" in vars(wrapper)
-        for parameter in wrapper.parameters()
-        if not parameter.stop_gradient and not getattr(parameter, "no_sync", False)
-    }
-
-
 def tcp_store(host: str, port: int, *, serve: bool) -> Any:
     return core.TCPStore(host, port, serve, 0)
 
@@ -56,3 +39,8 @@ def clip_inside(clip: Any) -> Any:
     while type(clip).__name__ in ("HybridParallelClipGrad", "MoEHybridParallelClipGrad"):
         clip = clip._clip
     return clip
+
+
+def group_of_reducer(wrapper: paddle.DataParallel) -> Any | None:
+    """None if it reduces nothing, as in one process."""
+    return wrapper.group if "_reducer" in vars(wrapper) else None

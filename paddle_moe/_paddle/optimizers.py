@@ -1,15 +1,15 @@
 """Optimizers: their groups, options, flags and state."""
 
-import gc
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
-import numpy
 import paddle
 from paddle.nn.clip import ClipGradBase as ClipGradBase
+from paddle.optimizer import Optimizer as Optimizer
 
 from paddle_moe._paddle.declarations import members
 from paddle_moe._paddle.tensors import HALF_TYPES
@@ -20,7 +20,94 @@ _CREATED = ("_already_create_accumulator", "_already_create_accumulater")  # the
 READ_THROUGH_WRAPPERS = ("_learning_rate", "_grad_clip", "_parameter_list", "_auxiliary_vars")
 
 
-def innermost(optimizer: Any) -> Any:
+@dataclass
+class StateTables:
+    """An optimizer's state as Paddle, fleet and trainers look for it.
+
+    Masters lie under their parameter's name, and accumulators under that or the master's.
+    """
+
+    masters: dict[str, paddle.Tensor] = field(default_factory=dict)
+    accumulators: dict[str, dict[str, paddle.Tensor]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+    names: list[str] = field(default_factory=list)  # of the accumulators, in the order of making
+    wants_masters: bool = False
+    prefix: str = ""  # of the accumulators' keys
+
+    def dicts(self) -> list[dict[str, paddle.Tensor]]:
+        return [self.masters, *self.accumulators.values()]
+
+    def uses_master(self, parameter: paddle.Tensor) -> bool:
+        return self.wants_masters and parameter.dtype in HALF_TYPES
+
+    def entries(self, parameter: paddle.Tensor) -> dict[str, tuple[dict[str, paddle.Tensor], str]]:
+        """For "master" and each accumulator that a parameter has: its dict, and its key there."""
+        found, key = {}, parameter.name
+        if (master := self.masters.get(key)) is not None and (
+            self.uses_master(parameter)  # or it did, before it was cast
+            or any(master.name in held for held in self.accumulators.values())
+        ):
+            found["master"], key = (self.masters, key), master.name
+        for name, held in self.accumulators.items():
+            if key in held:
+                found[name.removeprefix(self.prefix)] = held, key
+        return found
+
+    def undoer(self, *others: Any) -> Callable[[], None]:
+        """A function that puts back which tensors there are, and the names for new ones."""
+        containers = [self.accumulators, *self.dicts(), paddle.base.unique_name.generator.ids]
+        contents = [(each, each.copy()) for each in (*containers, *others)]
+
+        def undo() -> None:
+            for container, content in contents:
+                container.clear()
+                container.update(content)
+
+        return undo
+
+
+_TABLES = {
+    "_master_weights": "masters",
+    "_accumulators": "accumulators",
+    "_opti_name_list": "names",
+    "_multi_precision": "wants_masters",
+}
+
+
+def tables_of(optimizer: Optimizer) -> StateTables:
+    own = {new: getattr(optimizer, old) for old, new in _TABLES.items() if hasattr(optimizer, old)}
+    return StateTables(**own, prefix="" if optimizer._name is None else f"{optimizer._name}_")
+
+
+def take_tables(optimizer: Optimizer) -> StateTables:
+    """From then on, the attributes of those names lead to the result, and can still be set."""
+    own = {new: vars(optimizer).pop(old) for old, new in _TABLES.items() if old in vars(optimizer)}
+    tables = vars(optimizer).setdefault("_tables", StateTables())
+    vars(tables).update(own, prefix=tables_of(optimizer).prefix)
+    return tables
+
+
+class ShowsTables(paddle.optimizer.Optimizer):
+    """An optimizer that has handed its state over, with `take_tables`."""
+
+
+def _forwarding(name: str) -> property:
+    def tables(optimizer: Optimizer) -> StateTables:
+        return vars(optimizer).get("_tables") or vars(optimizer).setdefault(
+            "_tables", StateTables()
+        )
+
+    return property(
+        lambda o: getattr(tables(o), name), lambda o, new: setattr(tables(o), name, new)
+    )
+
+
+for _old, _new in _TABLES.items():
+    setattr(ShowsTables, _old, _forwarding(_new))
+
+
+def innermost(optimizer: Optimizer) -> Any:
     """The optimizer inside fleet's and auto-parallel's wrappers."""
     while "_inner_opt" in getattr(optimizer, "__dict__", ()):
         optimizer = optimizer._inner_opt
@@ -52,17 +139,17 @@ def _is_or_wraps_optimizer(thing: Any) -> bool:
     return hasattr(type(thing), "step") and hasattr(thing, "clear_grad") and not is_scheduler
 
 
-def has_accumulators(optimizer: Any) -> bool:
+def has_accumulators(optimizer: Optimizer) -> bool:
     """Whether it may have some of its own, and does not just pass on another's."""
     is_wrapper = type(optimizer).__module__.startswith("paddle.distributed.")
-    return "_accumulators" in vars(optimizer) and not is_wrapper
+    return not {"_accumulators", "_tables"}.isdisjoint(vars(optimizer)) and not is_wrapper
 
 
-def is_known_wrapper(optimizer: Any) -> bool:
+def is_known_wrapper(optimizer: Optimizer) -> bool:
     return "_inner_opt" in vars(optimizer) or type(optimizer).__module__.startswith("paddle.")
 
 
-def param_groups(optimizer: Any) -> list[ParamGroup]:
+def param_groups(optimizer: Optimizer) -> list[ParamGroup]:
     """The live list of an optimizer's groups, or an empty one if it was given plain parameters."""
     # Not through a property of ours, which gives a GradScaler something else.
     own = getattr(optimizer, "__dict__", {})
@@ -70,7 +157,7 @@ def param_groups(optimizer: Any) -> list[ParamGroup]:
     return groups if groups and isinstance(groups[0], dict) else []
 
 
-def stepped_parameters(optimizer: Any) -> list[tuple[paddle.Tensor, ParamGroup]]:
+def stepped_parameters(optimizer: Optimizer) -> list[tuple[paddle.Tensor, ParamGroup]]:
     """Each with its group, which is empty if the optimizer has none."""
     groups = param_groups(optimizer)
     if not groups:
@@ -83,7 +170,7 @@ class _Placeholder:
         self.dtype, self.optimize_attr = None, {"learning_rate": 1.0}
 
 
-def construct(optimizer: Any, init: Callable[..., None], arguments: dict[str, Any]) -> None:
+def construct(optimizer: Optimizer, init: Callable[..., None], arguments: dict[str, Any]) -> None:
     """Calls Paddle's `__init__`, which reads a first parameter even where there is none."""
     given = arguments.get("parameters")
     if given is None or isinstance(given, paddle.Tensor | dict):
@@ -104,28 +191,22 @@ def without_caches(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | ({"helper": None, "_learning_rate_map": {}} if is_eager else {})
 
 
-def fuse_state(optimizer: Any) -> bool:
+def fuse_state(optimizer: Optimizer, has_grown: bool) -> bool:
     """Does what `use_fusion_storage` has asked for. Returns whether the state has moved."""
     if not getattr(optimizer, "_use_fusion_storage", False) or param_groups(optimizer):
         return False
+    if has_grown:
+        optimizer.need_refuse()
     before = optimizer.fused_buffer_version
     optimizer._maybe_refuse()
     return bool(optimizer.fused_buffer_version != before)
 
 
-def living_optimizers() -> list[Any]:
-    """A parameter does not know its optimizers. This takes as long as a garbage collection."""
-    found = (
-        each for each in gc.get_objects() if issubclass(type(each), paddle.optimizer.Optimizer)
-    )
-    return [each for each in found if "_accumulators" in vars(each)]
-
-
-def parameters_of(optimizer: Any, group: ParamGroup) -> list[paddle.Tensor]:
+def parameters_of(optimizer: Optimizer, group: ParamGroup) -> list[paddle.Tensor]:
     return group["params"] if group else optimizer._parameter_list
 
 
-def option(optimizer: Any, group: ParamGroup, name: str) -> Any:
+def option(optimizer: Optimizer, group: ParamGroup, name: str) -> Any:
     """An argument of the optimizer's, as it holds for a group. None if it takes no such one."""
     if name in group:
         return group[name]
@@ -134,12 +215,12 @@ def option(optimizer: Any, group: ParamGroup, name: str) -> Any:
     return getattr(optimizer, f"_{name}", None)
 
 
-def default_options(optimizer: Any) -> dict[str, Any]:
+def default_options(optimizer: Optimizer) -> dict[str, Any]:
     """A step overwrites the attributes of these names with each group's values in turn."""
     return getattr(optimizer, "_default_dict", {})
 
 
-def set_option(optimizer: Any, name: str, value: Any) -> None:
+def set_option(optimizer: Optimizer, name: str, value: Any) -> None:
     setattr(optimizer, f"_{name}", value)
     if name in optimizer._default_dict:  # for later groups
         optimizer._default_dict[name] = value
@@ -149,26 +230,26 @@ def coefficient_of(regularizer: Any) -> float:
     return float(regularizer._coeff)
 
 
-def scheduler_of(optimizer: Any) -> Any | None:
+def scheduler_of(optimizer: Optimizer) -> Any | None:
     rate = optimizer._learning_rate
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
 
 
-def rate_in_program(optimizer: Any, parameter: Any, gradient: Any) -> Any:
+def rate_in_program(optimizer: Optimizer, parameter: Any, gradient: Any) -> Any:
     return optimizer._create_param_lr((parameter, gradient))
 
 
-def run_update_pass(optimizer: Any, group: ParamGroup, pairs: list[Any]) -> None:
+def run_update_pass(optimizer: Optimizer, group: ParamGroup, pairs: list[Any]) -> None:
     """All that Paddle does after the clip. It calls `_append_optimize_op` for each tensor."""
     pairs = optimizer.append_regularization_ops(pairs, optimizer.regularization)
     optimizer._create_optimization_pass({**group, "params": pairs} if group else pairs)
 
 
-def run_stock_update(kind: Any, optimizer: Any, block: Any, param_and_grad: Any) -> None:
+def run_stock_update(kind: Any, optimizer: Optimizer, block: Any, param_and_grad: Any) -> None:
     kind._append_optimize_op(optimizer, block, param_and_grad)
 
 
-def allow_no_gradients(optimizer: Any) -> None:
+def allow_no_gradients(optimizer: Optimizer) -> None:
     """Paddle's multi-tensor update fails on an empty list, so it is left out, once."""
     name = "_append_optimize_multi_tensor_op"
     if getattr(optimizer, "_use_multi_tensor", False):
@@ -186,43 +267,16 @@ def optimizer_has_detour() -> bool:
     )
 
 
-def skip_flag(optimizer: Any) -> Any:
+def skip_flag(optimizer: Optimizer) -> Any:
     """What GradScaler has left on an optimizer: None, a bool or a tensor."""
     return optimizer._get_auxiliary_var("found_inf")
 
 
-def set_skip_flag(optimizer: Any, flag: Any) -> None:
+def set_skip_flag(optimizer: Optimizer, flag: Any) -> None:
     optimizer._set_auxiliary_var("found_inf", flag)
 
 
-def uses_master(optimizer: Any, parameter: paddle.Tensor) -> bool:
-    return getattr(optimizer, "_multi_precision", False) and parameter.dtype in HALF_TYPES
-
-
-def state_entries(
-    optimizer: Any, parameter: paddle.Tensor
-) -> dict[str, tuple[dict[str, Any], str]]:
-    """For "master" and each accumulator that a parameter has: the dict it is in, and its key."""
-    slots, key = {}, parameter.name
-    master = getattr(optimizer, "_master_weights", {}).get(key)
-    if master is not None and (
-        uses_master(optimizer, parameter)  # or it did, before it was cast
-        or any(master.name in held for held in optimizer._accumulators.values())
-    ):
-        slots["master"] = optimizer._master_weights, key
-        key = master.name
-    prefix = f"{optimizer._name}_" if optimizer._name is not None else ""
-    for name, held in optimizer._accumulators.items():
-        if key in held:
-            slots[name.removeprefix(prefix)] = held, key
-    return slots
-
-
-def state_dicts(optimizer: Any) -> list[dict[str, paddle.Tensor]]:
-    return [optimizer._master_weights, *optimizer._accumulators.values()]
-
-
-def create_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGroup) -> None:
+def create_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGroup) -> None:
     """Does nothing if it exists."""
     if optimizer.helper is None:
         optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
@@ -232,90 +286,71 @@ def create_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGroup) ->
     )
 
 
-def create_hollow_state(optimizer: Any, parameter: paddle.Tensor, group: ParamGroup) -> None:
+def create_hollow_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGroup) -> None:
     """As `create_state`, but each new tensor must be given memory by `adopt` before it is used.
 
     Filling Adam's moments with zeros takes as long as reading them from a file.
     """
     known = [kind._create_accumulators for kind in (paddle.optimizer.Adam, paddle.optimizer.AdamW)]
     is_known = type(optimizer)._create_accumulators in known
-    if not is_known or state_entries(optimizer, parameter) or parameter.size < 2:
+    if not is_known or tables_of(optimizer).entries(parameter) or parameter.size < 2:
         return create_state(optimizer, parameter, group)
     small = paddle.zeros([2], parameter.dtype)
     small.name = parameter.name
     create_state(optimizer, small, group)
-    for held, key in state_entries(optimizer, parameter).values():
+    for held, key in tables_of(optimizer).entries(parameter).values():
         if held[key].shape == [2]:
             held[key].get_tensor()._set_dims(parameter.shape)
     return None
 
 
-def makes_state_late(optimizer: Any) -> bool:
+def makes_state_late(optimizer: Optimizer) -> bool:
     return type(optimizer)._create_accumulators is paddle.optimizer.Optimizer._create_accumulators
 
 
 def add_accumulator(
-    optimizer: Any, field: str, parameter: paddle.Tensor, dtype: str, shape: list[int] | None
+    optimizer: Optimizer, field: str, parameter: paddle.Tensor, dtype: str, shape: list[int] | None
 ) -> None:
     optimizer._add_accumulator(field, parameter, dtype=dtype, shape=shape)
 
 
-def drop_state(optimizer: Any, parameter: paddle.Tensor) -> None:
-    for held, key in state_entries(optimizer, parameter).values():
+def drop_state(optimizer: Optimizer, parameter: paddle.Tensor) -> None:
+    for held, key in tables_of(optimizer).entries(parameter).values():
         del held[key]
-    created_names(optimizer).discard(parameter.name)
+    _created_names(optimizer).discard(parameter.name)
 
 
-def created_names(optimizer: Any) -> set[str]:
+def _created_names(optimizer: Optimizer) -> set[str]:
     """The live set of the parameters whose state has been made."""
     return next((vars(optimizer)[name] for name in _CREATED if name in vars(optimizer)), set())
 
 
-def has_pending_state(optimizer: Any) -> bool:
-    return bool(optimizer._accumulators_holder) and not any(optimizer._accumulators.values())
-
-
-def pending_state(optimizer: Any) -> dict[str, Any]:
+def pending_state(optimizer: Optimizer) -> dict[str, Any]:
     return optimizer._accumulators_holder
 
 
-@contextmanager
-def hiding_pending_state(optimizer: Any) -> Iterator[None]:
-    pending = take_pending_state(optimizer)
-    try:
-        yield
-    finally:
-        optimizer._accumulators_holder = pending
+def leave_pending_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    optimizer._accumulators_holder = state
 
 
-def accumulator_name(optimizer: Any, field: str, owner: paddle.Tensor) -> str | None:
-    """Of one that is about to be made, without its counter. None if it exists."""
-    field = field if optimizer._name is None else f"{optimizer._name}_{field}"
-    return None if owner.name in optimizer._accumulators.get(field, ()) else f"{owner.name}_{field}"
+@cache
+def overridden_hooks(kind: type, below: type) -> set[str]:
+    """The steps of Paddle's update that a class replaces, in the bases that come before `below`."""
+    stock = [each for each in kind.__mro__ if each.__module__.startswith("paddle.")]
+    hooks = {n for each in stock for n, f in vars(each).items() if callable(f) and n[:2] != "__"}
+    hooks = {name for name in hooks if name.startswith("_") or name == "append_regularization_ops"}
+    hooks -= {"_add_param_group", "_set_auxiliary_var", "_get_auxiliary_var"}  # no part of it
+    own = (each for each in kind.__mro__[: kind.__mro__.index(below)] if each not in stock)
+    return {name for each in own for name in vars(each)} & hooks
 
 
-def take_pending_state(optimizer: Any) -> dict[str, Any]:
+def take_pending_state(optimizer: Optimizer) -> dict[str, Any]:
     """What `set_state_dict` has left for accumulators that do not exist yet, by their names."""
     pending, optimizer._accumulators_holder = optimizer._accumulators_holder, {}
     return pending
 
 
-def entries_of_state_dict(
-    optimizer: Any, state_dict: Mapping[str, Any], fields: Sequence[str]
-) -> Iterator[tuple[str, str, Any]]:
-    """The parameter's name, the field and the value of each, whatever counters their keys have."""
-    yield from (
-        (name, "master", each) for name, each in state_dict.get("master_weights", {}).items()
-    )
-    prefix = re.escape(f"{optimizer._name}_") if optimizer._name is not None else ""
-    form = re.compile(rf"(.*?)(?:_fp32_master_\d+)?_{prefix}({'|'.join(fields)})_\d+")
-    for key, value in state_dict.items():
-        if isinstance(value, paddle.Tensor | numpy.ndarray):
-            match = form.fullmatch(key)
-            yield (match[1], match[2], value) if match else (key, "", value)
-
-
-def forget_state_lists(optimizer: Any) -> None:
+def forget_state_lists(optimizer: Optimizer) -> None:
     """Those of `use_multi_tensor`, which the next step then makes anew."""
     for lists in vars(optimizer).values():
         if isinstance(lists, dict) and {"FP32_DenseTensor", "FP32_LODTensor"} & lists.keys():
@@ -325,17 +360,14 @@ def forget_state_lists(optimizer: Any) -> None:
                         each.clear()
 
 
-def state_undoer(optimizer: Any) -> Callable[[], None]:
-    """A function that puts back which tensors of state there are, and the names for new ones."""
+def state_undoer(optimizer: Optimizer) -> Callable[[], None]:
     fields = dict(vars(optimizer))
-    containers = [optimizer._accumulators, optimizer._accumulators_holder, *state_dicts(optimizer)]
-    containers += [created_names(optimizer), paddle.base.unique_name.generator.ids]
-    contents = [each.copy() for each in containers]
+    undo_tables = tables_of(optimizer).undoer(
+        optimizer._accumulators_holder, _created_names(optimizer)
+    )
 
     def undo() -> None:
         vars(optimizer).update(fields)
-        for container, content in zip(containers, contents, strict=True):
-            container.clear()
-            container.update(content)
+        undo_tables()
 
     return undo

@@ -25,6 +25,10 @@ def dtype_name(tensor: paddle.Tensor) -> str:
     return names.get(name, name)
 
 
+def is_float(tensor: paddle.Tensor) -> bool:
+    return tensor.dtype in (*HALF_TYPES, paddle.float32, paddle.float64)
+
+
 def widened(tensor: paddle.Tensor) -> paddle.Tensor:
     """In float32 at least."""
     return tensor.astype("float32") if tensor.dtype in HALF_TYPES else tensor
@@ -52,11 +56,15 @@ def device_of(tensor: paddle.Tensor) -> int:
     return _Place.gpu_device_id(tensor.place) if _Place.is_gpu_place(tensor.place) else HOST
 
 
+def place_of(device: int) -> Any:
+    return paddle.CPUPlace() if device == HOST else paddle.CUDAPlace(device)
+
+
 def on_device(tensor: paddle.Tensor, device: int) -> paddle.Tensor:
     """The tensor itself if it is there already, else a copy."""
     if device_of(tensor) == device:
         return tensor
-    return tensor._copy_to(paddle.CPUPlace() if device == HOST else paddle.CUDAPlace(device), True)
+    return tensor._copy_to(place_of(device), True)
 
 
 def float64_on_host(values: list[float]) -> paddle.Tensor:
@@ -80,7 +88,7 @@ def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
 def _own_place(tensor: paddle.Tensor) -> Any:
     if tensor.place.is_cuda_pinned_place():
         return paddle.CUDAPinnedPlace()
-    return paddle.CPUPlace() if device_of(tensor) == HOST else paddle.CUDAPlace(device_of(tensor))
+    return place_of(device_of(tensor))
 
 
 def merged_rows(gradient: paddle.Tensor) -> paddle.Tensor:
@@ -165,6 +173,11 @@ def add_new_gradients_in_place(parameter: paddle.Tensor) -> None:
     parameter._register_grad_hook(hook)
 
 
+def keep_adding_to_gradients(parameters: Iterable[paddle.Tensor]) -> None:
+    """Backward replaces a gradient that `clear_gradient` has zeroed, even if it is filled again."""
+    deque(map(paddle.Tensor._unset_fake_empty, parameters), maxlen=0)
+
+
 def shares_memory(first: paddle.Tensor, second: paddle.Tensor) -> bool:
     return first._is_shared_buffer_with(second)
 
@@ -179,7 +192,7 @@ def after_this_backward(hook: Callable[[], None]) -> None:
 
 def own_gradient(parameter: paddle.Tensor) -> paddle.Tensor | None:
     """The one that backward adds to, whether or not there is a `main_grad`."""
-    own = paddle.base.core.eager.Tensor.grad.__get__(parameter)  # past the one of main_grad.py
+    own = paddle.base.core.eager.Tensor.grad.__get__(parameter)  # past the one of patches.py
     return own if own is not None and own._is_initialized() else None
 
 
@@ -201,9 +214,13 @@ def drop_own_gradients(parameters: Iterable[paddle.Tensor]) -> None:
     deque(map(paddle.Tensor.clear_gradient, parameters, repeat(False)), maxlen=0)
 
 
-def uninitialised(size: int, dtype: Any, device: int) -> paddle.Tensor:
-    place = paddle.CPUPlace() if device == HOST else paddle.CUDAPlace(device)
-    return paddle._C_ops.empty([size], _as_dtype(dtype), place)
+def uninitialised(shape: Any, dtype: Any, device: int) -> paddle.Tensor:
+    sizes = [shape] if isinstance(shape, int) else list(shape)
+    return paddle._C_ops.empty(sizes, _as_dtype(dtype), place_of(device))
+
+
+def zeros(shape: Any, dtype: Any, device: int) -> paddle.Tensor:
+    return paddle._C_ops.full(list(shape), 0.0, _as_dtype(dtype), place_of(device))
 
 
 def flat_view(tensor: paddle.Tensor, span: range, shape: Any = None) -> paddle.Tensor:

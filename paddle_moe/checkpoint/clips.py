@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from paddle_moe import _warnings
 from paddle_moe.checkpoint.weights import Weight
-from paddle_moe.layout import marks
+from paddle_moe.layout.spec import spec_of
 
 Tree = dict[Any, Any]
 
@@ -17,9 +16,9 @@ def state_of(clip: Any, weights: list[Weight]) -> Tree:
     if (rule := _ada_gc(state)) is not None:
         known = [(each, rule["history"].get(each.tensor.name, [])) for each in weights]
         if rule["history"] and not any(values for _, values in known):
-            _warnings.warn(
-                "AdaGC's history is from another model's state_dict, and is left out of the "
-                "checkpoint. Take a step before saving."
+            raise ValueError(
+                "AdaGC's history is from another model's state_dict, so the checkpoint could not "
+                "name it. Take a step before saving."
             )
         rule["history"] = {
             name: dict(zip(_experts(weight), values, strict=False))
@@ -68,9 +67,9 @@ def _history_of(saved: Tree, weight: Weight) -> list[float]:
 
 
 def _experts(weight: Weight) -> list[str]:
-    mark, ranges = marks.read(weight.tensor), weight.shard.ranges
-    if not mark.stacked or not ranges:
-        is_a_share = mark.expert and not mark.all_experts and ranges
+    spec, ranges = spec_of(weight.tensor), weight.shard.ranges
+    if not spec.stacked or not ranges:
+        is_a_share = spec.expert and not spec.all_experts and ranges
         return [f"from {ranges[0][0][0]}" if is_a_share and ranges[0][0][0] else "all"]
     return [str(expert) for start, stop in weight.shard.ranges[0] for expert in range(start, stop)]
 

@@ -17,9 +17,8 @@ from paddle_moe.checkpoint.job import Job
 from paddle_moe.checkpoint.optimizers import Held
 from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.files import tensor_files
-from paddle_moe.interop import declared
-from paddle_moe.layout import marks
-from paddle_moe.sharding.shards import Box, Shard
+from paddle_moe.layout.shard import Box, Shard
+from paddle_moe.layout.spec import spec_of
 
 
 @dataclass
@@ -47,12 +46,10 @@ class Holdings:
         for weight in job.weights:
             self._add(f"model/{weight.name}", Held(weight.tensor, weight.shard, True), weight)
         for stepper in job.steppers:
-            for weight, _ in stepper.stepped:
-                if declared.is_distributed(stepper.optimizer) and not self._has_first_slices(
-                    weight
-                ):
+            for weight, group in stepper.stepped:
+                if stepper.kept.is_distributed and not self._has_first_slices(weight):
                     continue
-                declared.let_weight_lead(stepper.optimizer, weight.tensor)
+                stepper.kept.before_saving(weight.tensor, group)
                 for field, held in stepper.state(weight).items():
                     self._add(f"{stepper.label}/{weight.name}/{field}", held, weight)
         self._state = {}
@@ -65,7 +62,7 @@ class Holdings:
     def _has_first_slices(self, weight: Weight) -> bool:
         """Another replica or stage may be sliced in another way, so that pieces would overlap."""
         layout = self._job.layout
-        is_elsewhere = marks.read(weight.tensor).later_copy and weight.is_tied_to_another_stage
+        is_elsewhere = spec_of(weight.tensor).later_copy and weight.is_tied_to_another_stage
         holders, copies, _ = layout.placement(weight.tensor)
         is_first = layout.rank in next(each for each in copies if holders[0] in each)
         return layout.sharding == 1 or (is_first and not is_elsewhere)
@@ -73,7 +70,7 @@ class Holdings:
     def _add(self, key: str, held: Held, weight: Weight) -> None:
         _checks.has_storage(f"'{key}'", held.tensor)
         by_expert = (
-            held.is_by_expert and marks.read(weight.tensor).expert and len(held.shard.ranges) > 1
+            held.is_by_expert and spec_of(weight.tensor).expert and len(held.shard.ranges) > 1
         )
         copies = self._job.layout.placement(weight.tensor).holders[0]
         self._enter(key, held.tensor, held.shard, list(held.parts()), by_expert, copies)

@@ -11,9 +11,9 @@ from paddle import nn
 from paddle_moe import _checks, _paddle
 from paddle_moe.checkpoint import keepers, optimizers, settings, weights
 from paddle_moe.comm import collectives, process_groups
-from paddle_moe.layout import marks
 from paddle_moe.layout.layout import Layout, common_layout, require_layout
 from paddle_moe.layout.names import remember_names
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.sharding.engine import layout_of
 
 OWN_SCHEDULER = "optimizer's scheduler"  # where another is given, and takes the label "scheduler"
@@ -30,7 +30,7 @@ class Job:
     fixed_settings: settings.Settings
     adjustable_settings: settings.Settings
     running_statistics: list[str]  # names of weights that may differ between copies
-    undeclared: list[str]  # attributes that may be state
+    optimizer_parts: list[Any]
     layers: list[str]  # their labels
     is_scheduler_given: bool
 
@@ -67,7 +67,7 @@ def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler:
             fixed_settings=settings.fixed(model),
             adjustable_settings=settings.adjustable(model, steppers, schedulers),
             running_statistics=weights.running_statistics(model, held),
-            undeclared=optimizers.undeclared_numbers(parts),
+            optimizer_parts=parts,
             layers=[f"model.{name}" for name, _ in model.named_sublayers()],
             is_scheduler_given=scheduler is not None,
         )
@@ -78,7 +78,7 @@ def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler:
 def _layout_in(model: nn.Layer) -> Layout | None:
     """A pipeline stage may have been put together from layers that were sharded one by one."""
     found = [*map(layout_of, model.sublayers(include_self=True))]
-    found += [marks.read(each).layout for each in model.parameters()]
+    found += [spec_of(each).layout for each in model.parameters()]
     return next(filter(None, found), None)
 
 

@@ -42,20 +42,8 @@ class Keeper:
         return undo
 
 
-def nested(thing: Any, kind: type, label: str) -> dict[str, Any]:
-    """It and all of that kind that it holds, by paths that start with `label`."""
-    found: dict[str, Any] = {}
-    waiting = [(label, thing)]
-    while waiting:
-        path, each = waiting.pop(0)
-        if isinstance(each, kind) and not any(each is known for known in found.values()):
-            found[path] = each
-            waiting += [(f"{path}.{name}", member) for name, member in _paddle.members(each)]
-    return found
-
-
 def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
-    for path, each in nested(scheduler, paddle.optimizer.lr.LRScheduler, label).items():
+    for path, each in _paddle.nested(scheduler, paddle.optimizer.lr.LRScheduler, label).items():
         # An inner one is often in the outer one's state as well.
         yield Keeper(path, each, each.state_dict, each.set_state_dict, True, each is not scheduler)
         yield from _of_attributes(path, each, may_differ=True)
@@ -71,7 +59,7 @@ def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Kee
     found = {
         id(clip): clip
         for outer in given
-        for clip in nested(outer, _paddle.ClipGradBase, "").values()
+        for clip in _paddle.nested(outer, _paddle.ClipGradBase, "").values()
         if _paddle.has_own(clip, "state_dict")
     }
     for index, clip in enumerate(found.values()):
@@ -96,7 +84,7 @@ def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:
     """Of what they keep beside accumulators, masters and a scheduler."""
 
     def accumulators() -> list[Tensor]:
-        held = (_paddle.state_dicts(each) for each in parts if _paddle.has_accumulators(each))
+        held = (_paddle.tables_of(each).dicts() for each in parts if _paddle.has_accumulators(each))
         return [tensor for dicts in held for each in dicts for tensor in each.values()]
 
     labels: list[str] = []

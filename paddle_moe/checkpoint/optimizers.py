@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks, _paddle
 from paddle_moe._paddle import ParamGroup
 from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.files import tensor_files
-from paddle_moe.interop import declared
+from paddle_moe.interop import notices
+from paddle_moe.interop.state import OptimizerState, let_weight_lead, state_of
 from paddle_moe.layout.names import name_of
-from paddle_moe.sharding.shards import Shard, boxes_of_span
+from paddle_moe.layout.shard import Shard, boxes_of_span
 
 _COUNTER = re.compile(r"_\d+$")  # which Paddle puts behind a name
 
@@ -41,19 +41,26 @@ class Stepper:
     """An optimizer, or a wrapper with accumulators of its own, and the weights that it steps."""
 
     label: str
-    optimizer: Any
+    optimizer: _paddle.Optimizer
     stepped: list[tuple[Weight, ParamGroup]]
 
     @property
     def kind(self) -> str:
-        return getattr(_paddle.stock_class(self.optimizer), "__name__", "")
+        """Its Paddle class, or for a rule of the user's, its own."""
+        stock = _paddle.stock_class(self.optimizer) or type(self.optimizer)
+        is_new_rule = stock is _paddle.Optimizer and hasattr(self.optimizer, "rule_state")
+        return type(self.optimizer).__name__ if is_new_rule else stock.__name__
+
+    @property
+    def kept(self) -> OptimizerState:
+        return state_of(self.optimizer)
 
     def describe(self) -> dict[str, Any]:
         has_maximum = _paddle.arguments_of(self.optimizer).get("amsgrad")
         return {"type": self.kind, "amsgrad": bool(has_maximum)}
 
     def state(self, weight: Weight) -> dict[str, Held]:
-        pieces = declared.optimizer_state(self.optimizer, weight.tensor)
+        pieces = self.kept.tensors(weight.tensor)
         state = {}
         for field, (tensor, axes, span) in pieces.items():
             shape = tensor.shape if span is None else weight.tensor.shape
@@ -63,7 +70,7 @@ class Stepper:
         return state
 
     def steps_a_part_of(self, weight: Weight) -> bool:
-        return declared.span_of(self.optimizer, weight.tensor) != range(0)
+        return self.kept.spans.get(weight.tensor.name) != range(0)
 
     def create_pending_state(self) -> None:
         """From what `set_state_dict` has left for the first step."""
@@ -77,13 +84,13 @@ class Stepper:
         without = []
         for weight, group in self.stepped:
             had = self.state(weight).keys() - {"master"}
-            _paddle.create_state(self.optimizer, weight.tensor, group)
+            self.kept.create(weight.tensor, group)
             tensors = [held.tensor for f, held in self.state(weight).items() if f != "master"]
             values = [pending.pop(_COUNTER.sub("", each.name), None) for each in tensors]
             if had:
                 continue
             if any(value is None for value in values):
-                _paddle.drop_state(self.optimizer, weight.tensor)
+                self.kept.drop(weight.tensor)
                 without += [] if weight.tensor.stop_gradient else [weight.name]
                 continue
             for tensor, value in zip(tensors, values, strict=True):
@@ -116,10 +123,10 @@ def parts_of(optimizer: Any) -> list[Any]:
     return parts
 
 
-def undeclared_numbers(parts: list[Any]) -> list[str]:
-    """Attributes of the user's wrappers that may be state, as far as anyone can tell."""
+def require_declared_state(parts: list[Any]) -> None:
+    """Refuses a wrapper of the user's with attributes that may be state, and no way to save it."""
     own = (each for each in parts[1:] if not type(each).__module__.startswith("paddle"))
-    return [
+    numbers = [
         f"{type(each).__name__}.{name}"
         for each in own
         if not _paddle.has_own(each, "state_dict")
@@ -128,11 +135,17 @@ def undeclared_numbers(parts: list[Any]) -> list[str]:
         if not (name.startswith("_") and isinstance(each, paddle.optimizer.Optimizer))
         if not name.startswith(("_parameter_list.", "_param_groups."))
     ]
+    if numbers:
+        raise TypeError(
+            f"The checkpoint would lack {', '.join(numbers[:10])}. Give the class state_dict and "
+            "set_state_dict, with whatever changes during a run."
+        )
 
 
 def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
     by_id = {id(each.tensor): each for each in weights}
     for index, optimizer in enumerate(filter(_paddle.has_accumulators, parts)):
+        notices.deliver(optimizer)
         stepped = {}
         for parameter, group in _paddle.stepped_parameters(optimizer):
             if id(parameter) not in by_id:
@@ -145,17 +158,17 @@ def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
         yield Stepper(f"optimizer{index + 1 if index else ''}", optimizer, list(stepped.values()))
 
 
-def renew_copies(loads: list[tuple[Tensor, NDArray[Any]]], but_in: list[Any]) -> None:
-    """Other optimizers' masters and slow weights would bring back what a load is to overwrite."""
-    new = {id(tensor): array for tensor, array in loads}
-    for optimizer in _paddle.living_optimizers():
-        if not _paddle.has_accumulators(optimizer) or any(optimizer is each for each in but_in):
-            continue
-        for parameter, _ in _paddle.stepped_parameters(optimizer):
-            state = declared.optimizer_state(optimizer, parameter) if id(parameter) in new else {}
-            copies = [state[f] for f in _paddle.copies_of_weight(optimizer) if f in state]
-            if copies and not np.array_equal(tensor_files.view(parameter), new[id(parameter)]):
-                for tensor, _, span in copies:
-                    array = new[id(parameter)]
-                    own = array if span is None else array.reshape(-1)[span.start : span.stop]
-                    tensor_files.assign(tensor, own)
+def renew_copies(loaded: list[Tensor], but_in: list[_paddle.Optimizer]) -> None:
+    """Other optimizers' masters and slow weights would bring back what a load has overwritten."""
+    notices.post("loaded", loaded, _renew, known_to=but_in)
+
+
+def _renew(optimizer: _paddle.Optimizer, parameter: Tensor) -> None:
+    if not _paddle.has_accumulators(optimizer) or hasattr(optimizer, "rule_state"):
+        return  # in ours the weight leads anyway
+    state = state_of(optimizer).tensors(parameter)
+    for field in filter(state.__contains__, _paddle.copies_of_weight(optimizer)):
+        if field == "master":
+            let_weight_lead(state[field].tensor, parameter.detach())
+        elif not _paddle.pending_state(optimizer):  # or it has been given its own since
+            tensor_files.assign(state[field].tensor, tensor_files.view(parameter))

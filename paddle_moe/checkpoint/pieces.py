@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from paddle_moe.checkpoint import manifest
 from paddle_moe.checkpoint.data_file import DataFile
 from paddle_moe.files import tensor_files
-from paddle_moe.sharding.shards import Box, Shard
+from paddle_moe.layout.shard import Box, Shard
 
 
 def checksum(array: NDArray[Any]) -> int:

@@ -19,9 +19,8 @@ from paddle_moe.checkpoint.optimizers import Held, Stepper
 from paddle_moe.checkpoint.pieces import Reader
 from paddle_moe.checkpoint.weights import ON_STAGE, Weight
 from paddle_moe.files import tensor_files
-from paddle_moe.interop import declared
-from paddle_moe.layout import marks
-from paddle_moe.layout.layout import fingerprint
+from paddle_moe.layout.layout import signature
+from paddle_moe.layout.spec import spec_of
 
 _THREADS = 2  # one reads while the other checks
 
@@ -78,7 +77,8 @@ class Restoration:
                 ) from error
 
     def finish(self) -> None:
-        optimizers.renew_copies(self._copies, but_in=self._loaded)
+        loaded = [each.tensor for each in self._job.weights]
+        optimizers.renew_copies(loaded, but_in=self._loaded)
         while self._copies:
             tensor_files.assign(*self._copies.pop())
         for optimizer in self._loaded:
@@ -110,7 +110,7 @@ class Restoration:
     def _is_widened(self, weight: Weight) -> bool:
         """Whether it is a float32 router that was saved in a half type."""
         saved = self._reader.tensors[f"model/{self._saved_names(weight)[0]}"]["dtype"]
-        is_wide = marks.read(weight.tensor).gate and _paddle.dtype_name(weight.tensor) == "float32"
+        is_wide = spec_of(weight.tensor).gate and _paddle.dtype_name(weight.tensor) == "float32"
         return is_wide and saved in ("float16", "bfloat16")
 
     def _read_weight(self, weight: Weight) -> NDArray[Any]:
@@ -161,8 +161,8 @@ class Restoration:
         return False
 
     def _prepare_optimizer(self, stepper: Stepper) -> None:
-        self._undo.callback(_paddle.state_undoer(stepper.optimizer))
-        _paddle.take_pending_state(stepper.optimizer)
+        self._undo.callback(stepper.kept.undoer())
+        stepper.kept.forget_pending()
         waiting: list[tuple[Tensor, bool, Future[NDArray[Any]]]] = []
         for weight, group in stepper.stepped:
             waiting += self._start_reading(stepper, weight, group)
@@ -178,11 +178,11 @@ class Restoration:
         owners = [f"{stepper.label}/{name}" for name in self._saved_names(weight)]
         owner = next((each for each in owners if self._fields[each]), None)
         if owner is None or not stepper.steps_a_part_of(weight):  # None if it was never stepped
-            _paddle.drop_state(stepper.optimizer, weight.tensor)
+            stepper.kept.drop(weight.tensor)
             return []
         keys = {field: f"{owner}/{field}" for field in self._fields[owner]}
         had = stepper.state(weight).keys()
-        declared.create_state(stepper.optimizer, weight.tensor, group, hollow=[*keys] != ["master"])
+        stepper.kept.create(weight.tensor, group, hollow=[*keys] != ["master"])
         if _paddle.makes_state_late(stepper.optimizer):
             self._add_accumulators(stepper, weight, owner)
         state = stepper.state(weight)
@@ -238,7 +238,7 @@ class Restoration:
             return state
         own = [each for each in variants if self._job.layout.rank in each["ranks"]]
         if len(variants) > 1 and not (
-            own and self._content["layout"] == fingerprint(self._job.layout)
+            own and self._content["layout"] == signature(self._job.layout)
         ):
             if not keeper.may_differ:
                 raise ValueError(

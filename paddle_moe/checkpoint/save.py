@@ -8,13 +8,13 @@ from typing import Any
 
 from paddle import nn
 
-from paddle_moe import _checks, _paddle, _warnings
-from paddle_moe.checkpoint import folder, manifest, merging, values
+from paddle_moe import _checks, _paddle
+from paddle_moe.checkpoint import folder, manifest, merging, optimizers, values
 from paddle_moe.checkpoint.holdings import Holdings
 from paddle_moe.checkpoint.job import Job, find_job
 from paddle_moe.comm import collectives
 from paddle_moe.files import tensor_files
-from paddle_moe.layout.layout import Layout, fingerprint
+from paddle_moe.layout.layout import Layout, signature
 
 
 @_paddle.without_auto_cast()
@@ -43,8 +43,9 @@ def save_checkpoint(
                 _checks.instance("extras", extras, Mapping, "a dict")
             header = {"format": manifest.FORMAT, "version": manifest.VERSION, "digest": ""}
             header |= {"extras": values.encode(extras or {}, "extras")}
+            optimizers.require_declared_state(job.optimizer_parts)
             for each in job.steppers:
-                until_the_end.callback(_paddle.state_undoer(each.optimizer))
+                until_the_end.callback(each.kept.undoer())
                 each.create_pending_state()
             holdings = Holdings(job)
         with collectives.patiently(world):
@@ -61,22 +62,18 @@ def save_checkpoint(
         with collectives.patiently(world), turn:
             files = {name: folder.rank_file(data, rank) for name, rank in writers.items()}
             body, differing = merging.merge(reports, files)
+            if differing:
+                raise ValueError(
+                    "Ranks that should hold copies of a tensor have different values, of which a "
+                    f"checkpoint would keep only one. {_checks.listing(differing=differing)} Seed "
+                    "all ranks alike, and cut weights with shard_model or split_parameter. Make a "
+                    "buffer that each rank has for itself persistable=False."
+                )
             if leads:
                 written = {folder.rank_file(data, r): n for r, n in enumerate(sizes) if n}
-                content = header | {"layout": fingerprint(job.layout), "files": written} | body
+                content = header | {"layout": signature(job.layout), "files": written} | body
                 content["digest"] = manifest.digest_of(content)
                 folder.switch_to(job.folder, data, content)
-    if job.undeclared:
-        _warnings.warn(
-            f"The checkpoint lacks {', '.join(job.undeclared[:10])}. Give the class state_dict and "
-            "set_state_dict, with what changes during a run."
-        )
-    if differing:
-        _warnings.warn(
-            "The checkpoint has only the first rank's values of tensors that differ between ranks "
-            f"which should hold copies. {_checks.listing(differing=differing)} Seed all ranks "
-            "alike, and cut weights with shard_model or split_parameter."
-        )
 
 
 def _write(job: Job, data: str, holdings: Holdings, own: set[str]) -> tuple[dict[str, Any], int]:

@@ -10,7 +10,7 @@ from paddle import nn
 from paddle.regularizer import L1Decay, L2Decay
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.checkpoint import keepers, values
+from paddle_moe.checkpoint import values
 from paddle_moe.checkpoint.optimizers import Stepper
 from paddle_moe.sharding.engine import unsharded_attributes
 
@@ -58,7 +58,7 @@ def _of_layers(model: nn.Layer) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 def _of_schedulers(schedulers: dict[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for label, outer in schedulers.items():
-        for path, each in keepers.nested(outer, paddle.optimizer.lr.LRScheduler, label).items():
+        for path, each in _paddle.nested(outer, paddle.optimizer.lr.LRScheduler, label).items():
             yield path, _paddle.scheduler_settings(each) | {"class": type(each).__name__}
 
 

@@ -7,10 +7,11 @@ from paddle import Tensor, nn
 
 from paddle_moe import _paddle
 from paddle_moe.comm import collectives
-from paddle_moe.layout import marks, ties
+from paddle_moe.layout import ties
 from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.shard import Shard
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.sharding.gather import known_shard
-from paddle_moe.sharding.shards import Shard
 
 ON_STAGE = " on stage "
 
@@ -56,7 +57,7 @@ def weights_of(model: nn.Layer, layout: Layout) -> list[Weight]:
 def add_names_on_other_stages(weights: list[Weight], layout: Layout) -> None:
     by_id = {id(each.tensor): each for each in weights}
     tied = ties.tied_by_key([each.tensor for each in weights])
-    own = {key: [marks.read(each).first_copy, by_id[id(each)].names] for key, each in tied.items()}
+    own = {key: [spec_of(each).first_copy, by_id[id(each)].names] for key, each in tied.items()}
     stages = collectives.all_gather_json(own, layout.pp_group)
     for key, tensor in tied.items():
         copies = [stage[key] for stage in stages if key in stage]

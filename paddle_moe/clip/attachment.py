@@ -1,19 +1,29 @@
-"""Makes an optimizer with parameter groups clip by one norm.
+"""Makes an optimizer with parameter groups clip by one norm, and skip as one.
 
 Paddle calls each group's `grad_clip` in turn, and so do fleet's wrappers, which never call the
 inner `step`. So the groups get stand-ins. The first that is called hands the gradients of all
 groups to the real `grad_clip`, in one call, and the others find their share ready.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from paddle import Tensor
 
 from paddle_moe import _paddle, _warnings, ops
-from paddle_moe._paddle import ClipCall, ParamGroup
+from paddle_moe._paddle import ParamGroup
+from paddle_moe.clip import loss_scaling
+from paddle_moe.clip.gradients import ClipCall, Gradients, announcing, current_call
+from paddle_moe.clip.judge import Judge
+from paddle_moe.clip.readings import Readings
+from paddle_moe.clip.verdict import Verdict
 
 Pairs = list[Any]
+_ONE_OBJECT = (
+    "The optimizer's parameter groups reach one clip through different grad_clip objects, so each "
+    "would get a norm of its own. Give them all the same object."
+)
 
 
 class _Share(NamedTuple):
@@ -22,13 +32,24 @@ class _Share(NamedTuple):
     squares: float | None
 
 
+@dataclass(eq=False)
+class _Turn:
+    """What the stand-ins of one optimizer have in common."""
+
+    groups: list[ParamGroup]
+    guard: Verdict | None = None  # of this step, if the groups have different clips
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"groups": self.groups}
+
+
 class GroupClip(_paddle.ClipGradBase):
-    def __init__(self, clip: Any, groups: list[ParamGroup]) -> None:
+    """With `joins`, `clip` gets all of its groups in one call. Others only follow the guard."""
+
+    def __init__(self, clip: Any, turn: _Turn, joins: bool) -> None:
         super().__init__()
-        self.clip = clip
-        self._groups = groups
-        self._share: _Share | None = None
-        self._is_first = False
+        self.clip, self.turn, self.joins = clip, turn, joins
+        self.share: _Share | None = None
 
     def __str__(self) -> str:
         return str(self.clip)
@@ -44,35 +65,52 @@ class GroupClip(_paddle.ClipGradBase):
     def clip_all_groups(self, own: Pairs, call: ClipCall | None) -> Pairs:
         """Returns this group's share, and leaves the others theirs."""
         main_first = call is not None and call.main_grad_first
-        members = {group["grad_clip"]: group for group in attach(self.clip, self._groups)}
+        members = {group["grad_clip"]: group for group in attach(self.clip, self.turn.groups)}
         if members.pop(self, None) is None:  # the user has put something around this stand-in
             return list(self.clip(own))
-        others = list(members)
         given = {
             each: _paddle.gradient_pairs(group["params"], main_first=main_first)
             for each, group in members.items()
         }
-        shares: dict[GroupClip, Pairs] = {each: [] for each in (self, *others)}
-        homes: dict[int, GroupClip] = {
-            id(p): each for each, pairs in given.items() for p, _ in pairs
-        }
-        for each in others:
-            each._share = None
-        for pair in self.clip([*own, *(pair for pairs in given.values() for pair in pairs)]):
-            shares[homes.get(id(pair[0])) or self].append(pair)
+        for each in members:
+            each.share = None
+        ours, *theirs = clip_together(self.clip, [own, *given.values()])
         is_trusted = call is not None and call.in_whole_step
-        for each in others:
-            each._share = _Share(shares[each], None if is_trusted else _squares(given[each]))
-        return shares[self]
+        for each, pairs in zip(members, theirs, strict=True):
+            each.share = _Share(pairs, None if is_trusted else _squares(given[each]))
+        return ours
+
+    def with_guard(self, call: ClipCall | None, is_new_step: bool) -> ClipCall | None:
+        if call is None or not call.in_whole_step or call.guard or call.main_grad_first:
+            return call
+        if is_new_step:
+            groups, self.turn.guard = self.turn.groups, None
+            if judge := guard_among(behind(each.get("grad_clip")) for each in groups):
+                attach_all(groups)
+                every = Gradients([each["params"] for each in groups], ops.Source.PARAMETERS, call)
+                self.turn.guard = judge.verdict_for(every)
+                loss_scaling.join(call.optimizer, self.turn.guard, judge)
+        return replace(call, guard=self.turn.guard)
 
     def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
-        call = _paddle.clip_call()
-        share, self._share = self._share, None
-        if call is not None and call.in_whole_step:
-            is_ready = share is not None and share.squares is None and not self._is_first
+        stand_ins = [each.get("grad_clip") for each in self.turn.groups]
+        first = next((each for each in stand_ins if isinstance(each, GroupClip)), self)
+        call = self.with_guard(current_call(), is_new_step=first is self)
+        share, self.share = self.share, None
+        if not self.joins:
+            is_skipped = call is not None and call.guard is not None and call.guard.outcome.skip
+            pairs = [] if is_skipped else self.clip(params_grads) if self.clip else params_grads
+        elif call is not None and call.in_whole_step:
+            leads = next((each for each in stand_ins if behind(each) is self.clip), self) is self
+            is_ready = share is not None and share.squares is None and not leads
+            with announcing(call):
+                pairs = (
+                    share.pairs if share and is_ready else self.clip_all_groups(params_grads, call)
+                )
+        elif share is not None and share.squares == _squares(params_grads):
+            pairs = share.pairs
         else:
-            is_ready = share is not None and share.squares == _squares(params_grads)
-        pairs = share.pairs if share and is_ready else self.clip_all_groups(params_grads, call)
+            pairs = self.clip_all_groups(params_grads, call)
         if not pairs and call is not None:
             _paddle.allow_no_gradients(call.optimizer)
         return pairs
@@ -82,6 +120,15 @@ class GroupClip(_paddle.ClipGradBase):
             "In a static program the clip cannot span parameter groups. Give the optimizer a plain "
             "list of parameters, and use apply_decay_param_fun and lr_ratio."
         )
+
+
+def clip_together(clip: Callable[[Pairs], Pairs], lists: list[Pairs]) -> list[Pairs]:
+    """Calls the clip once, and deals its result out to the lists again."""
+    homes = {id(pair[0]): index for index, pairs in enumerate(lists) for pair in pairs}
+    shares: list[Pairs] = [[] for _ in lists]
+    for pair in clip([pair for pairs in lists for pair in pairs]):
+        shares[homes.get(id(pair[0]), 0)].append(pair)
+    return shares
 
 
 def _squares(pairs: Pairs) -> float:
@@ -99,15 +146,45 @@ def behind(grad_clip: Any) -> Any:
     return grad_clip.clip if isinstance(grad_clip, GroupClip) else grad_clip
 
 
-def attach(clip: Any, groups: list[ParamGroup]) -> list[ParamGroup]:
+def clips_inside(grad_clip: object) -> list[Readings]:
+    """Ours: itself, or those that a wrapper of the user's holds."""
+    if isinstance(grad_clip := behind(grad_clip), Readings):
+        return [grad_clip]
+    found = _paddle.nested(grad_clip, _paddle.ClipGradBase, "").values()
+    return [each for each in found if isinstance(each, Readings)]
+
+
+def guard_among(clips: Iterable[object]) -> Judge | None:
+    """For groups with different clips, of which one of ours would skip its own alone."""
+    if len(distinct := {id(each): each for each in clips}) < 2:
+        return None
+    ours = (clip.judge for each in distinct.values() for clip in clips_inside(each))
+    return next((each.guard for each in ours if each.options.skips_nonfinite), None)
+
+
+def attach_all(groups: list[ParamGroup]) -> None:
+    clips = {id(clip): clip for clip in (behind(each.get("grad_clip")) for each in groups)}.values()
+    inside = [(clip, dict.fromkeys(clips_inside(clip))) for clip in clips]
+    if len({id(each) for _, own in inside for each in own}) < sum(len(own) for _, own in inside):
+        raise ValueError(_ONE_OBJECT)
+    is_guarded = guard_among(clips) is not None
+    for clip, own in inside:
+        if own or is_guarded:
+            attach(clip, groups, joins=bool(own))
+
+
+def attach(clip: Any, groups: list[ParamGroup], joins: bool = True) -> list[ParamGroup]:
     """Returns the groups that use the clip, with any that were added since the last call."""
-    members = [group for group in groups if behind(group.get("grad_clip")) is clip]
-    taken = {id(clip)}
+    known = (each.get("grad_clip") for each in groups)
+    turns = (each.turn for each in known if isinstance(each, GroupClip))
+    turn = next((each for each in turns if each.groups is groups), None) or _Turn(groups)
+    members, taken = [each for each in groups if behind(each.get("grad_clip")) is clip], set()
     for group in members:  # a new group may be a copy of another, with that one's stand-in
-        if id(group["grad_clip"]) in taken or group["grad_clip"]._groups is not groups:
-            group["grad_clip"] = GroupClip(clip, groups)
-        taken.add(id(group["grad_clip"]))
-        group["grad_clip"]._is_first = group is members[0]
+        own = group.get("grad_clip")
+        if not isinstance(own, GroupClip) or own.turn is not turn or id(own) in taken:
+            own = group["grad_clip"] = GroupClip(clip, turn, joins)
+        own.joins |= joins
+        taken.add(id(own))
     return members
 
 
@@ -121,33 +198,51 @@ class LateAttachment:
     def __init__(self) -> None:
         self._held: Pairs | None = None
         self._released: Pairs = []
+        self._last_way: tuple[int, int] | None = None  # the ids of an optimizer and a grad_clip
 
     def run(self, pairs: Pairs, call: ClipCall, clip: Callable[[Pairs], Pairs]) -> Pairs:
         if self._held is not None:
             held, self._held = self._held, None
-            together, ids = clip([*held, *pairs]), {id(parameter) for parameter, _ in held}
-            self._released = [pair for pair in together if id(pair[0]) in ids]
-            return [pair for pair in together if id(pair[0]) not in ids]
-        if call.grad_clip is None or isinstance(call.grad_clip, GroupClip):
-            return clip(pairs)
+            self._released, others = clip_together(clip, [held, pairs])
+            return others
         groups = _paddle.param_groups(call.optimizer)
-        members = [group for group in groups if behind(group.get("grad_clip")) is call.grad_clip]
-        if len(members) < 2:
+        if call.grad_clip is not None:
+            self._require_one_way(call, groups)
+        stand_in = call.grad_clip
+        if len(groups) < 2 or stand_in is None or getattr(stand_in, "joins", False):
             return clip(pairs)
-        if not (own := _group_of(pairs, members, call.grad_clip)):
-            _warnings.warn(
-                f"{type(call.grad_clip).__name__} calls a clip more than once, or several clips. "
-                "In this step, all calls but the first measure only some of the parameter groups. "
-                "To have the first step right too, give the optimizer a plain list of parameters."
+        members = [each for each in groups if behind(each.get("grad_clip")) is behind(stand_in)]
+        if not members:
+            return clip(pairs)
+        own = _group_of(pairs, members, stand_in)
+        if not own and len(members) > 1:
+            raise ValueError(
+                f"{type(stand_in).__name__} calls a clip more than once, or several clips, so only "
+                "the first has seen all parameter groups. Call clip.attach(optimizer) before the "
+                "first step, or give the optimizer a plain list of parameters."
             )
-            return clip(pairs)
-        attach(call.grad_clip, groups)
-        _warnings.warn(
-            "The optimizer calls the clip once for each parameter group, which gives each group "
-            f"its own norm. From now on its {type(call.grad_clip).__name__} gets all groups in one "
-            "call. To not rely on this, call clip.attach(optimizer) after making the optimizer, "
-            "and subclass the clip instead of wrapping it."
-        )
+        attach_all(groups)
+        attach(behind(stand_in), groups)
+        if len(members) > 1:
+            _warnings.warn(
+                "The optimizer calls the clip once for each parameter group, which gives each "
+                f"group its own norm. From now on its {type(behind(stand_in)).__name__} gets all "
+                "groups in one call. To not rely on this, call clip.attach(optimizer) after "
+                "making the optimizer."
+            )
+        own = own or members[0]
+        guarded = own["grad_clip"].with_guard(call, is_new_step=True)
+        if guarded.guard is not None and own is not groups[0] and guarded.guard.outcome.skip:
+            raise FloatingPointError(
+                "A gradient is not finite, and the groups before this clip's have been stepped "
+                "already. Call clip.attach(optimizer) before the first step."
+            )
+        with announcing(guarded):
+            return self._through_wrapper(pairs, own, guarded, clip) if members[1:] else clip(pairs)
+
+    def _through_wrapper(
+        self, pairs: Pairs, own: ParamGroup, call: ClipCall, clip: Callable[[Pairs], Pairs]
+    ) -> Pairs:
         self._held = pairs
         try:
             own["grad_clip"].clip_all_groups([], call)
@@ -156,6 +251,13 @@ class LateAttachment:
         released, self._released = self._released, []
         return released if unclipped is None else clip(unclipped)
 
+    def _require_one_way(self, call: ClipCall, groups: list[ParamGroup]) -> None:
+        """For wrappers that do not show which clip they hold."""
+        last, self._last_way = self._last_way, (id(call.optimizer), id(behind(call.grad_clip)))
+        is_other = last is not None and last[0] == id(call.optimizer) and last != self._last_way
+        if last and is_other and any(id(behind(g.get("grad_clip"))) == last[1] for g in groups):
+            raise ValueError(_ONE_OBJECT)
+
 
 def _group_of(pairs: Pairs, members: list[ParamGroup], grad_clip: Any) -> ParamGroup:
     """Empty if the groups have been attached since the optimizer made this call."""
@@ -163,24 +265,3 @@ def _group_of(pairs: Pairs, members: list[ParamGroup], grad_clip: Any) -> ParamG
     ids = {id(parameter) for parameter, _ in pairs}
     owners = (group for group in unattached if not ids.isdisjoint(map(id, group["params"])))
     return next(owners, unattached[0] if unattached else {})
-
-
-class SplitNormCheck:
-    """Warns of a clip that one optimizer reaches by several ways, as through two wrappers."""
-
-    def __init__(self) -> None:
-        self._last: tuple[int, int] | None = None
-        self._has_warned = False
-
-    def note(self, optimizer: Any, grad_clip: Any) -> None:
-        last, self._last = self._last, (id(optimizer), id(behind(grad_clip)))
-        if self._has_warned or last is None or last[0] != id(optimizer) or last == self._last:
-            return
-        if any(
-            id(behind(each.get("grad_clip"))) == last[1] for each in _paddle.param_groups(optimizer)
-        ):
-            self._has_warned = True
-            _warnings.warn(
-                "The optimizer's parameter groups reach the clip through different grad_clip "
-                "objects, so each gets a norm of its own. Give them all the same object."
-            )

@@ -8,7 +8,6 @@ from functools import cache
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from paddle_moe import _paddle
 from paddle_moe.clip.first_step import differing_option
 from paddle_moe.clip.roles import Role, Roles
 from paddle_moe.comm import collectives
@@ -30,7 +29,7 @@ class Diagnosis:
         """`rows` are each tensor's total, and then their tags. `total` is the whole model's."""
         self._ownership, self._combine = roles.ownership, roles.format.combine
         self._group: Any = roles.ownership.group
-        self._noise = agreement.NOISE * total
+        self._total = total
         self._rows: dict[tuple[Ranks, ...], list[_Row]] = defaultdict(list)
         count = len(rows) // 2
         for own, tag in zip(rows[:count], rows[count:], strict=True):
@@ -48,8 +47,8 @@ class Diagnosis:
             )
         return self._first_of_all(next(filter(None, found), ""))
 
-    def ties_and_slices(self, by_optimizer: bool) -> tuple[str, str]:
-        """What is wrong with tied weights, and what looks wrong with ZeRO's slices."""
+    def ties_and_slices(self, slices_are_known: bool) -> str:
+        """What is wrong with tied weights, or with ZeRO's slices."""
         sliced = {copies: rows for copies, rows in self._rows.items() if self._own(copies)[1:]}
         whole = [row for copies in self._rows.keys() - sliced.keys() for row in self._rows[copies]]
         sums = {
@@ -58,8 +57,10 @@ class Diagnosis:
         firsts = [row.total for row in whole if row.role.is_first_copy]
         report_of = self._exchange({"slices": sums, "ties": firsts})
 
-        problem = doubt = ""
-        firsts = [total for rank in self._ownership.stages for total in report_of(rank)["ties"]]
+        problem = ""
+        firsts = [
+            total for rank in self._ownership.peers("pp") for total in report_of(rank)["ties"]
+        ]
         for row in whole:
             if firsts and row.role.is_first_copy is False and self._unmatched([row], firsts):
                 problem = (
@@ -73,17 +74,13 @@ class Diagnosis:
             for copies in sliced
             for rank in self._own(copies)
         )
-        if (
-            look_whole
-            and not self._ownership.zero_is_ours
-            and not self._are_slices_fleets(by_optimizer)
-        ):
-            doubt = (
+        if look_whole and not slices_are_known:
+            problem = (
                 "With sharding above 1, the clip adds up the slices that ZeRO has given each rank. "
-                "These are the same on all ranks, so they are probably whole gradients, and the "
-                "norm too large. Use sharding=1, or step through fleet.distributed_optimizer."
+                "These are the same on all ranks, as whole gradients are. Use sharding=1, or step "
+                "with DistributedOptimizer. If they really are slices, pass verify=False."
             )
-        return self._first_of_all(problem), doubt
+        return self._first_of_all(problem)
 
     def _compare(self, copies: tuple[Ranks, ...], report_of: Callable[[int], Any]) -> str:
         """With the next copy. If each is within the next, all around, then all are the same."""
@@ -103,8 +100,8 @@ class Diagnosis:
         return (
             f"The gradient of parameter '{culprit.name}' differs between ranks "
             f"{self._ownership.rank} and {other[0]}, which should hold copies of it, so the norm "
-            "is wrong. Reduce the gradients before the step, as paddle_moe.sync_gradients does. "
-            + agreement.REMEDY
+            "is wrong. Reduce the gradients, as DistributedOptimizer does. DataParallel leaves "
+            "out main_grad, and weights that were frozen when it was made. " + agreement.REMEDY
         )
 
     def _unmatched(self, rows: list[_Row], totals: list[float]) -> Role | None:
@@ -115,14 +112,9 @@ class Diagnosis:
                 left.pop()
             if left and left[-1] >= total * (1 - role.tolerance):
                 left.pop()
-            elif total > self._noise:
+            elif total > agreement.NOISE[role.tolerance] * self._total:
                 return role
         return None
-
-    def _are_slices_fleets(self, by_optimizer: bool) -> bool:
-        if not self._ownership.zero_is_fleets:
-            return False
-        return not by_optimizer or bool(_paddle.fleet_wrappers().zero_over)
 
     def _own(self, copies: tuple[Ranks, ...]) -> Ranks:
         return next(ranks for ranks in copies if self._ownership.rank in ranks)

@@ -1,60 +1,28 @@
-"""What ranks compare once, in a clip's first step."""
+"""What ranks compare once, before a clip's first all-reduce."""
 
-import math
-from collections.abc import Iterable, Sequence
 from typing import Any
+from zlib import crc32
 
-import paddle.distributed as dist
+from paddle import Tensor
 
-from paddle_moe import _paddle, _warnings, ops
+from paddle_moe import _paddle
+from paddle_moe.clip.gradients import Gradients
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.ownership import Ownership
-from paddle_moe.comm import collectives, process_groups
-from paddle_moe.layout import inspection, marks
-from paddle_moe.layout.names import name_of
+from paddle_moe.comm import collectives
+from paddle_moe.interop import calls, data_parallel, marks
+from paddle_moe.layout.replicas import fingerprint_of
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.reduce import tracking
 
 
-def compare_set_ups(
-    options: Options, clip_norm: float, ownership: Ownership, parameters: list[Any]
-) -> None:
+def require_same_options(options: Options, clip_norm: float, ownership: Ownership) -> None:
     own = {"clip_norm": repr(clip_norm), **options.to_compare(), "layout": str(ownership)}
-    looked_at = [] if options.verify is False else parameters
-    shard = next(filter(_is_telling_shard, looked_at), None)
-    is_split = len(ownership.expert_shards) > 1
-    expert = next(filter(_is_telling_expert, looked_at), None) if is_split else None
-    group: Any = ownership.group
-    digests = [each is not None and inspection.digest(each) for each in (shard, expert)]
-    everyone = dict(
-        zip(group.ranks, collectives.all_gather_json([own, digests], group), strict=True)
-    )
-    for rank, (theirs, _) in everyone.items():
-        for name, first in everyone[group.ranks[0]][0].items():
-            if theirs[name] != first:
-                raise ValueError(
-                    differing_option(name, {group.ranks[0]: first, rank: theirs[name]})
-                )
-
-    def are_alike(ranks: Sequence[int], which: int) -> bool:
-        return all(
-            each in everyone and everyone[each][1][which] == digests[which] for each in ranks
-        )
-
-    if shard is not None:
-        mark = marks.read(shard)
-        peers = (mark.layout.expert_tp_group if mark.expert else mark.layout.tp_group).ranks
-        if are_alike(peers, 0):
-            _warnings.warn(
-                f"The ranks {peers} should hold different shards of parameter '{name_of(shard)}', "
-                "but hold the same values. DataParallel overwrites every rank's with the first's, "
-                "whatever its group. Leave it out, and call paddle_moe.sync_gradients before the "
-                "step."
-            )
-    if expert is not None and are_alike(ownership.expert_shards, 1):
-        _warnings.warn(
-            f"The expert parameter '{name_of(expert)}' is marked is_distributed, but the ranks "
-            f"{list(ownership.expert_shards)} hold the same values, so it counts once for each. "
-            "If experts are not split, use Layout(..., expert_tp=1) or fleet's ep_degree, or take "
-            "the mark off."
+    (ranks, first), *others = collectives.all_gather_distinct(own, ownership.group)
+    for their_ranks, theirs in others:
+        name = next(name for name in first if first[name] != theirs[name])
+        raise ValueError(
+            differing_option(name, {ranks[0]: first[name], their_ranks[0]: theirs[name]})
         )
 
 
@@ -63,46 +31,53 @@ def differing_option(name: str, by_rank: dict[int, Any]) -> str:
     return f"The clip has {name}={first}, but {name}={other}. Give every rank the same."
 
 
-def require_reduced_main_grads(pairs: Iterable[tuple[Any, Any]]) -> bool:
-    """For a clip that makes no all-reduce. Returns False if 0 or inf leave the question open.
-
-    DataParallel never sees a `main_grad`, and only its values show whether the user has reduced it.
-    """
-    if (size := dist.get_world_size()) == 1:
-        return True
-    wide = [(each, gradient) for each, gradient in pairs if hasattr(each, "main_grad")]
-    if not wide:
-        return True
-    averaged = _paddle.data_parallel_ranks()
-    wide = [pair for pair in wide if len(averaged.get(id(pair[0]), ())) == size]
-    if not wide:
-        return True
-    dense = [gradient for _, gradient in wide if gradient is not None and gradient.is_dense()]
-    own = ops.squared_l2_norm(dense).item() if dense else 0.0
-    totals = collectives.all_gather_json(own, process_groups.world())
-    if not all(map(math.isfinite, totals)) or not any(totals):
+def are_whole(ownership: Ownership, gradients: Gradients) -> bool:
+    """Whether a layout with ZeRO is being stepped without it, so that no rank has a mere slice."""
+    call, group = gradients.call, ownership.group
+    if not ownership.uses_zero or group is None or (call is not None and call.are_slices):
         return False
-    if not math.isclose(min(totals), max(totals), rel_tol=1e-6):
-        raise ValueError(
-            "The gradients in main_grad differ between ranks: DataParallel, which is also fleet's "
-            "model under pure data parallelism, does not reduce those. Call "
-            "paddle_moe.sync_gradients before the step, or use DistributedOptimizer."
-        )
-    return True
+    parameters, listing = [p for p in gradients.known_parameters() if _is_plain(p)], None
+    reductions = filter(None, map(tracking.reductions.get, parameters))
+    is_whole = any(each.is_whole for each in reductions)
+    is_whole |= any(map(data_parallel.wrapped.get, parameters))
+    if calls.fleet_wrappers().zero_over:
+        is_whole = False
+    elif call is not None:  # ranks that step the very same weights cannot be slicing them
+        is_whole |= ownership.zero_is_fleets
+        dense = (each for each in parameters if not spec_of(each).expert)
+        listing = crc32(repr([(list(p.shape), fingerprint_of(p)) for p in dense]).encode())
+    reports = collectives.all_gather_json([is_whole, listing], group)
+    peers = (reports[group.ranks.index(rank)][1] for rank in ownership.peers("sharding"))
+    is_alike = listing is not None and all(each == listing for each in peers)
+    return any(each for each, _ in reports) or all(collectives.all_gather_json(is_alike, group))
 
 
-def _is_telling_shard(parameter: Any) -> bool:
-    """One that we have cut."""
-    mark = marks.read(parameter)
-    return mark.split and mark.layout is not None and _has_own_values(parameter)
+def require_true_shards(ownership: Ownership, gradients: Gradients) -> None:
+    """Refuses a whole weight that is marked as split, as PaddleFormers marks some experts."""
+    group: Any = ownership.group
+    if len(ownership.peers("tp")) * len(ownership.peers("expert_tp")) == 1:
+        return
+    own = {}
+    for parameter, gradient in (pair for pairs in gradients.pairs() for pair in pairs):
+        spec = spec_of(parameter)
+        is_by_hand = spec.split and spec.layout is None and not marks.is_cut_by_fleet(parameter)
+        if is_by_hand and _is_plain(parameter) and _is_plain(gradient) and parameter.ndim > 1:
+            own[f"{fingerprint_of(parameter)} {fingerprint_of(gradient)}"] = parameter
+    reports = dict(zip(group.ranks, collectives.all_gather_json(list(own), group), strict=True))
+    with collectives.failing_together(group):
+        for key, parameter in own.items():
+            peers = ownership.peers("expert_tp" if spec_of(parameter).expert else "tp")
+            is_alike = len(peers) > 1 and all(key in reports[rank] for rank in peers)
+            if is_alike and not key.endswith(" 0") and _paddle.has_distinct_values(parameter):
+                raise ValueError(
+                    f"Parameter '{spec_of(parameter).name}' is marked is_distributed, but the "
+                    f"ranks {list(peers)} hold the same values and gradient, so it would count "
+                    "once for each. Take the mark off, or for whole experts use "
+                    "Layout(..., expert_tp=1) or fleet's ep_degree. If it is meant, pass "
+                    "verify=False."
+                )
 
 
-def _is_telling_expert(parameter: Any) -> bool:
-    """PaddleFormers marks experts as split even where they are whole."""
-    mark = marks.read(parameter)
-    return mark.expert and mark.split and mark.layout is None and _has_own_values(parameter)
-
-
-def _has_own_values(parameter: Any) -> bool:
-    """Biases and constants may be alike on all ranks anyway."""
-    return parameter.ndim > 1 and _paddle.has_distinct_values(parameter)
+def _is_plain(tensor: object) -> bool:
+    is_dense = isinstance(tensor, Tensor) and tensor.is_dense()
+    return is_dense and _paddle.is_float(tensor) and not _paddle.is_freed(tensor)

@@ -1,9 +1,7 @@
 """The clip as users and optimizers see it."""
 
 import math
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal, TypeVar
 
 import paddle
@@ -13,19 +11,19 @@ from paddle_moe import _checks, _paddle, _warnings, ops
 from paddle_moe.adaptive import AdaptiveRule
 from paddle_moe.clip import attachment, loss_scaling
 from paddle_moe.clip.adaptive.states import RuleStates
-from paddle_moe.clip.measure import Gradients, Meter
+from paddle_moe.clip.gradients import Gradients, Pair, current_call
+from paddle_moe.clip.judge import Judge
 from paddle_moe.clip.options import Options
+from paddle_moe.clip.ownership import find_ownership
 from paddle_moe.clip.readings import Readings
-from paddle_moe.clip.roles import Role, roles_by_tag
 from paddle_moe.clip.static import StaticClip
-from paddle_moe.clip.verdict import SkipLog, Verdict
+from paddle_moe.clip.verdict import Verdict
 from paddle_moe.comm.collectives import Group
-from paddle_moe.interop import fleet_ties, paddles_reducers
-from paddle_moe.layout import marks
+from paddle_moe.interop import paddles_reducers
 from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.spec import spec_of
 
 _Optimizer = TypeVar("_Optimizer")
-_Pair = tuple[Tensor, Tensor | None]
 
 
 # Not a subclass of nn.ClipGradByGlobalNorm: fleet swaps those for a clip of its own.
@@ -39,15 +37,16 @@ class ClipGradForMOEByGlobalNorm(Readings):
         is_expert_param_func: Says whether a parameter is an expert's, in place of its marks.
         moe_group: The ranks that hold different experts, if there is no other parallelism.
         group_name: Kept for Paddle's signature. As there, it has no effect.
-        layout: Who holds what. With neither this nor `moe_group`, fleet's topology is used if
-            fleet is initialised.
+        layout: Who holds what. With neither this nor `moe_group`, it takes the one that its
+            parameters were sharded or reduced over, or else fleet's topology.
         norm_type: 1, 2 or inf.
         nonfinite: What an inf or NaN in a gradient does, on all ranks together. "skip" leaves out
             the step and warns, "raise" raises FloatingPointError, and "propagate" lets it through.
         label_func: Gives each parameter one of `labels`, for `norms`.
         labels: All that `label_func` can return, in the same order on every rank.
-        verify: Whether to check that the ranks' copies of a gradient agree. None does so wherever
-            there is an all-reduce anyway, and warns. True always does, and raises. False does not.
+        verify: Whether to check that the ranks' copies of a gradient agree, and to raise if not.
+            None does so wherever the ranks are known, and after the first steps lets a GPU report
+            late. True always does, and waits for the result. False checks nothing.
         exact: Whether to add with no rounding, so that given gradients have the same norm, bit for
             bit, however they are cut. It is `math.sqrt(math.fsum(squares))`. float64 is refused.
         adaptive: A rule of `paddle_moe.adaptive`, or a list of different ones. Each sees the norms
@@ -98,26 +97,12 @@ class ClipGradForMOEByGlobalNorm(Readings):
 
     def _start(self) -> None:
         """Makes all that a copy does not take along."""
-        self._meter = Meter(self._options)
-        self._rules = RuleStates(self.adaptive)
-        self._skips = SkipLog(self.nonfinite)
-        self._last = None
+        self.judge = Judge(self._options)
         self._late_attachment = attachment.LateAttachment()
-        self._split_norm_check = attachment.SplitNormCheck()
-        self._lock = threading.RLock()
-        fleet_ties.watch_pipelines()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = (
-            "_meter",
-            "_rules",
-            "_skips",
-            "_last",
-            "_late_attachment",
-            "_split_norm_check",
-            "_lock",
-        )
-        return {k: v for k, v in vars(self).items() if k not in own} | {"_state": self.state_dict()}
+        kept = {k: v for k, v in vars(self).items() if k not in ("judge", "_late_attachment")}
+        return kept | {"_state": self.state_dict()}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)
@@ -143,8 +128,8 @@ class ClipGradForMOEByGlobalNorm(Readings):
 
     def state_dict(self) -> dict[str, Any]:
         """What the clip keeps from step to step. Only AdaGC's history differs between ranks."""
-        with self._lock:
-            rules = {"adaptive": self._rules.state_dict()} if self.adaptive else {}
+        with self.judge.lock:
+            rules = {"adaptive": self.judge.rules.state_dict()} if self.adaptive else {}
         return {"skipped_steps": self.skipped_steps} | rules
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -158,7 +143,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         if self.adaptive and state_dict.get("adaptive") is None:
             _warnings.warn("The state is of a clip with no adaptive rule, so these start anew.")
         self._catch_up()
-        self._skips.count, self._rules = count - self._static.skipped_steps(), rules
+        self.judge.skips.count, self.judge.rules = count - self._static.skipped_steps(), rules
 
     def attach(self, optimizer: _Optimizer) -> _Optimizer:
         """Makes an optimizer with parameter groups clip by one norm a step, and returns it.
@@ -167,26 +152,25 @@ class ClipGradForMOEByGlobalNorm(Readings):
         """
         inner = _paddle.innermost(optimizer)
         _checks.instance("optimizer", inner, paddle.optimizer.Optimizer, "a Paddle optimizer")
-        groups = _paddle.param_groups(inner)
-        in_use = [attachment.behind(group.get("grad_clip")) for group in groups]
-        current = _paddle.option(inner, {}, "grad_clip")
-        if current is None and self not in in_use:
+        groups, current = _paddle.param_groups(inner), _paddle.option(inner, {}, "grad_clip")
+        given = (current, *(group.get("grad_clip") for group in groups))
+        if not any(self in attachment.clips_inside(each) for each in given):
+            if current is not None:
+                raise ValueError(
+                    f"The optimizer already has another grad_clip, a {type(current).__name__}. "
+                    "Make it with grad_clip set to this clip."
+                )
             _paddle.set_option(inner, "grad_clip", self)
             for group in groups:
                 group["grad_clip"] = group.get("grad_clip") or self
-        elif current is not self and self not in in_use:
-            raise ValueError(
-                f"The optimizer already has another grad_clip, a {type(current).__name__}. "
-                "Make it with grad_clip set to this clip."
-            )
-        attachment.attach(self, groups)
+        attachment.attach_all(groups)
         for each in (inner, optimizer):  # inside fleet's ZeRO, there are only this rank's slices
             paddles_reducers.keep_gradients_in_reach(p for p, _ in _paddle.stepped_parameters(each))
         return optimizer
 
     @staticmethod
     def get_l2_norm_pow(
-        params_grads: Iterable[_Pair], sum_dtype: str | None = None
+        params_grads: Iterable[Pair], sum_dtype: str | None = None
     ) -> tuple[Tensor, str] | tuple[None, None]:
         """This rank's sum of squares and its dtype, or (None, None) if there is no gradient.
 
@@ -201,7 +185,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         gradients = [
             _paddle.merged_rows(g) if isinstance(g, Tensor) and g.is_selected_rows() else g
             for p, g in pairs
-            if g is not None and marks.read(p).clipped
+            if g is not None and spec_of(p).clipped
         ]
         if not gradients:
             return None, None
@@ -212,86 +196,66 @@ class ClipGradForMOEByGlobalNorm(Readings):
             wide = 0 < value < 2.0**-126 or 2.0**127 < value < math.inf
         return (total, "float64") if wide else (total.astype("float32"), "float32")
 
-    @_paddle.without_auto_cast()
-    def verdict_for(
-        self,
-        gradients: Gradients,
-        *,
-        scale: bool = False,
-        refusal: Exception | None = None,
-    ) -> Verdict:
+    def verdict_for(self, gradients: Gradients, *, scale: bool = False) -> Verdict:
         """Measures and decides: the way in for this package's optimizers. Every rank must call it.
 
-        With `scale`, the verdict is also applied to the gradients. An optimizer that cannot take
-        its step passes the reason as `refusal`, which is raised once the other ranks know.
+        With `scale`, the verdict is also applied to the gradients.
         """
-        options, meter, call = self._options, self._meter, gradients.call
-        with self._lock:
-            _refuse_later_zero_stages()
-            self._follow_auto_parallel()
-            overflow = None
-            if call is not None:
-                loss_scaling.restore(call.optimizer, self)
-                overflow = loss_scaling.overflow(call.optimizer)
-            meter.follow(self._rules.history)
-            totals = meter.measure(gradients, self._clip_norm, overflow, refusal)
-            table, rule = meter.table, (self._clip_norm, options.order, options.skips_nonfinite)
-            adaptive = self._rules.on(table.device)
-            decided = table.decide(totals, meter.format.counted, *rule, scale, adaptive)
-            name_of_tag = partial(_name_of_tag, table, gradients.stand_in_roles)
-            verdict = Verdict(decided, totals, meter.format, table, name_of_tag, self._clip_norm)
-            self._last = verdict
-            self._skips.add(verdict, has_other_ranks=meter.ownership().group is not None)
-            if call is not None:
-                self._rules.note_user(call.optimizer)
-            if call is not None and call.grad_clip is not None:
-                self._split_norm_check.note(call.optimizer, call.grad_clip)
+        self._follow_auto_parallel()
+        verdict = self.judge.verdict_for(gradients, self._clip_norm, scale)
         if "_global_norm" in self.__dict__:
-            square = verdict.tensor[:1] ** 2
-            self._global_norm(square, paddle.zeros_like(square))
+            with _paddle.without_auto_cast():
+                square = verdict.tensor[:1] ** 2
+                self._global_norm(square, paddle.zeros_like(square))
         return verdict
 
-    def _dygraph_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+    def _dygraph_clip(self, params_grads: Iterable[Pair]) -> list[Pair]:
         if "_comm_and_clip" in self.__dict__:
             squares = [paddle.zeros([1], "float64") for _ in range(2)]
             return self._comm_and_clip(params_grads, *squares)
         return self._clip_call(params_grads)
 
-    def _clip_call(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+    def _clip_call(self, params_grads: Iterable[Pair]) -> list[Pair]:
         pairs: Any = params_grads
         if type(pairs) is not list:  # copying a long list would cost a tenth of the whole call
             pairs = _checks.sequence("params_grads", pairs, of="(parameter, gradient) pairs")
-        call = _paddle.clip_call()
-        with self._lock:
+        call = current_call()
+        with self.judge.lock:
             if call is None:
-                return self._clip_pairs(pairs, call)
-            return self._late_attachment.run(pairs, call, partial(self._clip_pairs, call=call))
+                return self._clip_pairs(pairs)
+            return self._late_attachment.run(pairs, call, self._clip_pairs)
 
-    def _clip_pairs(self, pairs: list[_Pair], call: _paddle.ClipCall | None) -> list[_Pair]:
+    def _clip_pairs(self, pairs: list[Pair]) -> list[Pair]:
+        call = current_call()
         optimizer = None if call is None else call.optimizer
         gradients = Gradients([pairs], ops.Source.PAIRS, call)
         verdict = self.verdict_for(gradients, scale=True)
         is_scaled = optimizer is not None and _paddle.skip_flag(optimizer) is not None
-        if (self._options.skips_steps or is_scaled) and verdict.outcome.skip:
+        is_guarded = call is not None and call.guard is not None
+        if (self._options.skips_steps or is_scaled or is_guarded) and verdict.outcome.skip:
             if optimizer is not None:
-                loss_scaling.join(optimizer, verdict, self)
+                loss_scaling.join(optimizer, verdict, self.judge)
                 _paddle.allow_no_gradients(optimizer)
             self._catch_up()
             return []  # which makes Paddle leave out the whole update, weight decay included
         if gradients.summed:
             pairs = [(p, gradients.summed.pop(id(p), g)) for p, g in pairs]
         return (
-            [pair for pair in pairs if pair[1] is not None] if self._meter.table.missing else pairs
+            [pair for pair in pairs if pair[1] is not None]
+            if self.judge.meter.table.missing
+            else pairs
         )
 
-    def _pir_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+    def _pir_clip(self, params_grads: Iterable[Pair]) -> list[Pair]:
         if self.exact or self.adaptive:
             raise NotImplementedError(
                 "In a static program the clip takes neither exact nor adaptive. Use eager mode."
             )
         pairs = list(params_grads)
         by_placement = any(g is not None and g.is_dist() for _, g in pairs)
-        given, needs_ranks = self._options.names_ranks, self._meter.ownership().group is not None
+        ownership = find_ownership(self._options, Gradients([], ops.Source.PAIRS))
+        needs_ranks = ownership.group and (self.verify or not ownership.has_only_copies)
+        given = self._options.names_ranks
         if self.should_comm_on_shard_dim or (
             needs_ranks and (given or self.verify or not by_placement)
         ):
@@ -301,7 +265,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
             )
         return self._static.build(pairs, self._clip_norm)
 
-    def _static_clip(self, params_grads: Iterable[_Pair]) -> list[_Pair]:
+    def _static_clip(self, params_grads: Iterable[Pair]) -> list[Pair]:
         raise NotImplementedError(
             "paddle_moe's clip does not support Paddle's old static graphs. "
             "Use eager mode, or PIR, which is the default from Paddle 3.0 on."
@@ -311,7 +275,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         """PaddleFormers' trainer wraps this, and logs the root of the sum of its arguments."""
 
     @_paddle.without_auto_cast()
-    def _comm_and_clip(self, params_grads: Iterable[_Pair], *squares: Tensor) -> list[_Pair]:
+    def _comm_and_clip(self, params_grads: Iterable[Pair], *squares: Tensor) -> list[Pair]:
         """ERNIE's trainer wraps this, and afterwards logs the root of the sum of `squares`."""
         clipped = self._clip_call(params_grads)
         if self._last is not None:
@@ -326,7 +290,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
                 "Tensor fusion in dist.shard_optimizer hides which weights are split over "
                 "'mp', so replicated ones would count several times. Turn tensor fusion off."
             )
-        self._meter.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
+        self.judge.meter.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
 
 
 ClipGradByGlobalNorm = ClipGradForMOEByGlobalNorm
@@ -341,46 +305,3 @@ def gives_verdicts(clip: Any) -> bool:
     return isinstance(clip, ClipGradByGlobalNorm) and all(
         getattr(getattr(clip, name), "__func__", None) is own for name, own in _OWN_METHODS.items()
     )
-
-
-def expect_our_slices(clip: ClipGradByGlobalNorm, layout: Layout) -> None:
-    """For the clip of a DistributedOptimizer."""
-    options = clip._options
-    if not options.slices_are_ours:
-        options.layout, options.slices_are_ours = options.layout or layout, True
-        clip._meter = Meter(options)
-
-
-def reduce_on_every_layout(clip: ClipGradByGlobalNorm) -> None:
-    """For a new clip, so that data-parallel ranks skip together, whoever reduces for them."""
-    clip._options.always_reduces = clip.verify is not False
-
-
-def follow_new_names(clip: Any, names: dict[str, str]) -> None:
-    """For a deep copy, whose parameters have them."""
-    if isinstance(clip, ClipGradByGlobalNorm) and clip._rules.history is not None:
-        clip._rules.history.rename(names)
-
-
-def rehearse(clip: ClipGradByGlobalNorm, gradients: Gradients) -> None:
-    """Raises what `verdict_for` would refuse on this rank, and does not communicate."""
-    with clip._lock:
-        clip._meter.ownership()
-        clip._meter.follow(clip._rules.history)
-        clip._meter.load(gradients)
-        if clip._rules.history is not None:  # its slots follow the optimizer's slices
-            clip._meter.table.forget()
-
-
-def _refuse_later_zero_stages() -> None:
-    if _paddle.in_group_sharded_step():
-        raise NotImplementedError(
-            "The clip does not know how ZeRO stages 2 and 3 (group_sharded_parallel) divide the "
-            "gradients, so its norm would be wrong. Use stage 1, by fleet's sharding_degree or "
-            "DistributedOptimizer, or paddle.nn.ClipGradByGlobalNorm."
-        )
-
-
-def _name_of_tag(table: ops.GradientTable, stand_in_roles: list[Role], tag: int) -> str | None:
-    role = roles_by_tag(table, stand_in_roles).get(tag)
-    return None if role is None else role.name

@@ -10,10 +10,11 @@ from paddle import Tensor
 from paddle_moe import _paddle, ops
 from paddle_moe.clip.adaptive import slots
 from paddle_moe.comm import collectives
-from paddle_moe.layout import marks
 from paddle_moe.layout.layout import Layout, require_layout, require_same_cut
 from paddle_moe.layout.names import named
-from paddle_moe.reduce import views
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.reduce import tracking
+from paddle_moe.reduce.flat import Flat
 
 _SUBTOTALS = 4  # one that counts, and the extra totals of core/clip_rule.h
 
@@ -34,10 +35,10 @@ def gradient_norms(
     (0.0, [0.0, 3.0])
     """
     require_layout(layout)
-    grid, rank = layout._grid, layout.rank
+    grid, rank = layout.grid, layout.rank
     with collectives.failing_together(layout.world):
         listed = named(named_parameters)
-        entries = slots.entries_of(listed, lambda each: grid.scope(rank, marks.read(each)))
+        entries = slots.entries_of(listed, lambda each: grid.scope(rank, spec_of(each)))
         parts = {name: _counted_part(name, parameter, layout) for name, parameter in listed}
     directory, table = slots.Directory(entries, layout.world, {}), ops.GradientTable()
     items = []
@@ -52,19 +53,19 @@ def gradient_norms(
 
     found: dict[str, Any] = {}
     for name, parameter in listed:
-        mark, spans = marks.read(parameter), [directory.spans[name]]
-        if mark.stacked and (mark.expert or mark.expert_over_tp):
-            peers = grid.peers("ep" if mark.expert else "tp", rank)
-            spans = [directory.span_in(grid.scope(peer, mark), name) for peer in peers]
+        spec, spans = spec_of(parameter), [directory.spans[name]]
+        if spec.stacked and (spec.expert or spec.expert_over_tp):
+            peers = grid.peers("ep" if spec.expert else "tp", rank)
+            spans = [directory.span_in(grid.scope(peer, spec), name) for peer in peers]
         values = np.concatenate([norms[span.start : span.stop] for span in spans])
-        found[name] = values if mark.stacked else float(values[0])
+        found[name] = values if spec.stacked else float(values[0])
     return found
 
 
 def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor, int] | None:
     """Of the gradient, with the element that it begins at."""
-    mark, gradient = marks.read(parameter), _paddle.gradient_of(parameter)
-    require_same_cut(name, mark, layout._grid, "gradient_norms")
+    spec, gradient = spec_of(parameter), _paddle.gradient_of(parameter)
+    require_same_cut(spec, layout.grid, "gradient_norms")
     if parameter.is_dist():
         raise NotImplementedError(
             f"Parameter '{name}' is a DistTensor, which gradient_norms does not take. Use "
@@ -73,13 +74,16 @@ def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor,
     if gradient is None or parameter.stop_gradient:
         return None
     holders, copies, _ = layout.placement(parameter)
-    if (view := views.view_of(parameter)) is not None and layout.world_size > 1:
-        if (span := view.reduced_span()) is None:
+    reduction, home = tracking.reductions.get(parameter), tracking.home_of(parameter)
+    if isinstance(home, Flat) and not home.is_replaced and layout.world_size > 1:
+        if (span := home.reduced_span(parameter)) is None:
             raise ValueError(
                 f"DistributedOptimizer has not reduced the gradient of '{name}'. Call "
                 "gradient_norms after its step, and before clear_grad."
             )
-        if layout.rank not in copies[0] or mark.later_copy or not span:
+        if span == range(gradient.size) and reduction and reduction.is_whole:
+            copies = (holders[:1],)
+        if layout.rank not in copies[0] or spec.later_copy or not span:
             return None
         return _paddle.flat_view(gradient, span), span.start
     if layout.sharding > 1 and _paddle.fleet_topology() is not None:
@@ -87,7 +91,7 @@ def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor,
             "gradient_norms cannot see how fleet's ZeRO has divided the gradients. Use clip.norms "
             "with a label_func, or DistributedOptimizer."
         )
-    if layout.rank != holders[0] or holders[0] not in copies[0] or mark.later_copy:
+    if layout.rank != holders[0] or holders[0] not in copies[0] or spec.later_copy:
         return None
     is_sparse = gradient.is_selected_rows()
     return _paddle.rows_as_dense(gradient, parameter) if is_sparse else gradient, 0

@@ -12,26 +12,24 @@ from paddle_moe import _checks, ops
 from paddle_moe.adaptive import SkipSpikes
 from paddle_moe.clip.adaptive import states
 from paddle_moe.comm.collectives import Group
-from paddle_moe.layout import marks
 from paddle_moe.layout.layout import Layout, require_layout
+from paddle_moe.layout.spec import LABELS
 
 _ORDERS = {1.0: ops.Order.L1, 2.0: ops.Order.L2, math.inf: ops.Order.MAX}
 
 
 @dataclass
 class Options:
-    is_expert_param_func: Callable[[Tensor], bool] | None
-    moe_group: Group | None
-    layout: Layout | None
-    norm_type: float
-    nonfinite: str
-    label_func: Callable[[Tensor], str] | None
-    labels: Any
-    verify: bool | None
+    is_expert_param_func: Callable[[Tensor], bool] | None = None
+    moe_group: Group | None = None
+    layout: Layout | None = None
+    norm_type: float = 2.0
+    nonfinite: str = "skip"
+    label_func: Callable[[Tensor], str] | None = None
+    labels: Any = None
+    verify: bool | None = None
     exact: bool = False
     adaptive: Any = ()
-    slices_are_ours: bool = False  # set by a DistributedOptimizer
-    always_reduces: bool = False  # set by TrainerMixin
 
     def __post_init__(self) -> None:
         for name in ("is_expert_param_func", "label_func"):
@@ -48,7 +46,7 @@ class Options:
                 "label_func and labels go together: every rank needs the whole list of labels, "
                 "even those that none of its own parameters has."
             )
-        listed = marks.LABELS if self.labels is None else self.labels
+        listed = LABELS if self.labels is None else self.labels
         self.labels = tuple(dict.fromkeys(_checks.sequence("labels", listed, "strings")))
         if self.layout is not None and self.moe_group is not None:
             raise ValueError(

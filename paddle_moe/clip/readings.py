@@ -1,25 +1,23 @@
 """What can be read off a clip: its options, and the figures of its last step."""
 
 from collections.abc import Callable
-from typing import Any
 
 from paddle import Tensor
 
 from paddle_moe import _paddle
 from paddle_moe.adaptive import AdaptiveRule
+from paddle_moe.clip.judge import Judge
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.static import StaticClip
-from paddle_moe.clip.verdict import SkipLog, Verdict
+from paddle_moe.clip.verdict import Verdict
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout
 
 
 class Readings(_paddle.ClipGradBase):
+    judge: Judge
     _options: Options
     _static: StaticClip
-    _skips: SkipLog
-    _last: Verdict | None
-    _lock: Any
 
     @property
     def is_expert_param_func(self) -> Callable[[Tensor], bool] | None:
@@ -31,7 +29,8 @@ class Readings(_paddle.ClipGradBase):
 
     @property
     def layout(self) -> Layout | None:
-        return self._options.layout
+        """The one that it was given, or else the one that it has found."""
+        return self._options.layout or self.judge.meter.ownership.layout
 
     @property
     def norm_type(self) -> float:
@@ -81,7 +80,7 @@ class Readings(_paddle.ClipGradBase):
     def skipped_steps(self) -> int:
         """How many steps were left out for a non-finite gradient, or for a spike."""
         self._catch_up()
-        return self._skips.count + self._static.skipped_steps()
+        return self.judge.skips.count + self._static.skipped_steps()
 
     @property
     def stat(self) -> dict[str, float]:
@@ -92,6 +91,10 @@ class Readings(_paddle.ClipGradBase):
         norm = self.last_norm or 0.0
         return {"global_grad_norm": norm, "moe_grad_norm": experts, "local_grad_norm": dense}
 
+    @property
+    def _last(self) -> Verdict | None:
+        return self.judge.last
+
     def _catch_up(self) -> None:
-        with self._lock:
-            self._skips.catch_up()
+        with self.judge.lock:
+            self.judge.skips.catch_up()

@@ -1,6 +1,6 @@
 """Decides, once for each parameter, what is done with its gradient."""
 
-import itertools
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -8,17 +8,19 @@ from zlib import crc32
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle, _warnings, ops
+from paddle_moe import _checks, _paddle, ops
 from paddle_moe.clip.adaptive.slots import Entry, Slots, count_of, entries_of
 from paddle_moe.clip.adaptive.states import History
+from paddle_moe.clip.gradients import ClipCall
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.ownership import BySlices, Ownership
 from paddle_moe.clip.totals import TotalsFormat
-from paddle_moe.interop import declared, paddles_reducers
-from paddle_moe.layout import agreement, marks
+from paddle_moe.interop import calls, data_parallel, marks, paddles_reducers
+from paddle_moe.layout import agreement
 from paddle_moe.layout.names import name_of
 from paddle_moe.layout.placement import Placement, Ranks
-from paddle_moe.reduce import reductions
+from paddle_moe.layout.spec import Spec, spec_of
+from paddle_moe.reduce import tracking
 
 _LEFT_OUT = -1
 _NO_TAG = 2**31 - 1
@@ -44,53 +46,48 @@ class Roles:
     def __init__(self, options: Options, ownership: Ownership) -> None:
         self.ownership = ownership
         self.format = TotalsFormat(options, ownership.group)
-        # As without the all-reduce, which is then only there to skip together and to check copies.
-        self.keeps_own_norm = (
-            options.always_reduces and not options.verify and ownership.has_only_copies
-        )
         self.history: History | None = None
-        self.optimizer: Any = None  # during a step
+        self.call: ClipCall | None = None  # during a step
+        self.asked = 0
         self._options = options
-        self._tags = itertools.count()
         self._weights: dict[tuple[Ranks, ...], int] = {}
-        self._wrappers: _paddle.Wrappers | None = None  # looked up once a step, if at all
-        self._data_parallel: dict[int, list[int]] | None = None  # looked up once, if at all
+        self._wrappers: calls.Wrappers | None = None  # looked up once a step, if at all
 
     def __call__(self, parameter: Any, group: int = 0, placement: Placement | None = None) -> Role:
         """`placement` takes the place of what the ownership would say."""
         options, wrappers = self._options, self._wrappers or self._find_wrappers()
         given, parameter = parameter, wrappers.whole.get(getattr(parameter, "name", ""), parameter)
-        name, mark = name_of(parameter), marks.read(parameter)
-        self._require_reduced(parameter, given, mark)
-        if wrappers.leaves_main_grad_scaled and getattr(parameter, "main_grad", None) is not None:
+        spec, self.asked = spec_of(parameter), self.asked + 1
+        name = spec.name
+        self._require_reduced(parameter, given, spec)
+        if self._leaves_main_grad_scaled and getattr(parameter, "main_grad", None) is not None:
             raise ValueError(
                 f"This GradScaler has not unscaled the main_grad of parameter '{name}'. Use "
                 "fleet.distributed_scaler or, without fleet's ZeRO, paddle_moe's optimizer."
             )
-        tag, tolerance = next(self._tags) % _NO_TAG, agreement.tolerance_for(parameter)
-        if not mark.clipped and not options.skips_nonfinite:
+        tag, tolerance = self.asked % _NO_TAG, agreement.tolerance_for(parameter)
+        if not spec.clipped and not options.skips_nonfinite:
             return Role(_LEFT_OUT, tag, False, 0, Slots(), name, None, (), tolerance)
-        mark = self._with_users_experts(mark, parameter)
+        spec = self._with_users_experts(spec, parameter)
         if placement is None:
-            placement = self.ownership.placement(mark, name)
-            if (mark.expert or mark.split) and self.ownership.group is not None:
-                self._check_reducers(parameter, mark, placement, wrappers)
-        subtotal = self._subtotal(parameter, mark) if mark.clipped else self.format.watched
-        counts = placement.counts or self.keeps_own_norm
-        subtotal = subtotal if counts and mark.enters_norm else self.format.watched
+            placement = self.ownership.placement(spec)
+            if self.ownership.group is not None:
+                self._check_reducers(parameter, spec, placement, wrappers)
+        subtotal = self._subtotal(parameter, spec) if spec.clipped else self.format.watched
+        subtotal = subtotal if placement.counts and spec.enters_norm else self.format.watched
         weight = self.weight(placement.copies) * round(agreement.HALF_TOLERANCE / tolerance)
-        is_first = mark.first_copy if mark.first_copy or mark.later_copy else None
-        slots = self._slots(parameter, given, mark)
+        is_first = spec.first_copy if spec.is_tied else None
+        slots = self._slots(parameter, given, spec)
         notes = (name, is_first, placement.copies, tolerance)
-        return Role(subtotal, tag, mark.clipped, weight, slots, *notes)
+        return Role(subtotal, tag, spec.clipped, weight, slots, *notes)
 
     def entries(self, parameters: list[Any]) -> dict[str, Entry]:
         """For AdaGC's directory."""
-        whole = _paddle.fleet_wrappers().whole
+        whole = calls.fleet_wrappers().whole
         distinct = {id(p): p for p in (whole.get(each.name, each) for each in parameters)}
-        named = [(p.name, p) for p in distinct.values() if marks.read(p).clipped]
+        named = [(p.name, p) for p in distinct.values() if spec_of(p).clipped]
         return entries_of(
-            named, lambda p: self.ownership.scope(self._with_users_experts(marks.read(p), p))
+            named, lambda p: self.ownership.scope(self._with_users_experts(spec_of(p), p))
         )
 
     def weight(self, copies: tuple[Ranks, ...]) -> int:
@@ -102,18 +99,22 @@ class Roles:
         return self._weights[copies]
 
     def end_step(self) -> None:
-        self._wrappers = self.optimizer = None
+        self._wrappers = self.call = None
 
-    def _with_users_experts(self, mark: marks.Marks, parameter: Any) -> marks.Marks:
+    def _with_users_experts(self, spec: Spec, parameter: Any) -> Spec:
         is_expert = self._options.is_expert_param_func
-        return mark if is_expert is None else mark._replace(expert=bool(is_expert(parameter)))
+        return (
+            spec
+            if is_expert is None
+            else dataclasses.replace(spec, expert=bool(is_expert(parameter)))
+        )
 
-    def _slots(self, parameter: Any, given: Any, mark: marks.Marks) -> Slots:
+    def _slots(self, parameter: Any, given: Any, spec: Spec) -> Slots:
         """`given` is the parameter, or a slice of it that fleet has made."""
-        if (history := self.history) is None or not mark.clipped:
+        if (history := self.history) is None or not spec.clipped:
             return Slots()
         _checks.instance("For AdaGC, each parameter", parameter, Tensor, "a paddle.Tensor")
-        if isinstance(self.ownership, BySlices) or (mark.stacked and parameter.is_dist()):
+        if isinstance(self.ownership, BySlices) or (spec.stacked and parameter.is_dist()):
             raise NotImplementedError(
                 f"AdaGC cannot tell the tensors or experts in '{name_of(parameter)}' apart, since "
                 "auto-parallel has cut or fused it. Turn tensor fusion off, and take is_stacked "
@@ -123,29 +124,34 @@ class Roles:
         if span is None or len(span) != count_of(parameter):
             history.lacks_some = True
             return Slots()
-        begin = (declared.span_of(self.optimizer, parameter) or range(0)).start
-        if given is not parameter and mark.stacked:
+        begin = ((self.call and self.call.spans) or {}).get(parameter.name, range(0)).start
+        if given is not parameter and spec.stacked:
             begin = (given.data_ptr() - parameter.data_ptr()) // parameter.element_size()
         return Slots.of(parameter, span.start, begin)
 
-    def _subtotal(self, parameter: Any, mark: marks.Marks) -> int:
+    def _subtotal(self, parameter: Any, spec: Spec) -> int:
         label_func, labels = self._options.label_func, self._options.labels
-        label = mark.label if label_func is None else label_func(parameter)
+        label = spec.label if label_func is None else label_func(parameter)
         if label not in labels:
             raise ValueError(
                 f"label_func gives {_checks.shown(label)} for parameter '{name_of(parameter)}'. "
                 f"Add it to labels={labels}."
             )
-        return self.format.subtotal(label, mark.label == "expert")
+        return self.format.subtotal(label, spec.label == "expert")
 
-    def _find_wrappers(self) -> _paddle.Wrappers:
-        self._wrappers = _paddle.fleet_wrappers()
+    def _find_wrappers(self) -> calls.Wrappers:
+        self._wrappers = calls.fleet_wrappers()
+        stepped = calls.client_of_plain_scaler("step", "minimize")
+        is_shown = (
+            hasattr(_paddle.innermost(stepped), "rule_state") and not self._wrappers.zero_over
+        )
+        self._leaves_main_grad_scaled = stepped is not None and not is_shown
         paddles_reducers.keep_gradients_in_reach(
             self._wrappers.fused or self._wrappers.whole.values()
         )
         for each in self._wrappers.fused:
-            mark = self._with_users_experts(marks.read(each), each)
-            if mark.later_copy or mark.on_every_stage or (mark.expert and not mark.all_experts):
+            spec = self._with_users_experts(spec_of(each), each)
+            if spec.later_copy or spec.on_every_stage or (spec.expert and not spec.all_experts):
                 raise NotImplementedError(
                     f"Fleet's tensor_fusion hides parameter '{name_of(each)}', which is tied or an "
                     "expert's, in a flat buffer, so the norm would be wrong. Set "
@@ -153,11 +159,11 @@ class Roles:
                 )
         return self._wrappers
 
-    def _require_reduced(self, parameter: Any, given: Any, mark: marks.Marks) -> None:
+    def _require_reduced(self, parameter: Any, given: Any, spec: Spec) -> None:
         """`given` is the parameter, or a slice of it that fleet has made."""
-        if mark.fleets_sums > 1:
+        if spec.fleets_sums > 1:
             raise NotImplementedError(
-                f"Parameter '{name_of(parameter)}' is tied across {mark.fleets_sums + 1} stages. "
+                f"Parameter '{name_of(parameter)}' is tied across {spec.fleets_sums + 1} stages. "
                 "Fleet sums such gradients pair by pair, which leaves a part out of all but the "
                 "last pair's. Cut the pipeline so that two stages hold the weight."
             )
@@ -170,20 +176,19 @@ class Roles:
                 "Call clip.attach(optimizer) before the first backward, or use main_grad."
             )
         is_left = _paddle.is_strided(_paddle.gradient_of(parameter))
-        if is_left and not reductions.ranks_summed(parameter) and self._averaged_over(parameter):
+        if (
+            is_left
+            and data_parallel.wrapped.get(parameter)
+            and not tracking.reductions.get(parameter)
+        ):
             raise ValueError(
                 f"The gradient of parameter '{name_of(parameter)}' is strided, as that of a weight "
                 "that is used transposed, and DataParallel leaves those unreduced. Call "
                 "clip.attach(optimizer) before the first backward, which keeps them contiguous."
             )
 
-    def _averaged_over(self, parameter: Any) -> list[int]:
-        if self._data_parallel is None:
-            self._data_parallel = _paddle.data_parallel_ranks()
-        return self._data_parallel.get(id(parameter), [])
-
     def _check_reducers(
-        self, parameter: Any, mark: marks.Marks, placement: Placement, wrappers: _paddle.Wrappers
+        self, parameter: Any, spec: Spec, placement: Placement, wrappers: calls.Wrappers
     ) -> None:
         """Whatever has taken different values for copies has made their gradients agree."""
 
@@ -191,26 +196,40 @@ class Roles:
             others = self.ownership.ranks_with_other_values(placement, set(ranks))
             if not others:
                 return ""
-            what = "other experts" if mark.expert else "another shard"
+            what = (
+                "other experts"
+                if spec.expert
+                else "another shard"
+                if spec.split
+                else "other layers"
+            )
             return f"Parameter '{name_of(parameter)}' holds {what} on rank {min(others)}, but"
 
-        if mark.expert and (problem := mixing(wrappers.takes_for_copies(parameter))):
+        own_group = marks.ranks_of_color(parameter) if wrappers.whole else None
+        by_fleet = [
+            *wrappers.averages_over,
+            *(wrappers.zero_over if own_group is None else own_group),
+        ]
+        if spec.expert and (problem := mixing(by_fleet)):
             raise ValueError(
                 f"{problem} fleet's optimizer takes the two for copies, and mixes them. Step "
                 "without fleet.distributed_optimizer and reduce with paddle_moe.sync_gradients, or "
                 "use fleet's ep_degree with split_param and a color group on each expert."
             )
-        if problem := mixing(reductions.ranks_summed(parameter)):
+        reduction, wrapped = (
+            tracking.reductions.get(parameter),
+            data_parallel.wrapped.get(parameter),
+        )
+        if reduction and (spec.expert or spec.split) and (problem := mixing(reduction.ranks)):
             raise ValueError(
                 f"{problem} sync_gradients has taken the two for copies. Give it the clip's "
                 "layout. It goes by marks alone, and not by is_expert_param_func."
             )
-        if problem := mixing(self._averaged_over(parameter)):
-            self._data_parallel = {}
-            _warnings.warn(
+        if wrapped and (problem := mixing(wrapped.ranks)):
+            raise ValueError(
                 f"{problem} DataParallel overwrites it with the first rank's, and averages their "
                 "gradients. Mark experts no_sync before wrapping the model, or leave DataParallel "
-                "out and call paddle_moe.sync_gradients before the step."
+                "out and use DistributedOptimizer."
             )
 
 

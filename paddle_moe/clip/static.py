@@ -6,10 +6,10 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_moe import _paddle, _warnings, ops
+from paddle_moe import _paddle, ops
 from paddle_moe.clip.options import Options
-from paddle_moe.interop import meshes
-from paddle_moe.layout import marks
+from paddle_moe.interop import calls, meshes
+from paddle_moe.layout.spec import spec_of
 
 
 class TakesSkipFlag:
@@ -33,12 +33,12 @@ class StaticClip:
 
     def build(self, params_grads: list[Any], limit: float) -> list[Any]:
         pairs = [(p, _dense(g)) for p, g in params_grads if g is not None]
-        clipped = [index for index, (p, _) in enumerate(pairs) if marks.read(p).clipped]
+        clipped = [index for index, (p, _) in enumerate(pairs) if spec_of(p).clipped]
         if not clipped:
             return pairs
         pairs = [(p, _reduced(g)) for p, g in pairs]
         total = self._total([pairs[index][1] for index in clipped])
-        unclipped = [g for p, g in pairs if not marks.read(p).clipped]
+        unclipped = [g for p, g in pairs if not spec_of(p).clipped]
         if unclipped and self._nonfinite != "propagate":
             total = total + 0 * _beside(self._total(unclipped), total)  # NaN, unless finite
         skips = self._nonfinite != "propagate"
@@ -71,18 +71,19 @@ class StaticClip:
         added = bad.astype("float64")
         skips, self._skips_name = _paddle.new_persistable("paddle_moe_skips", 0.0, like=added)
         paddle.assign(skips + added, skips)
-        call = _paddle.clip_call()
-        optimizer = call and call.optimizer
+        optimizer, _ = calls.stock_caller() or (None, None)
         if isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW | TakesSkipFlag):
             flag, earlier = bad.reshape([1]), _paddle.skip_flag(optimizer)
             if _paddle.is_static_value(earlier) and _same_program(earlier, flag):
                 flag = paddle.logical_or(flag, earlier.reshape([1]))
             _paddle.set_skip_flag(optimizer, flag)
             return pairs
-        _warnings.warn(
-            "In a static program, only Adam, AdamW and paddle_moe's optimizers can skip a step. "
-            "This one will step with gradients of zero where one is not finite."
+        has_decay = any(getattr(each, "regularizer", None) for each, _ in pairs)
+        is_plain = type(optimizer) is paddle.optimizer.SGD and not getattr(
+            optimizer, "regularization", None
         )
+        if optimizer is not None and (has_decay or not is_plain):  # zeros would still move it
+            paddle.static.nn.control_flow.Assert(paddle.logical_not(bad), [bad])
         return [(p, paddle.where(_beside(bad, g), paddle.zeros_like(g), g)) for p, g in pairs]
 
 

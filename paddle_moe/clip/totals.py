@@ -3,9 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import paddle
-from paddle import Tensor
-
 from paddle_moe import ops
 from paddle_moe.clip.options import Options
 from paddle_moe.comm.collectives import Group
@@ -38,12 +35,6 @@ class TotalsFormat:
         return self._labels.index(label) + (
             len(self._labels) if self._is_doubled and is_expert else 0
         )
-
-    def with_own_norm(self, own: Tensor, reduced: Tensor) -> Tensor:
-        """What the other ranks have counted is only watched."""
-        watched = reduced[: self.watched + 1].sum(keepdim=True)
-        parts = [own[: self.counted], watched, reduced[self.watched + 1 : self.length]]
-        return paddle.concat(parts + [own[self.length :]] * (own.shape[0] > self.length))
 
     def norms(self, totals: Sequence[float]) -> dict[str, float]:
         subtotals, stride = range(self.counted), len(self._labels)

@@ -10,8 +10,9 @@ from paddle import Tensor
 from paddle_moe import _paddle, ops
 from paddle_moe.clip.ownership import Ownership
 from paddle_moe.comm import collectives
-from paddle_moe.layout import marks
+from paddle_moe.interop import calls, marks
 from paddle_moe.layout.names import name_of
+from paddle_moe.layout.spec import spec_of
 
 
 def require_none(ownership: Ownership, pairs: Iterable[tuple[Any, Tensor | None]]) -> bool:
@@ -21,15 +22,15 @@ def require_none(ownership: Ownership, pairs: Iterable[tuple[Any, Tensor | None]
     from one seed differ in their gradients.
     """
     topology = _paddle.fleet_topology()
-    if topology is None or len(ownership.stages) == 1:
+    if topology is None or len(ownership.peers("pp")) == 1:
         return True
     given = {p.name: (p, gradient) for p, gradient in pairs if isinstance(p, Tensor)}
-    every = _paddle.fleet_wrappers().divided or [p for p, _ in given.values()]
+    every = calls.fleet_wrappers().divided or [p for p, _ in given.values()]
     weights = _also_on_other_stages(list(filter(_is_unknown, every)), topology)
     own = []
     for key, weight in weights:
         gradient = given.get(weight.name, (None, None))[1]
-        counts = ownership.placement(marks.read(weight), name_of(weight)).counts
+        counts = ownership.placement(spec_of(weight)).counts
         own.append([key, name_of(weight), _squares(gradient) if counts else 0.0])
 
     totals: dict[str, dict[tuple[int, str], float]] = defaultdict(lambda: defaultdict(float))
@@ -47,8 +48,8 @@ def require_none(ownership: Ownership, pairs: Iterable[tuple[Any, Tensor | None]
 
 
 def _is_unknown(weight: Tensor) -> bool:
-    mark = marks.read(weight)
-    is_declared = mark.first_copy or mark.later_copy or mark.on_every_stage or not mark.clipped
+    spec = spec_of(weight)
+    is_declared = spec.is_tied or spec.on_every_stage or not spec.clipped
     is_usable = weight.is_dense() and not weight.stop_gradient and not _paddle.is_freed(weight)
     return is_usable and not is_declared and not marks.is_in_a_seen_pipeline(weight)
 

@@ -1,7 +1,6 @@
 """What a clip has decided, and the record that it keeps of that."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from paddle import Tensor
 
 from paddle_moe import _paddle, _warnings, ops
 from paddle_moe.clip.totals import TotalsFormat
-from paddle_moe.layout import agreement
+from paddle_moe.comm.late import FIRST_STEPS, Late
 
 
 class Outcome(NamedTuple):
@@ -48,6 +47,11 @@ class Verdict:
     def outcome(self) -> Outcome:
         return Outcome(*self._download.values())
 
+    @property
+    def skip_flag(self) -> Tensor:
+        """On the device."""
+        return self.tensor[2:3].astype("bool")
+
     @cached_property
     def totals(self) -> list[float]:
         return ops.Download(self._totals).values()
@@ -59,18 +63,20 @@ class SkipLog:
     def __init__(self, nonfinite: str) -> None:
         self.count = 0
         self._nonfinite = nonfinite
-        self._unread: deque[tuple[Verdict, bool]] = deque()
+        self._unread: Late[tuple[Verdict, Verdict | None, bool]] = Late(FIRST_STEPS)
 
-    def add(self, verdict: Verdict, has_other_ranks: bool) -> None:
-        self._unread.append((verdict, has_other_ranks))
-        delay = agreement.delay_on(_paddle.device_of(verdict.tensor))
-        self.catch_up(leave=0 if self._nonfinite == "raise" else delay)
+    def add(self, verdict: Verdict, guard: Verdict | None, has_other_ranks: bool) -> None:
+        device, at_once = _paddle.device_of(verdict.tensor), self._nonfinite == "raise"
+        for each in self._unread.put((verdict, guard, has_other_ranks), device, at_once):
+            self._report(*each)
 
-    def catch_up(self, leave: int = 0) -> None:
-        while len(self._unread) > leave:
-            self._report(*self._unread.popleft())
+    def catch_up(self) -> None:
+        for each in self._unread.due():
+            self._report(*each)
 
-    def _report(self, verdict: Verdict, has_other_ranks: bool) -> None:
+    def _report(self, verdict: Verdict, guard: Verdict | None, has_other_ranks: bool) -> None:
+        if guard is not None and not math.isfinite(guard.outcome.norm):
+            verdict = guard  # which has seen every group
         outcome = verdict.outcome
         if outcome.refused:
             raise RuntimeError(

@@ -1,18 +1,17 @@
 """Checks that ranks hold the copies that the marks promise, from the all-reduce of the norm."""
 
 import math
-from collections import deque
 from typing import NamedTuple
 from zlib import crc32
 
 from paddle import Tensor
 
-from paddle_moe import _warnings, ops
+from paddle_moe import ops
 from paddle_moe.clip.diagnosis import Diagnosis
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.roles import BALANCE_UNIT, Role, Roles, roles_by_tag
 from paddle_moe.comm import collectives, process_groups
-from paddle_moe.layout import agreement
+from paddle_moe.comm.late import FIRST_STEPS, Late
 
 
 class Measured(NamedTuple):
@@ -21,7 +20,7 @@ class Measured(NamedTuple):
     rows: Tensor | None  # None if it has refused its input
     stand_in_roles: list[Role]
     clip_norm: float
-    by_optimizer: bool
+    slices_are_known: bool  # as ZeRO's, and not only by the layout's word
 
 
 class CopyCheck:
@@ -31,7 +30,8 @@ class CopyCheck:
         self._options, self._roles, self._table = options, roles, table
         self._group = roles.ownership.group or process_groups.alone()
         self._is_on = options.verify is not False and roles.ownership.group is not None
-        self._waiting: deque[tuple[ops.Download, Measured]] = deque()
+        self._waiting: Late[tuple[ops.Download, Measured]] = Late()
+        self._sound_steps = 0
         self._threshold = BALANCE_UNIT
         self._has_looked_once = False
         if self._is_on:
@@ -50,26 +50,34 @@ class CopyCheck:
         """After the all-reduce, and before anything has changed."""
         if not self._is_on:
             return
-        self._waiting.append((ops.Download(totals), step))
+        at_once = bool(self._options.verify) or self._sound_steps < FIRST_STEPS
         # By the group and not by the tensors, which may be offloaded on some ranks only.
-        delay = agreement.delay_on(collectives.wire_device(self._group))
-        if len(self._waiting) > (0 if self._options.verify else delay):
-            self._judge(*self._waiting.popleft())
+        device = collectives.wire_device(self._group)
+        for each in self._waiting.put((ops.Download(totals), step), device, at_once):
+            if problem := self._judge(*each):
+                self._waiting.clear()
+                self._sound_steps = 0
+                is_late = each[1] is not step
+                raise RuntimeError(
+                    f"{problem} "
+                    + ("That was some steps ago." if is_late else "Nothing was changed.")
+                )
 
-    def _judge(self, download: ops.Download, step: Measured) -> None:
+    def _judge(self, download: ops.Download, step: Measured) -> str:
         totals, totals_format = download.values(), self._roles.format
         total, balance = totals_format.total(totals), totals_format.balance(totals)
         if math.isnan(total):
-            return
+            return ""
+        self._sound_steps += total > 0
         ownership = self._roles.ownership
-        has_more_to_see = ownership.uses_zero or len(ownership.stages) > 1
+        has_more_to_see = ownership.uses_zero or len(ownership.peers("pp")) > 1
         looks = has_more_to_see and total > 0 and not self._has_looked_once
         if balance <= self._threshold and not looks:
-            return
+            return ""
 
         roles = roles_by_tag(self._table, step.stand_in_roles)
         diagnosis = Diagnosis(self._roles, ops.Download(step.rows).values(), roles, total)
-        problem = doubt = ""
+        problem = ""
         if balance > self._threshold:
             problem = diagnosis.differing_copy(step.clip_norm)
             # Small differences add up, and ZeRO may cut two copies differently. Unless asked to
@@ -77,12 +85,6 @@ class CopyCheck:
             if not problem and (not self._options.verify or balance < 100 * BALANCE_UNIT):
                 self._threshold = 2 * balance
         if looks and not problem:
-            problem, doubt = diagnosis.ties_and_slices(step.by_optimizer)
+            problem = diagnosis.ties_and_slices(step.slices_are_known)
             self._has_looked_once = not problem
-        if problem and self._options.verify:
-            raise RuntimeError(f"{problem} Nothing was changed.")
-        if problem:
-            self._is_on = False
-            self._waiting.clear()
-        if problem or doubt:
-            _warnings.warn(problem or doubt)
+        return problem

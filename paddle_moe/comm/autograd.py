@@ -10,7 +10,6 @@ from paddle import Tensor
 from paddle_moe import _paddle
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
-from paddle_moe.reduce import overlap
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -26,7 +25,6 @@ class _Paired(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: paddle.autograd.PyLayerContext, gradient: Tensor) -> Tensor:
-        overlap.before_collective_in_backward()
         with _paddle.without_auto_cast():
             return ctx.backward_transform(gradient)
 

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from hashlib import sha256
@@ -21,11 +21,17 @@ __all__ = ["Group"]
 
 _SHARED_ERRORS = {
     kind.__name__: kind
-    for kind in (FileNotFoundError, FileExistsError, OSError, TypeError, ValueError, ImportError)
+    for kind in (
+        *(FileNotFoundError, FileExistsError, OSError, ImportError),
+        *(TypeError, ValueError, NotImplementedError),
+    )
 }
 # Past this many elements, gloo's sends and broadcasts beat its all-reduce and all-gather for ZeRO.
 _LARGE_ON_GLOO = 1 << 18
 _SECONDS_BETWEEN_SIGNS = 2  # gloo gives up on a rank after 30
+
+
+announce: list[Callable[[], None]] = []  # called before each collective that a layer may make
 
 
 def is_gloo(group: Group) -> bool:
@@ -39,6 +45,8 @@ def wire_device(group: Group) -> int:
 
 
 def _message(tensor: Tensor, group: Group) -> Tensor:
+    for listener in announce:
+        listener()
     # gloo adds half types as if they were integers.
     widen = tensor.dtype in _paddle.HALF_TYPES and is_gloo(group)
     message = tensor.astype("float32") if widen else tensor.contiguous()
@@ -88,11 +96,15 @@ def reduce_scatter(flat: Tensor, group: Group, factor: float) -> Tensor:
     elif is_gloo(group):  # which reduces to one rank no faster than to all
         ops.transfer(part_of(all_reduce(flat, group), group.rank, group.nranks), own, factor)
     else:
-        message = _message(flat, group)
-        total = part_of(message, group.rank, group.nranks)
-        dist.stream.reduce_scatter(total, message, group=group)
-        ops.transfer(_received(total, flat), own, factor)
+        reduce_scatter_into(own, flat, group, factor)
     return own
+
+
+def reduce_scatter_into(own: Tensor, flat: Tensor, group: Group, factor: float) -> None:
+    """On NCCL. It writes nothing but `own`, which gets this rank's part of the sum."""
+    total = _paddle.on_device(own, wire_device(group))
+    dist.stream.reduce_scatter(total, _message(flat, group), group=group)
+    ops.transfer(_received(total, own), own, factor)
 
 
 def _goes_in_pairs(flat: Tensor, group: Group) -> bool:
@@ -124,8 +136,10 @@ def fill_in_parts(flat: Tensor, group: Group) -> Tensor:
     if is_gloo(group) and flat.shape[0] > _LARGE_ON_GLOO:
         for index, rank in enumerate(group.ranks):
             dist.broadcast(part_of(message, index, group.nranks), src=rank, group=group)
-    else:
+    elif is_gloo(group):
         message = all_gather_flat(part_of(message, group.rank, group.nranks), group)
+    else:
+        dist.stream.all_gather(message, part_of(message, group.rank, group.nranks), group=group)
     return _received(message, flat)
 
 
@@ -172,6 +186,13 @@ def failing_together(group: Group) -> Iterator[None]:
     for rank, failure in zip(group.ranks, all_gather_json(None, group), strict=True):
         if failure:
             raise _SHARED_ERRORS.get(failure[0], RuntimeError)(f"On rank {rank}: {failure[1]}")
+
+
+def raise_together(error: Exception | None, group: Group) -> None:
+    """Raises on every rank if any has an error."""
+    with failing_together(group):
+        if error is not None:
+            raise error
 
 
 @contextmanager
@@ -239,7 +260,7 @@ def all_to_all(rows: Tensor, sizes: NDArray[np.int64], group: Group) -> Tensor:
     received = paddle.empty([int(sizes[:, me].sum()), *rows.shape[1:]], rows.dtype)
     # By keyword: Paddle 3 swapped the first two.
     dist.alltoall_single(
-        in_tensor=rows.contiguous(),
+        in_tensor=_message(rows, group),
         out_tensor=received,
         in_split_sizes=sizes[me].tolist(),
         out_split_sizes=sizes[:, me].tolist(),

@@ -4,8 +4,7 @@ from typing import Any
 from weakref import WeakSet
 
 from paddle_moe import _paddle
-from paddle_moe.interop import paddles_reducers
-from paddle_moe.layout import marks
+from paddle_moe.interop import calls, marks, paddles_reducers
 
 _marked: WeakSet[Any] = WeakSet()
 
@@ -16,7 +15,7 @@ def watch_pipelines() -> None:
 
 
 def mark_running_pipeline() -> None:
-    if (pipeline := _paddle.running_pipeline()) is not None and pipeline not in _marked:
+    if (pipeline := calls.running_pipeline()) is not None and pipeline not in _marked:
         mark_ties(pipeline)
 
 

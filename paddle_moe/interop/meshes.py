@@ -6,19 +6,16 @@ import numpy as np
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_moe.layout.placement import Placement
 
-
-def placement_of(tensor: Tensor) -> Placement:
-    """The ranks that hold a copy of this one's shard, of which the first counts."""
+def holders_of(tensor: Tensor) -> tuple[int, ...]:
+    """The ranks that hold a copy of this one's shard. Empty outside the mesh."""
     mesh, rank = tensor.process_mesh, dist.get_rank()
     if rank not in mesh.process_ids:
-        return Placement((), (), False)
+        return ()
     place = np.unravel_index(mesh.process_ids.index(rank), mesh.shape)
     along = zip(place, tensor.placements, strict=True)
     same = tuple(at if how.is_shard() else slice(None) for at, how in along)
-    holders = np.ravel(np.reshape(mesh.process_ids, mesh.shape)[same])
-    return Placement.of_whole_copies(tuple(holders.tolist()), rank)
+    return tuple(np.ravel(np.reshape(mesh.process_ids, mesh.shape)[same]).tolist())
 
 
 def reduced(tensor: Tensor) -> Tensor:

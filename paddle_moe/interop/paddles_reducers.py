@@ -6,16 +6,16 @@
   on reducing the zeros in their flat buffers, unless there is a `main_grad`.
 """
 
-import weakref
 from collections.abc import Callable, Iterable
 
 import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle
+from paddle_moe._by_parameter import ByParameter
 
 _Hook = Callable[[Tensor], None]
-_hooked: set[tuple[int, _Hook]] = set()
+_hooks: ByParameter[set[_Hook]] = ByParameter()
 
 
 def keep_gradients_in_reach(parameters: Iterable[Tensor]) -> None:
@@ -32,9 +32,8 @@ def keep_gradients_in_reach(parameters: Iterable[Tensor]) -> None:
 
 
 def _add_once(parameter: Tensor, add_hook: _Hook) -> None:
-    if (key := (id(parameter), add_hook)) not in _hooked:
-        _hooked.add(key)
-        weakref.finalize(parameter, _hooked.discard, key)
+    if add_hook not in (added := _hooks.get(parameter) or set()):
+        _hooks.put(parameter, added | {add_hook})
         add_hook(parameter)
 
 

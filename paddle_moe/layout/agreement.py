@@ -7,9 +7,8 @@ from paddle_moe import _paddle
 # Of sums of squares. Atomic adds on a GPU make honest copies differ in their last bits.
 TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
-NOISE = 1e-12  # a gradient with less than this share of all squares may be nothing but rounding
-# A GPU has finished a step this many steps later, so reading its results then does not stall it.
-GPU_DELAY = 4
+# A gradient with less than this share of all squares may be nothing but rounding.
+NOISE = {TOLERANCE: 1e-12, HALF_TOLERANCE: 1e-6}
 
 REMEDY = (
     "If the weight is split over tp, mark it is_distributed, or is_expert if it is an expert's. If "
@@ -21,7 +20,3 @@ def tolerance_for(*tensors: Tensor | None) -> float:
     """For a parameter and its gradient."""
     is_half = any(getattr(each, "dtype", None) in _paddle.HALF_TYPES for each in tensors)
     return HALF_TOLERANCE if is_half else TOLERANCE
-
-
-def delay_on(device: int) -> int:
-    return 0 if device == _paddle.HOST else GPU_DELAY

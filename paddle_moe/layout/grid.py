@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from paddle_moe import _checks
-from paddle_moe.layout.marks import Marks
 from paddle_moe.layout.placement import Placement, Ranks
+from paddle_moe.layout.spec import Spec
 
 
 class Place(NamedTuple):
@@ -40,6 +39,7 @@ AXES = tuple(_FIXED)
 class Grid:
     def __init__(self, places: Sequence[Place]) -> None:
         self.places = tuple(places)
+        self._copies: dict[tuple[str, int], tuple[Ranks, ...]] = {}
         self._peers: dict[str, dict[int, tuple[int, ...]]] = {}
         for axis, fixed in _FIXED.items():
             parts = defaultdict(list)
@@ -79,6 +79,10 @@ class Grid:
             places.append(Place(pp_rank, dp_rank, tp_rank, *experts, zero, zero))
         return cls(places)
 
+    def without_zero(self) -> "Grid":
+        """The same, for gradients that every rank has whole."""
+        return Grid([at._replace(zero=r, expert_zero=r) for r, at in enumerate(self.places)])
+
     def peers(self, axis: str, rank: int) -> tuple[int, ...]:
         return self._peers[axis][rank]
 
@@ -92,20 +96,14 @@ class Grid:
     def is_pure_data_parallel(self) -> bool:
         return all(self.degree(axis) == 1 for axis in ("tp", "pp", "ep", "expert_tp", "sharding"))
 
-    @staticmethod
-    def axis_of_copies(marks: Marks) -> str:
-        if marks.expert:
-            return "expert_dp" if marks.split else "expert_copies"
-        return "dp" if marks.split else "stage"
-
-    def holders(self, rank: int, marks: Marks) -> Ranks:
+    def holders(self, rank: int, spec: Spec) -> Ranks:
         """The ranks of this stage whose values of such a parameter are the same as `rank`'s."""
-        return self.peers(self.axis_of_copies(marks), rank)
+        return self.peers(spec.copies_axis, rank)
 
-    def scope(self, rank: int, marks: Marks) -> str:
+    def scope(self, rank: int, spec: Spec) -> str:
         """The same for the ranks of a stage that hold pieces or copies of one whole tensor."""
         at = self.places[rank]
-        within = f"ep {at.ep}" if marks.expert else f"tp {at.tp}" if marks.expert_over_tp else ""
+        within = f"ep {at.ep}" if spec.expert else f"tp {at.tp}" if spec.expert_over_tp else ""
         return f"stage {at.pp}:{within}"
 
     def zero_parts(self, expert: bool) -> list[Ranks]:
@@ -128,25 +126,21 @@ class Grid:
                 parts[self.peers(axis, rank)[0], index].append(rank)
         return [tuple(sorted(part)) for part in parts.values()]
 
-    @cached_property
-    def _copies(self) -> dict[tuple[str, int], tuple[Ranks, ...]]:
-        return {}
-
-    def placement(self, rank: int, marks: Marks) -> Placement:
-        copies = self._copies_in_stage(rank, marks)
-        if marks.on_every_stage:
+    def placement(self, rank: int, spec: Spec) -> Placement:
+        copies = self._copies_in_stage(rank, spec)
+        if spec.on_every_stage:
             stages = self.peers("pp", rank)
-            copies = tuple(each for peer in stages for each in self._copies_in_stage(peer, marks))
-        return Placement(self.holders(rank, marks), copies, marks.enters_norm and rank in copies[0])
+            copies = tuple(each for peer in stages for each in self._copies_in_stage(peer, spec))
+        return Placement(self.holders(rank, spec), copies, spec.enters_norm and rank in copies[0])
 
-    def _copies_in_stage(self, rank: int, marks: Marks) -> tuple[Ranks, ...]:
-        holders = self.holders(rank, marks)
-        key = (self.axis_of_copies(marks), holders[0])
+    def _copies_in_stage(self, rank: int, spec: Spec) -> tuple[Ranks, ...]:
+        holders = self.holders(rank, spec)
+        key = (spec.copies_axis, holders[0])
         if key not in self._copies:
             by_zero_group = defaultdict(list)
             for holder in holders:
                 at = self.places[holder]
-                zero_group = (at.expert_zero, at.expert_tp) if marks.expert else at.zero
+                zero_group = (at.expert_zero, at.expert_tp) if spec.expert else at.zero
                 by_zero_group[zero_group].append(holder)
             self._copies[key] = tuple(map(tuple, by_zero_group.values()))
         return self._copies[key]

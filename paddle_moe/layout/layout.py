@@ -10,10 +10,11 @@ from paddle import Tensor
 from paddle_moe import _checks, _paddle
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
-from paddle_moe.layout import marks
+from paddle_moe.interop import data_parallel
 from paddle_moe.layout.fleet_grid import fleet_grid, fleet_groups
 from paddle_moe.layout.grid import AXES, Grid, Place
 from paddle_moe.layout.placement import Placement
+from paddle_moe.layout.spec import Spec, spec_of
 
 
 class Layout:
@@ -62,9 +63,7 @@ class Layout:
             if dist.get_world_size() == 1:
                 return cls()
             raise RuntimeError("Fleet has no topology yet. Call fleet.init(is_collective=True).")
-        layout = cls.__new__(cls)
-        layout._settle(fleet_grid(topology), fleet_groups(topology))
-        return layout
+        return cls.of_grid(fleet_grid(topology), fleet_groups(topology))
 
     @classmethod
     def from_groups(
@@ -95,25 +94,30 @@ class Layout:
                         "Give each rank the group that it belongs to."
                     )
         members = {axis: sorted(group.ranks) for axis, group in groups.items()}
+        return cls.of_grid(_grid_of_groups(collectives.all_gather_json(members, world)), groups)
+
+    @classmethod
+    def of_grid(cls, grid: Grid, adopted: dict[str, Group]) -> "Layout":
         layout = cls.__new__(cls)
-        layout._settle(_grid_of_groups(collectives.all_gather_json(members, world)), groups)
+        cls._settle(layout, grid, adopted)
         return layout
 
     def _settle(self, grid: Grid, adopted: dict[str, Group]) -> None:
-        self._grid = grid
+        data_parallel.watch()
+        self.grid = grid
         self.rank: int = dist.get_rank()
         self.world_size = len(grid.places)
         self._world = process_groups.world()
-        self._groups: dict[str, Group] = {}
+        self.groups: dict[str, Group] = {}
         for axis in AXES:
             group = adopted.get(axis)
             fits = group is not None and tuple(group.ranks) == grid.peers(axis, self.rank)
             usable = fits and grid.degree(axis) > 1
-            self._groups[axis] = group if usable else process_groups.split(grid.parts(axis))
+            self.groups[axis] = group if usable else process_groups.split(grid.parts(axis))
 
         def along(axis: str) -> tuple[int, int, Group]:
             peers = grid.peers(axis, self.rank)
-            return len(peers), peers.index(self.rank), self._groups[axis]
+            return len(peers), peers.index(self.rank), self.groups[axis]
 
         self.dp, self.dp_rank, self.dp_group = along("dp")
         self.tp, self.tp_rank, self.tp_group = along("tp")
@@ -135,7 +139,7 @@ class Layout:
         Placement(holders=(0,), copies=((0,),), counts=True)
         """
         _checks.instance("parameter", parameter, Tensor, "a parameter")
-        return self._grid.placement(self.rank, marks.read(parameter))
+        return self.grid.placement(self.rank, spec_of(parameter))
 
     def __repr__(self) -> str:
         return (
@@ -158,7 +162,7 @@ def world_of(layout: Layout | None) -> Group:
 
 def common_layout(own: Layout | None) -> Layout:
     """The layout that some ranks know of, or else fleet's, or else plain data parallelism."""
-    found = collectives.all_gather_distinct(own and own._grid.places, process_groups.world())
+    found = collectives.all_gather_distinct(own and own.grid.places, process_groups.world())
     known = [(ranks, places) for ranks, places in found if places]
     if len(known) > 1:
         raise ValueError(
@@ -169,27 +173,21 @@ def common_layout(own: Layout | None) -> Layout:
         return Layout() if _paddle.fleet_topology() is None else Layout.from_fleet()
     if own is not None and len(found) == 1:
         return own
-    layout = Layout.__new__(Layout)
-    layout._settle(Grid([Place(*each) for each in known[0][1]]), {})
-    return layout
+    return Layout.of_grid(Grid([Place(*each) for each in known[0][1]]), {})
 
 
-def is_pure_data_parallel(layout: Layout) -> bool:
-    return layout._grid.is_pure_data_parallel
-
-
-def fingerprint(layout: Layout) -> str:
+def signature(layout: Layout) -> str:
     """The same for layouts that put every rank in the same place."""
-    return f"{layout}, order {crc32(repr(layout._grid.places).encode()):08x}"
+    return f"{layout}, order {crc32(repr(layout.grid.places).encode()):08x}"
 
 
-def require_same_cut(name: str, mark: marks.Marks, grid: Grid, user: str) -> None:
+def require_same_cut(spec: Spec, grid: Grid, user: str) -> None:
     """Refuses a parameter that was sharded over one layout, and is now used with another."""
-    own: Layout | None = mark.layout
-    if own is not None and own._grid.holders(own.rank, mark) != grid.holders(own.rank, mark):
+    own: Layout | None = spec.layout
+    if own is not None and own.grid.holders(own.rank, spec) != grid.holders(own.rank, spec):
         raise ValueError(
-            f"Parameter '{name}' was sharded over {own}, but {user} goes by another layout, with "
-            f"tp={grid.degree('tp')} and ep={grid.degree('ep')}. Give it the model's layout."
+            f"Parameter '{spec.name}' was sharded over {own}, but {user} goes by another layout, "
+            f"with tp={grid.degree('tp')} and ep={grid.degree('ep')}. Give it the model's layout."
         )
 
 

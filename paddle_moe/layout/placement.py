@@ -20,4 +20,4 @@ class Placement(NamedTuple):
 
     @classmethod
     def of_whole_copies(cls, holders: Ranks, rank: int) -> "Placement":
-        return cls(holders, tuple((each,) for each in holders), rank == holders[0])
+        return cls(holders, tuple((each,) for each in holders), (rank,) == holders[:1])

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from paddle import Tensor
 
 from paddle_moe.comm import collectives
-from paddle_moe.layout import marks
 from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.spec import spec_of
 
 
 class Tie(NamedTuple):
@@ -21,9 +21,9 @@ def tied_by_key(parameters: list[Tensor]) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     seen: Counter[str] = Counter()
     for parameter in parameters:
-        mark = marks.read(parameter)
-        if mark.first_copy or mark.later_copy:
-            kind = f"{mark.tie_name} {list(parameter.shape)}"
+        spec = spec_of(parameter)
+        if spec.is_tied:
+            kind = f"{spec.tie_name} {list(parameter.shape)}"
             seen[kind] += 1
             found[f"{kind} {seen[kind]}"] = parameter
     return found
@@ -34,7 +34,7 @@ def find_ties(parameters: list[Tensor], layout: Layout) -> list[Tie]:
     if layout.pp == 1:
         return []
     mine = tied_by_key(parameters)
-    listing = [[key, each.shape, marks.read(each).first_copy] for key, each in mine.items()]
+    listing = [[key, each.shape, spec_of(each).first_copy] for key, each in mine.items()]
     ties: dict[str, Tie] = {}
     firsts: Counter[str] = Counter()
     for stage, theirs in enumerate(collectives.all_gather_json(listing, layout.pp_group)):

@@ -1,6 +1,5 @@
 """What keeps the experts' load even: the router's losses, and the correction bias."""
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +9,11 @@ from paddle import Tensor
 from paddle_moe import _paddle
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import Group
+from paddle_moe.interop import data_parallel
 from paddle_moe.layout.layout import Layout
 from paddle_moe.moe.router import Routing
 from paddle_moe.moe.sorting import tally
-from paddle_moe.reduce import reductions
-
-_wrapped_over: dict[int, list[int]] = {}  # by id of the weight, since looking for a wrapper is slow
+from paddle_moe.reduce import tracking
 
 
 @dataclass
@@ -79,11 +77,8 @@ def replicas_of(weight: Tensor) -> Group:
     size = paddle.distributed.get_world_size()
     if size == 1:
         return process_groups.alone()
-    if not (ranks := reductions.ranks_summed(weight) or _wrapped_over.get(id(weight), [])):
-        ranks = _paddle.data_parallel_ranks().get(id(weight), [])
-        if ranks:
-            _wrapped_over[id(weight)] = ranks
-            weakref.finalize(weight, _wrapped_over.pop, id(weight))
+    found = tracking.reductions.get(weight) or data_parallel.wrapped.get(weight)
+    ranks = [] if found is None else found.ranks
     if 1 < len(ranks) < size:
         raise ValueError(
             f"The ranks {ranks} train this layer together, but it has no layout to add up their "

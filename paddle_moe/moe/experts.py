@@ -10,12 +10,14 @@ from paddle_moe import _checks, _paddle, ops
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import padded
 from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.shard import Shard
+from paddle_moe.layout.spec import declare
 from paddle_moe.moe import dispatch
 from paddle_moe.moe.activations import activate
 from paddle_moe.moe.dispatch import Integers
 from paddle_moe.moe.sorting import Sorting, tally
-from paddle_moe.reduce import reductions
-from paddle_moe.sharding.shards import Shard, cut_parameter, fused_ranges
+from paddle_moe.reduce import tracking
+from paddle_moe.sharding.shards import cut_parameter, fused_ranges
 
 
 class Experts(nn.Layer):
@@ -40,7 +42,9 @@ class Experts(nn.Layer):
         self.b2 = self.create_parameter([count, hidden], is_bias=True) if bias else None
         for parameter in self.parameters():
             parameter.is_expert, parameter.is_stacked, parameter.group_name = True, True, "expert"
+            declare(parameter, bias=parameter.ndim == 2)
             parameter.no_sync = False  # until it is sharded, every rank has all experts
+        declare(self.w1, parts=2 if gated else 1)
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """For each token, the weighted sum of what its chosen experts make of it."""
@@ -111,18 +115,20 @@ class ParallelExperts(Experts):
                 if axis is not None:
                     cut = (layout.expert_tp, layout.expert_tp_rank, None)
                     shard = shard.cut(axis, fused_ranges(whole.shape[axis], fused, *cut))
-                local = cut_parameter(whole, shard, split=axis is not None and layout.expert_tp > 1)
+                local = cut_parameter(
+                    whole, shard, split=axis is not None and layout.expert_tp > 1, parts=fused
+                )
                 local.no_sync = layout.ep > 1
             setattr(self, name, local)
         # If so, the ranks that share an expert also share their tokens, and need not exchange them.
         self._aligned = layout.expert_tp_group.ranks == layout.tp_group.ranks
 
-    def expect_sync(self, *, in_forward: bool) -> None:
+    def expect_reduction(self, *, in_forward: bool) -> None:
         for parameter in self.parameters():
-            reductions.expect_sync(parameter, self.layout, in_forward=in_forward)
+            tracking.expect_reduction(parameter, self.layout, in_forward=in_forward)
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        self.expect_sync(in_forward=True)
+        self.expect_reduction(in_forward=True)
         group = self.layout.tp_group
         if self._aligned and self.layout.ep == 1:
             return super().forward(tokens, weights, chosen)

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _paddle, _warnings
+from paddle_moe import _checks, _paddle
 from paddle_moe.comm import process_groups
 from paddle_moe.comm.collectives import padded
 from paddle_moe.layout.layout import Layout
@@ -170,8 +171,14 @@ class MoELayer(MarkedLayer):
             self.training and paddle.is_grad_enabled() and not self.router.weight.stop_gradient
         )
         if learning and loss is not None and loss.stop_gradient:
-            _warnings.warn(
-                f"{name} was computed without gradients, so it will not train the router. "
-                "Under recompute, pass use_reentrant=False."
-            )
+            loss = loss.clone()  # which may be logged, but not trained on
+            loss.stop_gradient = False
+            loss.register_hook(partial(_refuse_backward, name))
         return loss
+
+
+def _refuse_backward(name: str, _: Tensor) -> None:
+    raise RuntimeError(
+        f"{name} was computed without gradients, so it cannot train the router. Under recompute, "
+        "pass use_reentrant=False."
+    )

@@ -2,7 +2,7 @@
 
 from paddle import nn
 
-from paddle_moe.layout.inspection import equalise_copies
+from paddle_moe.layout.replicas import equalise_copies
 from paddle_moe.moe.experts import ParallelExperts
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import MLP, GatedMLP
@@ -50,6 +50,6 @@ class MoEPolicy(Policy):
         # Before a wrapper adds the hooks that fill `main_grad`, which ours should come before.
         for layer in self.model.sublayers(include_self=True):
             if isinstance(layer, ParallelExperts):
-                layer.expect_sync(in_forward=False)
+                layer.expect_reduction(in_forward=False)
             elif isinstance(layer, MoELayer) and layer.correction_bias is not None:
                 equalise_copies([layer.correction_bias], self.layout)

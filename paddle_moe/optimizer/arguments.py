@@ -4,36 +4,42 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-DEFAULTS = {"multi_precision": True}  # without masters, most bfloat16 weights never move
+from paddle_moe import _paddle
+from paddle_moe._paddle import Optimizer
+
 _APPLIED = {
     *("self", "learning_rate", "parameters", "weight_decay", "grad_clip", "name"),
     *("beta1", "beta2", "epsilon", "amsgrad", "lazy_mode", "lr_ratio", "apply_decay_param_fun"),
     *("multi_precision", "use_multi_tensor", "use_lowprecision_moment"),
 }
+_unknown: dict[Callable[..., None], dict[str, Any]] = {}
 
 
 def signature_of(stock_init: Callable[..., None]) -> inspect.Signature:
-    """With our defaults."""
+    """With masters by default, without which most bfloat16 weights never move."""
     signature = inspect.signature(stock_init)
-    own = signature.parameters.items()
-    return signature.replace(
-        parameters=[each.replace(default=DEFAULTS.get(name, each.default)) for name, each in own]
-    )
+    own = dict(signature.parameters)
+    own["multi_precision"] = own["multi_precision"].replace(default=True)
+    return signature.replace(parameters=list(own.values()))
 
 
-def unknown_defaults(stock_init: Callable[..., None]) -> dict[str, Any]:
-    """Of the arguments that our update knows nothing of."""
-    listed = inspect.signature(stock_init).parameters
-    return {name: each.default for name, each in listed.items() if name not in _APPLIED}
+def unknown_defaults(optimizer: Optimizer) -> dict[str, Any]:
+    """Of the arguments of its Paddle class that our update knows nothing of."""
+    if (init := _paddle.stock_class(optimizer).__init__) not in _unknown:  # type: ignore[misc]
+        listed = inspect.signature(init).parameters
+        _unknown[init] = {n: each.default for n, each in listed.items() if n not in _APPLIED}
+    return _unknown[init]
 
 
-def first_unknown(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> str | None:
+def first_unknown(optimizer: Optimizer, given: Mapping[str, Any]) -> str | None:
     """The name of one of those that is given another value."""
-    return next((name for name, each in defaults.items() if given.get(name, each) != each), None)
+    defaults = unknown_defaults(optimizer).items()
+    return next((name for name, each in defaults if given.get(name, each) != each), None)
 
 
-def require_known(kind: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    if name := first_unknown(defaults, given):
+def require_known(optimizer: Optimizer, given: Mapping[str, Any]) -> None:
+    if name := first_unknown(optimizer, given):
+        kind = getattr(_paddle.stock_class(optimizer), "__name__", "")
         raise NotImplementedError(
             f"This Paddle's {kind} takes '{name}', which paddle_moe's fused update does not apply. "
             f"Leave it out, or use paddle.optimizer.{kind} with paddle_moe's clip."

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle_moe import _paddle
-from paddle_moe.clip import global_norm
-from paddle_moe.layout import marks
+from paddle_moe.clip import attachment
+from paddle_moe.interop import marks
+from paddle_moe.optimizer.job import Job
+from paddle_moe.optimizer.state import State
 
 
 @dataclass(eq=False)
@@ -21,21 +23,22 @@ class _AsBefore:
         return self.by_name[name] if name in self.by_name else self.function(asked)
 
 
-def follow_new_names(original: Any, twin: Any) -> None:
-    both = zip(*map(_paddle.stepped_parameters, (original, twin)), strict=True)
+def follow_new_names(original: Job, twin: Job, state: State) -> None:
+    """`state` is the twin's."""
+    both = zip(*(_paddle.stepped_parameters(j.optimizer) for j in (original, twin)), strict=True)
     pairs = [(old, new) for (old, _), (new, _) in both if old.name != new.name]
-    names = {old.name: new.name for old, new in pairs}
-    _paddle.rename_state(twin, names)
-    for clip in twin._attach_clips():
-        global_norm.follow_new_names(clip, names)
     for old, new in pairs:
+        state.rename(old.name, new.name)
         marks.copy_to(new, old)
+    for clip in (each for outer in twin.by_clip() for each in attachment.clips_inside(outer)):
+        if (history := clip.judge.rules.history) is not None:
+            history.rename({old.name: new.name for old, new in pairs})
     _keep_answers(original, twin, "lr_ratio", pairs)
     _keep_answers(original, twin, "apply_decay_param_fun", [(a.name, b.name) for a, b in pairs])
 
 
-def _keep_answers(original: Any, twin: Any, option: str, pairs: list[tuple[Any, Any]]) -> None:
-    before, now = (_paddle.option(each, {}, option) for each in (original, twin))
+def _keep_answers(original: Job, twin: Job, option: str, pairs: list[tuple[Any, Any]]) -> None:
+    before, now = (each.option({})(option) for each in (original, twin))
     if before is None:
         return
     differing = {
@@ -44,7 +47,7 @@ def _keep_answers(original: Any, twin: Any, option: str, pairs: list[tuple[Any, 
         if (answer := _answer(before, old)) is not _UNKNOWN and answer != _answer(now, new)
     }
     if differing:
-        _paddle.set_option(twin, option, _AsBefore(now, differing))
+        _paddle.set_option(twin.optimizer, option, _AsBefore(now, differing))
 
 
 _UNKNOWN = object()

@@ -8,8 +8,8 @@ from paddle import Tensor
 
 from paddle_moe import _checks, _paddle
 from paddle_moe._paddle import ParamGroup
-from paddle_moe.layout import marks
 from paddle_moe.layout.names import remember_names
+from paddle_moe.layout.spec import spec_of
 
 __all__ = ["create_param_groups", "split_params_into_different_groups_for_optimizer"]
 
@@ -40,7 +40,9 @@ def split_params_into_different_groups_for_optimizer(
 def create_param_groups(
     model: paddle.nn.Layer, weight_decay: float, *, exempt_norms_and_biases: bool = False
 ) -> tuple[ParamGroup, ...]:
-    """The model's trainable parameters, each once, in the groups of the function above.
+    """The model's parameters, each once, in the groups of the function above.
+
+    Frozen ones are among them, so that they train once they are thawed.
 
     Normalisation layers and MoE routers are found by their classes and names, and their
     parameters get the marks `is_norm` and `is_gate`, which the clip and `sync_gradients` read.
@@ -55,8 +57,9 @@ def create_param_groups(
     decayed: list[Tensor] = []
     exempt: list[Tensor] = []
     for name, parameter in model.named_parameters():
-        if not parameter.stop_gradient:
-            is_exempt = marks.read(parameter).norm or "bias" in name.rpartition(".")[2].split("_")
+        if _paddle.is_float(parameter):
+            spec = spec_of(parameter)
+            is_exempt = spec.norm or spec.bias or "bias" in name.rpartition(".")[2].split("_")
             (exempt if exempt_norms_and_biases and is_exempt else decayed).append(parameter)
     return split_params_into_different_groups_for_optimizer(
         [
@@ -78,12 +81,12 @@ def _mark_norms_and_gates(layer: paddle.nn.Layer) -> None:
     children = dict(layer.named_children())
     # A gated MLP may have a `gate` too. A router is one that stands beside experts.
     routes = any(word in name.lower() for name in [*children, classes[0]] for word in _MOE_WORDS)
-    routes = routes or any(marks.read(parameter).expert for parameter in layer.parameters())
+    routes = routes or any(spec_of(parameter).expert for parameter in layer.parameters())
     for name, child in children.items():
         is_gate = type(child).__name__.lower().endswith(_GATE_NAMES) or name in _GATE_NAMES
         if is_gate and (routes or name == "router") and "expert" not in classes[0].lower():
             for parameter in child.parameters():
-                if not marks.read(parameter).expert:
+                if not spec_of(parameter).expert:
                     parameter.is_gate = True
         _mark_norms_and_gates(child)
 
@@ -150,11 +153,11 @@ def _split(groups: list[ParamGroup]) -> tuple[ParamGroup, ...]:
 
 
 def _piece_of(parameter: Tensor, own_name: str, mixed: bool) -> tuple[int, str, dict[str, bool]]:
-    mark = marks.read(parameter)
-    if mark.expert:
-        return 4, mark.expert_group, {"moe": True}
-    if mark.gate or mark.norm:
-        return 3 if mark.gate else 2, "gate" if mark.gate else "norm", {"sync_tp": True}
+    spec = spec_of(parameter)
+    if spec.expert:
+        return 4, spec.expert_group, {"moe": True}
+    if spec.gate or spec.norm:
+        return 3 if spec.gate else 2, "gate" if spec.gate else "norm", {"sync_tp": True}
     if mixed and parameter.dtype == paddle.float32:
         return 1, "fp32", {}
     return 0, own_name, {}

@@ -1,108 +1,208 @@
-"""Reads a Paddle optimizer's settings, and keeps its state where Paddle keeps it.
+"""The masters and the fields that a step keeps for its parameters."""
 
-That is what lets `state_dict` go both ways.
-"""
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from typing import Any, NamedTuple
-
+import paddle
 from paddle import Tensor
-from paddle.regularizer import L1Decay, L2Decay
+from paddle.utils import unique_name
 
-from paddle_moe import _checks, _paddle
-from paddle_moe._paddle import ParamGroup
-from paddle_moe.interop import declared
-from paddle_moe.layout import marks
+from paddle_moe import _paddle, ops
+from paddle_moe._paddle import ParamGroup, StateTables
+from paddle_moe.comm.collectives import Group
+from paddle_moe.interop.state import StateTensor, let_weight_lead
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.optimizer.rules.rule import Field, Rule
 
-
-class State(NamedTuple):
-    """In the order that the extension reads."""
-
-    master: Tensor | None = None
-    moment1: Tensor | None = None
-    moment2: Tensor | None = None
-    moment2_max: Tensor | None = None
-    beta1_pow_acc: Tensor | None = None
-    beta2_pow_acc: Tensor | None = None
+Fields = dict[str, Tensor]  # of one parameter, with its "master"
 
 
-class UpdateOptions(NamedTuple):
-    """How to update one parameter. The extension keeps it until the parameter changes."""
+class Sliced(NamedTuple):
+    """Parameters whose state the ranks of a group have between them."""
 
-    state: State
-    watched: object  # a dict whose changes outdate this
-    rate_scale: float
-    l1: float
-    l2: float
-    decays: bool
-    clipped: bool
-    weight_leads: bool  # whether a weight that was set by hand outweighs its master
-    begin: int  # of the weight's elements that the state is for; with `end`, 0 for all
-    end: int
+    group: Group
+    parameters: list[Tensor]
 
 
-def unpack(param_and_grad: Any) -> tuple[ParamGroup, Tensor, Tensor]:
-    """What Paddle hands to its per-tensor hook."""
-    group = param_and_grad if isinstance(param_and_grad, dict) else {}
-    parameter, gradient = group["params"] if group else param_and_grad
-    return group, parameter, gradient
+class State:
+    """It makes, slices, casts and renames them. They lie in `tables`, where fleet finds them."""
+
+    def __init__(self, rule: Rule, tables: StateTables) -> None:
+        self.rule, self.tables = rule, tables
+        self.spans: Mapping[str, range] = {}  # a new one whenever ZeRO slices anew
+        self.sliced: list[Sliced] = []
+        self.waiting: dict[str, Fields] = {}  # by name: loaded, for state that is yet to be made
+        self.is_distributed = self.has_grown = False
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"sliced": []}  # groups belong to their ranks
+
+    def of(self, parameter: Tensor) -> Fields:
+        return {field: held[key] for field, (held, key) in self.tables.entries(parameter).items()}
+
+    def stepped_part(self, parameter: Tensor) -> Tensor:
+        span, weight = self.spans.get(parameter.name), parameter.detach()
+        return weight if span is None else _paddle.flat_view(weight, span)
+
+    @_paddle.without_auto_cast()
+    def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
+        self._follow_cast(parameter)
+        part, tables = self.stepped_part(parameter), self.tables
+        if tables.uses_master(parameter) and parameter.name not in tables.masters:
+            self._add_master(parameter, unique_name.generate(f"{parameter.name}_fp32_master"))
+        owner = tables.masters[parameter.name] if tables.uses_master(parameter) else parameter
+        device = _paddle.current_device() if part.is_dist() else _paddle.device_of(part)
+        for field in self.rule.fields:
+            held = tables.accumulators[tables.prefix + field.name]
+            if owner.name not in held:
+                made = held[owner.name] = _new(field, group, part, owner.dtype, device, hollow)
+                made.name = unique_name.generate(f"{owner.name}_{tables.prefix}{field.name}")
+                made.persistable = self.has_grown = True
+                tables.names.append(made.name)
+            elif field.is_scalar and not part.is_dist():  # Paddle keeps them on the host
+                self.replace(parameter, field.name, _paddle.on_device(held[owner.name], device))
+        if (loaded := self.waiting.get(parameter.name)) is not None:
+            self.write(parameter, loaded)
+            del self.waiting[parameter.name]
+
+    def write(self, parameter: Tensor, values: Mapping[str, Tensor]) -> None:
+        """Into the fields that it has. A value is of this rank's slice, of its shard, or whole."""
+        span, shard = self.spans.get(parameter.name), spec_of(parameter).shard
+        for field, tensor in self.of(parameter).items():
+            if (value := values.get(field)) is None or value is tensor:
+                continue
+            if tensor.is_dist() or value.is_dist():
+                tensor.set_value(value)
+                continue
+            if shard and tuple(value.shape) == shard.whole_shape != tuple(parameter.shape):
+                value = _paddle.from_numpy(shard.take(value.numpy(), parameter.shape), value)
+            value = _paddle.on_device(_paddle.packed(value), _paddle.device_of(tensor))
+            if span is not None and value.size == parameter.size and tensor.size == len(span):
+                value = _paddle.flat_view(value, span) if value.size != tensor.size else value
+            require_size(parameter, field, value, {int(tensor.size)})
+            if tensor.size:
+                ops.transfer(value, tensor)
+
+    def assign(self, parameter: Tensor, values: Mapping[str, Tensor]) -> None:
+        """Makes its state anew, for the slice that it has now."""
+        self.drop(parameter)
+        if values and self.spans.get(parameter.name) != range(0):
+            if values.keys() == {"master"} and self.rule.fields:
+                return
+            self.create(parameter, {})
+            self.write(parameter, values)
+
+    def replace(self, parameter: Tensor, field: str, tensor: Tensor) -> None:
+        held, key = self.tables.entries(parameter)[field]
+        if tensor is not held[key]:
+            tensor.name, held[key] = held[key].name, tensor
+
+    def drop(self, parameter: Tensor) -> None:
+        for held, key in self.tables.entries(parameter).values():
+            del held[key]
+        self.waiting.pop(parameter.name, None)
+
+    def tensors(
+        self, parameter: Tensor, shape: Sequence[int] | None = None
+    ) -> dict[str, StateTensor]:
+        if shape is None:
+            self._follow_cast(parameter)
+        span, sizes = self.spans.get(parameter.name), list(shape or parameter.shape)
+        scalars, axes = {f.name for f in self.rule.fields if f.is_scalar}, tuple(range(len(sizes)))
+        return {
+            field: StateTensor(tensor, axes, span)
+            if field not in scalars and (span is not None or list(tensor.shape) == sizes)
+            else StateTensor(tensor, (None,) * tensor.ndim)
+            for field, tensor in self.of(parameter).items()
+        }
+
+    def before_saving(self, parameter: Tensor, group: ParamGroup) -> None:
+        if parameter.name in self.waiting:
+            self.create(parameter, group)
+        self._follow_cast(parameter)
+        if not parameter.is_dist() and (master := self.of(parameter).get("master")) is not None:
+            let_weight_lead(master, self.stepped_part(parameter))
+
+    def forget_pending(self) -> None:
+        self.waiting.clear()
+
+    def undoer(self) -> Callable[[], None]:
+        return self.tables.undoer(self.waiting)
+
+    def rename(self, old: str, new: str) -> None:
+        """For a deep copy, whose parameters have new names."""
+        if (master := self.tables.masters.pop(old, None)) is not None:
+            self.tables.masters[new], key = master, _before_copying(master.name)
+            master.name = new + key.removeprefix(old)
+            self._move_fields(key, master.name)
+        self._move_fields(old, new)
+        for field, tensor in self.waiting.pop(old, {}).items():
+            tensor.name = new + _before_copying(tensor.name).removeprefix(old)
+            self.waiting.setdefault(new, {})[field] = tensor
+
+    def _follow_cast(self, parameter: Tensor) -> None:
+        """Adds or drops the master. One that stayed would undo these steps after a cast back."""
+        name, masters = parameter.name, self.tables.masters
+        if (name in masters) == self.tables.uses_master(parameter):
+            return
+        if name not in masters and not self.of(parameter):
+            return
+        if parameter.is_dist() and self.of(parameter):
+            raise NotImplementedError(
+                f"Parameter '{spec_of(parameter).name}' is a DistTensor, and has been cast since "
+                "its last step, which its master weight cannot follow. Make a new optimizer."
+            )
+        if name in masters:
+            self._move_fields(masters.pop(name).name, name)
+        else:
+            self._add_master(parameter, f"{name}_fp32_master_0")
+
+    def _add_master(self, parameter: Tensor, name: str) -> None:
+        part = self.stepped_part(parameter)
+        if part.is_dist() or not part.is_contiguous() or 0 in part.shape:
+            master = part.astype("float32")
+        else:
+            master = _paddle.uninitialised(part.shape, "float32", _paddle.device_of(part))
+            ops.transfer(part, master)
+        master.name, self.tables.masters[parameter.name], self.has_grown = name, master, True
+        self._move_fields(parameter.name, name)
+
+    def _move_fields(self, old: str, new: str) -> None:
+        for held in self.tables.accumulators.values():
+            if old in held:
+                held[new] = held.pop(old)
+                held[new].name = new + _before_copying(held[new].name).removeprefix(old)
 
 
-def functions_of(optimizer: Any) -> tuple[Any, ...]:
-    """What UpdateOptions depend on, besides the parameter and the state."""
-    names = ("lr_ratio", "apply_decay_param_fun", "multi_precision")
-    options = (_paddle.option(optimizer, {}, name) for name in names)
-    return optimizer.regularization, optimizer.emptied, *options
+def require_size(parameter: Tensor, field: str, value: Tensor, sizes: set[int]) -> None:
+    if math.prod(value.shape) not in sizes:
+        raise ValueError(
+            f"The state_dict's {field} of '{spec_of(parameter).name}' has the shape "
+            f"{list(value.shape)}, where {min(sizes)} elements belong. Load that of this model."
+        )
 
 
-def of(optimizer: Any, parameter: Tensor) -> State:
-    slots = _paddle.state_entries(optimizer, parameter)
-    return State(**{field: held[key] for field, (held, key) in slots.items()})
-
-
-def replace(optimizer: Any, parameter: Tensor, field: str, tensor: Tensor) -> None:
-    held, key = _paddle.state_entries(optimizer, parameter)[field]
-    tensor.name = held[key].name
-    held[key] = tensor
-
-
-def regularizer_of(optimizer: Any, parameter: Tensor) -> Any:
-    own = getattr(parameter, "regularizer", None)
-    return optimizer.regularization if own is None else own
-
-
-def has_fused_form(optimizer: Any, parameter: Tensor) -> bool:
-    regularizer = regularizer_of(optimizer, parameter)
-    known = regularizer is None or type(regularizer) in (L1Decay, L2Decay)
-    return known and not parameter.is_dist() and not isinstance(_own_rate(parameter), Tensor)
-
-
-def _own_rate(parameter: Tensor) -> Any:
-    return (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
-
-
-def rate_ratio(optimizer: Any, parameter: Tensor) -> float:
-    lr_ratio = _paddle.option(optimizer, {}, "lr_ratio")
-    return 1.0 if lr_ratio is None else _checks.real("lr_ratio", lr_ratio(parameter))
-
-
-def decays(optimizer: Any, parameter: Tensor) -> bool:
-    chooses = _paddle.option(optimizer, {}, "apply_decay_param_fun")
-    return chooses is None or bool(chooses(parameter.name))
-
-
-def options_for(optimizer: Any, parameter: Tensor, state: State, regularizer: Any) -> UpdateOptions:
-    own_rate, span = _own_rate(parameter), declared.span_of(optimizer, parameter)
-    if isinstance(own_rate, Tensor):  # which Paddle takes for the rate itself, not a multiple
-        own_rate = own_rate.item() / (optimizer.get_lr() or 1.0)
-    return UpdateOptions(
-        state,
-        watched=getattr(parameter, "optimize_attr", None),
-        rate_scale=float(own_rate) * rate_ratio(optimizer, parameter),
-        l1=_paddle.coefficient_of(regularizer) if isinstance(regularizer, L1Decay) else 0.0,
-        l2=_paddle.coefficient_of(regularizer) if isinstance(regularizer, L2Decay) else 0.0,
-        decays=decays(optimizer, parameter),
-        clipped=marks.read(parameter).clipped,
-        weight_leads=parameter.name not in optimizer.emptied,
-        begin=0 if span is None else span.start,
-        end=0 if span is None else span.stop,
+def _new(
+    field: Field, group: ParamGroup, part: Tensor, dtype: object, device: int, hollow: bool
+) -> Tensor:
+    is_widened = dtype in _paddle.HALF_TYPES and not field.may_be_half
+    dtype = paddle.float32 if is_widened else dtype
+    start = (
+        given if isinstance(given := group.get(field.start_option), numbers.Real) else field.start
     )
+    if field.is_scalar:
+        return paddle.to_tensor([float(start)], dtype, _paddle.place_of(device))
+    made = _paddle.uninitialised(part.shape, dtype, device)
+    if start:
+        made.fill_(start)
+    elif not hollow and 0 not in part.shape:
+        ops.transfer(None, made)
+    return made
+
+
+def _before_copying(name: str) -> str:
+    """A tensor's deep copy has a suffix, which a parameter's has too, in the middle."""
+    start, suffix, number = name.rpartition("_deepcopy_")
+    return start if suffix and number.lstrip("_").isdecimal() else name

@@ -6,40 +6,35 @@ import paddle
 
 from paddle_moe import _paddle, ops
 from paddle_moe._paddle import ParamGroup
-from paddle_moe.optimizer import state
-from paddle_moe.optimizer.method import Method
+from paddle_moe.optimizer.job import KERNEL_FIELDS, Job
+from paddle_moe.optimizer.state import State
 
 
-def fits(optimizer: Any, parameter: Any, gradient: Any, group: ParamGroup) -> bool:
-    """Whether Paddle can run a custom op on these in place. If not, its own op serves."""
-    if not _paddle.is_static_value(parameter) or gradient.is_selected_row_type():
+def append_update(job: Job, state: State, group: ParamGroup, parameter: Any, gradient: Any) -> bool:
+    """Returns False where Paddle cannot run a custom op in place, so that its own must serve."""
+    own, ratio = list(map(state.of(parameter).get, KERNEL_FIELDS)), job.rate_ratio(parameter)
+    if not state.rule.op_name or not _fits(job, group, [parameter, *own[:4]], gradient):
+        if ratio != 1 and _paddle.current_device() == _paddle.HOST:
+            raise NotImplementedError(
+                f"Parameter '{parameter.name}' needs Paddle's own op in this program, which has no "
+                "lr_ratio on the CPU. Give it a ratio of 1."
+            )
         return False
-    settings = (_paddle.option(optimizer, group, name) for name in ("beta1", "beta2", "epsilon"))
-    if any(map(_paddle.is_static_value, settings)):  # they are attributes of our op
-        return False
-    arrays = [parameter, *(each for each in state.of(optimizer, parameter)[:4] if each is not None)]
-    mappings = {tuple(each.dist_attr().dims_mapping) for each in arrays if each.is_dist()}
-    # It takes a 0-d input for a missing one, and would update a resharded copy.
-    return parameter.ndim > 0 and len(mappings) <= 1
-
-
-def check_stock_op(optimizer: Any, parameter: Any) -> None:
-    if state.rate_ratio(optimizer, parameter) != 1 and _paddle.current_device() == _paddle.HOST:
-        raise NotImplementedError(
-            f"Parameter '{parameter.name}' needs Paddle's own op in this program, which has no "
-            "lr_ratio on the CPU. Give it a ratio of 1."
-        )
-
-
-def append_update(
-    optimizer: Any, method: Method, parameter: Any, gradient: Any, group: ParamGroup
-) -> None:
-    rate = _paddle.rate_in_program(optimizer, parameter, gradient)
-    if (ratio := state.rate_ratio(optimizer, parameter)) != 1:
-        rate = rate * ratio
-    flag = _paddle.skip_flag(optimizer)
+    rate = _paddle.rate_in_program(job.optimizer, parameter, gradient)
+    flag = _paddle.skip_flag(job.optimizer)
     flag = flag if _paddle.is_static_value(flag) else paddle.full([1], bool(flag), "bool")
-    decay, *rest = method.settings(optimizer, group)
-    decay = decay if state.decays(optimizer, parameter) else 0.0
-    own = state.of(optimizer, parameter)
-    ops.update_in_program(method.op_name, parameter, gradient, rate, own, flag, (*rest, decay))
+    decay, *rest = state.rule.kernel_settings(job.option(group))
+    inputs = parameter, gradient, rate if ratio == 1 else rate * ratio, own, flag
+    ops.update_in_program(state.rule.op_name, *inputs, (*rest, decay * job.decays(parameter)))
+    return True
+
+
+def _fits(job: Job, group: ParamGroup, arrays: list[Any], gradient: Any) -> bool:
+    if not _paddle.is_static_value(arrays[0]) or gradient.is_selected_row_type():
+        return False
+    if any(_paddle.is_static_value(job.option(group)(n)) for n in ("beta1", "beta2", "epsilon")):
+        return False  # they are attributes of our op
+    distributed = (each for each in arrays if each is not None and each.is_dist())
+    mappings = {tuple(each.dist_attr().dims_mapping) for each in distributed}
+    # It takes a 0-d input for a missing one, and would update a resharded copy.
+    return arrays[0].ndim > 0 and len(mappings) <= 1

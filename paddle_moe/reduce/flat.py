@@ -1,258 +1,219 @@
-"""The reducer for gradients that live in flat buckets, from backward to the step."""
+"""Gradients that live in flat buckets, from backward to the step."""
 
+import weakref
 from collections import deque
-from functools import cached_property, partial
-from itertools import compress, repeat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import repeat
 
 import numpy as np
+from paddle import Tensor
 
-from paddle_moe import _paddle
-from paddle_moe.layout.names import name_of
-from paddle_moe.reduce import flat_buckets, overlap
-from paddle_moe.reduce.buckets import Span
+from paddle_moe import _paddle, ops
+from paddle_moe.interop import calls, data_parallel
+from paddle_moe.layout.grid import Grid
+from paddle_moe.reduce import flat_buckets, tracking, views
 from paddle_moe.reduce.flat_buckets import FlatBucket
+from paddle_moe.reduce.handshake import Flag
+from paddle_moe.reduce.ledger import Ledger
+from paddle_moe.reduce.overlap import Overlap, can_overlap
 from paddle_moe.reduce.plan import Mask, Plan
-from paddle_moe.reduce.reducer import Reducer
-from paddle_moe.reduce.views import GradientView
-
-_CLEAR_FIRST = "Call optimizer.clear_grad() after each step"
 
 
-class FlatReducer(Reducer):
-    """Every rank must make it."""
+class Flat:
+    """The storage of `DistributedOptimizer`. `grid` says which ranks slice the buckets."""
 
-    steps_weights = True
-    refusal: Exception | None  # of this step, to be raised on all ranks
-
-    def __init__(self, plan: Plan, widen: bool, overlaps: bool) -> None:
-        super().__init__(plan)
-        overlaps = overlaps and overlap.can_overlap(plan.layout.world)
-        self.buckets = flat_buckets.make_buckets(plan, widen, "buckets" if overlaps else "")
-        self.ledger.open()
+    def __init__(self, plan: Plan, grid: Grid, widens: bool, overlaps: bool) -> None:
+        self._plan, self._widens = plan, widens
+        self._may_learn = overlaps = overlaps and can_overlap(plan.layout.world)
+        self.buckets = flat_buckets.make_buckets(plan, grid, widens, "buckets" if overlaps else "")
         self.device = self.buckets[0].device if self.buckets else _paddle.current_device()
-        self._stream = _paddle.SideStream(self.device if overlaps else _paddle.HOST)
-        self.schedule = overlap.Schedule(self.buckets, self._start_early, self._stream.join)
-        self.overlaps, self._widens = overlaps, widen
-        self.is_replaced = False  # by another optimizer's, for some of its parameters
-        self.views: dict[int, GradientView] = {}
-        self._everyone = [plan.parameters[position] for position in range(len(plan.parameters))]
+        self.slices = {
+            position: (range(own.begin, own.begin + own.size), bucket.zero_group.nranks)
+            for bucket in self.buckets
+            if bucket.is_scattered
+            for position, own in bucket.own_elements().items()
+        }
+        self.ledger = Ledger(plan, self.slices, is_for_steps=True)
+        myself = weakref.proxy(self)  # a cycle would keep old buckets until the next collection
+        self.overlap = Overlap(self.buckets, lambda at: myself.prepare(at)) if overlaps else None
+        self.is_replaced = (
+            False  # for some of its parameters, by other buckets or another optimizer
+        )
+        self.is_reduced = False
+        self._views: dict[int, views.GradientView] = {}
+        self._bucket_of: dict[int, int] = {}
         self._is_widened = np.zeros_like(plan.is_member)
-        self._is_padded = np.zeros_like(plan.is_member)  # with zeros, to start a bucket early
-        self._begin_step()
+        self._held_back: list[views.GradientView] = []
+        tracking.make_way(plan.members(), for_good=True)
         for index, bucket in enumerate(self.buckets):
-            for span in bucket.spans:
-                self._add_view(index, bucket, span)
-        if not overlaps:
-            self.schedule.stop()
+            for position, _, size, offset in bucket.spans:
+                parameter = plan.parameters[position]
+                self._is_widened[position] = flat_buckets.is_widened(parameter, widens)
+                flat = _paddle.flat_view(bucket.tensor, range(offset, offset + size))
+                view = views.GradientView(parameter, flat, bool(self._is_widened[position]))
+                self._views[position], self._bucket_of[position] = view, index
+                tracking.house(parameter, self, position)
 
-    @property
-    def has_main_grads(self) -> bool:
-        return bool(self._is_widened.any())
+    def look(self) -> tuple[Mask, int]:
+        self.settle()
+        self.ledger.require_clear()
+        states = np.frombuffer(self._plan.parameters.gradient_states(self.device), np.uint8)
+        self._has_own = states > 0
+        if (overlap := self.overlap) is None:
+            return self._has_own, 0
+        flags = Flag.OUTDATED * (self.ledger.would_reopen() or overlap.is_outdated())
+        if self._may_learn and overlap.arrivals:
+            flags |= Flag.SAW_BACKWARD | Flag.NO_OVERLAP * self._has_other_reducers()
+        return self._has_own, flags
 
-    @cached_property
-    def is_in_data_parallel(self) -> bool:
-        is_alone = self.plan.layout.world_size == 1
-        return not is_alone and not self.plan.ids.isdisjoint(_paddle.data_parallel_ranks())
+    def fill(self, has_gradient: Mask) -> None:
+        for position in np.flatnonzero(has_gradient & ~self._has_own).tolist():
+            if position in self._views:
+                self._views[position].attach()
 
-    def is_shared_with_other_reducers(self) -> bool:
-        """Those would work on buckets that overlap has begun to reduce."""
-        has_fleets_ties = any(each.fleets_sums for each in self.plan.marks.values())
-        return not self.ledger.is_current or has_fleets_ties or self.is_in_data_parallel
-
-    def wait(self) -> None:
-        """For the buckets that have started. On a GPU it is the stream that waits."""
-        self._stream.join()
+    @contextmanager
+    def summed(self, flags: int) -> Iterator[None]:
+        has_started = self.overlap is not None and self.overlap.join()
+        is_wasted = has_started and bool(flags & Flag.OUTDATED)
+        for bucket in self.buckets:
+            bucket.finish() if has_started and not is_wasted else bucket.reduce()
+        if self.overlap is not None:
+            if self._may_learn and flags & Flag.SAW_BACKWARD:
+                self._may_learn = False
+                if not flags & Flag.NO_OVERLAP:
+                    self.overlap.learn(self._plan)
+            self.overlap.begin_step(is_wasted)
+        self.is_reduced = True
+        yield
 
     def settle(self) -> None:
-        """Brings all of this rank's gradients into the buckets. It does not communicate."""
-        self.wait()
+        """Brings all of this rank's gradients into the buckets, and starts those that are due."""
+        self.give_way(for_good=False)
         for bucket in self.buckets:
             self._settle(bucket)
 
-    def look(self) -> Mask:
-        """Which parameters have a gradient on this rank. Every rank must call it."""
-        self.schedule.start_the_rest()
+    def for_scaling(self, step_follows: bool) -> list[Tensor]:
+        """All gradients. If nothing can come between this and the step, their early sums too."""
         self.settle()
-        if self._started and not self.ledger.is_current:
-            self.refusal = RuntimeError(
-                "sync_gradients was called on gradients that DistributedOptimizer had begun to "
-                "reduce. Leave that call out."
-            )
-        states = np.frombuffer(self.plan.parameters.gradient_states(self.device), np.uint8)
-        self._is_attached = states > 0
-        return self._is_attached & ~self._is_padded
+        tensors = [each.tensor for each in self.buckets]
+        if step_follows and self.overlap is not None and self.overlap.join():
+            self.overlap.vouch()
+            tensors += [each.early_sum for each in self.buckets if each.early_sum is not None]
+        return tensors
 
-    def attach(self, has_gradient: Mask) -> None:
-        """After `look`, for those that have one on any rank."""
-        for position in np.flatnonzero(has_gradient & ~self._is_attached).tolist():
-            if position in self.views:
-                self.views[position].attach()
-        self._detach(self._is_padded & ~has_gradient)
-
-    def reduce(self, again: bool) -> None:
-        """With `again`, also the buckets that have been, as some rank has added to one since."""
-        self.before_sums()
-        for bucket in self.buckets:
-            if again:
-                bucket.reopen()
-            if bucket.share is None:
-                bucket.reduce()
-        self.after_sums(self.device)
-        for bucket in self.buckets:
-            bucket.share = (bucket.share or 0) / bucket.kind.stages
-        self._begin_step()
-
-    def give_up_step(self) -> None:
-        """The gradients are this rank's own again, for a step that was refused or planned anew."""
-        self.wait()
-        for bucket in self._started:
-            bucket.reopen()
-        self._is_padded[:] = False  # they hold a share of the others' now
-        self._begin_step(had_backward=self._had_backward)
+    def prepare(self, index: int) -> None:
+        """For an early start. What is wrong with a gradient is raised at the step, on all ranks."""
+        if self.is_replaced:
+            return
+        if not self.is_reduced:  # or no backward has come, and the ledger has yet to judge them
+            self.ledger.reopen_at(span.position for span in self.buckets[index].spans)
+        with suppress(TypeError, ValueError):
+            self._settle(self.buckets[index])
 
     def clear(self, set_to_zero: bool) -> None:
-        self._stream.join()
-        self.is_outdated |= bool(self._started)
-        self._detach(self._is_padded if set_to_zero else self.plan.is_member)
+        self.ledger.clear()
+        self.is_reduced = False
+        if not set_to_zero:
+            _paddle.drop_own_gradients(self._plan.members())
+            widened = self._plan.members(self._is_widened)
+            deque(map(setattr, widened, repeat("main_grad"), repeat(None)), maxlen=0)
+            return
         for bucket in self.buckets:
             for position in bucket.route.misplaced(bucket.tensor)[0]:
                 if self._is_widened[position]:
-                    _paddle.drop_own_gradients([self._everyone[position]])
-                self.views[position].attach()
-            if set_to_zero:
-                bucket.clear()
-            bucket.share = None
-        self.refusal = None
+                    _paddle.drop_own_gradients([self._plan.parameters[position]])
+                self._views[position].attach()
+            ops.transfer(None, bucket.tensor)
 
-    def make_local(self) -> None:
-        for bucket in self.buckets:
-            bucket.reopen()
+    def release(self, drops_gradients: bool = False) -> None:
+        """Lets go of the parameters that still live here, whose gradients keep a bucket alive."""
+        positions, self._views, self.is_replaced = list(self._views), {}, True
+        for position in filter(self._houses, positions):
+            parameter = self._plan.parameters[position]
+            if drops_gradients:
+                parameter.clear_gradient(False)
+            views.narrow(parameter)
+        self._leave_if_done()
 
-    def hand_over(self, successor: "FlatReducer") -> None:
-        """A gradient of a parameter that it does not have would keep a whole bucket alive."""
-        has_left = [id(each) not in successor.plan.ids for each in self._everyone]
-        self._detach(self.plan.is_member & np.array(has_left, bool))
+    def reduced_span(self, parameter: Tensor) -> range | None:
+        """The elements of its gradient that hold the sum. None unless a step has just made it."""
+        home = tracking.track(parameter).home
+        if not self.is_reduced or home is None:
+            return None
+        return self.slices.get(home[1], (range(int(parameter.size)),))[0]
 
-    def release(self) -> None:
-        self.schedule.stop()
-        for view in self.views.values():
-            view.release()
-        self.views.clear()
+    def before_backward(self, number: int, too_late: bool) -> None:
+        self.is_reduced = False
+        if number in self._views:
+            view = self._views[number]
+            if self._widens and view.has_been_halved:  # new buckets come only with the next step
+                view.widen()
+                self._is_widened[number] = True
+            view.take_in()
 
-    def _begin_step(self, had_backward: bool = False) -> None:
-        self.schedule.begin_step()
-        self.is_outdated = False  # whether a bucket has changed after its early start
-        self.refusal = None
-        self._started: set[FlatBucket] = set()
-        self._arrived: set[int] = set()
-        self._held_back: list[GradientView] = []
-        self._had_backward = had_backward
+    def after_backward(self, number: int) -> None:
+        if number in self._views:
+            view = self._views[number]
+            if view.is_widened and data_parallel.wrapped.get(self._plan.parameters[number]):
+                # Until backward ends, DataParallel may write to the gradient from another stream.
+                if not self._held_back:
+                    _paddle.after_this_backward(self._take_in_held_back)
+                self._held_back.append(view)
+            else:
+                view.take_in()
+        if self.overlap is not None:
+            self.overlap.note_gradient(self._bucket_of[number])
+        if not self._views:
+            self._leave_if_done()
 
-    def _add_view(self, index: int, bucket: FlatBucket, span: Span) -> None:
-        parameter = self.plan.parameters[span.position]
-        is_widened = self._is_widened[span.position] = flat_buckets.is_widened(
-            parameter, self._widens
-        )
-        view = self.views[span.position] = GradientView(parameter, bucket.tensor, span, is_widened)
-        view.before_backward = partial(self._before_backward, bucket, span.position, view)
-        view.after_backward = partial(self._after_backward, index, span.position, view)
-        view.on_replacement = partial(setattr, self, "is_replaced", True)
-        view.reduced_part_of_bucket = partial(self._reduced_part, bucket)
+    def after_setting(self, number: int) -> None:
+        self.is_reduced = False
+        if number in self._views and self._is_widened[number]:
+            self._plan.parameters[number].main_grad = None
 
-    def _reduced_part(self, bucket: FlatBucket) -> range | None:
-        return None if bucket.share is None or bucket in self._started else bucket.own
+    def missing_gradient(self, number: int) -> Tensor | None:
+        """Paddle's helpers and optimizers pass over a parameter whose `grad` is None."""
+        parameter = self._plan.parameters[number]
+        if number not in self._views or getattr(parameter, "main_grad", None) is None:
+            return None
+        if calls.in_gradient_helper():
+            return parameter.main_grad
+        if not views.has_users_main_grad(parameter) and calls.in_stock_step():
+            self.give_way(for_good=True)
+            del self._views[number]
+            views.narrow(parameter)
+        return _paddle.own_gradient(parameter)
 
-    def _before_backward(
-        self, bucket: FlatBucket, position: int, view: GradientView, too_late: bool
-    ) -> None:
-        self._had_backward = True
-        if self._widens and view.has_been_halved:  # new buckets come only with the next step
-            view.widen()
-            self._is_widened[position] = True
-        if bucket.share is not None:
-            if (
-                too_late
-                and view.main_grad_is_users
-                and (bucket in self._started or not bucket.is_as_if_local)
-            ):
-                self.refusal = RuntimeError(
-                    f"A main_grad hook has added to gradients that were reduced. {_CLEAR_FIRST}, "
-                    "and run every backward but the last inside optimizer.no_sync()."
-                )
-            self._reopen(bucket)
-        view.take_in()
+    def give_way(self, for_good: bool) -> None:
+        self.is_replaced |= for_good
+        if self.overlap is not None:
+            self.overlap.start_the_rest()
 
-    def _after_backward(self, index: int, position: int, view: GradientView) -> None:
-        if view.is_widened and self.is_in_data_parallel:
-            # Until backward ends, DataParallel may write to the gradient from another stream.
-            if not self._held_back:
-                _paddle.after_this_backward(self._take_in_held_back)
-            self._held_back.append(view)
-        else:
-            # After clear_gradient, Paddle replaces a gradient. Others' may be in its place.
-            view.take_in(
-                adds=self.buckets[index] in self._started and position not in self._arrived
-            )
-        self._arrived.add(position)
-        self._is_padded[position] = False
-        self.schedule.note_gradient(index)
+    def _houses(self, position: int) -> bool:
+        return tracking.home_of(self._plan.parameters[position]) is self
+
+    def _leave_if_done(self) -> None:
+        """Another rank may not have dropped its optimizer yet, and will start the buckets."""
+        if self.overlap is not None and self.overlap.is_armed:
+            return
+        if self.overlap is not None:
+            self.overlap.join()
+        for position in filter(self._houses, self._bucket_of):
+            tracking.track(self._plan.parameters[position]).home = None
+
+    def _has_other_reducers(self) -> bool:
+        """Their collectives would come between ours, in another order on each rank."""
+        has_fleets_ties = any(each.fleets_sums for each in self._plan.specs.values())
+        return has_fleets_ties or any(map(data_parallel.wrapped.get, self._plan.members()))
 
     def _take_in_held_back(self) -> None:
         while self._held_back:
             self._held_back.pop().take_in()
 
-    def _reopen(self, bucket: FlatBucket) -> None:
-        if bucket in self._started:
-            self._stream.join()
-            self.is_outdated = True
-        bucket.reopen()
-
-    def _settle(self, bucket: FlatBucket) -> list[int]:
-        """Returns the positions without a gradient."""
+    def _settle(self, bucket: FlatBucket) -> None:
         loose, missing = bucket.route.misplaced(bucket.tensor)
-        is_last_steps = bucket not in self._started and not bucket.is_as_if_local
-        if is_last_steps and not self._had_backward and _has_values(bucket, {*loose, *missing}):
-            # They may be the last step's, or new ones that were written into their place.
-            self.refusal = RuntimeError(
-                f"These gradients have been through a step. {_CLEAR_FIRST}."
-            )
-            return missing
-        if loose and bucket in self._started and not bucket.is_as_if_local:
-            self._doubts.append(
-                f"The gradient of parameter '{name_of(self._everyone[loose[0]])}' was set by hand "
-                "after overlap had begun to reduce it. If it was computed from the one before, it "
-                "is wrong. Run the last backward inside no_sync() too, or pass overlap=False."
-            )
-        if bucket not in self._started or loose or missing:
-            self._reopen(bucket)
-        try:
-            for position in loose:
-                self.views[position].take_in()
-                self._is_padded[position] = False
-            if missing:
-                bucket.route.pack(bucket.tensor)
-        except (TypeError, ValueError) as error:
-            self.refusal = error
-        return missing
-
-    def _start_early(self, bucket: FlatBucket) -> None:
-        for position in self._settle(bucket):
-            self.views[position].attach()
-            self._is_padded[position] = True
-        self._started.add(bucket)
-        with self._stream.branching():
-            bucket.reduce()
-
-    def _detach(self, which: Mask) -> None:
-        _paddle.drop_own_gradients(compress(self._everyone, which.tobytes()))
-        widened = compress(self._everyone, (which & self._is_widened).tobytes())
-        deque(map(setattr, widened, repeat("main_grad"), repeat(None)), maxlen=0)
-        self._is_padded[:] = False
-
-
-def _has_values(bucket: FlatBucket, but_for: set[int]) -> bool:
-    squares = bucket.route.squares(bucket.tensor).tolist()
-    return any(
-        each != 0 and s.position not in but_for
-        for s, each in zip(bucket.spans, squares, strict=True)
-    )
+        for position in filter(self._views.__contains__, loose):
+            self._views[position].take_in()
+        if missing:
+            bucket.route.pack(bucket.tensor)  # which gives those zeros

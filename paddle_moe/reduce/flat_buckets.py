@@ -10,9 +10,11 @@ from paddle import Tensor
 from paddle_moe import _paddle, ops
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
+from paddle_moe.layout.grid import Grid
+from paddle_moe.layout.spec import SUM_AXES
 from paddle_moe.reduce import buckets, views
 from paddle_moe.reduce.buckets import Span
-from paddle_moe.reduce.plan import AXES_TO_SUM, Plan
+from paddle_moe.reduce.plan import Plan
 
 _ALIGNMENT = 64  # elements, so that every kernel takes its fast way
 
@@ -35,61 +37,70 @@ class _Ranks(NamedTuple):
 
 
 class FlatBucket:
+    """Backward adds into `tensor`, and nothing else writes to it before the step."""
+
     def __init__(self, plan: Plan, kind: _Kind, spans: list[Span], ranks: _Ranks) -> None:
         self.kind, self.spans, self._ranks, self._dp = kind, spans, ranks, plan.layout.dp
         self.device = _paddle.device_of(plan.parameters[spans[0].position])
-        size = _round_up(spans[-1].offset + spans[-1].size, _ALIGNMENT * ranks.multiple)
-        self.tensor = _paddle.uninitialised(size, kind.dtype, self.device)
-        self.route = ops.Route(plan.parameters, ops.Part.GRADIENT, spans)
         self.zero_group = zero = ranks.zero
-        self._part = size // zero.nranks
-        self.own = range(zero.rank * self._part, (zero.rank + 1) * self._part)
         # What comes after the sum works on whole gradients.
         self._same_slice = None if kind.is_copy or kind.stages > 1 else ranks.same_slice
-        self._summed = range(size) if self._same_slice is None else self.own
-        self._sum = _paddle.flat_view(self.tensor, self._summed)
-        # Half types are summed in float32, in pieces, so that this takes little memory.
-        is_cut = self._same_slice is None and self.tensor.dtype in _paddle.HALF_TYPES
-        step = buckets.ELEMENTS if is_cut else size
-        self._pieces = [
-            _paddle.flat_view(self.tensor, range(a, min(a + step, size)))
-            for a in range(0, size, step)
-        ]
+        self._scatter_group = ranks.sum if self._same_slice is None else zero
+        size = _round_up(spans[-1].offset + spans[-1].size, _ALIGNMENT * ranks.multiple)
+        self._part = size // zero.nranks
+        self.own = range(zero.rank * self._part, (zero.rank + 1) * self._part)
+        padded = _round_up(size, self._scatter_group.nranks)
+        self.tensor = _paddle.uninitialised(padded, kind.dtype, self.device)
+        self.route = ops.Route(plan.parameters, ops.Part.GRADIENT, spans)
+        self.early_sum: Tensor | None = None  # this rank's part of it, with overlap
+        self._wire = "float64" if kind.dtype == "float64" else "float32"
         self._windows = [] if zero.nranks == 1 else self._plan_gather(plan.parameters)
-        self.clear()
-
-    def clear(self) -> None:
         ops.transfer(None, self.tensor)
-        self.share: float | None = None  # as in Plan.share, once it has been reduced
-
-    def reduce(self) -> None:
-        group = self._same_slice or self._ranks.sum
-        for piece in self._pieces:
-            flat = piece
-            if self._ranks.sum.nranks > 1 and piece.dtype in _paddle.HALF_TYPES:
-                flat = _paddle.uninitialised(piece.shape[0], "float32", self.device)
-                ops.transfer(piece, flat)
-            factor = 1 / self._dp
-            if self._same_slice is not None:
-                flat = collectives.reduce_scatter(flat, self.zero_group, factor)
-                piece, factor = self._sum, 1
-            ops.transfer(collectives.all_reduce(flat, group), piece, factor)
-        self.share = self._dp / group.nranks
 
     @property
-    def is_as_if_local(self) -> bool:
-        """Whether reducing it again would give the same."""
-        return self.share is None or (self.share == 1 and self._same_slice is None)
+    def is_scattered(self) -> bool:
+        """Whether the sum ends up only in this rank's own slice."""
+        return self._same_slice is not None and self.zero_group.nranks > 1
 
-    def reopen(self) -> None:
-        """Makes it a local gradient that would reduce to the same, so that more can be added."""
-        if self.share is None:
+    def own_elements(self) -> dict[int, Span]:
+        """By position, what this rank steps of each parameter. It may be nothing."""
+        nothing = {span.position: Span(span.position, 0, 0, 0) for span in self.spans}
+        within = buckets.spans_within(self.spans, self.own, self.own.start)
+        return nothing | {span.position: span for span in within}
+
+    def reduce(self) -> None:
+        """In place. Half types are summed in float32, in pieces so as to take little memory."""
+        is_cut = self._same_slice is None and self.kind.dtype != self._wire
+        size, factor = self.tensor.shape[0], 1 / self._dp
+        for start in range(0, size, step := buckets.ELEMENTS if is_cut else size):
+            piece = _paddle.flat_view(self.tensor, range(start, min(start + step, size)))
+            flat = piece if self._ranks.sum.nranks == 1 else self._on_the_wire(piece)
+            if self._same_slice is not None:
+                flat = collectives.reduce_scatter(flat, self.zero_group, factor)
+                piece, factor = _paddle.flat_view(self.tensor, self.own), 1
+            total = collectives.all_reduce(flat, self._same_slice or self._ranks.sum)
+            ops.transfer(total, piece, factor)
+
+    def start(self) -> None:
+        """The first half of `reduce`, into `early_sum`."""
+        if (group := self._scatter_group).nranks == 1:
             return
-        ops.transfer(self._sum, self._sum, self.share)
-        for rest in range(self._summed.start), range(self._summed.stop, self.tensor.shape[0]):
-            if rest:
-                ops.transfer(None, _paddle.flat_view(self.tensor, rest))
-        self.share = None
+        if self.early_sum is None:
+            size = self.tensor.shape[0] // group.nranks
+            self.early_sum = _paddle.uninitialised(size, self._wire, self.device)
+        flat = self._on_the_wire(self.tensor)
+        collectives.reduce_scatter_into(self.early_sum, flat, group, 1 / self._dp)
+        if self._same_slice is not None:
+            ops.transfer(collectives.all_reduce(self.early_sum, self._same_slice), self.early_sum)
+
+    def finish(self) -> None:
+        """The second half, if nothing has changed since `start`."""
+        if (group := self._scatter_group).nranks == 1:
+            return self.reduce()
+        ops.transfer(self.early_sum, collectives.part_of(self.tensor, group.rank, group.nranks))
+        if self._same_slice is None:
+            ops.transfer(collectives.fill_in_parts(self.tensor, group), self.tensor)
+        return None
 
     def gather_weights(self) -> None:
         """The weights stay where they are, so they pass through a small buffer."""
@@ -98,13 +109,19 @@ class FlatBucket:
             own.pack(flat)
             others.unpack(collectives.fill_in_parts(flat, self.zero_group), 1, b"")
 
+    def _on_the_wire(self, piece: Tensor) -> Tensor:
+        if self.kind.dtype == self._wire:
+            return piece
+        ops.transfer(piece, wide := _paddle.uninitialised(piece.shape[0], self._wire, self.device))
+        return wide
+
     def _plan_gather(self, parameters: ops.ParameterList) -> list[tuple[int, ops.Route, ops.Route]]:
         group, windows = self.zero_group, []
         size = buckets.ELEMENTS // 8 if self.device == _paddle.HOST else buckets.ELEMENTS * 2
         most = _round_up(size // group.nranks + 1, _ALIGNMENT)
         for start in range(0, self._part, most):
             width = min(most, self._part - start)
-            firsts = enumerate(range(start, self.tensor.shape[0], self._part))
+            firsts = enumerate(range(start, self._part * group.nranks, self._part))
             by_rank = [
                 buckets.spans_within(self.spans, range(a, a + width), r * width) for r, a in firsts
             ]
@@ -119,12 +136,12 @@ def is_widened(parameter: Tensor, widen: bool) -> bool:
     return views.has_users_main_grad(parameter) or (widen and parameter.dtype in _paddle.HALF_TYPES)
 
 
-def make_buckets(plan: Plan, widen: bool, purpose: str) -> list[FlatBucket]:
+def make_buckets(plan: Plan, grid: Grid, widen: bool, purpose: str) -> list[FlatBucket]:
     """Every rank must call it. The last parameters come first, as they do in backward."""
     made, copies = [], {position for batch in plan.copies for position in batch.positions}
     most = buckets.ELEMENTS if purpose else buckets.ELEMENTS * 4  # small ones only help to overlap
-    for axis in AXES_TO_SUM:
-        ranks = _ranks_of(plan, axis, purpose)
+    for axis in SUM_AXES:
+        ranks = _ranks_of(plan, grid, axis, purpose)
         by_kind: dict[_Kind, list[list[Span]]] = defaultdict(list)
         for position, size, _ in reversed(plan.sums[axis].members):
             if position is None or size == 0:
@@ -144,8 +161,8 @@ def make_buckets(plan: Plan, widen: bool, purpose: str) -> list[FlatBucket]:
     return made
 
 
-def _ranks_of(plan: Plan, axis: str, purpose: str) -> _Ranks:
-    grid, expert = plan.layout._grid, axis.startswith("expert")
+def _ranks_of(plan: Plan, grid: Grid, axis: str, purpose: str) -> _Ranks:
+    expert = axis.startswith("expert")
     zero_parts = grid.zero_parts(expert)
     slices = max(map(len, zero_parts)) > 1 and axis in ("dp", "expert_dp")
     same_slice = grid.same_slice_parts(expert) if slices else None

@@ -1,5 +1,6 @@
 """The one collective in which ranks tell each other, on every step, what only their hosts know."""
 
+from enum import IntFlag
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,16 @@ NO_PLAN = 0
 _HEADER = 8  # bytes: the number of a plan, and flags
 # Ranks that have different plans must still send equally much, so this only grows, on all together.
 _width = 0
+
+
+class Flag(IntFlag):
+    """What a rank tells the others."""
+
+    REFUSES = 1
+    NEWS = 2  # its parameters have changed, so the user's functions will be asked, and may raise
+    OUTDATED = 4  # a bucket has changed since it started
+    SAW_BACKWARD = 8
+    NO_OVERLAP = 16
 
 
 def make_room(size: int) -> None:

@@ -1,23 +1,29 @@
-"""When each bucket starts to reduce, if that is to overlap with backward.
+"""Starts each bucket's sum during backward, at a point that is the same on all ranks.
 
 A parameter may get its gradient on one rank only. If a bucket simply started once it was full,
 ranks would start it on different sides of a layer's collective, and deadlock. So backward is cut
 into windows, by those collectives and by its end. In the first step, ranks agree on a window and a
-place in the order for each bucket. It starts as soon as it is full and in turn, or else when its
-window closes. A gradient that comes later makes the step reduce again.
+place in the order for each bucket. It starts once it is full and in turn, or as its window closes.
+
+An early sum goes into memory of its own. A fingerprint shows at the step whether anything has
+written to the bucket since, and if so the early sums are thrown away.
 """
 
 import math
 import weakref
 from collections.abc import Callable
 
-from paddle_moe import _paddle
+from paddle_moe import _paddle, ops
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
+from paddle_moe.interop import calls
+from paddle_moe.layout.spec import SUM_AXES
 from paddle_moe.reduce.flat_buckets import FlatBucket
-from paddle_moe.reduce.plan import AXES_TO_SUM, Plan
+from paddle_moe.reduce.plan import Plan
 
-_schedules: "weakref.WeakSet[Schedule]" = weakref.WeakSet()
+# A loop that edits its gradients at every step would send them twice, so overlap then rests.
+_WASTED_STEPS, _RESTING_STEPS = 8, 200
+_newest: "Callable[[], Overlap | None] | None" = None  # two could take turns differently
 
 
 def can_overlap(world: Group) -> bool:
@@ -25,83 +31,109 @@ def can_overlap(world: Group) -> bool:
     return world.nranks > 1 and not collectives.is_gloo(world)
 
 
-def before_collective_in_backward() -> None:
-    for each in list(_schedules):
-        each.close_window()
+class Overlap:
+    """It starts nothing until it has learnt an order. `prepare` readies the bucket of an index."""
 
-
-class Schedule:
-    def __init__(
-        self,
-        buckets: list[FlatBucket],
-        start: Callable[[FlatBucket], None],
-        join: Callable[[], None],
-    ) -> None:
-        self._buckets, self._start, self._join = buckets, start, join
-        self._order: list[tuple[float, int]] = []  # the window and the index of each bucket
+    def __init__(self, buckets: list[FlatBucket], prepare: Callable[[int], object]) -> None:
+        self._buckets, self._prepare = buckets, prepare
+        self._stream = _paddle.SideStream(buckets[0].device if buckets else _paddle.HOST)
+        self._learnt: list[tuple[float, int]] = []  # the window and the index of each bucket
         self._expected = [len(each.spans) for each in buckets]
-        self._awaits_end = self._is_replaced = self._has_stopped = self.is_paused = False
+        self._wasted = self._resting = 0
+        self.is_paused = self._is_starting = False
+        self._become_newest()
         self.begin_step()
-        self._replace_others()  # which the garbage collector may have ended on some ranks only
-        _schedules.add(self)
 
-    def begin_step(self) -> None:
-        self._window = self.arrivals = self.started = 0
-        self._counts = [0] * len(self._buckets)
-        self._last = [(-1, 0)] * len(self._buckets)
+    @property
+    def is_armed(self) -> bool:
+        """Whether other ranks may be waiting for a bucket that has not started here."""
+        return len(self._fingerprints) < len(self._order)
+
+    def begin_step(self, was_wasted: bool = False) -> None:
+        self._wasted = (self._wasted + 1) * was_wasted
+        self._resting = _RESTING_STEPS if self._wasted == _WASTED_STEPS else self._resting - 1
+        self._order = [] if self._resting > 0 else self._learnt
+        self._fingerprints: dict[int, ops.Fingerprint] = {}  # of the buckets that have started
+        self._counts, self._last = [0] * len(self._buckets), [(-1, 0)] * len(self._buckets)
+        self._window = self.arrivals = 0
+        self._awaits_end = False
+        self._verdict: bool | None = None
 
     def note_gradient(self, index: int) -> None:
-        if self.is_paused or self._has_stopped:
+        if self.is_paused:
             return
         self._await_end()
         self.arrivals += 1
         self._counts[index] += 1
         self._last[index] = self._window, self.arrivals
-        self._advance()
+        self._advance(is_closing=False)
 
-    def close_window(self) -> None:
-        if not self.is_paused:
+    def before_collective(self) -> None:
+        if not self.is_paused and not self._is_starting and calls.backward_depth():
             self._await_end()
-            self._window += 1
-            self._advance()
+            self._close_window()
 
     def start_the_rest(self) -> None:
         """So every rank starts every bucket once a step, whatever its backward was like."""
-        while self.started < len(self._order):
+        while self.is_armed:
             self._start_next()
 
+    def is_outdated(self) -> bool:
+        """Whether a bucket has changed since it started. It waits for backward to finish."""
+        if self._verdict is not None:
+            return self._verdict
+        now = [ops.Fingerprint(self._buckets[index].tensor) for index in self._fingerprints]
+        return list(map(int, now)) != list(map(int, self._fingerprints.values()))
+
+    def vouch(self) -> None:
+        """Settles that now, for a caller that will scale the buckets and their sums alike."""
+        self._verdict = self.is_outdated()
+
+    def join(self) -> bool:
+        """Makes the device wait for the early sums. Returns whether there are any."""
+        self._stream.join()
+        return bool(self._fingerprints)
+
     def learn(self, plan: Plan) -> None:
-        """From this step. Every rank must call it."""
+        """From this step, for the next. Every rank must call it."""
         places = []
-        for number, axis in enumerate(AXES_TO_SUM):
+        for number, axis in enumerate(SUM_AXES):
             indices = [index for index, each in enumerate(self._buckets) if each.kind.axis == axis]
             own = [self._last[index] for index in indices]
             on_ranks = zip(*collectives.all_gather_json(own, plan.sums[axis].group), strict=True)
             for index, (window, arrival) in zip(indices, map(max, on_ranks), strict=True):
                 places.append((math.inf if window < 0 else window, arrival, number, index))
-        self._replace_others()  # two could take turns differently on two ranks
-        self._order = [(each[0], each[-1]) for each in sorted(places)]
+        self._learnt = [(each[0], each[-1]) for each in sorted(places)]
         self._expected = list(map(max, self._expected, self._counts))
+        self._become_newest()
 
-    def stop(self) -> None:
-        _schedules.discard(self)
-        self._order, self._has_stopped = [], True
+    def _become_newest(self) -> None:
+        global _newest
+        _newest = weakref.ref(self)
+        collectives.announce[:] = [_before_collective]
 
-    def _replace_others(self) -> None:
-        for each in _schedules:
-            each._is_replaced = each is not self
-
-    def _advance(self) -> None:
-        while self.started < len(self._order) and not self._is_replaced:
-            window, index = self._order[self.started]
-            is_full = self._counts[index] >= self._expected[index]
-            if window > self._window or (window == self._window and not is_full):
+    def _advance(self, is_closing: bool) -> None:
+        while self.is_armed and _newest is not None and _newest() is self:
+            window, index = self._order[len(self._fingerprints)]
+            is_ready = is_closing or self._counts[index] >= self._expected[index]
+            if window > self._window or (window == self._window and not is_ready):
                 return
             self._start_next()
 
+    def _close_window(self) -> None:
+        self._advance(is_closing=True)
+        self._window += 1
+
     def _start_next(self) -> None:
-        self.started += 1
-        self._start(self._buckets[self._order[self.started - 1][1]])
+        index = self._order[len(self._fingerprints)][1]
+        self._prepare(index)
+        self._fingerprints[index] = ops.Fingerprint(self._buckets[index].tensor)
+        self._is_starting = True
+        try:
+            with self._stream.branching(), _paddle.without_auto_cast():
+                self._buckets[index].start()
+        finally:
+            self._is_starting = False
 
     def _await_end(self) -> None:
         if not self._awaits_end:
@@ -109,8 +141,11 @@ class Schedule:
             _paddle.after_this_backward(self._end)
 
     def _end(self) -> None:
-        self.close_window()
         self._awaits_end = False
-        # Else this is the backward of a recomputed part, or of an earlier micro-batch.
-        if all(window == math.inf for window, _ in self._order[self.started :]):
-            self._join()
+        if calls.backward_depth() < 2:  # or it is only that of a recomputed part
+            self._close_window()
+
+
+def _before_collective() -> None:
+    if _newest is not None and (overlap := _newest()) is not None:
+        overlap.before_collective()

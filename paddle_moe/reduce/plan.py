@@ -15,23 +15,14 @@ from paddle import Tensor
 from paddle_moe import _paddle, ops
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
-from paddle_moe.layout import marks
 from paddle_moe.layout.layout import Layout, require_same_cut
-from paddle_moe.layout.names import name_of, named
+from paddle_moe.layout.names import named
+from paddle_moe.layout.spec import SUM_AXES, spec_of
 from paddle_moe.layout.ties import find_ties
 from paddle_moe.reduce import handshake
 
 Mask = NDArray[np.bool_]  # by position
-AXES_TO_SUM = ("dp", "stage", "expert_dp", "expert_copies")  # in the order that all ranks follow
 _numbers = itertools.count(handshake.NO_PLAN + 1)
-
-
-def axis_to_sum(mark: marks.Marks) -> str:
-    """That sum is then divided by `dp`."""
-    partial = mark.sequence_parallel and not mark.split
-    if mark.expert:
-        return "expert_copies" if partial else "expert_dp"
-    return "stage" if partial else "dp"
 
 
 class Member(NamedTuple):
@@ -72,7 +63,7 @@ class Plan:
     """
 
     def __init__(
-        self, given: Any, layout: Layout, user: str, check: Callable[[Tensor], None]
+        self, given: Any, layout: Layout, user: str, check: Callable[[Tensor], object] = id
     ) -> None:
         self.number, self.layout = next(_numbers), layout
         with collectives.failing_together(layout.world):
@@ -81,41 +72,43 @@ class Plan:
             positions = {
                 id(self.parameters[position]): position for position in reversed(range(len(given)))
             }
-            self.marks = {positions[key]: marks.read(each) for key, each in trainable.items()}
-            for position, mark in self.marks.items():
+            self.specs = {positions[key]: spec_of(each) for key, each in trainable.items()}
+            for position, spec in self.specs.items():
                 check(self.parameters[position])
-                require_same_cut(name_of(self.parameters[position]), mark, layout._grid, user)
+                require_same_cut(spec, layout.grid, user)
         self.ids = frozenset(trainable)
         self.is_member = np.zeros(len(given), bool)
-        self.is_member[list(self.marks)] = True
-        self.doubts: list[str] = []
+        self.is_member[list(self.specs)] = True
 
-        ties = find_ties([p for p in trainable.values() if not marks.read(p).fleets_sums], layout)
+        ties = find_ties([p for p in trainable.values() if not spec_of(p).fleets_sums], layout)
         self.ties = [(positions.get(id(each.parameter)), each.stages) for each in ties]
         self.stages = {
             position: len(stages) for position, stages in self.ties if position is not None
         }
         self.sums: dict[str, Batch] = {}
-        mismatch = ""
-        for axis in AXES_TO_SUM:
-            own = [position for position, mark in self.marks.items() if axis_to_sum(mark) == axis]
-            self.sums[axis], problem = self._batch(own, layout._groups[axis])
-            mismatch = mismatch or problem
-        with collectives.failing_together(layout.world):
-            if mismatch:
-                raise ValueError(mismatch)
+        self._mismatch = ""
+        for axis in SUM_AXES:
+            own = [at for at, spec in self.specs.items() if spec.sum_axis == axis]
+            self.sums[axis] = self._batch(own, layout.groups[axis])
         self.copies = [self._copies(False, "stage", layout.tp_group)]
         self.copies.append(self._copies(True, "expert_copies", layout.expert_tp_group))
+        collectives.raise_together(
+            ValueError(self._mismatch) if self._mismatch else None, layout.world
+        )
         self.tied = self._tied([math.prod(each.shape) for each in ties])
         self._agree_on_bits([*self.sums.values(), *self.copies, self.tied])
+
+    def members(self, which: Mask | None = None) -> list[Tensor]:
+        chosen = self.is_member if which is None else self.is_member & which
+        return self.parameters.selected(chosen.tobytes())
 
     def changes(self, given: Any) -> list[int] | None:
         """None if it does not fit these parameters. Else the positions with other attributes now."""
         changed = self.parameters.changes(given) if type(given) is list else None
         for position in changed or ():
             if (
-                position in self.marks
-                and marks.read(self.parameters[position]) != self.marks[position]
+                position in self.specs
+                and spec_of(self.parameters[position]) != self.specs[position]
             ):
                 self.number = handshake.NO_PLAN
         return None if self.number == handshake.NO_PLAN else changed
@@ -131,36 +124,36 @@ class Plan:
         return answer[0], anywhere[:-1]
 
     def share(self, position: int) -> float:
-        """A reduced gradient times this is a local one that would reduce to the same again."""
-        group = self.sums[axis_to_sum(self.marks[position])].group
+        """The factor that makes a reduced gradient a local one that would reduce to the same."""
+        group = self.sums[self.specs[position].sum_axis].group
         return self.layout.dp / (group.nranks * self.stages.get(position, 1))
 
-    def _batch(self, positions: list[int], group: Group) -> tuple[Batch, str]:
+    def _batch(self, positions: list[int], group: Group) -> Batch:
         own = [self.parameters[position] for position in positions]
         shapes = [list(each.shape) for each in own]
         doubles = [index for index, each in enumerate(own) if _is_double(each)]
         description = [len(own), crc32(repr(shapes).encode()), doubles]
         (_, first), *others = everyone = collectives.all_gather_distinct(description, group)
         if differing := [(ranks[0], each[0]) for ranks, each in others if each[:2] != first[:2]]:
-            return Batch([], group, group.ranks), (
+            self._mismatch = self._mismatch or (
                 f"Ranks {group.ranks[0]} and {differing[0][0]} should hold copies of the same "
                 f"parameters, but list {first[0]} and {differing[0][1]} of them, or of different "
                 "shapes. Pass the same ones in the same order, and check the marks with describe()."
             )
+            return Batch([], group, group.ranks)
         wide = {index for _, each in everyone for index in each[2]}
         members = [
             Member(position, math.prod(shape), "float64" if index in wide else "float32")
             for index, (position, shape) in enumerate(zip(positions, shapes, strict=True))
         ]
-        return Batch(members, group, group.ranks), ""
+        return Batch(members, group, group.ranks)
 
     def _copies(self, expert: bool, axis: str, group: Group) -> Batch:
         if group.nranks == 1:
             return Batch([], group, group.ranks)
-        unsplit = {s: m for s, m in self.marks.items() if not m.split and not m.sequence_parallel}
-        own = [position for position, mark in unsplit.items() if mark.expert == expert]
-        batch, mismatch = self._batch(own, self.layout._groups[axis])
-        self.doubts += [mismatch] if mismatch else []
+        unsplit = {s: m for s, m in self.specs.items() if not m.split and not m.sequence_parallel}
+        own = [position for position, spec in unsplit.items() if spec.expert == expert]
+        batch = self._batch(own, self.layout.groups[axis])
         return Batch(batch.members, group, batch.peers)
 
     def _tied(self, sizes: list[int]) -> Batch:
@@ -173,7 +166,7 @@ class Plan:
             Member(position, size, "float64" if any(wide) else "float32")
             for position, size, wide in zip(positions, sizes, on_stages, strict=True)
         ]
-        peers = [rank for rank, at in enumerate(layout._grid.places) if at.tp == layout.tp_rank]
+        peers = [rank for rank, at in enumerate(layout.grid.places) if at.tp == layout.tp_rank]
         return Batch(members, layout.pp_group, peers)
 
     def _agree_on_bits(self, batches: list[Batch]) -> None:

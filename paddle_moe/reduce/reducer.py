@@ -1,40 +1,99 @@
-"""A reduction, apart from its sums, which `sync_gradients` packs and flat buffers do not."""
+"""The one reduction, behind `sync_gradients` and `DistributedOptimizer`."""
 
-from weakref import WeakKeyDictionary
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Generic, Protocol, TypeVar
 
-from paddle_moe import _warnings
-from paddle_moe.layout.layout import Layout
-from paddle_moe.reduce import buckets, copies, first_sync, reductions
-from paddle_moe.reduce.plan import Plan
+from paddle_moe import _paddle
+from paddle_moe.comm import collectives
+from paddle_moe.comm.late import FIRST_STEPS
+from paddle_moe.reduce import audit, handshake, tracking
+from paddle_moe.reduce.copies import Mean
+from paddle_moe.reduce.handshake import Flag
+from paddle_moe.reduce.ledger import Ledger
+from paddle_moe.reduce.packed import Sum, buckets_of
+from paddle_moe.reduce.plan import Mask, Plan
 
-_warned_of: WeakKeyDictionary[Layout, set[str]] = WeakKeyDictionary()
+
+class Storage(Protocol):
+    """Where the gradients lie: anywhere, or in flat buckets."""
+
+    device: int
+    ledger: Ledger
+
+    def look(self) -> tuple[Mask, int]:
+        """Which parameters have a gradient on this rank, and its flags. It raises to refuse."""
+
+    def fill(self, has_gradient: Mask) -> None:
+        """Gives zeros to those that have one only on other ranks."""
+
+    def summed(self, flags: int) -> AbstractContextManager[None]:
+        """Inside it the sums are done, and every gradient is dense and on the device."""
 
 
-class Reducer:
-    steps_weights = False
+_Storage = TypeVar("_Storage", bound=Storage)
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.ledger = plan, reductions.Ledger(plan)
-        self._means = [copies.Mean(batch, plan) for batch in plan.copies]
-        self._ties = buckets.Sum(plan.tied, plan.parameters, 1)
-        self._doubts = list(plan.doubts)
 
-    def before_sums(self) -> None:
-        if self.plan.layout not in _warned_of:
-            _warned_of[self.plan.layout] = set()
-            self._doubts += first_sync.doubts(self.plan, self.steps_weights)
-        self._doubts += self.ledger.open()[:1]
+class Reducer(Generic[_Storage]):
+    """Every rank must make it, and then call `agree` and `reduce` in turn."""
 
-    def after_sums(self, device: int) -> None:
-        for each in self._means:
-            self._doubts += each.run(device)
-        self._ties.run(device)
+    has_gradient: Mask  # on any rank
 
-    def warn(self) -> None:
-        """To be called last, so that a warning that is an error leaves no rank waiting."""
-        doubts, self._doubts = self._doubts, []
-        warned = _warned_of.setdefault(self.plan.layout, set())
-        for doubt in doubts:
-            if doubt not in warned:
-                warned.add(doubt)
-                _warnings.warn(doubt)
+    def __init__(self, plan: Plan, make_storage: Callable[[Plan], _Storage]) -> None:
+        audit.require_sound(plan)
+        self.plan, self.storage = plan, make_storage(plan)
+        self._means = [
+            Mean(bucket, batch, plan)
+            for batch in plan.copies
+            for bucket in buckets_of(batch, plan.parameters)
+        ]
+        self._ties = Sum(plan.tied, plan.parameters, 1)
+        self._late_error: Exception | None = None
+        self._count = self.flags = 0
+
+    def agree(self, flags: int = 0) -> bool:
+        """False if some rank needs a new plan. If one refuses, all raise before any change."""
+        plan, refusal, self._late_error = self.plan, self._late_error, None
+        if not self.storage.ledger.is_current:
+            tracking.make_way(plan.members())
+        try:
+            own, more = self.storage.look()
+        except (TypeError, ValueError, RuntimeError) as error:
+            own, more, refusal = plan.is_member, 0, error
+        answer = plan.agree(own, flags | more | Flag.REFUSES * (refusal is not None))
+        if answer is None:
+            return False
+        self.flags, self.has_gradient = answer
+        if self.flags & Flag.REFUSES:
+            collectives.raise_together(refusal, plan.layout.world)
+        self.storage.fill(self.has_gradient)
+        return True
+
+    def reduce(self) -> None:
+        plan, storage = self.plan, self.storage
+        is_early = self._count < FIRST_STEPS
+        storage.ledger.open()
+        with storage.summed(self.flags):
+            errors = [each.run(storage.device, is_early) for each in self._means]
+            self._ties.run(storage.device)
+        _paddle.keep_adding_to_gradients(plan.members(self.has_gradient))
+        storage.ledger.close(self.has_gradient, storage.device)
+        error = next(filter(None, errors), None)
+        if is_early and plan.layout.tp * plan.layout.expert_tp > 1:
+            collectives.raise_together(error, plan.layout.world)
+        self._count, self._late_error = self._count + 1, error  # for the next handshake
+
+
+def agreed(
+    reducer: Reducer[_Storage] | None,
+    given: object,
+    plan_anew: Callable[[], Reducer[_Storage]],
+    flags: int = 0,
+) -> Reducer[_Storage]:
+    """The reducer that all ranks have agreed on: this one, or if any has none, a new one."""
+    if reducer is None:
+        tracking.make_way(given if isinstance(given, list) else ())
+        handshake.ask_for_a_new_plan()
+    elif reducer.agree(flags):
+        return reducer
+    return agreed(plan_anew(), given, plan_anew, flags | Flag.NEWS)

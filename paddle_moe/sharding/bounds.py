@@ -1,26 +1,23 @@
 """Checks that ids are in range, without making a training step wait for a GPU."""
 
-from collections import deque
 from collections.abc import Callable
 
 import paddle
 from paddle import Tensor
 
 from paddle_moe import _paddle, ops
-from paddle_moe.layout import agreement
+from paddle_moe.comm.late import Late
 
 Complaint = Callable[[int], str]
-_waiting: dict[str, deque[tuple[ops.Download, int, Complaint]]] = {}
+_waiting: dict[str, Late[tuple[ops.Download, int, Complaint]]] = {}
 
 
 def require_below(name: str, ids: Tensor, bound: int, complaint: Complaint) -> None:
     """On a GPU with gradients on, all but a name's first check raise some calls later."""
-    is_urgent = name not in _waiting or not paddle.is_grad_enabled()
-    waiting = _waiting.setdefault(name, deque())
+    waiting = _waiting.setdefault(name, Late(prompt=1))
     ends = paddle.stack([ids.min(), ids.max()]).astype("float64")
-    waiting.append((ops.Download(ends), bound, complaint))
-    while len(waiting) > (0 if is_urgent else agreement.delay_on(_paddle.device_of(ids))):
-        download, bound, complaint = waiting.popleft()
+    check, at_once = (ops.Download(ends), bound, complaint), not paddle.is_grad_enabled()
+    for download, bound, complaint in waiting.put(check, _paddle.device_of(ids), at_once):
         low, high = map(int, download.values())
         if low < 0 or high >= bound:
             waiting.clear()

@@ -1,44 +1,46 @@
 """Optimizers that were made before a model's parameters were cut or replaced."""
 
 import weakref
-from collections.abc import Callable, Iterable
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, _warnings
-from paddle_moe.interop import declared
-from paddle_moe.layout.names import name_of
-from paddle_moe.sharding.shards import shard_of
+from paddle_moe import _paddle
+from paddle_moe._paddle import Optimizer
+from paddle_moe.interop import notices
+from paddle_moe.interop.state import state_of
+from paddle_moe.layout.spec import spec_of
 
 
-def cut_state(successors: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """For parameters that are about to become their shards. Paddle would go on with the wholes."""
-    shards = {id(old): new for old, new in successors if shard_of(new) and new.shape != old.shape}
-    for optimizer in _paddle.living_optimizers() if shards else ():
-        for parameter, _ in _paddle.stepped_parameters(optimizer):
-            if (new := shards.get(id(parameter))) is None:
-                continue
-            for tensor, axes, _ in declared.optimizer_state(optimizer, parameter).values():
-                sizes = zip(axes, tensor.shape, strict=True)
-                shape = [size if axis is None else new.shape[axis] for axis, size in sizes]
-                if shape != list(tensor.shape):
-                    shard = new.shard_of_whole.along(axes, shape)
-                    _paddle.replace_values(tensor, shard.take(tensor.numpy(), shape))
+def cut_state(shards: list[Tensor]) -> None:
+    """For parameters that have just become their shards. Paddle would go on with the wholes."""
+    notices.post("cut", shards, _cut)
+
+
+def _cut(optimizer: Optimizer, parameter: Tensor) -> None:
+    spec = spec_of(parameter)
+    if spec.shard is None or not _paddle.has_accumulators(optimizer):
+        return
+    for tensor, axes, span in state_of(optimizer).tensors(parameter, spec.shape).values():
+        sizes = zip(axes, tensor.shape, strict=span is None)
+        shape = [size if axis is None else parameter.shape[axis] for axis, size in sizes]
+        if span is not None:
+            raise ValueError(
+                f"ZeRO has sliced the state of '{spec.name}', which shard_model has cut since. "
+                "Shard the model before the first step."
+            )
+        if shape != list(tensor.shape):
+            _paddle.replace_values(
+                tensor, spec.shard.along(axes, shape).take(tensor.numpy(), shape)
+            )
 
 
 def retire(before: list[Tensor], after: list[Tensor], cause: str) -> None:
-    """Takes the parameters of a model from before and after a change.
-
-    To have an optimizer of those that have left is fine, and to step it is not. Every optimizer,
-    fleet's included, asks its parameters for `stop_gradient`, so that is where they listen.
-    """
+    """Refuses the step of an optimizer that has only weights from before a change of the model."""
     old, new = _only_in(before, after), _only_in(after, before)
-    if old and new:
-        listener = _Listener(old, new, cause)
-        for parameter in old:
-            parameter.__class__ = listener.class_for(type(parameter))
+    if new:
+        notices.post("retired", old, partial(_refuse, list(map(weakref.ref, new)), cause))
 
 
 def _only_in(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
@@ -46,31 +48,14 @@ def _only_in(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
     return [each for each in first if id(each) not in others and not each.stop_gradient]
 
 
-class _Listener:
-    def __init__(self, old: list[Tensor], new: list[Tensor], cause: str) -> None:
-        self._old, self._new = ([weakref.ref(each) for each in side] for side in (old, new))
-        self._cause = cause
-        self.class_for: Callable[[type], type] = cache(self._make_class)
-
-    def _make_class(self, original: Any) -> type:
-        def read(parameter: Tensor) -> bool:
-            self._hear()
-            return parameter.stop_gradient
-
-        fields = {"__slots__": (), "stop_gradient": property(read, original.stop_gradient.__set__)}
-        return type(original.__name__, (original,), fields)
-
-    def _hear(self) -> None:
-        old, new = (
-            [p for ref in side if (p := ref()) is not None] for side in (self._old, self._new)
+def _refuse(successors: list[Callable[[], Tensor]], cause: str, *_: object) -> None:
+    new = [each for ref in successors if (each := ref()) is not None and not each.stop_gradient]
+    stepped = {
+        id(p) for each in notices.known_optimizers() for p, _ in _paddle.stepped_parameters(each)
+    }
+    if new and stepped.isdisjoint(map(id, new)):
+        raise RuntimeError(
+            f"This optimizer was made before {cause}, so it holds weights that have left the "
+            f"model, and would never train their successors, such as '{spec_of(new[0]).name}'. "
+            f"Make the optimizer after {cause}."
         )
-        for parameter in old:
-            parameter.__class__ = type(parameter).__base__
-        optimizers = _paddle.living_optimizers()
-        stepped = {id(p) for each in optimizers for p, _ in _paddle.stepped_parameters(each)}
-        if new and stepped.isdisjoint(map(id, new)) and not stepped.isdisjoint(map(id, old)):
-            _warnings.warn(
-                f"This optimizer was made before {self._cause}, so it holds weights that have left "
-                f"the model, and will never train their successors, such as '{name_of(new[0])}'. "
-                f"Make the optimizer after {self._cause}."
-            )

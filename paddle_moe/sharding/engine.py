@@ -9,14 +9,16 @@ from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle
 from paddle_moe.comm import collectives
-from paddle_moe.layout.inspection import equalise_copies
+from paddle_moe.interop import data_parallel
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import remember_names
+from paddle_moe.layout.replicas import equalise_copies
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.sharding import replacements
 from paddle_moe.sharding.earlier_optimizers import cut_state, retire
 from paddle_moe.sharding.hollow import is_hollow
 from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
-from paddle_moe.sharding.shards import shard_of
+from paddle_moe.sharding.shards import assign_layout
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 _LAYOUT = "sharded_over"
@@ -51,9 +53,11 @@ def shard_model(
         changes.check(model)
     before = model.parameters()
     changes.apply()
-    for each in (*model.sublayers(include_self=True), *model.parameters()):
-        setattr(each, _LAYOUT, layout)
     remember_names(model)
+    for each in model.sublayers(include_self=True):
+        setattr(each, _LAYOUT, layout)
+    for each in model.parameters():
+        assign_layout(each, layout)
     retire(before, model.parameters(), "shard_model")
     # Ranks that were not seeded alike would otherwise train different models, without a sign.
     equalise_copies([each for each in model.parameters() if not is_hollow(each)], layout)
@@ -131,17 +135,12 @@ class _Changes:
         _checks.instance(f"The replacement of {path}", new, Tensor, "a parameter")
         old = getattr(owner, name)
         _, first = self.successors.setdefault(id(old), (old, new))
-        if (first.shape, shard_of(first)) != (new.shape, shard_of(new)):
+        if (first.shape, spec_of(first).shard) != (new.shape, spec_of(new).shard):
             raise ValueError(f"{path} is tied to a weight that the policy cuts in another way.")
         self.covered.add((id(owner), name))
 
     def check(self, model: nn.Layer) -> None:
-        cut = [key for key, (old, new) in self.successors.items() if old.shape != new.shape]
-        if cut and not _paddle.data_parallel_ranks().keys().isdisjoint(cut):
-            raise ValueError(
-                "The model is inside a DataParallel already, which would go on averaging the "
-                "weights that are about to differ between ranks. Shard first, and then wrap."
-            )
+        data_parallel.require_unwrapped(self._cut())
         for path, layer in model.named_sublayers(include_self=True):
             for name, parameter in layer.named_parameters(include_sublayers=False):
                 if id(parameter) in self.successors and (id(layer), name) not in self.covered:
@@ -150,8 +149,11 @@ class _Changes:
                         "layer would expect it whole. Replace that layer too."
                     )
 
+    def _cut(self) -> list[Tensor]:
+        return [old for old, new in self.successors.values() if old.shape != new.shape]
+
     def apply(self) -> None:
-        cut_state(self.successors.values())
+        cut_state(self._cut())
         for old, new in self.successors.values():
             _paddle.take_over(old, new)
         for owner, name, old in self.replaced:

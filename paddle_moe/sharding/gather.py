@@ -9,9 +9,9 @@ from paddle import Tensor, nn
 from paddle_moe import _checks, _paddle
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
-from paddle_moe.layout import marks
 from paddle_moe.layout.layout import Layout, require_layout
-from paddle_moe.sharding.shards import Shard, shard_of
+from paddle_moe.layout.shard import Shard
+from paddle_moe.layout.spec import spec_of
 
 _Piece = tuple[Shard, NDArray[Any]]
 
@@ -47,7 +47,7 @@ def known_shard(name: str, tensor: Tensor, layout: Layout) -> Shard:
         raise TypeError(
             f"'{name}' is a DistTensor. Use paddle.distributed.save_state_dict for those."
         )
-    shard, is_cut = shard_of(tensor), bool(_groups_that_cut(tensor, layout))
+    shard, is_cut = spec_of(tensor).shard, bool(_groups_that_cut(tensor, layout))
     if shard is None and is_cut:
         raise ValueError(
             f"'{name}' is marked as differing between ranks, but nothing says which part of the "
@@ -59,9 +59,9 @@ def known_shard(name: str, tensor: Tensor, layout: Layout) -> Shard:
 
 
 def _groups_that_cut(tensor: Tensor, layout: Layout) -> list[Group]:
-    mark = marks.read(tensor)
-    groups = [layout.expert_tp_group if mark.expert else layout.tp_group] if mark.split else []
-    groups += [layout.ep_group] if mark.expert else []
+    spec = spec_of(tensor)
+    groups = [layout.expert_tp_group if spec.expert else layout.tp_group] if spec.split else []
+    groups += [layout.ep_group] if spec.expert else []
     return [group for group in groups if group.nranks > 1]
 
 

@@ -10,10 +10,11 @@ from paddle.nn import functional
 from paddle_moe import _checks, _paddle
 from paddle_moe.comm import autograd, collectives
 from paddle_moe.layout.layout import Layout, require_layout
+from paddle_moe.layout.shard import Shard
 from paddle_moe.sharding.bounds import require_in_vocabulary
 from paddle_moe.sharding.embedding import look_up
 from paddle_moe.sharding.marked import MarkedLayer
-from paddle_moe.sharding.shards import Shard, cut_parameter, split_parameter
+from paddle_moe.sharding.shards import cut_parameter, split_parameter
 
 IGNORED_LABEL = -100
 

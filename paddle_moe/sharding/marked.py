@@ -1,14 +1,20 @@
-"""A layer whose copies keep their parameters' marks."""
+"""The base of our layers, whose copies keep their parameters' marks."""
 
 import copy
 from typing import Any
 
 from paddle import nn
 
-from paddle_moe.layout import marks
+from paddle_moe import _paddle
+from paddle_moe.interop import data_parallel, marks
 
 
 class MarkedLayer(nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        _paddle.keep_gradients_when_tracing()
+        data_parallel.watch()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         for parameter in self.parameters():
             twin = memo[id(parameter)] = copy.deepcopy(parameter, memo)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.sharding.shards import DEFAULT_GRANULARITY, Shard, fused_ranges, shard_range
+from paddle_moe.layout.shard import Shard
+from paddle_moe.sharding.shards import DEFAULT_GRANULARITY, fused_ranges, shard_range
 
 Array = TypeVar("Array", Tensor, NDArray[Any])
 WeightLayout = Literal["in_out", "out_in"]

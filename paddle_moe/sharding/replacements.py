@@ -2,7 +2,7 @@
 
 from paddle import Tensor, nn
 
-from paddle_moe import _paddle, _warnings
+from paddle_moe import _paddle
 from paddle_moe.sharding.embedding import Embedding
 
 _STOCK = (nn.Linear, Embedding, nn.Embedding, nn.Dropout)
@@ -11,22 +11,19 @@ _STOCK = (nn.Linear, Embedding, nn.Embedding, nn.Dropout)
 def check(path: str, old: nn.Layer, new: nn.Layer, target_module: object) -> None:
     kinds = f"{path} is a {type(old).__name__}, and its replacement, a {type(new).__name__},"
     had, has = _tensors(old), _tensors(new)
-    lost, gained = _without_successor(had, has), _without_successor(has, had)
-    if lost and not gained:
-        problem = (
+    # Any tensor that is neither one of the old ones nor its shard may have them merged into it.
+    is_only_cut = {each.name for each in has.values()} <= {each.name for each in had.values()}
+    if is_only_cut and (lost := _without_successor(had, has)):
+        raise ValueError(
             f"{kinds} would lose its {', '.join(lost)}. Merge them into the weight first, or give "
             "the policy a target_module that keeps them."
         )
-        # A function of the user's may have merged them.
-        if getattr(target_module, "__module__", "").startswith("paddle_moe."):
-            raise ValueError(problem)
-        _warnings.warn(problem)
-    elif type(new) is target_module and type(new).__module__.startswith("paddle_moe."):
+    if type(new) is target_module and type(new).__module__.startswith("paddle_moe."):
         stock = next((kind for kind in _STOCK if isinstance(old, kind)), type(old))
         if type(old).forward is not stock.forward or _paddle.has_forward_hooks(old):
-            _warnings.warn(
-                f"{kinds} will run neither its own forward nor its hooks. If they change the "
-                "result, give the policy a target_module that does the same."
+            raise ValueError(
+                f"{kinds} would run neither its own forward nor its hooks. Register hooks after "
+                "shard_model, or give the policy a function of your own as target_module."
             )
 
 

@@ -8,7 +8,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
-from paddle_moe.layout import agreement
+from paddle_moe.comm import late
 from support.ranks import counting_collectives, mine, on_every_rank
 from support.tensors import bits, needs_paddle_3, pairs, parameter, tensor, values
 
@@ -138,7 +138,7 @@ def test_dense_gradients_under_moe_group_are_checked():
 
 @two
 def test_on_a_gpu_the_warning_comes_at_a_fixed_later_step(monkeypatch):
-    monkeypatch.setattr(agreement, "delay_on", lambda device: agreement.GPU_DELAY)
+    monkeypatch.setattr(late, "delay_on", lambda device: late.GPU_DELAY)
     weights, clip = [each for each, _ in forgotten_shard()], Clip(1, layout=pm.Layout(tp=2))
     optimizer, counts = pm.optimizer.SGD(1.0, weights, grad_clip=clip), []
     with warnings.catch_warnings(record=True) as caught:

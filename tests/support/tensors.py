@@ -6,7 +6,6 @@ import pytest
 from paddle.base.framework import EagerParamBase
 
 import paddle_moe as pm
-from paddle_moe import _paddle
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 # Half a unit in the last place, and the spacing of subnormal numbers.
@@ -82,15 +81,9 @@ def assert_scaled(tensor, original, factor, dtype, factor_error=0.0):
 
 
 def with_state(kind, parameters, **options):
-    """Makes the state on the CPU, since Paddle's own kernels may not run on the GPU under test."""
-    device = paddle.get_device()
     optimizer = getattr(pm.optimizer, kind)(parameters=parameters, **options)
-    paddle.set_device("cpu")
     for each in parameters:
-        twin = paddle.to_tensor(each.numpy())
-        twin.name = each.name
-        _paddle.create_state(optimizer, twin, {})
-    paddle.set_device(device)
+        optimizer.rule_state.create(each, {})
     return optimizer
 
 

@@ -100,6 +100,7 @@ void bind_reducer(py::module_& module) {
       .def(py::init<py::list>())
       .def("changes", &ParameterList::changes)
       .def("gradient_states", &ParameterList::gradient_states)
+      .def("selected", &ParameterList::selected)
       .def("__getitem__", &ParameterList::parameter)
       .def("__len__", &ParameterList::size);
   py::class_<Route>(module, "Route", py::module_local())

@@ -89,6 +89,15 @@ py::object ParameterList::parameter(size_t position) const {
   return py::reinterpret_borrow<py::object>(attributes.parameter());
 }
 
+py::list ParameterList::selected(const std::string& mask) const {
+  py::list found;
+  for (size_t position = 0; position < mask.size(); ++position) {
+    const AttributeSnapshot& attributes = positions_.at(position).attributes;
+    if (mask[position] && !attributes.is_dead()) found.append(py::handle(attributes.parameter()));
+  }
+  return found;
+}
+
 const paddle::Tensor* ParameterList::tensor(size_t position, Part part) {
   const Entry* own = living(position);
   if (!own) return nullptr;

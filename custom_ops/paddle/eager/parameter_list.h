@@ -20,7 +20,8 @@ class ParameterList {
   // A byte a position: 0 without a gradient, 1 if a Route can take it on that device, and else 2.
   py::bytes gradient_states(int device);
 
-  py::object parameter(size_t position) const;  // or None
+  py::object parameter(size_t position) const;       // or None
+  py::list selected(const std::string& mask) const;  // the living ones whose byte is not 0
   const paddle::Tensor* tensor(size_t position, Part part);
   bool has_two_gradients(size_t position);  // its own beside main_grad
   size_t size() const { return positions_.size(); }

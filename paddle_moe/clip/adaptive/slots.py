@@ -9,8 +9,9 @@ from paddle import Tensor
 
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
-from paddle_moe.layout import marks, ties
+from paddle_moe.layout import ties
 from paddle_moe.layout.names import name_of
+from paddle_moe.layout.spec import spec_of
 
 _Key = tuple[str, str]  # a scope and a name
 
@@ -39,7 +40,7 @@ class Entry(NamedTuple):
 
 
 def count_of(parameter: Tensor) -> int:
-    is_stack = marks.read(parameter).stacked and parameter.ndim > 0
+    is_stack = spec_of(parameter).stacked and parameter.ndim > 0
     return max(parameter.shape[0], 1) if is_stack else 1
 
 
@@ -55,11 +56,11 @@ def entries_of(
                 f"Two parameters have the name '{name}', one of them '{name_of(parameter)}'. Ranks "
                 "tell whole tensors apart by name, so give each its own."
             )
-        mark, scope = marks.read(parameter), scope_of(parameter)
-        if mark.on_every_stage:
+        spec, scope = spec_of(parameter), scope_of(parameter)
+        if spec.on_every_stage:
             seen[kind := f"on every stage {list(parameter.shape)}"] += 1
             aliases[id(parameter)] = f"{kind} {seen[kind]}"
-        if mark.stacked and not (mark.expert or mark.expert_over_tp) and _is_cut_across(parameter):
+        if spec.stacked and not (spec.expert or spec.expert_over_tp) and _is_cut_across(parameter):
             raise ValueError(
                 f"Parameter '{name_of(parameter)}' is_stacked, and its experts are spread over tp. "
                 "Mark it mp_moe too."

@@ -1,13 +1,12 @@
 """The state of a clip's adaptive rules: on the device in a step, and as plain numbers outside."""
 
 import math
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle, _warnings, ops
+from paddle_moe import _checks, _paddle, ops
 from paddle_moe.adaptive import AdaGC, AdaptiveRule, SkipSpikes, ZClip
 from paddle_moe.clip.adaptive.slots import Directory, Entry
 from paddle_moe.comm import collectives
@@ -68,9 +67,9 @@ class History:
         if self.directory is None and known and entries and known.keys().isdisjoint(entries):
             if list(map(len, known.values())) == counts:
                 return dict(zip(entries, known.values(), strict=True))
-            _warnings.warn(
-                "AdaGC's state is of other parameters than these, so their histories start anew. "
-                "Use save_checkpoint and load_checkpoint, which go by the model's names."
+            raise ValueError(
+                "AdaGC's state is of other parameters than these. Use save_checkpoint and "
+                "load_checkpoint, which go by the model's names, or a new clip to start anew."
             )
         for name in known.keys() & entries.keys():
             if len(known[name]) != entries[name].experts:
@@ -102,7 +101,6 @@ class RuleStates:
         self._rules = {type(rule).__name__: rule for rule in rules}
         self._states: dict[str, _State] = {}
         self.history: History | None = None
-        self._users: list[weakref.ref[Any]] | None = []  # None once warned
         if saved is not None:
             _require_keys("The state of the adaptive rules", saved, self._rules)
         for name, rule in self._rules.items():
@@ -120,20 +118,6 @@ class RuleStates:
                 _checks.instance("history", own["history"], Mapping, "a dict")
                 given = {str(k): _numbers("history", v) for k, v in own["history"].items()}
                 self.history = History(steps, given)
-
-    def note_user(self, optimizer: Any) -> None:
-        """A new optimizer may take over, but two must not take turns."""
-        if not self._rules or self._users is None:
-            return
-        earlier = [each for each in self._users if each() is not None]
-        if not any(each() is optimizer for each in earlier):
-            self._users = [*earlier, weakref.ref(optimizer)]
-        elif earlier[-1]() is not optimizer:
-            self._users = None
-            _warnings.warn(
-                "Two optimizers share a clip with adaptive rules, which take the norms of both for "
-                "one series, and so miss spikes. Give each optimizer a clip of its own."
-            )
 
     def on(self, device: int) -> list[tuple[ops.RuleKind, tuple[float, ...], Tensor]]:
         """As the extension takes them."""

@@ -7,15 +7,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from paddle_moe import _checks, _warnings
+from paddle_moe import _checks
 from paddle_moe.files import tensor_files
 from paddle_moe.models.decoder import rotary
-from paddle_moe.models.decoder.families import FAMILIES, NEUTRAL, OF_THE_SOURCE, Family
+from paddle_moe.models.decoder.families import CARRIED, FAMILIES, NEUTRAL, OF_THE_SOURCE, Family
 from paddle_moe.models.trainers import refusing_trainers
 from paddle_moe.moe.activations import ACTIVATIONS
 
 _TOO_LONG = 1 << 30  # twice that, for gate and up, would not fit an int32
-_MISSPELT = 0.9  # of the letters alike
 _LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
 
 
@@ -65,6 +64,23 @@ class CausalLMConfig:
     other: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __init__(self, /, model_type: str, **fields: Any) -> None:
+        self._read(model_type, fields)
+        spellings = _spellings(self.family).values()
+        unset = [each[0] for each in spellings if fields.keys().isdisjoint(each)]
+        # With every field given, as by `to_dict`, none can have been misspelt.
+        for name in sorted(self.other.keys() - CARRIED - NEUTRAL.keys()) if unset else ():
+            meant = get_close_matches(name, unset, 1)
+            hint = f"Did you mean '{meant[0]}'?" if meant else "Leave it out."
+            raise ValueError(f"A {model_type} has no field '{name}'. {hint}")
+
+    @classmethod
+    def of_file(cls, model_type: str, fields: dict[str, Any]) -> "CausalLMConfig":
+        """Lets unknown fields pass, as the files of other programs have many."""
+        config = cls.__new__(cls)
+        cls._read(config, model_type, fields)
+        return config
+
+    def _read(self, model_type: str, fields: dict[str, Any]) -> None:
         family = FAMILIES[_checks.choice("model_type", model_type, tuple(FAMILIES))]
         _refuse_other_maths(fields, family)
         own: dict[str, Any] = {"model_type": model_type}
@@ -78,9 +94,6 @@ class CausalLMConfig:
             own[name] = _checked(name, next(iter(given), spellings[0]), value, own)
             read.update(spellings)
         other = {name: value for name, value in fields.items() if name not in read}
-        for name in other:
-            for meant in get_close_matches(name, sorted(read - fields.keys()), 1, _MISSPELT):
-                _warnings.warn(f"A {model_type} has no field '{name}'. Did you mean '{meant}'?")
         vars(self).update(copy.deepcopy(own | {"other": other}))
         self._require_fit()
 
@@ -134,7 +147,7 @@ class CausalLMConfig:
         given = tensor_files.read_json(Path(path))
         try:
             kind = _checks.choice("model_type", given.pop("model_type", None), tuple(FAMILIES))
-            return cls(kind, **_changed(given, changes, FAMILIES[kind]))
+            return cls.of_file(kind, _changed(given, changes, FAMILIES[kind]))
         except (TypeError, ValueError) as error:
             raise ValueError(f"In {path}: {error}") from error
 
@@ -181,7 +194,7 @@ def upcycled(config: CausalLMConfig, num_experts: int, top_k: int, every: int) -
     taken = {each for names in spellings.values() for each in names}
     fields = {name: value for name, value in config.other.items() if name not in taken}
     fields |= {names[0]: own[name] for name, names in spellings.items() if name in own}
-    return CausalLMConfig(kind, **fields, rope_parameters=config.rope_parameters)
+    return CausalLMConfig.of_file(kind, fields | {"rope_parameters": config.rope_parameters})
 
 
 def _spellings(family: Family) -> dict[str, tuple[str, ...]]:

@@ -19,14 +19,14 @@ from paddle_moe import _checks
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.files import tensor_files
-from paddle_moe.layout import marks
 from paddle_moe.layout.layout import Layout, world_of
+from paddle_moe.layout.shard import Box, Shard
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.models.decoder import drafts
 from paddle_moe.models.decoder.stored import HEAD, Stored, copy_block, part_held, stored_tensors
 from paddle_moe.models.folders import WEIGHTS
 from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import layout_of
-from paddle_moe.sharding.shards import Box, Shard
 
 FILE_BYTES = 1 << 30
 _FILES_A_RANK = 4  # at least, so that a file adds little to what the rank holds
@@ -107,7 +107,7 @@ def _teams(stored: list[Stored], layout: Layout | None) -> tuple[list[_Team], in
         (False, layout.world.ranks, layout.tp_group, 0, 1),
         (True, same_experts, layout.expert_tp_group, layout.ep_rank, layout.ep),
     ):
-        own = [each for each in stored if marks.read(each.tensor).expert == is_expert]
+        own = [each for each in stored if spec_of(each.tensor).expert == is_expert]
         share = sum(map(_bytes_of, own)) // (len(ranks) * _FILES_A_RANK)
         files = _files_of(own, min(share, FILE_BYTES))
         teams.append(_Team(ranks, cutters, files, count + index * len(files) + 1))
@@ -178,7 +178,7 @@ class _Gatherer:
             self._exchange(stored, rows)
 
     def _is_cut(self, stored: Stored) -> bool:
-        return self._cutters.nranks > 1 and marks.read(stored.tensor).split
+        return self._cutters.nranks > 1 and spec_of(stored.tensor).split
 
     def _receive(self, stored: Stored, rows: slice, array: NDArray[Any]) -> None:
         whole_shape, contents = part_held(stored.tensor).whole_shape, self._exchange(stored, rows)

@@ -165,6 +165,11 @@ NEUTRAL: dict[str, Any] = {
     "quantization_config": None,
     "compression_config": None,
 }
+# Fields of transformers' configs that change nothing here, and go into an export.
+CARRIED = {
+    *("use_cache", "pretraining_tp", "max_window_layers", "layer_types"),
+    *("router_aux_loss_coef", "output_router_logits"),
+}
 # Fields about the files that a model came from, which an export would make untrue.
 OF_THE_SOURCE = {
     *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version"),

@@ -16,8 +16,9 @@ from paddle import nn
 from paddle_moe import _checks
 from paddle_moe.comm import collectives
 from paddle_moe.files import tensor_files
-from paddle_moe.layout import marks
 from paddle_moe.layout.layout import Layout, require_layout, world_of
+from paddle_moe.layout.shard import Box
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.models import folders
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.stored import (
@@ -31,7 +32,6 @@ from paddle_moe.models.decoder.stored import (
 from paddle_moe.models.decoder.weight_files import WeightFiles
 from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import shard_model
-from paddle_moe.sharding.shards import Box
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -97,7 +97,7 @@ def _fill(model: nn.Layer, files: WeightFiles, shows_progress: bool) -> None:
         for _, group in groupby(stored, lambda each: id(each.tensor)):
             parts = list(group)
             tensor = parts[0].tensor
-            is_wide = config.family.has_float32_router and marks.read(tensor).gate
+            is_wide = config.family.has_float32_router and spec_of(tensor).gate
             is_wide = is_wide and tensor.element_size() < 4
             with hollow.filling(tensor, "float32" if is_wide else None) as local:
                 if local.shape != part_held(tensor).shape:  # the vocabulary's padding

@@ -9,9 +9,9 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _checks, _paddle
-from paddle_moe.layout import marks
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.names import remember_names
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.models.batches import require_batch, require_positions, visible_tokens
 from paddle_moe.models.decoder import export, loading
 from paddle_moe.models.decoder.config import CausalLMConfig
@@ -75,7 +75,7 @@ class CausalLM(MarkedLayer):
         state = dict(state_dict)
         for name, weight in self.named_parameters():
             saved = state.get(name)
-            is_wide = marks.read(weight).gate and weight.dtype == paddle.float32
+            is_wide = spec_of(weight).gate and weight.dtype == paddle.float32
             if is_wide and isinstance(saved, Tensor | np.ndarray):
                 state[name] = _paddle.widened(paddle.to_tensor(saved))
         return super().set_state_dict(state, *others, **options)

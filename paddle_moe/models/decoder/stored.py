@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
+from paddle_moe.layout.shard import Box, Shard
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.models.decoder.families import Family
-from paddle_moe.sharding.shards import Box, Shard, shard_of
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _VALUES_AT_A_TIME = 1 << 20
@@ -60,7 +61,7 @@ def copy_block(target: NDArray[Any], source: NDArray[Any]) -> None:
 
 
 def part_held(tensor: Tensor) -> Shard:
-    return shard_of(tensor) or Shard.everything(tensor.shape)
+    return spec_of(tensor).shard or Shard.everything(tensor.shape)
 
 
 def stored_tensors(model: nn.Layer) -> list[Stored]:

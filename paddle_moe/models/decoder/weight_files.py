@@ -12,6 +12,7 @@ from paddle import nn
 
 from paddle_moe import _checks
 from paddle_moe.files import tensor_files
+from paddle_moe.layout.shard import Box
 from paddle_moe.models import folders
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.stored import (
@@ -19,7 +20,6 @@ from paddle_moe.models.decoder.stored import (
     HEAD,
     stored_tensors,
 )
-from paddle_moe.sharding.shards import Box
 
 _FLOAT_CODES = ("F32", "BF16", "F16", "F64")
 _VALUES_MAPPED = 1 << 21  # what has been read counts as our memory until its file is closed

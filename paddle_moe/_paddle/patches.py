@@ -1,0 +1,75 @@
+"""Listeners where Paddle has no hook. Each is put in place when it is first needed."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base import core
+from paddle.base.framework import EagerParamBase
+
+from paddle_moe._paddle.tensors import own_gradient
+
+
+def _before(kind: type, name: str, listener: Callable[..., object]) -> None:
+    stock = getattr(kind, name)
+
+    @wraps(stock)
+    def method(*arguments: Any, **options: Any) -> Any:
+        listener(*arguments, **options)
+        return stock(*arguments, **options)
+
+    setattr(kind, name, method)
+
+
+@cache
+def before_stock_updates(listener: Callable[[paddle.optimizer.Optimizer], None]) -> None:
+    """Calls it whenever one of Paddle's optimizers is about to clip and update a group."""
+
+    def if_eager(optimizer: paddle.optimizer.Optimizer, *_: Any, **__: Any) -> None:
+        if paddle.in_dynamic_mode():
+            listener(optimizer)
+
+    _before(paddle.optimizer.Optimizer, "_apply_optimize", if_eager)
+
+
+@cache
+def around_data_parallel(
+    before_wrapping: Callable[[paddle.DataParallel, paddle.nn.Layer], None],
+    before_forward: Callable[[paddle.DataParallel], None],
+) -> None:
+    _before(paddle.DataParallel, "__init__", lambda w, layers, *a, **k: before_wrapping(w, layers))
+    _before(paddle.DataParallel, "forward", lambda wrapper, *a, **k: before_forward(wrapper))
+
+
+@cache
+def around_gradients(
+    if_missing: Callable[[Tensor], Tensor | None], after_setting: Callable[[Tensor], None]
+) -> None:
+    """Puts properties in front of the parameters' `grad`, whose setter leaves no other trace."""
+
+    def in_front_of(stock: Any) -> property:
+        def read(parameter: Tensor) -> Tensor | None:
+            own = stock.__get__(parameter)
+            return if_missing(parameter) if own is None else own
+
+        def write(parameter: Tensor, gradient: Tensor | None) -> None:
+            stock.__set__(parameter, gradient)
+            after_setting(parameter)
+
+        return property(read, write, doc=stock.__doc__)
+
+    for name in ("grad", "grad_"):
+        setattr(EagerParamBase, name, in_front_of(getattr(core.eager.Tensor, name)))
+
+
+@cache
+def keep_gradients_when_tracing() -> None:
+    """Stops `to_static` from dropping what has accumulated whenever it builds a new program."""
+
+    def set_grad_type(parameter: Tensor, kind: Any) -> None:
+        if (own := own_gradient(parameter)) is None or own.type != kind:
+            core.eager.Tensor._set_grad_type(parameter, kind)
+
+    EagerParamBase._set_grad_type = set_grad_type

@@ -1,0 +1,51 @@
+"""Tells optimizers what has happened to their parameters, before they next use them.
+
+A parameter does not know its optimizers. So the news waits with the parameter, and each optimizer
+collects it at its next step or checkpoint.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+
+from paddle import Tensor
+
+from paddle_moe import _paddle
+from paddle_moe._by_parameter import ByParameter
+from paddle_moe._paddle import Optimizer
+
+Notice = Callable[[Optimizer, Tensor], None]  # it may raise, and then comes again
+
+_posted: ByParameter[dict[str, tuple[int, Notice]]] = ByParameter()
+_heard: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+_count = 0
+
+
+def post(
+    subject: str, parameters: Iterable[Tensor], notice: Notice, known_to: Iterable[Optimizer] = ()
+) -> None:
+    """It takes the place of an earlier one on that subject."""
+    global _count
+    _count += 1
+    for each in parameters:
+        (_posted.get(each) or _posted.put(each, {}))[subject] = _count, notice
+        _paddle.before_stock_updates(deliver)
+    _heard.update(dict.fromkeys(known_to, _count))
+
+
+def deliver(optimizer: Optimizer) -> None:
+    if (heard := _heard.setdefault(optimizer, 0)) == _count:
+        return
+    for parameter, _ in _paddle.stepped_parameters(optimizer):
+        for number, notice in list((_posted.get(parameter) or {}).values()):
+            if number > heard:
+                notice(optimizer, parameter)
+    _heard[optimizer] = _count
+
+
+def introduce(optimizer: Optimizer) -> None:
+    _heard.setdefault(optimizer, 0)
+
+
+def known_optimizers() -> list[Optimizer]:
+    """Ours, and those of Paddle's that have asked."""
+    return list(_heard)

@@ -1,0 +1,121 @@
+"""What an optimizer keeps for a parameter, and how each tensor of that is cut."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle
+from paddle_moe._paddle import Optimizer, ParamGroup
+
+Axes = tuple[int | None, ...]  # for each axis of a tensor, the parameter's that it runs along
+
+
+class StateTensor(NamedTuple):
+    tensor: Tensor
+    axes: Axes
+    span: range | None = None  # under ZeRO it is flat, and has only these elements
+
+
+class OptimizerState(Protocol):
+    """The state of our optimizers and of Paddle's, as checkpoints and `shard_model` use it."""
+
+    @property
+    def spans(self) -> Mapping[str, range]:
+        """By the name of each parameter that this rank does not step whole, its elements."""
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether a DistributedOptimizer has dealt it out."""
+
+    def tensors(
+        self, parameter: Tensor, shape: Sequence[int] | None = None
+    ) -> dict[str, StateTensor]:
+        """By field. `shape` is the one that the parameter had when they were made."""
+
+    def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
+        """Makes what is missing. With `hollow`, the caller must give that its values."""
+
+    def drop(self, parameter: Tensor) -> None: ...
+
+    def before_saving(self, parameter: Tensor, group: ParamGroup) -> None:
+        """Does now what the next step would do to the state first."""
+
+    def forget_pending(self) -> None:
+        """Drops what `set_state_dict` has left for the first step."""
+
+    def undoer(self) -> Callable[[], None]:
+        """A function that puts back which tensors there are."""
+
+
+def state_of(optimizer: Optimizer) -> OptimizerState:
+    return vars(optimizer).get("rule_state") or PaddleState(optimizer)
+
+
+class PaddleState:
+    """An optimizer's accumulators, which are cut like their parameter if they have its shape.
+
+    A class may say otherwise in `checkpoint_axes`.
+    """
+
+    is_distributed = False
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self.spans: dict[str, range] = {}
+
+    def tensors(
+        self, parameter: Tensor, shape: Sequence[int] | None = None
+    ) -> dict[str, StateTensor]:
+        entries = _paddle.tables_of(self._optimizer).entries(parameter)
+        sizes = list(parameter.shape if shape is None else shape)
+        return {
+            field: StateTensor(held[key], self._axes(field, held[key].shape, parameter, sizes))
+            for field, (held, key) in entries.items()
+        }
+
+    def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
+        create = _paddle.create_hollow_state if hollow else _paddle.create_state
+        create(self._optimizer, parameter, group)
+
+    def drop(self, parameter: Tensor) -> None:
+        _paddle.drop_state(self._optimizer, parameter)
+
+    def before_saving(self, parameter: Tensor, group: ParamGroup) -> None:
+        pass
+
+    def forget_pending(self) -> None:
+        _paddle.take_pending_state(self._optimizer)
+
+    def undoer(self) -> Callable[[], None]:
+        return _paddle.state_undoer(self._optimizer)
+
+    def _axes(self, field: str, shape: Sequence[int], parameter: Tensor, sizes: list[int]) -> Axes:
+        optimizer, own = self._optimizer, tuple(range(len(sizes)))
+        if (given := getattr(optimizer, "checkpoint_axes", {}).get(field)) is not None:
+            axes = tuple(given(parameter) if callable(given) else given)
+            if len(axes) != len(shape) or any(
+                axis is not None
+                and (axis not in own or size not in (sizes[axis], parameter.shape[axis]))
+                for axis, size in zip(axes, shape, strict=True)
+            ):
+                raise ValueError(
+                    f"checkpoint_axes gives {axes} for '{field}', but that has the shape "
+                    f"{list(shape)} and its parameter {sizes}. Give an axis of that, or None, for "
+                    "each."
+                )
+            return axes
+        if field in _paddle.stacked_state(optimizer):
+            return None, *own
+        is_alike = field not in _paddle.scalar_state(optimizer) and list(shape) == sizes
+        return own if is_alike else (None,) * len(shape)
+
+
+@_paddle.without_auto_cast()
+def let_weight_lead(master: Tensor, weight: Tensor) -> None:
+    """Gives a master the weight's value wherever it no longer rounds to that."""
+    own, known = weight.astype("float32"), _paddle.on_device(master, _paddle.device_of(weight))
+    is_kept = own == known.astype(weight.dtype).astype("float32")
+    if not is_kept.all():
+        _paddle.copy_into(master, paddle.where(is_kept, known, own))

@@ -1,0 +1,65 @@
+"""A table of who holds what."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from paddle import Tensor
+
+from paddle_moe import _paddle
+from paddle_moe.layout.layout import Layout, require_layout
+from paddle_moe.layout.names import named
+from paddle_moe.layout.spec import Spec, spec_of
+
+
+def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
+    """Prints and returns a table of this rank's parameters. It does not communicate.
+
+    `copies` are the ranks that should hold the same values, and `owner` those whose gradient goes
+    into the norm. The first line has the bytes that the rank keeps in training with Adam and
+    DistributedOptimizer, where half types have float32 masters and gradients.
+    """
+    require_layout(layout)
+    rows = [["parameter", "shape", "role", "copies", "owner"]]
+    kept = np.zeros(3)
+    for name, parameter in named(parameters):
+        spec = spec_of(parameter)
+        holders, copies, _ = layout.placement(parameter)
+        kept += _bytes_kept(parameter, next(len(each) for each in copies if layout.rank in each))
+        owner = _ranks(copies[0])
+        owner = "first copy" if spec.later_copy else owner if spec.clipped else "none"
+        rows.append([name, str(list(parameter.shape)), _role(spec), _ranks(holders), owner])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    sizes = "{:,.0f} bytes of weights, {:,.0f} of gradients and {:,.0f} of Adam's state".format(
+        *kept
+    )
+    text = "\n".join([f"Rank {layout.rank} of {layout} keeps {sizes}", *lines])
+    print(text)
+    return text
+
+
+def _bytes_kept(parameter: Tensor, slices: int) -> tuple[float, float, float]:
+    size, width = math.prod(parameter.shape), parameter.element_size()
+    if parameter.stop_gradient:
+        return size * width, 0, 0
+    own = _paddle.gradient_of(parameter)
+    gradient = max(width, 4) if own is None else own.element_size()
+    return size * width, size * gradient, size * (12 if width == 2 else 2 * width) / slices
+
+
+def _role(spec: Spec) -> str:
+    notes = {
+        f"split over {'expert_tp' if spec.expert else 'tp'}": spec.split,
+        "tied": spec.is_tied,
+        "on every stage": spec.on_every_stage,
+        "sequence parallel": spec.sequence_parallel,
+        "not clipped": not spec.clipped,
+    }
+    return ", ".join([spec.label, *(note for note, applies in notes.items() if applies)])
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) > 6:
+        return f"{ranks[0]},{ranks[1]},...,{ranks[-1]} ({len(ranks)})"
+    return ",".join(map(str, ranks))

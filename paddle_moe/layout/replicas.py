@@ -1,0 +1,60 @@
+"""Finds or mends copies of a weight that differ."""
+
+from collections.abc import Iterable
+from hashlib import sha256
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle, ops
+from paddle_moe.comm import collectives
+from paddle_moe.layout.layout import Layout, require_layout
+from paddle_moe.layout.names import named
+from paddle_moe.layout.spec import SUM_AXES, spec_of
+from paddle_moe.layout.ties import find_ties
+
+
+def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
+    """The names of the parameters whose copies differ in any bit: the same list on every rank.
+
+    Every rank must call it. It copies each parameter to the host, so do not call it every step.
+    Pass `model.named_parameters()` to get those names.
+    """
+    require_layout(layout)
+    with collectives.failing_together(layout.world):
+        listed = named(parameters)
+    digests = {id(parameter): _digest(parameter) for _, parameter in listed}
+    names = {id(parameter): name for name, parameter in listed}
+    drifted = []
+    for axis in SUM_AXES:
+        held = [id(p) for _, p in listed if spec_of(p).copies_axis == axis]
+        on_ranks = collectives.all_gather_json([digests[key] for key in held], layout.groups[axis])
+        for index, key in enumerate(held):
+            if any(theirs[index : index + 1] != [digests[key]] for theirs in on_ranks):
+                drifted.append(names[key])
+    for tie in find_ties([parameter for _, parameter in listed], layout):
+        on_stages = collectives.all_gather_json(digests.get(id(tie.parameter)), layout.pp_group)
+        if tie.parameter is not None and len({on_stages[stage] for stage in tie.stages}) > 1:
+            drifted.append(names[id(tie.parameter)])
+    return sorted(
+        {n for theirs in collectives.all_gather_json(drifted, layout.world) for n in theirs}
+    )
+
+
+def fingerprint_of(tensor: Tensor) -> int:
+    """Of a dense tensor of floats. It waits for the device."""
+    return int(ops.Fingerprint(_paddle.packed(tensor)))
+
+
+def _digest(parameter: Tensor) -> str:
+    return sha256(parameter.numpy().tobytes()).hexdigest()[:16]
+
+
+@paddle.no_grad()
+@_paddle.without_auto_cast()
+def equalise_copies(parameters: Iterable[Tensor], layout: Layout) -> None:
+    """Gives every copy the values of the first."""
+    for parameter in parameters:
+        group = layout.groups[spec_of(parameter).copies_axis]
+        if group.nranks > 1:
+            paddle.assign(collectives.broadcast(parameter.detach(), group), parameter.detach())

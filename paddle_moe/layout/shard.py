@@ -1,0 +1,104 @@
+"""Which part of a whole tensor a rank holds."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_moe.interop.state import Axes
+
+Range = tuple[int, int]
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Which part of a whole tensor a rank holds: on each axis, some ranges, laid end to end.
+
+    The local tensor may be longer than that. What follows is padding.
+    """
+
+    whole_shape: tuple[int, ...]
+    ranges: tuple[tuple[Range, ...], ...]
+
+    @classmethod
+    def everything(cls, shape: Any) -> "Shard":
+        return cls(tuple(shape), tuple(((0, size),) for size in shape))
+
+    def cut(self, axis: int, ranges: list[Range]) -> "Shard":
+        every = list(self.ranges)
+        every[axis] = tuple(ranges)
+        return Shard(self.whole_shape, tuple(every))
+
+    def along(self, axes: Axes, local_shape: Sequence[int]) -> "Shard":
+        """Of a tensor whose axes run along those of this one. Where they are None, it is whole."""
+        parts = [
+            (size, ((0, size),)) if axis is None else (self.whole_shape[axis], self.ranges[axis])
+            for axis, size in zip(axes, local_shape, strict=True)
+        ]
+        return Shard(tuple(size for size, _ in parts), tuple(ranges for _, ranges in parts))
+
+    def within(self, box: Box) -> "Shard":
+        """Of a block of the local tensor."""
+        every = []
+        for ranges, axis in zip(self.ranges, box, strict=True):
+            starts = itertools.accumulate((stop - start for start, stop in ranges), initial=0)
+            cut = (
+                (max(start, start + axis.start - at), min(stop, start + axis.stop - at))
+                for (start, stop), at in zip(ranges, starts, strict=False)
+            )
+            every.append(tuple((start, stop) for start, stop in cut if start < stop))
+        return Shard(self.whole_shape, tuple(every))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(sum(stop - start for start, stop in ranges) for ranges in self.ranges)
+
+    def boxes(self) -> Iterator[tuple[Box, Box]]:
+        """Pairs of where a block lies in the whole tensor and in the local one."""
+        by_axis = []
+        for ranges in self.ranges:
+            ends = itertools.accumulate(stop - start for start, stop in ranges)
+            pairs = zip(ranges, ends, strict=True)
+            by_axis.append(
+                [(slice(a, b), slice(end - b + a, end)) for (a, b), end in pairs if b > a]
+            )
+        for pairs_of_box in itertools.product(*by_axis):
+            yield tuple(pair[0] for pair in pairs_of_box), tuple(pair[1] for pair in pairs_of_box)
+
+    def overlaps(self, block: Box) -> Iterator[tuple[Box, Box]]:
+        """Pairs of the same values in a block of the whole tensor and in the local one."""
+        for there, here in self.boxes():
+            inside, local = [], []
+            for held, at, axis in zip(there, here, block, strict=True):
+                low, high = max(held.start, axis.start), min(held.stop, axis.stop)
+                inside.append(slice(low - axis.start, high - axis.start))
+                local.append(slice(low + at.start - held.start, high + at.start - held.start))
+            if all(axis.start < axis.stop for axis in inside):
+                yield tuple(inside), tuple(local)
+
+    def take(self, whole: NDArray[Any], padded_shape: Any = None) -> NDArray[Any]:
+        local = np.zeros(padded_shape or self.shape, whole.dtype)
+        for there, here in self.boxes():
+            local[here] = whole[there]
+        return local
+
+    def put(self, local: NDArray[Any], whole: NDArray[Any]) -> None:
+        for there, here in self.boxes():
+            whole[there] = local[here]
+
+
+def boxes_of_span(shape: Sequence[int], span: range) -> Iterator[Box]:
+    """The blocks that some consecutive elements of a tensor make up, in order."""
+    start, strides = span.start, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < span.stop:
+        index = [start // stride % size for stride, size in zip(strides, shape, strict=True)]
+        axis = next(a for a, s in enumerate(strides) if start % s == 0 and start + s <= span.stop)
+        count = min(shape[axis] - index[axis], (span.stop - start) // strides[axis])
+        lengths = [*[1] * axis, count, *shape[axis + 1 :]]
+        yield tuple(slice(at, at + length) for at, length in zip(index, lengths, strict=True))
+        start += count * strides[axis]

@@ -1,0 +1,254 @@
+"""Makes the step look like one of Paddle's optimizers."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle
+from paddle_moe._paddle import ParamGroup
+from paddle_moe.clip import attachment
+from paddle_moe.clip.static import TakesSkipFlag
+from paddle_moe.interop import calls, notices, paddles_reducers
+from paddle_moe.optimizer import arguments, copying, sparse, state_dicts, static
+from paddle_moe.optimizer.exchange import Exchange
+from paddle_moe.optimizer.job import Job
+from paddle_moe.optimizer.rules.rule import Option, Rule
+from paddle_moe.optimizer.staged import StagedUpdate
+from paddle_moe.optimizer.state import State
+from paddle_moe.optimizer.step import Step
+
+# A subclass may override these, and all of its tensors then go through Paddle's pass.
+_CALLED_HOOKS = {
+    *("_append_optimize_op", "_create_accumulators", "_finish_update"),
+    *("_create_optimization_pass", "_create_regularization_of_grad", "append_regularization_ops"),
+}
+
+
+class Front(TakesSkipFlag, _paddle.ShowsTables):
+    """An optimizer for a rule. It takes the arguments of the Paddle class that follows it."""
+
+    rule_state: State
+    wrapper: Callable[[], object] | None = None  # a weak reference to its DistributedOptimizer
+    _exchange: Exchange | None = None  # during a step of that
+
+    def make_rule(self, option: Option) -> Rule:
+        raise NotImplementedError(f"{type(self).__name__} must give its rule in make_rule.")
+
+    def __init__(self, *positional: Any, **options: Any) -> None:
+        stock = super().__init__
+        wants_masters = options.pop("multi_precision", True)
+        given = dict(inspect.signature(stock).bind(*positional, **options).arguments)
+        if "multi_precision" in inspect.signature(stock).parameters:
+            wants_masters = given.setdefault("multi_precision", wants_masters)
+        arguments.require_known(self, given)
+        lr_ratio = given.pop("lr_ratio", None)  # which Paddle refuses on the CPU
+        if lr_ratio is not None and not callable(lr_ratio):
+            raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
+        _hooks_into_paddles_pass(self)
+        _paddle.construct(self, stock, given)
+        if lr_ratio is not None:
+            _paddle.set_option(self, "lr_ratio", lr_ratio)
+        self.take_over()
+        self.rule_state.tables.wants_masters = wants_masters
+
+    def take_over(self) -> None:
+        """Starts on the state that Paddle's class has left."""
+        tables, pending = _paddle.take_tables(self), _paddle.take_pending_state(self)
+        _paddle.set_option(self, "use_multi_tensor", False)
+        self.rule_state = State(self.make_rule(Job.of(self).option({})), tables)
+        self._start()
+        if pending and not any(tables.accumulators.values()):
+            self._load(pending | {"master_weights": dict(tables.masters)}).apply()
+
+    def _start(self) -> None:
+        """Makes all that a copy does not take along."""
+        self.clear_gradients = self.clear_grad
+        self._step, self._staged = Step(self.rule_state), StagedUpdate(self.rule_state)
+        notices.introduce(self)
+        paddles_reducers.keep_gradients_in_reach(p for p, _ in _paddle.stepped_parameters(self))
+        attachment.attach_all(_paddle.param_groups(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_step", "_staged", "wrapper", "_exchange", "clear_gradients")
+        return _paddle.without_caches({k: v for k, v in vars(self).items() if k not in own})
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update(fields)
+        self._start()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Front":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        copying.follow_new_names(Job.of(self), Job.of(twin), twin.rule_state)
+        return twin
+
+    def state_dict(self) -> dict[str, Any]:
+        notices.deliver(self)
+        scheduler = _paddle.scheduler_of(self)
+        own = state_dicts.to_state_dict(self.rule_state) | _paddle.pending_state(self)
+        return own | ({} if scheduler is None else {"LR_Scheduler": scheduler.state_dict()})
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Also takes state that was saved without masters. They then start from the weights."""
+        notices.deliver(self)
+        loading, scheduler = self._load(state_dict), _paddle.scheduler_of(self)
+        if scheduler is not None and state_dict.get("LR_Scheduler"):
+            scheduler.set_state_dict(state_dict["LR_Scheduler"])
+        elif scheduler is not None and not isinstance(scheduler, paddle.optimizer.lr.LambdaDecay):
+            raise ValueError("The state_dict has no LR_Scheduler. Make the optimizer with none.")
+        loading.apply()
+        if _hooks_into_paddles_pass(self):  # it may be about to add accumulators of its own
+            _paddle.leave_pending_state(self, loading.others)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.set_state_dict(state_dict)
+
+    def _load(self, saved: Mapping[str, Any]) -> state_dicts.Loading:
+        parameters = [each for each, _ in _paddle.stepped_parameters(self)]
+        return state_dicts.Loading(self.rule_state, parameters, saved)
+
+    @paddle.no_grad()
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """Clears `main_grad` too, since `step` reads it."""
+        for parameter, _ in _paddle.stepped_parameters(self):
+            if parameter.stop_gradient:
+                continue
+            parameter.clear_gradient(set_to_zero)
+            if (main_grad := vars(parameter).get("main_grad")) is None:
+                continue
+            if set_to_zero and not main_grad.is_selected_rows():
+                main_grad.zero_()
+            else:
+                parameter.main_grad = None
+
+    @paddle.no_grad()
+    @_paddle.without_auto_cast()
+    def step(self) -> None:
+        """Clips and updates every parameter that has a gradient, or a `main_grad`."""
+        if not self._can_fuse():
+            return super().step()
+        return self._step.take(self.job(), self._exchange)
+
+    def job(self) -> Job:
+        """What its next step will be told."""
+        notices.deliver(self)
+        job = Job.of(self, _hooks_into_paddles_pass(self))
+        for group in job.groups:
+            arguments.require_known(self, group)
+        return job
+
+    @contextmanager
+    def exchanging(self, exchange: Exchange) -> Iterator[None]:
+        """Inside it, `step` is that of the DistributedOptimizer around this one."""
+        self._exchange = exchange
+        try:
+            yield
+        finally:
+            self._exchange = None
+
+    def backward(
+        self,
+        loss: Any,
+        startup_program: Any = None,
+        parameters: Any = None,
+        *more: Any,
+        **others: Any,
+    ) -> Any:
+        """The pairs that `minimize` steps, which Paddle's would make without `main_grad`."""
+        listed = parameters or [each for each, _ in _paddle.stepped_parameters(self)]
+        if all(getattr(each, "main_grad", None) is None for each in listed):
+            return super().backward(loss, startup_program, parameters, *more, **others)
+        return list(_paddle.gradient_pairs(listed))
+
+    def _can_fuse(self) -> bool:
+        is_wrapped = self.wrapper is not None and self.wrapper() is not None
+        if self._exchange is None and (is_wrapped or self.rule_state.spans):
+            raise RuntimeError(
+                "This optimizer is inside a DistributedOptimizer, which reduces its gradients and "
+                "slices its state. Step that one."
+            )
+        return paddle.in_dynamic_mode() and not _paddle.optimizer_has_detour()
+
+    # The rest are Paddle's hooks.
+
+    @property
+    def _param_groups(self) -> Any:
+        """A GradScaler unscales the gradients that it finds here, and overlooks `main_grad`."""
+        own = vars(self).get("_param_groups")
+        if not own or calls.client_of_plain_scaler("_unscale") is None:
+            return own
+        stepped = [parameter for parameter, _ in _paddle.stepped_parameters(self)]
+        if all(getattr(each, "main_grad", None) is None for each in stepped):
+            return own
+        return [{"params": [_paddle.GradientHolder(_paddle.gradient_of(p)) for p in stepped]}]
+
+    @_param_groups.setter
+    def _param_groups(self, groups: Any) -> None:
+        self.__dict__["_param_groups"] = groups
+
+    def _apply_optimize(
+        self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+    ) -> Any:
+        """`minimize` and fleet's wrappers come in here, with one group at a time."""
+        if not self._can_fuse():
+            return super()._apply_optimize(loss, startup_program, params_grads, param_group_idx)
+        group = params_grads if isinstance(params_grads, dict) else {}
+        pairs, whole = list(group["params"] if group else params_grads), self.job()
+        job = Job(self, [group], pairs, calls.emptied_parameters(), whole.by_paddles_pass)
+        with paddle.no_grad(), _paddle.without_auto_cast():
+            self._step.take(job, self._exchange)
+        return []
+
+    def _create_accumulators(self, block: Any, parameters: Any) -> None:
+        if not paddle.in_dynamic_mode():
+            return super()._create_accumulators(block, parameters)
+        group: ParamGroup = parameters if isinstance(parameters, dict) else {}
+        for each in group["params"] if group else parameters:
+            self.rule_state.create(each, group)
+        return None
+
+    def _add_accumulator(self, name: str, param: Tensor, dtype: Any = None, **options: Any) -> Any:
+        """In a static program, where Paddle makes the state. 0.999 is 1 in bfloat16."""
+        is_scalar = any(f.name == name and f.is_scalar for f in self.rule_state.rule.fields)
+        dtype = paddle.float32 if is_scalar and dtype in _paddle.HALF_TYPES else dtype
+        return super()._add_accumulator(name, param, dtype, **options)
+
+    def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
+        """Paddle's pass comes in here, with one tensor at a time."""
+        group = param_and_grad if isinstance(param_and_grad, dict) else {}
+        parameter, gradient = group["params"] if group else param_and_grad
+        job, state = Job.of(self, _hooks_into_paddles_pass(self)), self.rule_state
+        if not paddle.in_dynamic_mode():
+            if not static.append_update(job, state, group, parameter, gradient):
+                return super()._append_optimize_op(block, param_and_grad)
+        elif state.rule.kernel is None:
+            raise NotImplementedError(f"{type(self).__name__} has no kernel for Paddle's pass.")
+        elif not gradient.is_selected_rows():
+            self._staged.add(job, parameter, gradient, group)
+        elif sparse.stays_sparse(job, group):
+            sparse.update(job, state, group, parameter, block, param_and_grad)
+        else:
+            self._staged.add(job, parameter, _paddle.rows_as_dense(gradient, parameter), group)
+        return None
+
+    def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
+        if paddle.in_dynamic_mode():
+            self._staged.flush(Job.of(self))
+        super()._finish_update(block, parameters_and_grads)
+
+
+def _hooks_into_paddles_pass(front: Front) -> bool:
+    """Raises for an override that no way through a step would call."""
+    kind: type = type(front)
+    overridden = _paddle.overridden_hooks(kind, below=Front)
+    if ignored := sorted(overridden - _CALLED_HOOKS):
+        raise NotImplementedError(
+            f"{kind.__name__} overrides {ignored[0]}, which paddle_moe's fused step would not "
+            "call. Override step or _append_optimize_op, or subclass Paddle's optimizer."
+        )
+    return bool(overridden)

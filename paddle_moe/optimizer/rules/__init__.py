@@ -1,0 +1,1 @@
+"""Update rules. Each says what it keeps, and how it moves a weight."""

@@ -1,0 +1,58 @@
+"""What the step needs to know of an update rule."""
+
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any, NamedTuple
+
+from paddle import Tensor
+
+from paddle_moe import ops
+
+Option = Callable[[str], Any]  # gives an argument of the optimizer's, as it holds for one group
+
+
+class Extent(Enum):
+    ELEMENT = "element"  # so ZeRO may slice a weight anywhere
+    TENSOR = "tensor"  # so every rank steps the whole weight, which must not be cut
+
+
+class Field(NamedTuple):
+    """A tensor that a rule keeps for each parameter: in float32, or beside float64 in that."""
+
+    name: str
+    start: float = 0.0
+    start_option: str = ""  # a group's option that takes the place of `start`
+    is_scalar: bool = False  # or it has a value for each element of the weight
+    may_be_half: bool = False  # beside a half-type weight that has no master
+
+
+class KernelSettings(NamedTuple):
+    """Of a group, in the order that the extension reads."""
+
+    decay: float = 0.0  # decoupled from the gradient
+    beta1: float = 0.0
+    beta2: float = 0.0
+    epsilon: float = 0.0
+
+
+class Rule:
+    """A rule has a `kernel` for all tensors at once, or else gives `apply` for one."""
+
+    fields: tuple[Field, ...] = ()
+    smallest_piece = Extent.ELEMENT
+    kernel: ops.UpdateRule | None = None
+    op_name = ""  # of its registered op, for static programs
+
+    def kernel_settings(self, option: Option) -> KernelSettings:
+        return KernelSettings()
+
+    def apply(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: Mapping[str, Tensor],
+        rate: float,
+        option: Option,
+    ) -> None:
+        """Changes `weight` and `state` in place. All have one type, and under ZeRO are flat."""
+        raise NotImplementedError(f"{type(self).__name__} has neither a kernel nor apply().")

@@ -1,0 +1,41 @@
+"""Sparse gradients, which go to Paddle's kernels."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle, ops
+from paddle_moe._paddle import ParamGroup
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.optimizer.job import Job
+from paddle_moe.optimizer.state import State
+
+
+def require_steppable(job: Job, parameter: Tensor) -> None:
+    is_regularized = job.optimizer.regularization is not None
+    is_adam = not isinstance(job.optimizer, paddle.optimizer.SGD)
+    if is_adam and (is_regularized or job.rate_ratio(parameter) != 1):
+        option = "weight_decay" if is_regularized else "lr_ratio"
+        raise RuntimeError(
+            f"Parameter '{spec_of(parameter).name}' has a sparse gradient, for which Paddle's Adam "
+            f"has no {option}. Leave out {option}, or use sparse=False."
+        )
+
+
+def stays_sparse(job: Job, group: ParamGroup) -> bool:
+    """Paddle's AdamW kernel misreads such a gradient as a dense one. Its Adam does not."""
+    is_adamw = isinstance(job.optimizer, paddle.optimizer.AdamW)
+    return not is_adamw or bool(job.option(group)("lazy_mode"))
+
+
+def update(job: Job, state: State, group: ParamGroup, parameter: Tensor, *hook: Any) -> None:
+    """`hook` has the arguments of Paddle's `_append_optimize_op`."""
+    state.before_saving(parameter, group)
+    how = job.treatment(parameter, fields := state.of(parameter), regularizes=False)
+    if decay := how.decays * state.rule.kernel_settings(job.option(group)).decay:
+        weights = [each for each in (parameter, fields.get("master")) if each is not None]
+        ops.scale_(weights, 1 - job.rate * how.rate_scale * decay)
+    is_sgd = isinstance(job.optimizer, paddle.optimizer.SGD)
+    kind = paddle.optimizer.SGD if is_sgd else paddle.optimizer.Adam
+    _paddle.run_stock_update(kind, job.optimizer, *hook)

@@ -1,0 +1,117 @@
+"""Converts between a step's state and Paddle's `state_dict`, whether or not they agree on masters.
+
+Paddle's keys are `<parameter>[_fp32_master_<n>]_<field>_<n>`, with counters that differ by process.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _checks, _paddle
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.optimizer.state import Fields, State, require_size
+
+_NO_TENSORS = ("master_weights", "LR_Scheduler", "slices")
+
+
+def to_state_dict(state: State) -> dict[str, Any]:
+    held = [*state.tables.accumulators.values(), *state.waiting.values()]
+    masters = {"master_weights": state.tables.masters} if state.tables.masters else {}
+    return {each.name: each for tensors in held for each in tensors.values()} | masters
+
+
+class Loading:
+    """A `state_dict` that has been read and checked. Only `apply` changes anything."""
+
+    def __init__(self, state: State, parameters: list[Tensor], saved: Mapping[str, Any]) -> None:
+        _checks.instance("state_dict", saved, Mapping, "a dict")
+        spans = {name: range(*each) for name, each in saved.get("slices", {}).items()}
+        if spans and spans != state.spans:
+            raise ValueError(
+                "The state_dict has the slices of another rank, layout or model. Give each rank "
+                "its own, or use save_checkpoint and load_checkpoint, which move them."
+            )
+        self._state, self._parameters = state, {each.name: each for each in parameters}
+        self._found: dict[str, Fields] = {}
+        self._keys: dict[tuple[str, str], str] = {}
+        self.others: dict[str, Any] = {}  # under no field that is known yet
+        prefix = state.tables.prefix
+        known = {each.removeprefix(prefix) for each in state.tables.accumulators}
+        fields = "|".join(map(re.escape, known | {each.name for each in state.rule.fields}))
+        form = re.compile(rf"(.*?)(?:_fp32_master_\d+)?_{re.escape(prefix)}({fields})_\d+")
+        for name, value in (saved.get("master_weights") or {}).items():
+            self._add(name, "master", f"{name}_fp32_master_0", value)
+        for key in saved.keys() - set(_NO_TENSORS):
+            is_array = isinstance(saved[key], Tensor | np.ndarray)
+            if is_array and fields and (match := form.fullmatch(key)):
+                self._add(match[1], match[2], key, saved[key])
+            else:
+                self.others[key] = saved[key]
+        self._require_fit()
+
+    @_paddle.without_auto_cast()
+    def apply(self) -> None:
+        state = self._state
+        state.forget_pending()
+        needed = {each.name for each in state.rule.fields} or {"master"}
+        for name, values in self._found.items():
+            parameter = self._parameters.get(name)
+            if parameter is not None and state.spans:
+                state.assign(parameter, values)
+            elif parameter is not None and state.of(parameter).keys() >= needed:
+                state.write(parameter, values)
+            else:
+                self._leave_waiting(name, values)
+        for name, parameter in self._parameters.items():
+            master = state.of(parameter).get("master")
+            is_stale = master is not None and "master" not in self._found.get(name, {})
+            if is_stale and not parameter.is_dist() and not _paddle.is_freed(parameter):
+                state.write(parameter, {"master": state.stepped_part(parameter)})
+
+    def _add(self, name: str, field: str, key: str, value: Any) -> None:
+        tensor = value if isinstance(value, Tensor) else paddle.to_tensor(value)
+        self._found.setdefault(name, {})[field] = tensor
+        self._keys[name, field] = key
+
+    def _leave_waiting(self, name: str, values: Fields) -> None:
+        """As copies, since the optimizer that they are from may step first."""
+        for field, value in values.items():
+            copy = _paddle.copy_of(value)
+            copy.name = self._keys[name, field]
+            if field == "master":
+                self._state.tables.masters[name] = copy
+            else:
+                self._state.waiting.setdefault(name, {})[field] = copy
+
+    def _require_fit(self) -> None:
+        state, scalars = self._state, {f.name for f in self._state.rule.fields if f.is_scalar}
+        foreign = [str(k) for k, v in self.others.items() if not isinstance(v, Tensor | np.ndarray)]
+        if foreign and not self._found:
+            problems = _checks.listing(unexpected=foreign)
+            raise ValueError(f"This is not what an optimizer's state_dict() gives. {problems}")
+        wanted = {each.name for each in state.rule.fields}
+        unknown = self._found.keys() - self._parameters.keys()
+        for name, parameter in self._parameters.items():
+            values, held = self._found.get(name, {}), state.of(parameter)
+            for field, value in values.items():
+                own = {int(held[field].size)} if field in held else set()
+                if (span := state.spans.get(name)) is not None:
+                    own = {1} if field in scalars else {len(span), int(parameter.size)}
+                if own and not parameter.is_dist():
+                    require_size(parameter, field, value, own)
+            has_some = bool(values.keys() - {"master"})
+            if unknown and not values and not parameter.stop_gradient and (wanted or held):
+                raise ValueError(
+                    f"The state_dict has '{min(unknown)}', which is none of the optimizer's "
+                    f"parameters, and nothing for '{name}'. Paddle goes by the names that it gives "
+                    "them, so build the model as it was built then."
+                )
+            if lacking := (held.keys() | (wanted if has_some else set())) - {"master", *values}:
+                raise ValueError(
+                    f"The state_dict has no {min(lacking)} for '{spec_of(parameter).name}'. Load a "
+                    "whole one, or load it into a new optimizer."
+                )

@@ -1,0 +1,142 @@
+"""Applies a rule to the groups of one clip.
+
+| Tensors                                                 | Way                             |
+| dense and contiguous, on the weight's device            | one call to the rule's kernel   |
+| DistTensors, strided, offloaded, the user's regularizer | Paddle's pass, then staged.py   |
+| sparse gradients                                        | Paddle's pass, then sparse.py   |
+| any, if the rule has no kernel                          | the rule's `apply`, one by one  |
+"""
+
+from collections import defaultdict
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _checks, _paddle, ops
+from paddle_moe._paddle import ParamGroup
+from paddle_moe.clip.gradients import Gradients
+from paddle_moe.clip.verdict import Verdict
+from paddle_moe.interop.state import let_weight_lead
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.optimizer import sparse
+from paddle_moe.optimizer.job import Job, Treatment
+from paddle_moe.optimizer.rules.rule import Extent, Option
+from paddle_moe.optimizer.state import State
+
+
+class Update:
+    def __init__(self, state: State) -> None:
+        self._state, self._rule = state, state.rule
+        self._updater = None if state.rule.kernel is None else ops.Updater(state.rule.kernel)
+        self._signature: tuple[object, ...] = ()
+        self._left_out: list[tuple[Tensor, Tensor, int]] = []  # with the index of its group
+
+    @property
+    def needs_scaled_gradients(self) -> bool:
+        """Only a kernel can take the clip's factor."""
+        return bool(self._left_out)
+
+    def load(self, job: Job, groups: list[ParamGroup], gradients: Gradients) -> None:
+        """Checks every tensor and makes what state is missing. It changes no weight."""
+        state, updater, self._left_out = self._state, self._updater, []
+
+        def ask(parameter: Tensor, index: int) -> Treatment | None:
+            if not job.fits_a_kernel(parameter):
+                state.tensors(parameter)  # which refuses a cast that it cannot follow
+                return None
+            _checks.has_storage(f"Parameter '{spec_of(parameter).name}'", parameter)
+            state.create(parameter, groups[index])
+            return job.treatment(parameter, state.of(parameter), state.spans.get(parameter.name))
+
+        if updater is None:
+            return self._load_each(job, groups, gradients)
+        if (signature := (*job.signature, id(state.spans))) != self._signature:
+            self._signature, self._spans = signature, state.spans  # kept, so that its id is too
+            updater.forget()
+        settings = [self._rule.kernel_settings(job.option(group)) for group in groups]
+        arguments = (gradients.lists, gradients.source, ask, settings, state.tables.dicts)
+        left_out = updater.load(*arguments)
+        packs = gradients.source == ops.Source.PARAMETERS and _pack_gradients(left_out)
+        has_grown, state.has_grown = state.has_grown, False
+        if _paddle.fuse_state(job.optimizer, has_grown) or packs:
+            left_out = updater.load(*arguments)
+        for parameter, gradient, _ in left_out:
+            if state.spans:
+                raise NotImplementedError(
+                    f"Parameter '{spec_of(parameter).name}' has a regularizer of your own, a "
+                    "tensor for a learning rate, offloaded state or an optimizer that overrides "
+                    "Paddle's update, which ZeRO cannot slice. Use sharding=1."
+                )
+            if gradient.is_selected_rows():
+                sparse.require_steppable(job, parameter)
+        self._left_out = left_out
+        return None
+
+    def run(
+        self,
+        job: Job,
+        groups: list[ParamGroup],
+        summed: dict[int, Tensor],
+        verdict: Verdict | None,
+        overflow: Tensor | bool | None,
+    ) -> None:
+        """Steps what was loaded, unless the verdict or a scaler's flag says to skip."""
+        left_out, self._left_out = self._left_out, []
+        if left_out:
+            if verdict.outcome.skip if verdict is not None else overflow:
+                return
+            verdict = overflow = None
+        if self._updater is not None:
+            tensor, table = (None, None) if verdict is None else (verdict.tensor, verdict.table)
+            self._updater.run(job.rate, tensor, overflow, table)
+        by_group = defaultdict(list)
+        for parameter, gradient, index in left_out:
+            by_group[index].append((parameter, summed.pop(id(parameter), gradient)))
+        for index, pairs in by_group.items():
+            if self._updater is not None:
+                _paddle.run_update_pass(job.optimizer, groups[index], pairs)
+                continue
+            for parameter, gradient in pairs:
+                self._apply(job, job.option(groups[index]), parameter, gradient)
+
+    def _load_each(self, job: Job, groups: list[ParamGroup], gradients: Gradients) -> None:
+        found = {id(p): (p, g, at) for at, each in enumerate(gradients.pairs()) for p, g in each}
+        for parameter, gradient, index in found.values():
+            if gradient is None:
+                continue
+            spec = spec_of(parameter)
+            is_cut = spec.split and self._rule.smallest_piece is Extent.TENSOR
+            if is_cut or not job.fits_a_kernel(parameter) or not parameter.is_contiguous():
+                raise NotImplementedError(
+                    f"{type(self._rule).__name__} cannot step parameter '{spec.name}', which is "
+                    "cut, strided or has a regularizer of your own. Give it to another optimizer."
+                )
+            self._state.create(parameter, groups[index])
+            self._left_out.append((parameter, gradient, index))
+
+    def _apply(self, job: Job, option: Option, parameter: Tensor, gradient: Tensor) -> None:
+        fields, part = self._state.of(parameter), self._state.stepped_part(parameter)
+        how = job.treatment(parameter, fields)
+        if (master := fields.pop("master", None)) is not None and how.weight_leads:
+            let_weight_lead(master, part)
+        weight = _paddle.widened(part) if master is None else master
+        if gradient.is_selected_rows():
+            gradient = _paddle.rows_as_dense(gradient, parameter)
+        gradient = _paddle.cast(gradient, weight.dtype).reshape(weight.shape)
+        if how.l1 or how.l2:
+            gradient = gradient + how.l2 * weight + how.l1 * paddle.sign(weight)
+        self._rule.apply(weight, gradient, fields, job.rate * how.rate_scale, option)
+        if weight is not part:
+            ops.transfer(weight, part)
+
+
+def _pack_gradients(left_out: list[tuple[Tensor, Tensor, int]]) -> bool:
+    """A weight that is used transposed gets a strided gradient. A copy is the short way."""
+    strided = [
+        (parameter, gradient)
+        for parameter, gradient, _ in left_out
+        if _paddle.is_strided(gradient) and getattr(parameter, "main_grad", None) is None
+    ]
+    for parameter, gradient in strided:
+        _paddle.set_own_gradient(parameter, _paddle.packed(gradient))
+    return bool(strided)

@@ -1,0 +1,51 @@
+"""Moves a step's state when ZeRO slices the parameters anew."""
+
+import math
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle, ops
+from paddle_moe.comm import collectives
+from paddle_moe.comm.collectives import Group
+from paddle_moe.optimizer.state import Fields, State
+
+
+def slice_anew(state: State, parameters: list[Tensor], spans: dict[str, range]) -> None:
+    """One parameter at a time. Every rank must call it."""
+    left, now = {id(each): each for each in parameters}, dict(state.spans)
+    state.spans = now
+
+    def put(parameter: Tensor, whole: Fields) -> None:
+        left.pop(id(parameter), None)
+        now.pop(name := parameter.name, None)
+        now.update({name: spans[name]} if name in spans else {})
+        state.assign(parameter, whole)
+
+    for group, own in state.sliced:
+        described = [_describe(state, each) for each in own]
+        on_ranks = zip(*collectives.all_gather_json(described, group), strict=True)
+        for parameter, found in zip(own, on_ranks, strict=True):
+            put(parameter, _gathered(state, parameter, max(found, key=len), group))
+    for parameter in [each for each in left.values() if each.name in spans]:
+        put(parameter, state.of(parameter) | state.waiting.get(parameter.name, {}))
+
+
+def _describe(state: State, parameter: Tensor) -> dict[str, float | None]:
+    """Single numbers travel in the description."""
+    own = state.tensors(parameter).items()
+    return {field: each.tensor.item() if each.axes == (None,) else None for field, each in own}
+
+
+def _gathered(
+    state: State, parameter: Tensor, described: dict[str, float | None], group: Group
+) -> Fields:
+    own, size = state.tensors(parameter), math.prod(parameter.shape)
+    wide, fields = "float64" if parameter.dtype == paddle.float64 else "float32", {}
+    for field, number in described.items():
+        whole = paddle.full([size if number is None else 1], number or 0, wide)
+        if number is None and field in own:
+            part = _paddle.on_device(own[field].tensor, _paddle.device_of(whole))
+            ops.transfer(part, _paddle.flat_view(whole, own[field].span or range(size)))
+        fields[field] = collectives.all_reduce(whole, group) if number is None else whole
+    return fields

@@ -1,0 +1,91 @@
+"""What ranks compare when they make a plan, since its sums would hide these faults for good."""
+
+from paddle import Tensor
+
+from paddle_moe import _paddle, ops
+from paddle_moe._by_parameter import ByParameter
+from paddle_moe.comm import collectives
+from paddle_moe.layout.names import name_of
+from paddle_moe.layout.replicas import fingerprint_of
+from paddle_moe.reduce import tracking
+from paddle_moe.reduce.plan import Batch, Plan
+
+_TELLING_SIZE = 16  # fewer values may be the same on all ranks by chance
+# By the ranks that hold its copies, the plan and the place in which they first matched it.
+_matched: ByParameter[dict[tuple[int, ...], list[int]]] = ByParameter()
+
+
+def require_sound(plan: Plan) -> None:
+    """Every rank must call it."""
+    layout, own = plan.layout, plan.parameters
+    problems = [_mismatched(plan, batch) for batch in plan.sums.values()]
+    partial = [own[at] for at in plan.sums["stage"].positions[:1]]
+    problems.append(_summed_already(partial, layout.tp_group, list(range(layout.tp))))
+    for position, stages in plan.ties:
+        copy = [] if position is None else [own[position]]
+        problems.append(_summed_already(copy, layout.pp_group, stages))
+    problem = next(filter(None, problems), None)
+    collectives.raise_together(ValueError(problem) if problem else None, layout.world)
+    for batch in plan.sums.values():
+        for place, position in enumerate(batch.positions):
+            known = _matched.get(own[position]) or _matched.put(own[position], {})
+            known.setdefault(tuple(batch.group.ranks), [plan.number, place])
+
+
+def _mismatched(plan: Plan, batch: Batch) -> str:
+    """Of the parameters that the ranks take for copies of each other."""
+    if batch.group.nranks == 1:
+        return ""
+    ranks, parameters = tuple(batch.group.ranks), [plan.parameters[at] for at in batch.positions]
+    rows = [[_values_of(each), (_matched.get(each) or {}).get(ranks)] for each in parameters]
+    report = [rows, batch.positions, len(plan.parameters)]
+    (_, first), *others = collectives.all_gather_distinct(report, batch.group)
+    for (rank, *_), (their_rows, positions, length) in others:
+        # Lists of one length that differ in what is frozen.
+        has_moved = length == first[2] and set(positions) != set(first[1]) and _has_frozen(plan)
+        for place, (ours, theirs) in enumerate(zip(first[0], their_rows, strict=True)):
+            name = plan.specs[batch.positions[place]].name
+            is_other = None not in (ours[1], theirs[1]) and ours[1] != theirs[1]
+            if is_other or (has_moved and positions[place] != first[1][place]):
+                return (
+                    f"Ranks {ranks[0]} and {rank} list different parameters in the place of "
+                    f"'{name}', whose gradients would be mixed. Freeze the same ones on every "
+                    "rank, and list them in the same order."
+                )
+            if ours[0] != theirs[0]:
+                return (
+                    f"Parameter '{name}' has different values on ranks {ranks[0]} and {rank}, "
+                    "which should hold copies of it. If it is an expert's, mark it is_expert. If "
+                    "not, start all ranks from one seed or through shard_model, and list their "
+                    "parameters in the same order."
+                )
+    return ""
+
+
+def _values_of(parameter: Tensor) -> int:
+    return fingerprint_of(parameter) if parameter.is_dense() and _paddle.is_float(parameter) else 0
+
+
+def _has_frozen(plan: Plan) -> bool:
+    return not plan.is_member.all()
+
+
+def _summed_already(copy: list[Tensor], group: collectives.Group, among: list[int]) -> str:
+    """`copy` has this rank's, if any, of a parameter whose gradient should be a partial sum."""
+    is_new = len(among) > 1 and copy and tracking.reductions.get(copy[0]) is None
+    gradient, own = _paddle.gradient_of(copy[0]) if is_new else None, None
+    if gradient is not None and gradient.is_dense() and gradient.size >= _TELLING_SIZE:
+        is_finite = ops.squared_l2_norm([gradient]).item() < float("inf")
+        own = (
+            fingerprint_of(gradient)
+            if is_finite and _paddle.has_distinct_values(gradient)
+            else None
+        )
+    everyone = collectives.all_gather_json(own, group)
+    if own is None or any(everyone[index] != own for index in among):
+        return ""
+    return (
+        f"The gradient of parameter '{name_of(copy[0])}' should be a partial sum, but is the same "
+        "on all of its ranks, so fleet's hooks or its pipeline have summed it already. Leave that "
+        "parameter out of sync_gradients."
+    )

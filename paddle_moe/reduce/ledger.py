@@ -1,0 +1,206 @@
+"""Remembers which gradients hold a reduced value, so that more can be added to them.
+
+Before anything is added to such a gradient, or it is reduced again, it is *reopened*: made into a
+local one that would reduce to the same. A plain mean is that already, and has no entry here.
+"""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _paddle, ops
+from paddle_moe._by_parameter import ByParameter
+from paddle_moe.reduce import tracking
+from paddle_moe.reduce.plan import Mask, Plan
+
+_IN_PLACE = 2  # of a GradientRecord's states
+_ONCE_A_STEP = (
+    "Reduce once a step, after the last backward, and clear the gradients after the step."
+)
+
+
+class Ledger:
+    """`slices` has, by position, the elements that ZeRO leaves valid, and among how many ranks."""
+
+    def __init__(
+        self, plan: Plan, slices: Mapping[int, tuple[range, int]], is_for_steps: bool
+    ) -> None:
+        self._plan, self._slices, self._is_for_steps = plan, slices, is_for_steps
+        self._positions = [at for at in plan.specs if plan.share(at) != 1 or at in slices]
+        self._shares = [plan.share(at) * slices.get(at, (None, 1))[1] for at in self._positions]
+        self._sliced = frozenset(id(plan.parameters[at]) for at in slices)
+        self._record = ops.GradientRecord(plan.parameters, self._positions)
+        self._is_reduced, self._is_set, self._is_spoilt = np.zeros((3, len(self._positions)), bool)
+        self._is_a_layers = self._is_set.copy()
+        self._squares: list[Tensor] = []
+        self._shares_on: dict[int, Tensor] = {}
+        self._step, self._device, self._saw_backward = 0, _paddle.HOST, False
+        self.is_current = False  # whether no other plan has reduced any of its gradients since
+
+    def require_clear(self) -> None:
+        """Raises if a gradient may be a local one or a reduced one, and nothing says which."""
+        if self.is_current:
+            return self.require_clear_of(self._is_reduced | self._is_spoilt, is_own=True)
+        for ledger, chosen in self._earlier():
+            ledger.require_clear_of(chosen, is_own=False)
+        return None
+
+    def open(self) -> None:
+        """Before the sums."""
+        if self.is_current:
+            self.reopen(self._is_reduced.copy())
+        else:
+            self._take_over()
+        tracking.awaited.difference_update(tracking.awaited & self._plan.ids)
+
+    def close(self, has_gradient: Mask, device: int) -> None:
+        """After the sums."""
+        self._record.remember()
+        self._is_reduced, self._device = has_gradient[self._positions], device
+        self._is_set[:] = self._is_spoilt[:] = self._saw_backward = False
+        self._step = tracking.steps
+        self._squares = self._measure() if self._positions and not self._is_for_steps else []
+        tracking.awaited.update(self._sliced)
+
+    def clear(self) -> None:
+        self._is_reduced[:] = self._is_spoilt[:] = False
+        tracking.awaited.difference_update(tracking.awaited & self._plan.ids)
+
+    def before_backward(self, number: int, too_late: bool) -> None:
+        self._saw_backward = True
+        if not self._is_reduced[number]:
+            return
+        self._is_reduced[number] = False
+        if self._record.state(number) != _IN_PLACE or (self._is_for_steps and self._is_set[number]):
+            return
+        gradient = self._gradient(number)
+        if too_late:  # unless something else has written to it, which must have cleared it
+            self._is_spoilt[number] = gradient.inplace_version == self._record.version(number) + 1
+        elif not self._is_set[number] or self._step == tracking.steps:
+            ops.scale_([gradient], self._shares[number])
+            self._zero_other_slices(number)
+
+    def after_setting(self, number: int) -> None:
+        self._is_set[number], self._is_spoilt[number] = True, False
+
+    def reopen_at(self, positions: Iterable[int]) -> None:
+        if self.is_current and self._is_reduced.any():
+            self.reopen(np.isin(self._positions, list(positions)))
+
+    def would_reopen(self) -> bool:
+        return not self.is_current or bool(self._in_place(self._is_reduced).any())
+
+    def reopen(self, chosen: Mask) -> None:
+        """What has changed since `sync_gradients` is a new gradient. The device decides that."""
+        stale = self._in_place(self._is_reduced & chosen)
+        self._is_reduced &= ~chosen
+        if not stale.any():
+            return
+        if self._device not in self._shares_on:
+            shares = _paddle.float64_on_host(self._shares)
+            self._shares_on[self._device] = _paddle.on_device(shares, self._device)
+        factors = self._shares_on[self._device]
+        if self._squares:
+            is_same = self._record.squares(ops.Part.GRADIENT, self._device) == self._squares[0]
+            factors = paddle.where(is_same, factors, factors / factors)
+        for number in self._record.scale(stale.tobytes(), factors):
+            ops.scale_([self._gradient(number)], factors[number].item())
+        for number in np.flatnonzero(stale).tolist() if self._slices else ():
+            self._zero_other_slices(number)
+
+    def require_clear_of(self, chosen: Mask, is_own: bool) -> None:
+        if not chosen.any():
+            return
+        in_place = self._in_place(chosen & (self._is_reduced | self._is_spoilt))
+        self._refuse(in_place & self._is_spoilt, "has been added to by a main_grad hook")
+        is_stepped = self._step != tracking.steps
+        if self._is_for_steps and is_own and is_stepped and not self._saw_backward:
+            if in_place.any() and (in_place & (self._read(self._measure()[0]) != 0)).any():
+                raise RuntimeError(
+                    "These gradients have been through a step. Call optimizer.clear_grad() after "
+                    "each step."
+                )
+        elif self._squares and not is_stepped:
+            # Another tensor is a new gradient, but our layers get theirs from backward.
+            exists = np.frombuffer(self._record.states(), np.uint8) > 0
+            suspect = in_place | (chosen & self._is_reduced & self._is_a_layers & exists)
+            if suspect.any():
+                now, then = (
+                    list(map(self._read, each)) for each in (self._measure(), self._squares)
+                )
+                is_edited = ~(in_place & (now[0] == then[0])) & (now[0] > 0) & (now[1] == then[1])
+                self._refuse(suspect & is_edited & np.isfinite(then[0]), "has been changed by hand")
+
+    def _refuse(self, which: Mask, what: str) -> None:
+        for number in np.flatnonzero(which).tolist():
+            raise RuntimeError(
+                f"The gradient of parameter '{self._plan.specs[self._positions[number]].name}' "
+                f"{what} since it was reduced, so a part of it would be reduced twice. "
+                + _ONCE_A_STEP
+            )
+
+    def _in_place(self, chosen: Mask) -> Mask:
+        if not chosen.any():
+            return chosen
+        return (
+            chosen & ~self._is_set & (np.frombuffer(self._record.states(), np.uint8) == _IN_PLACE)
+        )
+
+    def _gradient(self, number: int) -> Tensor:
+        return _paddle.gradient_of(self._plan.parameters[self._positions[number]])
+
+    def _zero_other_slices(self, number: int) -> None:
+        if (found := self._slices.get(self._positions[number])) is not None:
+            gradient, own = self._gradient(number), found[0]
+            for rest in filter(
+                None, (range(own.start), range(own.stop, math.prod(gradient.shape)))
+            ):
+                ops.transfer(None, _paddle.flat_view(gradient, rest))
+
+    def _measure(self) -> list[Tensor]:
+        """The weights' squares show a step that no optimizer has taken."""
+        alive = (p for at in self._positions if (p := self._plan.parameters[at]) is not None)
+        weights = self._record.squares(ops.Part.WEIGHT, _paddle.device_of(next(alive)))
+        return [self._record.squares(ops.Part.GRADIENT, self._device), weights]
+
+    @staticmethod
+    def _read(squares: Tensor) -> np.ndarray:
+        return np.array(ops.Download(squares).values())
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def _earlier(self) -> list[tuple["Ledger", Mask]]:
+        numbers = defaultdict(list)
+        for found in map(tracking.tracks.get, self._plan.members()):
+            if found is not None and found.ledger and isinstance(found.ledger[0], Ledger):
+                numbers[found.ledger[0]].append(found.ledger[1])
+        return [(each, np.isin(np.arange(len(each)), own)) for each, own in numbers.items()]
+
+    def _take_over(self) -> None:
+        plan = self._plan
+        for ledger, chosen in self._earlier():
+            ledger.reopen(chosen)
+        for position, spec in plan.specs.items():
+            parameter = plan.parameters[position]
+            if (earlier := _holders.get(parameter)) is not None and (other := earlier()):
+                other.is_current = False
+            _holders.put(parameter, weakref.ref(self))
+            ranks = plan.sums[spec.sum_axis].group.ranks
+            reduction = tracking.Reduction(plan.layout, ranks, position not in self._slices)
+            tracking.reductions.put(parameter, reduction)
+            if (found := tracking.tracks.get(parameter)) is not None:
+                found.ledger, found.needs_reduction = None, found.is_a_layers
+        for number, position in enumerate(self._positions):
+            found = tracking.track(plan.parameters[position])
+            found.ledger, self._is_a_layers[number] = (self, number), found.is_a_layers
+            found.needs_reduction |= plan.share(position) != 1
+        self.is_current = True
+
+
+_holders: ByParameter[Callable[[], Ledger | None]] = ByParameter()
