@@ -128,7 +128,7 @@ class TrainerMixin:
 
     def _exchange_clips(self, optimizer: Any, is_finished: bool) -> None:
         groups = _paddle.param_groups(optimizer)
-        given = [_paddle.option(optimizer, group, "grad_clip") for group in ({}, *groups)]
+        given = [_paddle.option_of(optimizer, group, "grad_clip") for group in ({}, *groups)]
         given = [_paddle.clip_inside(attachment.behind(each)) for each in given]
         needs_one = is_finished and all(each is None for each in given)
         ours = {

@@ -198,12 +198,12 @@ def test_a_history_stays_with_its_parameter_when_others_are_frozen(tmp_path, cop
     assert [each.item() for each in second[0]] == [-1, -8]
 
 
-def test_two_optimizers_that_take_turns_are_warned_of():
+def test_two_optimizers_that_take_turns_are_refused():
     clip = pm.ClipGradByGlobalNorm(1.0, adaptive=Z)
     first, second = (pm.optimizer.SGD(1.0, [parameter([1])], grad_clip=clip) for _ in range(2))
     for each in (first, second, second):
         each.step()
-    with pytest.warns(UserWarning, match="a clip of its own"):
+    with pytest.raises(ValueError, match="a clip of its own"):
         first.step()
 
 
@@ -392,5 +392,5 @@ def test_bad_states():
 
     with pytest.raises(ValueError, match="has 2 expert.* for 'w'"):
         with_history(w=[1, 1])
-    with pytest.warns(UserWarning, match="state is of other parameters"):
+    with pytest.raises(ValueError, match="state is of other parameters"):
         with_history(x=[1], y=[1])

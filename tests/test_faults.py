@@ -76,9 +76,9 @@ def interrupts():
                 optimizer.step()
         except KeyboardInterrupt:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            states = [pm.optimizer.state.of(optimizer, each) for each in weights]
+            states = [optimizer.rule_state.of(each) for each in weights]
         [weight] = np.unique([values(each) for each in weights])
-        [power] = {state.beta2_pow_acc.item() for state in states}
+        [power] = {state["beta2_pow_acc"].item() for state in states}
     assert round(np.log(power) / np.log(0.999)) - 1 == round(-weight / 0.001) > 10
 
 

@@ -119,7 +119,7 @@ def model():
 def test_create_param_groups():
     groups = pm.create_param_groups(model(), 0.1)
     assert names(groups) == {
-        "default": ["in.weight", "in.bias", "mlp.gate.weight"],
+        "default": ["in.weight", "in.bias", "mlp.gate.weight", "out.bias"],
         "norm": ["ln.weight", "ln.bias", "rms.scale"],
         "gate": ["block.gate.weight", "block.gate.bias"],
         "expert": [f"block.experts.0.{a}.{b}" for a in ("gate", "up") for b in ("weight", "bias")],

@@ -12,26 +12,31 @@ from paddle_moe import _selfcheck
 
 ROOT = Path(__file__).parents[1]
 NATIVE = ROOT / "custom_ops"
-MODULES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): (
         path.read_text()
     )
     for path in (ROOT / "paddle_moe").rglob("*.py")
 }
-SHARED = {"_checks", "_paddle", "_warnings"}  # private to the project, and open to all its parts
+MODULES = {name: ast.parse(text) for name, text in SOURCES.items()}
+# Private to the project, and open to all its parts.
+SHARED = {"_by_parameter", "_checks", "_paddle", "_warnings"}
+BASE = {"ops", "comm", "interop", "layout"}
 MAY_IMPORT = {
     "__main__": {"_selfcheck", "ops"},
     "_selfcheck": {"ops"},
-    "checkpoint": {"sharding", "parallel"},
-    "clip": {"adaptive", "parallel", "ops"},
-    "groups": {"parallel"},
-    "models": {"moe", "sharding", "parallel"},
-    "moe": {"sharding", "parallel", "ops"},
     "ops": {"_extension", "_C", "_threads"},
-    "optimizer": {"clip", "parallel", "ops"},
-    "paddleformers": {"clip", "optimizer", "parallel"},
-    "parallel": {"ops"},
-    "sharding": {"parallel", "ops"},
+    "comm": {"ops"},
+    "interop": {"comm"},
+    "layout": BASE,
+    "reduce": BASE,
+    "clip": {*BASE, "reduce", "adaptive"},
+    "optimizer": {*BASE, "reduce", "clip"},
+    "paddleformers": {*BASE, "clip", "optimizer"},
+    "sharding": {*BASE, "files"},
+    "moe": {*BASE, "reduce", "sharding"},
+    "models": {*BASE, "files", "sharding", "moe"},
+    "checkpoint": {*BASE, "files", "sharding"},
 }
 
 
@@ -59,33 +64,32 @@ def imported_modules(tree):
     return found - {"paddle_moe"}
 
 
-def private_names_used(tree):
+def others_private_names(tree):
     """As attributes, or as strings for getattr and its kin."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and is_private(node.attr):
-            yield node.attr
+        if isinstance(node, ast.Attribute):
+            owner, name = node.value, node.attr
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("attr"):
-            name = getattr(node.args[1], "value", None)
-            if isinstance(name, str) and is_private(name):
-                yield name
+            owner, name = node.args[0], str(getattr(node.args[1], "value", ""))
+        else:
+            continue
+        is_own = ast.unparse(owner) in ("self", "cls", "super()")
+        if is_private(name) and not is_own and name not in ("_replace", "_asdict", "_fields"):
+            yield name
 
 
-def names_defined(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name
-        elif isinstance(getattr(node, "ctx", None), ast.Store):
-            if isinstance(node, ast.Name):
-                yield node.id
-            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
-                yield node.attr
+def modules_with(pattern):
+    return {
+        name.removeprefix("paddle_moe.") for name, t in SOURCES.items() if re.search(pattern, t)
+    }
 
 
 def test_imports_point_one_way():
     for module, tree in MODULES.items():
         part = part_of(module)
-        allowed = MAY_IMPORT.get(part, set()) | SHARED | {part}
+        allowed = MAY_IMPORT.get(part, set()) | {part} | (set() if part == "_paddle" else SHARED)
         assert not part or set(map(part_of, imported_modules(tree))) <= allowed, module
+        assert not any(name.endswith("*") for name in imported_names(tree)), module
 
 
 @pytest.mark.parametrize("unit", [str, part_of], ids=["modules", "parts"])
@@ -96,27 +100,42 @@ def test_imports_make_no_circle(unit):
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph) > 10
 
 
-def test_no_part_uses_the_private_names_of_another_or_of_paddle():
-    """Outside _paddle, Paddle's private names appear only as hooks that a subclass overrides."""
-    defined = defaultdict(lambda: {"_replace", "_asdict", "_fields"})
+def test_no_object_reaches_into_the_underscore_names_of_another():
+    """Outside _paddle, Paddle's appear only as hooks that a subclass overrides."""
+    assert list(others_private_names(ast.parse("self._a, b._b, hasattr(c, '_c')"))) == ["_b", "_c"]
     for module, tree in MODULES.items():
-        defined[part_of(module)].update(names_defined(tree))
-    for module, tree in MODULES.items():
-        if (part := part_of(module)) == "_paddle":
-            continue
-        assert set(private_names_used(tree)) <= defined[part], module
+        is_adapter = part_of(module) == "_paddle"
+        assert is_adapter or not list(others_private_names(tree)), module
         for name in imported_names(tree):
             package, *path = name.split(".")
-            assert not name.startswith("paddle.base"), module
-            if package == "paddle" or (package == "paddle_moe" and path[:1] != [part]):
-                assert not any(map(is_private, path[package == "paddle_moe" :])), (module, name)
+            if package == "paddle" and not is_adapter:
+                assert path[:1] != ["base"] and not any(map(is_private, path)), (module, name)
+            if package == "paddle_moe":
+                assert not any(map(is_private, path[1:])), (module, name)
 
 
-def test_one_module_looks_up_the_stack():
-    looks = re.compile(r"_getframe|f_back|currentframe|inspect\.stack|stacklevel=|warnings\.warn\(")
-    sources = (ROOT / "paddle_moe").rglob("*.py")
-    found = [p.name for p in sources if looks.search(p.read_text().replace("_warnings.warn(", ""))]
-    assert found == ["callers.py"]
+def test_only_interop_reads_the_stack():
+    looks = r"_getframe|f_back|currentframe|inspect\.stack|stacklevel=|(?<!_)warnings\.warn\("
+    assert modules_with(looks) == {"_paddle.callers"}
+    users = {
+        m for m, tree in MODULES.items() if "paddle_moe._paddle.callers" in imported_modules(tree)
+    }
+    assert users == {"paddle_moe.interop.calls"}
+
+
+def test_nothing_scans_the_heap():
+    assert not modules_with(r"\bgc\b|__subclasses__|getweakrefs")
+
+
+def test_no_parameter_has_its_class_swapped():
+    """The mixin does that to the trainer's optimizer and clip."""
+    assert modules_with(r"\.__class__(, [\w.]+)? = ") == {"optimizer.stock", "paddleformers"}
+
+
+def test_only_interop_reads_marks():
+    names = "is_distributed|is_expert|is_stacked|is_gate|is_norm|need_clip|is_firstly_shared|mp_moe"
+    assert modules_with(rf'"({names})"|parameter\.({names})\b(?!,| =)') == {"interop.marks"}
+    assert {part_of(f".{m}") for m in modules_with(r"marks\.read\(")} == {"interop", "layout"}
 
 
 @pytest.mark.parametrize("folder", ["core", "cpu", "cuda"])

@@ -10,7 +10,7 @@ import pytest
 from paddle.nn.clip import ClipGradBase
 
 import paddle_moe as pm
-from paddle_moe import _paddle
+from paddle_moe.clip.gradients import ClipCall, current_call
 from support.tensors import backward, pairs, parameter, set_gradient
 
 Clip = pm.ClipGradByGlobalNorm
@@ -59,7 +59,8 @@ def test_a_wrapped_clip_has_one_norm_over_all_groups(optimizers, depth):
     clip = Clip(1)
     weights, optimizer = in_groups(optimizers, Wrapper(clip, depth))
     for step in (1, 2):
-        with pytest.warns(match="its Wrapper gets all") if step == 1 else contextlib.nullcontext():
+        is_late = step == 1 and optimizers is paddle.optimizer
+        with pytest.warns(match="its Wrapper gets all") if is_late else contextlib.nullcontext():
             optimizer.step()
         assert clip.last_norm == 26
         assert items(weights) == pytest.approx([-step * each / 13 for each in (3, 4, 12)])
@@ -78,13 +79,13 @@ def test_a_wrapped_clip_skips_all_groups(optimizers, gradients):
 
 @both_optimizers
 @pytest.mark.parametrize("wrap_first", [False, True])
-def test_groups_that_reach_one_clip_by_different_ways_are_warned_of(optimizers, wrap_first):
+def test_groups_that_reach_one_clip_by_different_ways_are_refused(optimizers, wrap_first):
     clip = Clip(1)
     groups = [
         {"params": [parameter([3])], "grad_clip": Wrapper(clip) if wrap_first else clip},
         {"params": [parameter([4])], "grad_clip": Wrapper(clip)},
     ]
-    with pytest.warns(UserWarning, match="through different grad_clip objects"):
+    with pytest.raises(ValueError, match="through different grad_clip objects"):
         optimizers.SGD(1.0, groups).step()
 
 
@@ -182,7 +183,7 @@ def test_the_work_of_a_step_is_linear_in_the_number_of_groups(optimizers):
 def test_paddle_still_has_the_frames_that_we_look_for(kind):
     class Spy(ClipGradBase):
         def _dygraph_clip(self, params_grads):
-            seen.append(_paddle.clip_call())
+            seen.append(current_call())
             return params_grads
 
     seen, spy = [], Spy()
@@ -193,18 +194,19 @@ def test_paddle_still_has_the_frames_that_we_look_for(kind):
     plain.apply_gradients(pairs(weights))
     spy([])
     expected = [(optimizer, spy, True), (optimizer, spy, False), (plain, None, False)]
-    assert seen == [*(_paddle.ClipCall(*each) for each in expected), None]
+    assert seen == [*(ClipCall(*each) for each in expected), None]
 
 
-def test_a_second_clip_in_one_wrapper_is_warned_of_and_then_right():
+@pytest.mark.filterwarnings("ignore:The optimizer calls the clip once")
+def test_two_clips_in_one_wrapper_are_refused_until_they_are_attached():
     class Chain(Wrapper):
         def _dygraph_clip(self, params_grads):
             return self.clip(measuring(params_grads))
 
     measuring, clip = Clip(np.inf), Clip(np.inf)
-    _, optimizer = in_groups(paddle.optimizer, Chain(clip))
-    with pytest.warns(UserWarning, match="Chain") as caught:
+    weights, optimizer = in_groups(paddle.optimizer, Chain(clip))
+    with pytest.raises(ValueError, match=r"Chain calls .* several clips.* clip\.attach"):
         optimizer.step()
-    assert any("measure only some of the parameter groups" in str(each.message) for each in caught)
-    optimizer.step()
+    assert items(weights) == [0, 0, 0]
+    clip.attach(in_groups(paddle.optimizer, Chain(clip))[1]).step()
     assert measuring.last_norm == clip.last_norm == 13

@@ -16,6 +16,7 @@ import paddle
 
 import paddle_moe as pm
 from paddle_moe.clip.gradients import Gradients
+from paddle_moe.optimizer.update import Update
 
 MIB = 2**20
 
@@ -60,16 +61,18 @@ def measure(count: int, size: int) -> bool:
     optimizer = pm.optimizer.AdamW(parameters=weights, grad_clip=inner)
     optimizer.step()
 
+    update, job = Update(optimizer.rule_state), optimizer.job()
+
     # Reading the tensors into tables is all that the host does on a GPU, besides the launches.
     def read_for_step() -> None:
         gradients = Gradients([weights], pm.ops.Source.PARAMETERS)
-        optimizer._in_place.load(optimizer, [{}], gradients)
-        inner._meter.load(gradients)
+        update.load(job, job.groups, gradients)
+        inner.judge.refusal_of(gradients)
 
     calls = [
         clip_lower,
         optimizer.step,
-        lambda: clip._meter.load(Gradients([pairs], pm.ops.Source.PAIRS)),
+        lambda: clip.judge.refusal_of(Gradients([pairs], pm.ops.Source.PAIRS)),
     ]
     whole_clip, whole_step, host_clip, host_step = map(seconds, [*calls, read_for_step])
     cells = [

@@ -206,7 +206,7 @@ def parameters_of(optimizer: Optimizer, group: ParamGroup) -> list[paddle.Tensor
     return group["params"] if group else optimizer._parameter_list
 
 
-def option(optimizer: Optimizer, group: ParamGroup, name: str) -> Any:
+def option_of(optimizer: Optimizer, group: ParamGroup, name: str) -> Any:
     """An argument of the optimizer's, as it holds for a group. None if it takes no such one."""
     if name in group:
         return group[name]

@@ -139,7 +139,7 @@ def is_strided(gradient: paddle.Tensor | None) -> bool:
     return gradient is not None and gradient.is_dense() and not gradient.is_contiguous()
 
 
-def packed(tensor: Any) -> paddle.Tensor:
+def contiguous(tensor: Any) -> paddle.Tensor:
     if tensor.is_contiguous():
         return tensor
     # Not `contiguous`, which in some versions repoints the tensor that it is called on.
@@ -157,7 +157,7 @@ def before_accumulation(parameter: paddle.Tensor, hook: Callable[[bool], None]) 
 
 def pack_new_gradients(parameter: paddle.Tensor) -> None:
     def hook(new: Any) -> paddle.Tensor | None:
-        return packed(new) if is_strided(new) and new._is_initialized() else None
+        return contiguous(new) if is_strided(new) and new._is_initialized() else None
 
     parameter._register_grad_hook(hook)
 

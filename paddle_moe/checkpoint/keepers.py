@@ -52,7 +52,7 @@ def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
 def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Keeper]:
     """Of those that have a `state_dict`, inside whatever stands in for them or wraps them."""
     given = [
-        _paddle.option(each, group, "grad_clip")
+        _paddle.option_of(each, group, "grad_clip")
         for each in optimizers
         for group in (*_paddle.param_groups(each), {})
     ]

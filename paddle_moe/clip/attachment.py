@@ -37,10 +37,11 @@ class _Turn:
     """What the stand-ins of one optimizer have in common."""
 
     groups: list[ParamGroup]
+    first: "GroupClip | None" = None
     guard: Verdict | None = None  # of this step, if the groups have different clips
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"groups": self.groups}
+        return vars(self) | {"guard": None}
 
 
 class GroupClip(_paddle.ClipGradBase):
@@ -50,6 +51,7 @@ class GroupClip(_paddle.ClipGradBase):
         super().__init__()
         self.clip, self.turn, self.joins = clip, turn, joins
         self.share: _Share | None = None
+        self.leads = False  # whether its group is the first of its clip
 
     def __str__(self) -> str:
         return str(self.clip)
@@ -93,16 +95,13 @@ class GroupClip(_paddle.ClipGradBase):
         return replace(call, guard=self.turn.guard)
 
     def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
-        stand_ins = [each.get("grad_clip") for each in self.turn.groups]
-        first = next((each for each in stand_ins if isinstance(each, GroupClip)), self)
-        call = self.with_guard(current_call(), is_new_step=first is self)
+        call = self.with_guard(current_call(), is_new_step=self.turn.first is self)
         share, self.share = self.share, None
         if not self.joins:
             is_skipped = call is not None and call.guard is not None and call.guard.outcome.skip
             pairs = [] if is_skipped else self.clip(params_grads) if self.clip else params_grads
         elif call is not None and call.in_whole_step:
-            leads = next((each for each in stand_ins if behind(each) is self.clip), self) is self
-            is_ready = share is not None and share.squares is None and not leads
+            is_ready = share is not None and share.squares is None and not self.leads
             with announcing(call):
                 pairs = (
                     share.pairs if share and is_ready else self.clip_all_groups(params_grads, call)
@@ -183,8 +182,10 @@ def attach(clip: Any, groups: list[ParamGroup], joins: bool = True) -> list[Para
         own = group.get("grad_clip")
         if not isinstance(own, GroupClip) or own.turn is not turn or id(own) in taken:
             own = group["grad_clip"] = GroupClip(clip, turn, joins)
-        own.joins |= joins
+        own.joins, own.leads = own.joins or joins, group is members[0]
         taken.add(id(own))
+    stand_ins = (each.get("grad_clip") for each in groups)
+    turn.first = next((each for each in stand_ins if isinstance(each, GroupClip)), None)
     return members
 
 

@@ -152,7 +152,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         """
         inner = _paddle.innermost(optimizer)
         _checks.instance("optimizer", inner, paddle.optimizer.Optimizer, "a Paddle optimizer")
-        groups, current = _paddle.param_groups(inner), _paddle.option(inner, {}, "grad_clip")
+        groups, current = _paddle.param_groups(inner), _paddle.option_of(inner, {}, "grad_clip")
         given = (current, *(group.get("grad_clip") for group in groups))
         if not any(self in attachment.clips_inside(each) for each in given):
             if current is not None:

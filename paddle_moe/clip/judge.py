@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from collections import deque
 from functools import cached_property, partial
 
 from paddle_moe import _paddle, ops
@@ -25,7 +26,7 @@ class Judge:
         self.rules = RuleStates(options.adaptive)
         self.skips = SkipLog("propagate" if is_quiet else options.nonfinite)
         self.last: Verdict | None = None
-        self._users: list[weakref.ref[Optimizer]] = []  # of the last two steps
+        self._users: deque[weakref.ref[Optimizer]] = deque(maxlen=32)  # of the last steps
         fleet_ties.watch_pipelines()
         data_parallel.watch()
 
@@ -72,17 +73,15 @@ class Judge:
         """A new optimizer may take over, but two with other parameters must not take turns."""
         if not self.options.adaptive:
             return
-        before, last = [None, None, *(each() for each in self._users)][-2:]
-        if before is optimizer and last is not None and last is not optimizer:
-            own, theirs = (
-                {id(p) for p, _ in _paddle.stepped_parameters(e)} for e in (before, last)
-            )
-            if own != theirs:
+        recent = [each() for each in self._users]
+        if optimizer in recent and recent[-1] not in (optimizer, None):
+            own, theirs = (_paddle.stepped_parameters(each) for each in (optimizer, recent[-1]))
+            if {id(p) for p, _ in own} != {id(p) for p, _ in theirs}:
                 raise ValueError(
                     "Two optimizers take turns with one clip, whose adaptive rules would take the "
                     "norms of both for one series. Give each optimizer a clip of its own."
                 )
-        self._users = [*self._users[-1:], weakref.ref(optimizer)]
+        self._users.append(weakref.ref(optimizer))
 
 
 def _refuse_later_zero_stages() -> None:

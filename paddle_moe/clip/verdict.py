@@ -63,10 +63,12 @@ class SkipLog:
     def __init__(self, nonfinite: str) -> None:
         self.count = 0
         self._nonfinite = nonfinite
-        self._unread: Late[tuple[Verdict, Verdict | None, bool]] = Late(FIRST_STEPS)
+        self._unread: Late[tuple[Verdict, Verdict | None, bool]] = Late()
+        self._steps = 0
 
     def add(self, verdict: Verdict, guard: Verdict | None, has_other_ranks: bool) -> None:
-        device, at_once = _paddle.device_of(verdict.tensor), self._nonfinite == "raise"
+        self._steps, device = self._steps + 1, _paddle.device_of(verdict.tensor)
+        at_once = self._nonfinite == "raise" or (has_other_ranks and self._steps <= FIRST_STEPS)
         for each in self._unread.put((verdict, guard, has_other_ranks), device, at_once):
             self._report(*each)
 

@@ -16,19 +16,14 @@ def delay_on(device: int) -> int:
 
 
 class Late(Generic[_Item]):
-    """A queue that hands each item back a fixed number of steps later, alike on all ranks.
+    """A queue that hands each item back a fixed number of steps later, alike on all ranks."""
 
-    The first `prompt` steps wait for nothing but their own result.
-    """
-
-    def __init__(self, prompt: int = 0) -> None:
-        self.prompt = prompt
+    def __init__(self) -> None:
         self._items: deque[_Item] = deque()
 
     def put(self, item: _Item, device: int, at_once: bool = False) -> Iterator[_Item]:
         """Gives those that are due."""
         self._items.append(item)
-        at_once, self.prompt = at_once or self.prompt > 0, max(self.prompt - 1, 0)
         return self.due(0 if at_once else delay_on(device))
 
     def due(self, leave: int = 0) -> Iterator[_Item]:

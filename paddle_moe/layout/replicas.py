@@ -43,7 +43,7 @@ def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
 
 def fingerprint_of(tensor: Tensor) -> int:
     """Of a dense tensor of floats. It waits for the device."""
-    return int(ops.Fingerprint(_paddle.packed(tensor)))
+    return int(ops.Fingerprint(_paddle.contiguous(tensor)))
 
 
 def _digest(parameter: Tensor) -> str:

@@ -12,7 +12,7 @@ from paddle_moe import _checks, _paddle
 from paddle_moe._paddle import ParamGroup
 from paddle_moe.clip import ClipGradByGlobalNorm
 from paddle_moe.comm import collectives
-from paddle_moe.interop import calls
+from paddle_moe.interop import calls, notices
 from paddle_moe.layout.layout import Layout, common_layout, require_layout, signature
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.exchange import Exchange
@@ -67,6 +67,7 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
             self._grad_dtype = _checks.choice("grad_dtype", next(named, given), _GRAD_DTYPES)
             overlaps, job = _checks.flag("overlap", overlap), optimizer.job()
             self._require_fit(job)
+            notices.deliver(optimizer)
         overlaps = all(collectives.all_gather_json(overlaps, layout.world))
         widens = self._grad_dtype == "float32"
         self._exchange = Exchange(job, optimizer.rule_state, self._layout, widens, overlaps)
@@ -89,6 +90,7 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
         inner, exchange = self._inner_opt, self._exchange
         if inner.wrapper is None or inner.wrapper() is not self:
             exchange.storage.is_replaced, inner.wrapper = True, weakref.ref(self)
+        notices.deliver(inner)
         job = inner.job()
         checked = (*job.by_clip(), len(_paddle.with_master_grad()))
         exchange.agree(job, has_news=checked != self._checked)
@@ -155,7 +157,7 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
 
     @property
     def _multi_precision(self) -> bool:
-        return _paddle.option(self._inner_opt, {}, "multi_precision")
+        return _paddle.option_of(self._inner_opt, {}, "multi_precision")
 
     @_multi_precision.setter
     def _multi_precision(self, value: bool) -> None:

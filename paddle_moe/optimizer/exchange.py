@@ -68,7 +68,7 @@ class Exchange:
         known = self._reducer if self.fits(job) else None
         if known is None:
             self.storage.give_way(for_good=False)
-        self._is_new |= has_news or job.signature != self._signature
+        self._is_new |= has_news or job.signature != self._signature or not self._is_sound(job)
         self._signature = job.signature
         agreed(
             known,
@@ -102,6 +102,14 @@ class Exchange:
     def gather(self) -> None:
         for bucket in self.storage.buckets:
             bucket.gather_weights()
+
+    def _is_sound(self, job: Job) -> bool:
+        try:
+            for group in job.groups:
+                self._state.rule.kernel_settings(job.option(group))
+        except (TypeError, ValueError):
+            return False
+        return True
 
     def _plan_anew(self, job: Job) -> Reducer[Flat]:
         state, parameters = self._state, job.parameters()

@@ -49,7 +49,6 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
         lr_ratio = given.pop("lr_ratio", None)  # which Paddle refuses on the CPU
         if lr_ratio is not None and not callable(lr_ratio):
             raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
-        _hooks_into_paddles_pass(self)
         _paddle.construct(self, stock, given)
         if lr_ratio is not None:
             _paddle.set_option(self, "lr_ratio", lr_ratio)
@@ -62,6 +61,7 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
         _paddle.set_option(self, "use_multi_tensor", False)
         self.rule_state = State(self.make_rule(Job.of(self).option({})), tables)
         self._start()
+        self.job()  # which refuses what no step could take
         if pending and not any(tables.accumulators.values()):
             self._load(pending | {"master_weights": dict(tables.masters)}).apply()
 
@@ -130,13 +130,12 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
     @_paddle.without_auto_cast()
     def step(self) -> None:
         """Clips and updates every parameter that has a gradient, or a `main_grad`."""
-        if not self._can_fuse():
+        if not self._begin():
             return super().step()
         return self._step.take(self.job(), self._exchange)
 
     def job(self) -> Job:
         """What its next step will be told."""
-        notices.deliver(self)
         job = Job.of(self, _hooks_into_paddles_pass(self))
         for group in job.groups:
             arguments.require_known(self, group)
@@ -165,13 +164,16 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
             return super().backward(loss, startup_program, parameters, *more, **others)
         return list(_paddle.gradient_pairs(listed))
 
-    def _can_fuse(self) -> bool:
+    def _begin(self) -> bool:
+        """Raises if it must not step now. Returns False where only Paddle's own way will do."""
         is_wrapped = self.wrapper is not None and self.wrapper() is not None
         if self._exchange is None and (is_wrapped or self.rule_state.spans):
             raise RuntimeError(
                 "This optimizer is inside a DistributedOptimizer, which reduces its gradients and "
                 "slices its state. Step that one."
             )
+        if paddle.in_dynamic_mode():
+            notices.deliver(self)
         return paddle.in_dynamic_mode() and not _paddle.optimizer_has_detour()
 
     # The rest are Paddle's hooks.
@@ -195,7 +197,7 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
         self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
     ) -> Any:
         """`minimize` and fleet's wrappers come in here, with one group at a time."""
-        if not self._can_fuse():
+        if not self._begin():
             return super()._apply_optimize(loss, startup_program, params_grads, param_group_idx)
         group = params_grads if isinstance(params_grads, dict) else {}
         pairs, whole = list(group["params"] if group else params_grads), self.job()

@@ -59,7 +59,7 @@ class Job:
         return self.optimizer.regularization, self.emptied, *map(self.option({}), names)
 
     def option(self, group: ParamGroup) -> Option:
-        return partial(_paddle.option, self.optimizer, group)
+        return partial(_paddle.option_of, self.optimizer, group)
 
     def parameters_of(self, group: ParamGroup) -> list[Tensor]:
         return _paddle.parameters_of(self.optimizer, group)

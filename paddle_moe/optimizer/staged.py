@@ -50,7 +50,7 @@ class StagedUpdate:
             weight = meshes.placed(parameter, mesh, placements)
             gradient = meshes.placed(gradient, mesh, placements)
         else:
-            weight = _paddle.packed(parameter)
+            weight = _paddle.contiguous(parameter)
         if weight is not parameter:
             self._moved.append((parameter, weight))
         if (local_weight := _paddle.local_shard(weight)) is None:
@@ -63,7 +63,7 @@ class StagedUpdate:
         self._moved += [(given[field], beside[field]) for field in copied if field]
         how = job.treatment(parameter, beside, regularizes=False)
         settings = self._state.rule.kernel_settings(job.option(group))
-        self._items.append((parameter, local_weight, _paddle.packed(beside[""]), how, settings))
+        self._items.append((parameter, local_weight, _paddle.contiguous(beside[""]), how, settings))
         return bool(copied)
 
     def _align_state(self, parameter: Tensor) -> tuple[Any, list[Any]]:

@@ -78,7 +78,7 @@ class State:
                 continue
             if shard and tuple(value.shape) == shard.whole_shape != tuple(parameter.shape):
                 value = _paddle.from_numpy(shard.take(value.numpy(), parameter.shape), value)
-            value = _paddle.on_device(_paddle.packed(value), _paddle.device_of(tensor))
+            value = _paddle.on_device(_paddle.contiguous(value), _paddle.device_of(tensor))
             if span is not None and value.size == parameter.size and tensor.size == len(span):
                 value = _paddle.flat_view(value, span) if value.size != tensor.size else value
             require_size(parameter, field, value, {int(tensor.size)})

@@ -56,7 +56,7 @@ def fuse_in_place(optimizer: Optimizer) -> None:
     """
     if type(optimizer) not in _FRONTS:
         return
-    kept = {n: _paddle.option(optimizer, {}, n) for n in arguments.unknown_defaults(optimizer)}
+    kept = {n: _paddle.option_of(optimizer, {}, n) for n in arguments.unknown_defaults(optimizer)}
     given = [kept, *_paddle.param_groups(optimizer)]
     if not any(arguments.first_unknown(optimizer, each) for each in given):
         optimizer.__class__ = _FRONTS[type(optimizer)]

@@ -138,5 +138,5 @@ def _pack_gradients(left_out: list[tuple[Tensor, Tensor, int]]) -> bool:
         if _paddle.is_strided(gradient) and getattr(parameter, "main_grad", None) is None
     ]
     for parameter, gradient in strided:
-        _paddle.set_own_gradient(parameter, _paddle.packed(gradient))
+        _paddle.set_own_gradient(parameter, _paddle.contiguous(gradient))
     return bool(strided)

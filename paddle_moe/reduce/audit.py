@@ -11,7 +11,7 @@ from paddle_moe.reduce import tracking
 from paddle_moe.reduce.plan import Batch, Plan
 
 _TELLING_SIZE = 16  # fewer values may be the same on all ranks by chance
-# By the ranks that hold its copies, the plan and the place in which they first matched it.
+# By the ranks that hold its copies, the plan and the place in which they last matched it.
 _matched: ByParameter[dict[tuple[int, ...], list[int]]] = ByParameter()
 
 
@@ -29,7 +29,7 @@ def require_sound(plan: Plan) -> None:
     for batch in plan.sums.values():
         for place, position in enumerate(batch.positions):
             known = _matched.get(own[position]) or _matched.put(own[position], {})
-            known.setdefault(tuple(batch.group.ranks), [plan.number, place])
+            known[tuple(batch.group.ranks)] = [plan.number, place]
 
 
 def _mismatched(plan: Plan, batch: Batch) -> str:

@@ -56,13 +56,14 @@ class Flat:
                 tracking.house(parameter, self, position)
 
     def look(self) -> tuple[Mask, int]:
-        self.settle()
+        self.give_way(for_good=False)
         self.ledger.require_clear()
+        self.settle()
         states = np.frombuffer(self._plan.parameters.gradient_states(self.device), np.uint8)
         self._has_own = states > 0
         if (overlap := self.overlap) is None:
             return self._has_own, 0
-        flags = Flag.OUTDATED * (self.ledger.would_reopen() or overlap.is_outdated())
+        flags = Flag.OUTDATED * overlap.is_outdated()
         if self._may_learn and overlap.arrivals:
             flags |= Flag.SAW_BACKWARD | Flag.NO_OVERLAP * self._has_other_reducers()
         return self._has_own, flags
@@ -90,6 +91,7 @@ class Flat:
     def settle(self) -> None:
         """Brings all of this rank's gradients into the buckets, and starts those that are due."""
         self.give_way(for_good=False)
+        self.ledger.reopen()  # first, since it takes a gradient that has moved for a new one
         for bucket in self.buckets:
             self._settle(bucket)
 
@@ -104,10 +106,9 @@ class Flat:
 
     def prepare(self, index: int) -> None:
         """For an early start. What is wrong with a gradient is raised at the step, on all ranks."""
-        if self.is_replaced:
+        if self.is_replaced or self.is_reduced:  # with no backward, the ledger must judge first
             return
-        if not self.is_reduced:  # or no backward has come, and the ledger has yet to judge them
-            self.ledger.reopen_at(span.position for span in self.buckets[index].spans)
+        self.ledger.reopen([span.position for span in self.buckets[index].spans])
         with suppress(TypeError, ValueError):
             self._settle(self.buckets[index])
 

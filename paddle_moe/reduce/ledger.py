@@ -7,7 +7,7 @@ local one that would reduce to the same. A plain mean is that already, and has n
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import paddle
@@ -44,17 +44,18 @@ class Ledger:
 
     def require_clear(self) -> None:
         """Raises if a gradient may be a local one or a reduced one, and nothing says which."""
-        if self.is_current:
-            return self.require_clear_of(self._is_reduced | self._is_spoilt, is_own=True)
-        for ledger, chosen in self._earlier():
-            ledger.require_clear_of(chosen, is_own=False)
-        return None
+        for ledger, chosen in self._ledgers_of(None):
+            ledger.require_clear_of(chosen, is_own=ledger is self)
+
+    def reopen(self, positions: list[int] | None = None) -> None:
+        """Some or all of the plan's gradients, whichever plan has reduced them."""
+        for ledger, chosen in self._ledgers_of(positions):
+            ledger.reopen_chosen(chosen)
 
     def open(self) -> None:
         """Before the sums."""
-        if self.is_current:
-            self.reopen(self._is_reduced.copy())
-        else:
+        self.reopen()
+        if not self.is_current:
             self._take_over()
         tracking.awaited.difference_update(tracking.awaited & self._plan.ids)
 
@@ -88,14 +89,7 @@ class Ledger:
     def after_setting(self, number: int) -> None:
         self._is_set[number], self._is_spoilt[number] = True, False
 
-    def reopen_at(self, positions: Iterable[int]) -> None:
-        if self.is_current and self._is_reduced.any():
-            self.reopen(np.isin(self._positions, list(positions)))
-
-    def would_reopen(self) -> bool:
-        return not self.is_current or bool(self._in_place(self._is_reduced).any())
-
-    def reopen(self, chosen: Mask) -> None:
+    def reopen_chosen(self, chosen: Mask) -> None:
         """What has changed since `sync_gradients` is a new gradient. The device decides that."""
         stale = self._in_place(self._is_reduced & chosen)
         self._is_reduced &= ~chosen
@@ -175,17 +169,22 @@ class Ledger:
     def __len__(self) -> int:
         return len(self._positions)
 
-    def _earlier(self) -> list[tuple["Ledger", Mask]]:
+    def _ledgers_of(self, positions: list[int] | None) -> list[tuple["Ledger", Mask]]:
+        """Those that have entries for these, each with which of its entries."""
+        if self.is_current:
+            is_open = self._is_reduced | self._is_spoilt
+            if positions is not None and is_open.any():
+                is_open &= np.isin(self._positions, positions)
+            return [(self, is_open)]
         numbers = defaultdict(list)
-        for found in map(tracking.tracks.get, self._plan.members()):
+        for position in self._plan.specs if positions is None else positions:
+            found = tracking.tracks.get(self._plan.parameters[position])
             if found is not None and found.ledger and isinstance(found.ledger[0], Ledger):
                 numbers[found.ledger[0]].append(found.ledger[1])
         return [(each, np.isin(np.arange(len(each)), own)) for each, own in numbers.items()]
 
     def _take_over(self) -> None:
         plan = self._plan
-        for ledger, chosen in self._earlier():
-            ledger.reopen(chosen)
         for position, spec in plan.specs.items():
             parameter = plan.parameters[position]
             if (earlier := _holders.get(parameter)) is not None and (other := earlier()):

@@ -106,7 +106,7 @@ class Packed:
         self._states = np.frombuffer(self._plan.parameters.gradient_states(self.device), np.uint8)
         self._unusual = self._plan.members(self._states == _NEEDS_A_COPY)
         for each in self._unusual:
-            _require_reducible(each)
+            require_reducible(each)
         return self._states > 0, 0
 
     def fill(self, has_gradient: Mask) -> None:
@@ -123,7 +123,7 @@ class Packed:
     def summed(self, flags: int) -> Iterator[None]:
         originals = list(map(_paddle.gradient_of, self._unusual))
         for parameter, original in zip(self._unusual, originals, strict=True):
-            usual = _paddle.on_device(_paddle.packed(original), self.device)
+            usual = _paddle.on_device(_paddle.contiguous(original), self.device)
             _paddle.replace_gradient(parameter, usual)
         try:
             for each in self._sums:
@@ -136,8 +136,9 @@ class Packed:
             self._unusual = []
 
 
-def _require_reducible(parameter: Tensor) -> None:
-    gradient: Tensor = _paddle.gradient_of(parameter)
+def require_reducible(parameter: Tensor) -> None:
+    if (gradient := _paddle.gradient_of(parameter)) is None:
+        return
     if not gradient.is_dense():
         raise TypeError(
             f"The gradient of parameter '{name_of(parameter)}' is sparse or a DistTensor, which "

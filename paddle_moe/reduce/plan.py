@@ -63,7 +63,7 @@ class Plan:
     """
 
     def __init__(
-        self, given: Any, layout: Layout, user: str, check: Callable[[Tensor], object] = id
+        self, given: Any, layout: Layout, user: str, check: Callable[[Tensor], object]
     ) -> None:
         self.number, self.layout = next(_numbers), layout
         with collectives.failing_together(layout.world):
@@ -103,7 +103,7 @@ class Plan:
         return self.parameters.selected(chosen.tobytes())
 
     def changes(self, given: Any) -> list[int] | None:
-        """None if it does not fit these parameters. Else the positions with other attributes now."""
+        """The positions with other attributes now, or None if it does not fit these parameters."""
         changed = self.parameters.changes(given) if type(given) is list else None
         for position in changed or ():
             if (

@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle_moe import _paddle
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout, require_layout
-from paddle_moe.reduce.packed import Packed
+from paddle_moe.reduce.packed import Packed, require_reducible
 from paddle_moe.reduce.plan import Plan, as_list
 from paddle_moe.reduce.reducer import Reducer, agreed
 
@@ -41,7 +41,8 @@ def sync_gradients(parameters: Iterable[Tensor], layout: Layout) -> None:
         if known is not None and known in _recent:
             _recent.remove(known)
         collectives.raise_together(failure, layout.world)
-        _recent.appendleft(Reducer(Plan(given, layout, "sync_gradients"), Packed))
+        check = require_reducible if layout.world_size > 1 else id
+        _recent.appendleft(Reducer(Plan(given, layout, "sync_gradients", check), Packed))
         return _recent[0]
 
     if layout.world_size > 1:

@@ -127,9 +127,12 @@ def note_step() -> None:
 
 def _before_stock_update(optimizer: Optimizer) -> None:
     """Where it has a clip of ours, that one checks, and tells the other ranks."""
-    groups = (*_paddle.param_groups(optimizer), {})
-    clips = (_paddle.option(optimizer, each, "grad_clip") for each in groups)
-    if not any(hasattr(getattr(each, "clip", each), "verify") for each in clips):
+    groups = (*_paddle.param_groups(optimizer), {}) if awaited else ()
+    outer = (_paddle.option_of(optimizer, each, "grad_clip") for each in groups)
+    clips = (
+        clip for each in outer for clip in _paddle.nested(each, _paddle.ClipGradBase, "").values()
+    )
+    if not any(hasattr(each, "verdict_for") for each in clips):
         require_reduced(lambda: [each for each, _ in _paddle.stepped_parameters(optimizer)])
     note_step()
 

@@ -74,7 +74,9 @@ class GradientView:
                     f"The gradient of parameter '{name_of(parameter)}' must be a dense tensor of "
                     f"its {self._flat.shape[0]} elements. Set another, or None."
                 )
-            gradient = _paddle.on_device(_paddle.packed(gradient), _paddle.device_of(self._flat))
+            gradient = _paddle.on_device(
+                _paddle.contiguous(gradient), _paddle.device_of(self._flat)
+            )
         ops.transfer(gradient, self._flat, adds=adds)
 
 

@@ -14,9 +14,10 @@ _waiting: dict[str, Late[tuple[ops.Download, int, Complaint]]] = {}
 
 def require_below(name: str, ids: Tensor, bound: int, complaint: Complaint) -> None:
     """On a GPU with gradients on, all but a name's first check raise some calls later."""
-    waiting = _waiting.setdefault(name, Late(prompt=1))
+    at_once = name not in _waiting or not paddle.is_grad_enabled()
+    waiting = _waiting.setdefault(name, Late())
     ends = paddle.stack([ids.min(), ids.max()]).astype("float64")
-    check, at_once = (ops.Download(ends), bound, complaint), not paddle.is_grad_enabled()
+    check = ops.Download(ends), bound, complaint
     for download, bound, complaint in waiting.put(check, _paddle.device_of(ids), at_once):
         low, high = map(int, download.values())
         if low < 0 or high >= bound:

@@ -65,7 +65,7 @@ def test_zero_ranks_each_save_the_state_that_they_hold(shared_path):
     model, optimizer = make(pm.Layout(), slice(None))
     pm.load_checkpoint(shared_path, model, optimizer)
     for each in model.parameters():
-        held, key = _paddle.state_entries(optimizer, each)["moment1"]
+        held, key = _paddle.tables_of(optimizer).entries(each)["moment1"]
         np.testing.assert_allclose(held[key].numpy(), 0.1 * each.grad.numpy(), rtol=1e-6)
         assert (each.numpy() != each.grad.numpy()).all()  # stepped, on whichever rank
 
@@ -306,7 +306,7 @@ def test_ranks_must_be_given_the_same_checkpoint(shared_path):
 
 @pytest.mark.ranks(2)
 def test_copies_that_differ_are_warned_of(shared_path):
-    with pytest.warns(UserWarning, match="only the first rank's values.*model/weight"):
+    with pytest.raises(ValueError, match="would keep only one.*model/weight"):
         pm.save_checkpoint(shared_path, randomise(nn.Linear(2, 2), mine(0, 1)))
 
 

@@ -415,13 +415,13 @@ def test_accumulators_that_are_made_at_their_first_use(tmp_path):
     assert_resumes(tmp_path, lambda parameters: Late(0.1, parameters))
 
 
-def test_numbers_that_a_wrapper_does_not_declare_are_warned_of(tmp_path):
+def test_numbers_that_a_wrapper_does_not_declare_are_refused(tmp_path):
     class Wrapper:
         def __init__(self, inner):
             self._inner_opt, self.count = inner, 0
 
     model = network()
-    with pytest.warns(UserWarning, match="lacks Wrapper.count"):
+    with pytest.raises(TypeError, match="would lack Wrapper.count"):
         pm.save_checkpoint(tmp_path, model, Wrapper(pm.optimizer.SGD(0.1, model.parameters())))
 
 

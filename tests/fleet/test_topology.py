@@ -7,7 +7,7 @@ import pytest
 from paddle.distributed import fleet
 
 import paddle_moe as pm
-from paddle_moe import _paddle
+from paddle_moe.interop import calls
 from support.models import one_process_norm, run_backward, tiny_gpt2
 from support.ranks import init_fleet
 from support.tensors import parameter
@@ -48,8 +48,8 @@ def test_a_layout_may_add_experts_to_fleets_but_no_other_cut():
     pm.sync_gradients(model, layout)
     optimizer.step()
     assert clip.last_norm == pytest.approx(one_process_norm(4), rel=1e-6)
-    with pytest.warns(UserWarning, match="tp=2, but fleet has tp=1"):
-        Clip(1, layout=pm.Layout(tp=2))([])
+    with pytest.raises(ValueError, match="DataParallel overwrites"):
+        fleet.distributed_model(pm.shard_model(tiny_gpt2(), pm.Layout(tp=2)))
 
 
 @pytest.mark.parametrize("optimizers", [paddle.optimizer, pm.optimizer], ids=["stock", "fused"])
@@ -67,15 +67,12 @@ def test_fleets_optimizer_would_average_different_experts(optimizers):
         step(ep=2)
 
 
-def test_equal_slices_are_warned_of_unless_fleet_has_cut_them():
+def test_gradients_are_slices_only_inside_fleets_optimizer():
     init_fleet(sharding_degree=4)
-    wrapped, bare = (
-        pm.optimizer.SGD(1.0, [parameter([1]) for _ in range(4)], grad_clip=Clip(1))
-        for _ in range(2)
-    )
-    fleet.distributed_optimizer(wrapped).step()
-    with pytest.warns(UserWarning, match="probably whole gradients"):
-        bare.step()
+    for wrap in (fleet.distributed_optimizer, lambda optimizer: optimizer):
+        clip = Clip(1)
+        wrap(pm.optimizer.SGD(1.0, [parameter([1]) for _ in range(4)], grad_clip=clip)).step()
+        assert clip.last_norm == 2
 
 
 @pytest.mark.parametrize("split_param", [False, True])
@@ -83,7 +80,7 @@ def test_paddle_still_has_the_wrappers_that_we_look_for(split_param):
     layout, seen = init_fleet(dp_degree=2, sharding_degree=2, split_param=split_param), []
     weight = parameter(weight=np.zeros(100))
     optimizer = paddle.optimizer.SGD(1.0, [weight])
-    optimizer._grad_clip = lambda _: seen.append(_paddle.fleet_wrappers()) or []
+    optimizer._grad_clip = lambda _: seen.append(calls.fleet_wrappers()) or []
     optimizer = fleet.distributed_optimizer(optimizer)
     weight.sum().backward()
     optimizer.step()

@@ -131,7 +131,7 @@ def test_a_main_grad_that_data_parallel_has_left_is_refused_until_it_is_reduced(
     model(tensor([[0]], "bfloat16")).sum().backward()
     optimizer.step()
     model(tensor([[mine(1, 3)]], "bfloat16")).sum().backward()
-    with pytest.raises(ValueError, match="main_grad differ between ranks"):
+    with pytest.raises(RuntimeError, match="differs between ranks.* leaves out main_grad"):
         optimizer.step()
     pm.sync_gradients(layer.parameters(), pm.Layout())
     optimizer.step()

@@ -61,7 +61,7 @@ def test_both_spellings_of_rope_and_of_the_experts():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_config_is_written_whole(family):
-    config = CausalLMConfig(family, note="größer", auto_map={"AutoModel": "code.Model"})
+    config = CausalLMConfig.of_file(family, {"note": "größer", "auto_map": {"Auto": "code.Model"}})
     written = json.loads(json.dumps(config.to_dict()))
     assert CausalLMConfig(**written) == config and written["note"] == "größer"
     assert written.keys() > config.family.defaults.keys() and "auto_map" not in written
@@ -115,7 +115,7 @@ def test_changes_and_options(folder):
         load(folder, layuot=None)
     with pytest.raises(ValueError, match="'torch_dtype' is neither an option"):
         load(folder, torch_dtype="bfloat16")
-    with pytest.warns(UserWarning, match="no field 'num_expert'. Did you mean 'num_experts'"):
+    with pytest.raises(ValueError, match="no field 'num_expert'. Did you mean 'num_experts'"):
         CausalLMConfig("qwen3_moe", num_expert=4)
     with pytest.raises(ValueError, match="dtype is 'int8'"):
         load(folder, dtype="int8")
@@ -214,7 +214,7 @@ def test_an_export_replaces_the_model_in_its_folder_and_nothing_else(folder, mon
 def test_an_export_that_fails_leaves_the_earlier_one(folder):
     before = {each.name: each.read_bytes() for each in folder.iterdir()}
     with pytest.raises(TypeError, match="not JSON serializable"):
-        tiny_decoder("qwen3", note={1}).save_pretrained(folder)
+        tiny_decoder("qwen3", use_cache={1}).save_pretrained(folder)
     assert {each.name: each.read_bytes() for each in folder.iterdir()} == before
 
 

@@ -6,9 +6,10 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
-from paddle_moe.moe.router import Rule
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.moe.router import Scoring
 from support.models import assert_close, ids, own_slice, randomise, tiny_gpt2, whole_gradients
-from support.tensors import tensor, values
+from support.tensors import bits, tensor, values
 
 LAYOUTS = {
     "dp 4": {},
@@ -161,7 +162,7 @@ def test_a_refused_upcycling_changes_nothing():
 def test_a_copy_keeps_its_marks_and_ties():
     twin = copy.deepcopy(pm.shard_model(tiny_gpt2(experts=2), pm.Layout()))
     mlp = twin.transformer.h[0].mlp
-    assert mlp.experts.w1.is_expert and mlp.router.weight.is_gate and mlp.experts.w1.shard_of_whole
+    assert mlp.experts.w1.is_expert and mlp.router.weight.is_gate and spec_of(mlp.experts.w1).shard
     assert twin.lm_head.weight is twin.transformer.wte.weight
     assert np.array_equal(values(twin(ids()).logits), values(tiny_gpt2(experts=2)(ids()).logits))
 
@@ -175,8 +176,9 @@ def test_recompute_must_not_cut_off_the_router_silently():
     layer, x = pm.MoELayer(4, 8, 2, 1), paddle.randn([6, 4])
     x.stop_gradient = False
     recompute(layer, x, preserve_rng_state=False)
-    with pytest.warns(UserWarning, match="use_reentrant=False"):
-        assert layer.aux_loss.stop_gradient
+    assert layer.aux_loss.item() > 0
+    with pytest.raises((RuntimeError, OSError), match="use_reentrant=False"):
+        layer.aux_loss.backward()
 
 
 def test_upcycled_experts_have_the_models_names():
@@ -197,9 +199,11 @@ def test_an_optimizer_that_was_made_before_upcycling(kind, stepped_before):
     if stepped_before:
         step(early)
     pm.upcycle(model, 2, 1)
-    with pytest.warns(UserWarning, match="made before upcycle.* Make the optimizer after"):
-        step(early)
-    step(early)
+    before = list(map(bits, model.parameters()))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="made before upcycle.* Make the optimizer after"):
+            step(early)
+    assert list(map(bits, model.parameters())) == before
 
 
 @pytest.mark.parametrize("goes_on", [False, True])
@@ -220,7 +224,7 @@ def test_half_type_routers_score_in_float32():
     router.weight.set_value(tensor([[1, 1], [0, 2**-10]]))
     router.to(dtype="bfloat16")
     logits = router(tensor([[1, 1]], "bfloat16"))  # 1 + 2**-10 is 1 in bfloat16
-    routing = Rule().route(logits, 1, None, None)
+    routing = Scoring().route(logits, 1, None, None)
     assert (routing.chosen.tolist(), routing.probabilities.dtype) == ([[1]], paddle.float32)
 
 

@@ -282,7 +282,7 @@ def test_another_kind_of_clip_stays(tmp_path):
         return {"optimizers": (paddle.optimizer.SGD(rate, model.parameters(), None, clip), rate)}
 
     kind = mixed(clip_options={"verify": True})
-    with pytest.warns(UserWarning, match="clip_options has no effect"):
+    with pytest.raises(ValueError, match="clip_options would have no effect"):
         trainer = train(kind, tmp_path, model=lambda: Sum(3, 4), given=given, max_steps=1)
     assert weights_of(trainer.model).tolist() == [-3, -3.5]
 

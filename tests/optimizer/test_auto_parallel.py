@@ -1,7 +1,5 @@
 """DistTensors and static programs, against stock Paddle in one eager process."""
 
-import warnings
-
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -240,12 +238,14 @@ def test_a_static_program_measures_what_eager_mode_does(order):
     )
 
 
-def test_a_static_optimizer_that_cannot_skip_is_warned_of_and_gets_zeros():
-    with pytest.warns(UserWarning, match="gradients of zero"):
-        result = train_in_program(
-            paddle.optimizer, "Momentum", pm.ClipGradByGlobalNorm(1), [batch(0) * np.nan]
-        )
-    assert all(np.isfinite(each).all() for each in result[0])
+def test_a_static_optimizer_that_cannot_skip_stops_at_a_step_that_is_not_finite():
+    def train(kind, scale):
+        clip = pm.ClipGradByGlobalNorm(1)
+        return train_in_program(paddle.optimizer, kind, clip, [batch(0) * scale])[0]
+
+    assert all(np.isfinite(each).all() for each in train("Momentum", 1))
+    with pytest.raises(ValueError, match="AssertOp"):
+        train("Momentum", np.nan)
 
 
 @on_line
@@ -303,18 +303,16 @@ def test_to_static_on_a_1d_mesh(optimizers, kind, parallel, static_gloo):
     placement = Shard(0) if parallel == "data" else Replicate()
     batches = [dist.shard_tensor(tensor(batch(step)), mesh, [placement]) for step in range(STEPS)]
     spec = dist.auto_parallel.static.dist_input_spec.DistributedInputSpec.from_dtensor
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "In a static program, only")
-        compiled = dist.to_static(
-            model,
-            None,
-            loss_of,
-            optimizer,
-            input_spec=[[spec(batches[0], "x")], [spec(batches[0], "y")]],
-        )
-        compiled.train()
-        for x in batches:
-            compiled(x, x)
+    compiled = dist.to_static(
+        model,
+        None,
+        loss_of,
+        optimizer,
+        input_spec=[[spec(batches[0], "x")], [spec(batches[0], "y")]],
+    )
+    compiled.train()
+    for x in batches:
+        compiled(x, x)
     state = compiled.state_dict("param")
     assert_close([whole(state[name]) for name in ("up", "down", "bias")], expected)
     assert clip.last_norm > LIMIT

@@ -1,7 +1,6 @@
 """How DistributedOptimizer gathers, reduces and clears the gradients of a step."""
 
 import sys
-import warnings
 
 import numpy as np
 import paddle
@@ -74,11 +73,7 @@ def test_gradients_that_are_set_by_hand(layout, timing):
     job = Job(layout())
     job.backward(1)
     set_gradient(job.model[0], mine(2, 6) * ONES)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        job.optimizer.step()
-    if job.optimizer._reducer.overlaps and job.layout.sharding > 1:
-        assert "set by hand after overlap" in str(caught[0].message)
+    job.optimizer.step()
     for each in job.model:
         set_gradient(each, ONES)
     job.optimizer.step()
@@ -140,8 +135,8 @@ def test_buckets_start_in_backward_though_ranks_use_different_weights(timing, re
     (weights, calls), (expected, plain_calls) = run(True), run(False)
     for ours, theirs in zip(weights, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
-    assert "all_reduce" not in plain_calls
-    assert (calls[0] == calls[-1] == "all_reduce") == (timing == "overlapping")
+    assert "reduce_scatter_tensor" not in plain_calls
+    assert (calls[0] == calls[-1] == "reduce_scatter_tensor") == (timing == "overlapping")
 
 
 @two
@@ -155,7 +150,6 @@ def test_nothing_starts_inside_no_sync(make):
 
 @two
 @pytest.mark.parametrize("fault", ["lr_ratio", "label_func", "a gradient", "a parameter"])
-@pytest.mark.filterwarnings("ignore:.*set by hand after overlap")
 def test_a_rank_that_refuses_takes_the_others_along_and_nothing_is_lost(layout, timing, fault):
     def asked(value):
         if is_faulty:

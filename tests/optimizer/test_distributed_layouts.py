@@ -186,9 +186,9 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(sharding, clip, timing):
 
 
 @four
-@pytest.mark.parametrize(("sharding", "per_bucket", "clips"), [(1, 1, 0), (2, 3, 1), (4, 2, 1)])
-def test_a_steady_step_makes_the_buckets_collectives_and_one_more(
-    sharding, per_bucket, clips, monkeypatch
+@pytest.mark.parametrize(("sharding", "per_bucket"), [(1, 1), (2, 3), (4, 2)])
+def test_a_steady_step_makes_the_buckets_collectives_and_two_more(
+    sharding, per_bucket, monkeypatch
 ):
     weights = [parameter(weight=np.zeros(5)) for _ in range(50)]
     optimizer = distributed(weights, pm.Layout(sharding=sharding), clip=pm.ClipGradByGlobalNorm(1))
@@ -199,4 +199,4 @@ def test_a_steady_step_makes_the_buckets_collectives_and_one_more(
             sum(each.sum() for each in weights[step:]).backward()
             optimizer.step()
             optimizer.clear_grad(set_to_zero=False)
-    assert len(calls) == per_bucket + clips + 1
+    assert len(calls) == per_bucket + len(["the handshake", "the clip"])

@@ -121,7 +121,7 @@ def test_the_optimizer_inside_is_not_to_be_stepped_until_the_wrapper_is_gone():
     gc.collect()
     model[0].clone().backward()
     inner.step()
-    assert values(model[0]) == -4 and not hasattr(model[0], "main_grad")
+    assert values(model[0]) == -2 - 4 and not hasattr(model[0], "main_grad")
 
 
 def test_odd_parameters_in_one_process():
@@ -142,10 +142,10 @@ def test_odd_parameters_in_one_process():
 
 @two
 @pytest.mark.parametrize("fault", ["seed", "order"])
-def test_copies_that_start_apart_are_warned_of(fault):
+def test_copies_that_start_apart_are_refused(fault):
     weights = [parameter([1], weight=[value]) for value in (1, 2)]
     given = mine(weights, weights[::-1] if fault == "order" else [parameter([1]), weights[1]])
-    with pytest.warns(UserWarning, match="different values.* one seed.* same order"):
+    with pytest.raises(ValueError, match="different values.* one seed.* same order"):
         distributed(given, pm.Layout()).step()
 
 

@@ -1,7 +1,5 @@
 """DistributedOptimizer's masters, moments and settings, when users save or change them."""
 
-import warnings
-
 import numpy as np
 import paddle
 import pytest
@@ -143,10 +141,8 @@ def test_settings_of_groups_can_be_changed_and_are_refused_together():
         paddle.autograd.backward(weight.clone(), tensor([0], "bfloat16"))
         optimizer.step()
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Accumulating with")
-        for decay in (0.0, 0.0, 1.0):
-            step(decay)
+    for decay in (0.0, 0.0, 1.0):
+        step(decay)
     with pytest.raises(TypeError, match="weight_decay must be a number"):
         step(mine(1.0, None))
     assert values(weight) == 0.5

@@ -20,9 +20,7 @@ from support.tensors import (
 
 
 def state_bits(optimizer, parameters):
-    state = [
-        each for p in parameters for each in pm.optimizer.state.of(optimizer, p) if each is not None
-    ]
+    state = [each for p in parameters for each in optimizer.rule_state.of(p).values()]
     return [bits(each) for each in (*parameters, *state)]
 
 
@@ -81,7 +79,7 @@ def test_updates_match_float64(kernels, random, kind, dtype, main_grad):
         expected = reference(
             kind, start[index], [step[index] for step in clipped], 0.01, 0.1, amsgrad
         )
-        master = pm.optimizer.state.of(optimizer, each).master
+        master = optimizer.rule_state.of(each).get("master")
         np.testing.assert_allclose(
             values(each if master is None else master), expected, tolerance, tolerance
         )
@@ -90,7 +88,6 @@ def test_updates_match_float64(kernels, random, kind, dtype, main_grad):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("low_precision_moments", [False, True])
-@pytest.mark.filterwarnings("ignore:Accumulating")
 def test_half_weights_without_masters(kernels, dtype, low_precision_moments):
     options = {"use_lowprecision_moment": True} if low_precision_moments else {}
     if not set(options) <= set(paddle.optimizer.AdamW.__init__.__code__.co_varnames):
@@ -148,7 +145,6 @@ def test_bits_do_not_depend_on_threads_or_vector_path(random, threads):
     assert len(results) == 1
 
 
-@pytest.mark.filterwarnings("ignore:Accumulating")
 @pytest.mark.slow
 def test_more_than_2_to_the_31_elements(device):
     array = np.zeros((3, (2**31 + 1) // 3), np.float16)

@@ -127,7 +127,7 @@ def test_a_refusal_on_one_rank_raises_on_all(nonfinite):
 
 @two
 def test_marks_without_a_layout_are_warned_of():
-    with pytest.warns(UserWarning, match="'w' is marked as differing between ranks"):
+    with pytest.raises(ValueError, match="'w' is marked as differing between ranks"):
         Clip(1)(pairs([parameter([1], name="w", is_distributed=True)]))
 
 
@@ -196,7 +196,7 @@ def check_random_models(degrees):
         clip.clip_norm = 0.5
         with counting_collectives() as calls:
             clip(pairs(own))
-        assert calls == ([] if set(degrees.values()) == {1} else ["all_reduce"])
+        assert calls == ["all_reduce"]
         assert clip.last_norm == pytest.approx(norm_of(sum(whole.values(), []), order), rel=1e-6)
         assert clip.norms == pytest.approx(
             {k: norm_of(v, order) for k, v in whole.items()}, rel=1e-6

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_moe as pm
 from support.models import one_process_norm, randomise, run_backward, tiny_gpt2
 from support.ranks import mine
-from support.tensors import backward, pairs, parameter, set_gradient, tensor
+from support.tensors import backward, bits, pairs, parameter, set_gradient, tensor
 
 Clip = pm.ClipGradByGlobalNorm
 two, four = pytest.mark.ranks(2), pytest.mark.ranks(4)
@@ -34,32 +34,19 @@ def test_gpt2_trains_in_data_parallel(experts, find_unused):
 @two
 @both_optimizers
 @pytest.mark.parametrize("wrap", [paddle.DataParallel, copy.deepcopy], ids=["wrapped", "copied"])
-def test_experts_that_were_never_reduced(optimizers, wrap):
+@pytest.mark.parametrize("clip", [None, True], ids=["no clip", "our clip"])
+def test_experts_that_were_never_reduced(optimizers, wrap, clip):
     layout = pm.Layout(ep=2)
     model = wrap(pm.shard_model(tiny_gpt2(experts=4), layout))
-    optimizer = optimizers.SGD(
-        0.1, model.parameters(), grad_clip=Clip(1, layout=layout, verify=False)
-    )
+    optimizer = optimizers.SGD(0.1, model.parameters(), grad_clip=clip and Clip(1))
+    before = list(map(bits, model.parameters()))
     run_backward(model, layout)
-    with pytest.warns(UserWarning, match=NEVER_SYNCED):
+    with pytest.raises(RuntimeError, match=NEVER_SYNCED):
         optimizer.step()
-    run_backward(model, layout)
+    assert list(map(bits, model.parameters())) == before
+    pm.sync_gradients(model, layout)
     optimizer.step()
-
-
-@two
-def test_experts_that_were_never_reduced_and_no_clip_of_ours():
-    layout = pm.Layout(ep=2)
-    ours, stock = (pm.shard_model(tiny_gpt2(experts=4), layout) for _ in range(2))
-    run_backward(ours, layout)
-    with pytest.warns(UserWarning, match=NEVER_SYNCED):
-        pm.optimizer.SGD(0.1, ours.parameters()).step()
-    optimizer = paddle.optimizer.SGD(0.1, stock.parameters())
-    for _ in range(2):
-        run_backward(stock, layout, parts=2)
-        optimizer.step()
-    with pytest.warns(UserWarning, match=NEVER_SYNCED):
-        run_backward(stock, layout)
+    assert pm.check_replicas(model, layout) == []
 
 
 @two
@@ -85,7 +72,7 @@ def test_gradients_from_paddle_grad_that_were_never_reduced():
     gradients = paddle.grad(layer(paddle.ones([3, 4])).sum(), weights)
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.grad = gradient
-    with pytest.warns(UserWarning, match=NEVER_SYNCED):
+    with pytest.raises(RuntimeError, match=NEVER_SYNCED):
         Clip(1, layout=layout)(pairs(weights))
 
 
@@ -98,7 +85,7 @@ def test_gradients_from_paddle_grad_that_are_added_up_by_hand_between_syncs():
     weight.main_grad = gradient.clone()
     pm.sync_gradients(layer, layout)
     weight.main_grad = weight.main_grad + gradient
-    with pytest.warns(UserWarning, match="has been changed by hand"):
+    with pytest.raises(RuntimeError, match="has been changed by hand"):
         pm.sync_gradients(layer, layout)
 
 
@@ -131,7 +118,7 @@ def test_data_parallel_around_weights_that_are_marked_by_hand(degree, mark):
     setattr(layer.weight, mark, True)
     wrapper = paddle.DataParallel(layer)
     wrapper(tensor([[mine(6, 8)]])).sum().backward()
-    with pytest.warns(UserWarning, match="but DataParallel overwrites it"):
+    with pytest.raises(ValueError, match="but DataParallel overwrites it"):
         Clip(1, layout=pm.Layout(**{degree: 2}))(pairs(layer.parameters()))
 
 
@@ -139,8 +126,10 @@ def test_data_parallel_around_weights_that_are_marked_by_hand(degree, mark):
 def test_an_expert_that_sync_gradients_takes_for_dense():
     layout = pm.Layout(ep=2)
     weights = [parameter([1], weight=[5]), parameter([mine(6, 8)], weight=[mine(1, 2)], name="w")]
-    with pytest.warns(UserWarning, match="'w' has different values .* mark it is_expert"):
+    with pytest.raises(ValueError, match="'w' has different values .* mark it is_expert"):
         pm.sync_gradients(weights, layout)
+    weights[1].set_value(tensor([1]))
+    pm.sync_gradients(weights, layout)
     with pytest.raises(ValueError, match="sync_gradients has taken the two for copies"):
         Clip(1, lambda each: each.name == "w", layout=layout)(pairs(weights))
 
@@ -153,7 +142,7 @@ def test_a_partial_gradient_that_something_else_has_summed(random, degree):
     )
     gradient = random.normal(size=16)
     pm.sync_gradients([parameter(gradient * mine(1, 2), **marks)], pm.Layout(**{degree: 2}))
-    with pytest.warns(UserWarning, match="probably summed it already"):
+    with pytest.raises(ValueError, match="have summed it already"):
         pm.sync_gradients([parameter(gradient, **marks)], pm.Layout(**{degree: 2}))
 
 
@@ -164,8 +153,8 @@ def test_a_backward_after_the_last_sync():
     run_backward(model, layout)
     pm.sync_gradients(model, layout)
     run_backward(paddle.DataParallel(model), layout)
-    with pytest.warns(UserWarning, match=NEVER_SYNCED):
-        Clip(1, layout=layout, verify=False)(pairs(model.parameters()))
+    with pytest.raises(RuntimeError, match=NEVER_SYNCED):
+        Clip(1, layout=layout)(pairs(model.parameters()))
 
 
 @two
@@ -228,7 +217,7 @@ def test_a_micro_batch_that_reaches_an_expert_on_one_rank_only():
 
 @two
 @pytest.mark.parametrize("how", ["has been added to", "has been changed by hand"])
-def test_what_cannot_be_put_right_is_warned_of(how):
+def test_what_cannot_be_put_right_is_refused(how):
     layout, holder = (
         pm.Layout(ep=2),
         paddle.nn.ParameterList([parameter(weight=[0], is_expert=True)]),
@@ -240,7 +229,7 @@ def test_what_cannot_be_put_right_is_warned_of(how):
     backward(holder[0], [1])
     pm.sync_gradients(holder, layout)
     holder[0].main_grad.scale_(3) if "hand" in how else backward(holder[0], [1])
-    with pytest.warns(UserWarning, match=f"{how} since the last sync_gradients"):
+    with pytest.raises(RuntimeError, match=f"{how} .*since it was reduced"):
         pm.sync_gradients(holder, layout)
 
 
@@ -249,13 +238,11 @@ def test_what_cannot_be_put_right_is_warned_of(how):
 @pytest.mark.parametrize("marks", [{"is_norm": True}, {"is_gate": True}, {}, {"is_expert": True}])
 def test_an_unsplit_weight_that_is_applied_to_split_heads(halves, marks):
     layout, weight = pm.Layout(tp=2), parameter(mine(*halves), name="q_norm", **marks)
-    with pytest.warns(UserWarning, match="'q_norm' differs .* mark it sequence_parallel"):
+    with pytest.raises(ValueError, match="'q_norm' differs .* mark it sequence_parallel"):
         pm.sync_gradients([weight], layout)
-    is_averaged = "is_norm" in marks or "is_gate" in marks
-    assert weight.grad.tolist() == (np.mean(halves, 0).tolist() if is_averaged else mine(*halves))
-    marked = parameter(mine(*halves), sequence_parallel=True, **marks)
-    pm.sync_gradients([marked], layout)
-    assert marked.grad.tolist() == np.sum(halves, 0).tolist()
+    weight.sequence_parallel = True
+    pm.sync_gradients([weight], layout)
+    assert weight.grad.tolist() == np.sum(halves, 0).tolist()
 
 
 @two
@@ -280,21 +267,17 @@ def test_a_moe_group_that_is_not_the_models():
     clip = Clip(np.inf, moe_group=layout.ep_group)
     clip(pairs(model.parameters()))
     assert clip.last_norm == pytest.approx(one_process_norm(4), rel=1e-6)
-    with (
-        pytest.warns(UserWarning, match="moe_group that does not fit"),
-        pytest.raises(ValueError, match="sync_gradients has taken the two for copies"),
-    ):
+    with pytest.raises(ValueError, match="moe_group that does not fit"):
         Clip(1, moe_group=layout.world)(pairs(model.parameters()))
 
 
 @two
 def test_data_parallel_around_tensor_parallel_shards():
-    layout = pm.Layout(tp=2)
-    model = paddle.DataParallel(pm.shard_model(tiny_gpt2(), layout))
-    run_backward(model, layout)
-    with pytest.warns(UserWarning, match="DataParallel overwrites") as caught:
-        Clip(1, layout=layout)(pairs(model.parameters()))
-    assert any("hold the same values" in str(each.message) for each in caught)
+    model = pm.shard_model(tiny_gpt2(), pm.Layout(tp=2))
+    before = list(map(bits, model.parameters()))
+    with pytest.raises(ValueError, match="is a shard, and DataParallel overwrites"):
+        paddle.DataParallel(model)
+    assert list(map(bits, model.parameters())) == before
 
 
 @two

@@ -37,8 +37,8 @@ def test_each_kind_on_tp_2_and_dp_2():
     layout, gradients, rank = pm.Layout(tp=2, ep=2, expert_tp=1), [1, 2, 5, 8], dist.get_rank()
     assert synced(layout, gradients, is_distributed=True) == [3, 5][rank % 2]
     for mark in ("is_gate", "is_norm"):
-        with pytest.warns(UserWarning, match="differs between the tensor-parallel ranks"):
-            assert synced(pm.Layout(tp=2, ep=2, expert_tp=1), gradients, **{mark: True}) == 4
+        with pytest.raises(ValueError, match="differs between the tensor-parallel ranks"):
+            synced(layout, gradients, **{mark: True})
     assert synced(layout, gradients, sequence_parallel=True) == 8
     assert synced(layout, gradients, is_expert=True) == [3, 5][rank % 2]
     layout = pm.Layout(tp=2, ep=2)

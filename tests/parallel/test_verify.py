@@ -1,7 +1,5 @@
 """Copies that are not copies, and ranks that were not given the same clip."""
 
-import warnings
-
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -10,7 +8,7 @@ import pytest
 import paddle_moe as pm
 from paddle_moe.comm import late
 from support.ranks import counting_collectives, mine, on_every_rank
-from support.tensors import bits, needs_paddle_3, pairs, parameter, tensor, values
+from support.tensors import bits, needs_paddle_3, pairs, parameter, set_gradient, tensor, values
 
 Clip = pm.ClipGradByGlobalNorm
 two, four = pytest.mark.ranks(2), pytest.mark.ranks(4)
@@ -23,21 +21,21 @@ def forgotten_shard():
 
 @two
 @pytest.mark.parametrize("order", [1, 2, np.inf])
-def test_a_forgotten_mark_is_warned_of_once(order):
+def test_a_forgotten_mark_is_refused_every_time(order):
     clip = Clip(100, layout=pm.Layout(tp=2), norm_type=order)
-    with pytest.warns(UserWarning, match=f"{DIFFERS} 0 and 1.* mark it is_distributed"):
-        clip(forgotten_shard())
-    with counting_collectives() as calls:
-        clip(forgotten_shard())
-    assert calls == ["all_reduce"]
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=f"{DIFFERS} 0 and 1.* mark it is_distributed"):
+            clip(forgotten_shard())
 
 
 @two
 @pytest.mark.parametrize("optimizers", [paddle.optimizer, pm.optimizer], ids=["stock", "fused"])
-@pytest.mark.parametrize("degrees", [{"tp": 2}, {}, None], ids=["tp 2", "dp 2", "no layout"])
-def test_with_true_every_rank_raises_before_any_change(optimizers, degrees):
+@pytest.mark.parametrize(
+    ("degrees", "verify"), [({"tp": 2}, None), ({}, None), ({}, True), (None, True)], ids=str
+)
+def test_every_rank_raises_before_any_change(optimizers, degrees, verify):
     weights = [each for each, _ in forgotten_shard()]
-    clip = Clip(1, layout=None if degrees is None else pm.Layout(**degrees), verify=True)
+    clip = Clip(1, layout=None if degrees is None else pm.Layout(**degrees), verify=verify)
     optimizer = optimizers.SGD(1.0, weights, grad_clip=clip)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=DIFFERS):
@@ -46,12 +44,14 @@ def test_with_true_every_rank_raises_before_any_change(optimizers, degrees):
 
 
 @two
-def test_false_checks_nothing_and_pure_data_parallelism_talks_only_if_asked():
+@pytest.mark.parametrize(("verify", "expected"), [(None, ["all_reduce"]), (False, [])])
+def test_pure_data_parallelism_takes_one_collective_a_step(verify, expected):
     Clip(1, layout=pm.Layout(tp=2), verify=False)(forgotten_shard())
-    clip = Clip(1, layout=pm.Layout())
+    clip = Clip(1, layout=pm.Layout(), verify=verify)
+    clip(pairs([parameter([3])]))
     with counting_collectives() as calls:
-        clip(forgotten_shard())
-    assert calls == []
+        clip(pairs([parameter([3])]))
+    assert calls == expected
 
 
 @four
@@ -73,7 +73,7 @@ def test_one_small_tensor_on_one_rank_among_large_ones(random, marks, odd_rank):
 def test_faults_that_could_cancel_or_hide(gradients):
     own = mine(*gradients)
     weight = parameter(None if own is None else [own], weight=[0], name="w", is_distributed=True)
-    with pytest.warns(UserWarning, match=DIFFERS):
+    with pytest.raises(RuntimeError, match=DIFFERS):
         Clip(1, layout=pm.Layout(tp=2))(pairs([weight]))
 
 
@@ -132,33 +132,31 @@ def test_with_true_pure_data_parallel_ranks_skip_and_refuse_together():
 
 @two
 def test_dense_gradients_under_moe_group_are_checked():
-    with pytest.warns(UserWarning, match=DIFFERS):
+    with pytest.raises(RuntimeError, match=DIFFERS):
         Clip(1, moe_group=dist.get_group(0))(forgotten_shard())
 
 
 @two
-def test_on_a_gpu_the_warning_comes_at_a_fixed_later_step(monkeypatch):
+@pytest.mark.parametrize("degrees", [{"tp": 2}, {}], ids=str)
+@pytest.mark.parametrize(("faulty", "raised_at"), [(0, 0), (2, 2), (5, 5 + late.GPU_DELAY)])
+def test_on_a_gpu_only_the_first_steps_wait(monkeypatch, degrees, faulty, raised_at):
     monkeypatch.setattr(late, "delay_on", lambda device: late.GPU_DELAY)
-    weights, clip = [each for each, _ in forgotten_shard()], Clip(1, layout=pm.Layout(tp=2))
-    optimizer, counts = pm.optimizer.SGD(1.0, weights, grad_clip=clip), []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(7):
+    weight, clip = parameter([3], name="w"), Clip(1, layout=pm.Layout(**degrees))
+    optimizer = pm.optimizer.SGD(1.0, [weight], grad_clip=clip)
+    with pytest.raises(RuntimeError, match=DIFFERS):
+        for step in range(20):
+            set_gradient(weight, [mine(3, 4) if step == faulty else 3])
             optimizer.step()
-            weights[1].clear_gradient()  # so only the first step is at fault
-            assert dist.get_rank() or clip.last_norm >= 12  # a read on one rank changes nothing
-            counts.append(sum(DIFFERS in str(each.message) for each in caught))
-    assert counts == [0, 0, 0, 0, 1, 1, 1]
+            assert dist.get_rank() or clip.last_norm == 3  # a read on one rank changes nothing
+    assert step == raised_at
 
 
 @two
-@pytest.mark.parametrize("strict", [None, True])
-def test_whole_gradients_in_the_place_of_zero_slices(strict):
-    clip = Clip(1, layout=pm.Layout(sharding=2), verify=strict)
+def test_gradients_that_look_whole_in_the_place_of_zero_slices():
+    clip = Clip(1, layout=pm.Layout(sharding=2))
     clip(pairs([parameter([0, 0])]))
-    with pytest.warns(UserWarning, match="probably whole gradients.* Use sharding=1"):
-        paddle.optimizer.SGD(1.0, [parameter([3, 4])], grad_clip=clip).step()
-    clip(pairs([parameter([3, 4])]))
+    with pytest.raises(RuntimeError, match="as whole gradients are. Use sharding=1"):
+        clip(pairs([parameter([3, 4])]))
 
 
 @four
@@ -174,7 +172,7 @@ def test_zero_slices_are_compared_as_wholes():
 @two
 def test_tied_gradients_that_were_not_summed():
     tied = parameter([mine(3, 4)], name="w", is_firstly_shared=mine(True, False))
-    with pytest.warns(UserWarning, match="tied parameter 'w' differs between pipeline stages"):
+    with pytest.raises(RuntimeError, match="tied parameter 'w' differs between pipeline stages"):
         Clip(1, layout=pm.Layout(pp=2))(pairs([tied]))
 
 
@@ -184,7 +182,7 @@ def test_a_replicated_dist_tensor_that_is_not():
     mesh = dist.ProcessMesh([0, 1])
     from_local = dist.auto_parallel.api.dtensor_from_local
     gradient = from_local(tensor([mine(3, 4)]), mesh, [dist.Replicate()])
-    with pytest.warns(UserWarning, match=DIFFERS):
+    with pytest.raises(RuntimeError, match=DIFFERS):
         Clip(1)([(parameter(weight=[0], name="w"), gradient)])
 
 
@@ -215,5 +213,5 @@ def test_a_limit_that_is_later_set_on_one_rank_only():
     clip = Clip(1, layout=pm.Layout(ep=2))
     clip([])
     clip.clip_norm = mine(0.5, 1)
-    with pytest.warns(UserWarning, match="clip_norm=0.5 on rank 0, but clip_norm=1.0 on rank 1"):
+    with pytest.raises(RuntimeError, match="clip_norm=0.5 on rank 0, but clip_norm=1.0 on rank 1"):
         clip([])

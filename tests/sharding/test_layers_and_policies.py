@@ -171,13 +171,13 @@ def test_a_layer_that_would_lose_weights_is_refused():
 
 
 @pytest.mark.parametrize("own", ["forward", "hook"])
-def test_a_layer_that_would_lose_its_maths_is_warned_of(own):
+def test_a_layer_that_would_lose_its_maths_is_refused(own):
     model = Scaled()
     if own == "forward":
         model.up = ScaledLinear(4, 96)
     else:
         model.up.register_forward_post_hook(lambda layer, inputs, output: 2 * output)
-    with pytest.warns(UserWarning, match="neither its own forward nor its hooks"):
+    with pytest.raises(ValueError, match="neither its own forward nor its hooks"):
         pm.shard_model(model, pm.Layout(), ScaledPolicy)
 
 
@@ -189,7 +189,7 @@ def test_a_replacement_of_the_users_may_hold_the_weights_in_its_own_way():
     model.other = nn.Linear(4, 96)
     early = paddle.optimizer.SGD(0.1, model.parameters())
     pm.shard_model(model, pm.Layout(), ScaledPolicy(("other", nested)))
-    with pytest.warns(UserWarning, match=r"made before shard_model.*'other\.0\.weight'"):
+    with pytest.raises(RuntimeError, match=r"made before shard_model.*'other\.0\.weight'"):
         early.step()
 
 

@@ -58,15 +58,17 @@ class Job:
     def backward(self, step):
         whole, layout = whole_gradients(self.shapes, step), self.layout
         for name, each in self.model.named_parameters():
-            share = layout.dp / layout.expert_dp if self.is_wrapped and "experts" in name else 1
+            share = layout.dp / layout.expert_dp if "experts" in name else 1
             if whole[name].any():
                 backward(each, known_shard(name, each, layout).take(whole[name]) * share)
+        if not self.is_wrapped:
+            pm.sync_gradients(self.model, layout)
 
     def run(self, steps):
         """Returns each step's last_factor."""
         factors = []
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(is a spike|sync_gradients)")
+            warnings.filterwarnings("ignore", ".*is a spike")
             for step in steps:
                 self.backward(step)
                 self.optimizer.step()

@@ -72,7 +72,7 @@ def entries_of(
 
 
 def _is_cut_across(parameter: Tensor) -> bool:
-    shard = getattr(parameter, "shard_of_whole", None)
+    shard = spec_of(parameter).shard
     return shard is not None and shard.shape[:1] != shard.whole_shape[:1]
 
 
