@@ -4,18 +4,19 @@ import sys
 
 import paddle
 
-from paddle_moe import __version__, _paddle, _selfcheck, ops
+from paddle_moe import __version__, _selfcheck, ops
+from paddle_moe._paddle.runtime import HOST, build_name, current_device
 
 
 def main() -> int:
-    print(f"paddle_moe {__version__}, built for {_paddle.build_name()}")
+    print(f"paddle_moe {__version__}, built for {build_name()}")
     print(f"CUDA kernels: {ops.CUDA_ARCHS or 'not built'}")
     if ops.NVCC_WARNING:
         print(f"warning: {ops.NVCC_WARNING}")
     print(f"vector path: {ops.get_vector_path()} (available: {', '.join(ops.vector_paths())})")
     print(f"threads: {ops.get_num_threads()}")
     places = {"cpu": paddle.CPUPlace()}
-    if (device := _paddle.current_device()) != _paddle.HOST:
+    if (device := current_device()) != HOST:
         places[f"gpu:{device}"] = paddle.CUDAPlace(device)
     results = {name: _selfcheck.failures(place) for name, place in places.items()}
     for name, failures in results.items():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import is_freed
 
 
 def real(name: str, value: Any) -> float:
@@ -75,7 +75,7 @@ def divisors(number: int) -> str:
 
 def has_storage(name: str, tensor: paddle.Tensor) -> None:
     """Paddle crashes on reading a tensor that fails this."""
-    if _paddle.is_freed(tensor):
+    if is_freed(tensor):
         raise ValueError(f"{name} has no storage: it was freed or never initialised.")
     if not tensor.is_dense() and not tensor.is_dist():
         raise TypeError(f"{name} is not a dense tensor. Make it one first, as with to_dense().")

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.runtime import build_name, register_custom_ops
 
 _REBUILD = (
     "Rebuild it for the installed Paddle. In its source folder, or with its URL for the dot, run:\n"
@@ -24,11 +24,10 @@ def load() -> ModuleType:
         )
     stamp = re.search(rb"paddle_moe built for <([^>]+)>", Path(spec.origin).read_bytes())
     built_for = stamp[1].decode() if stamp else "an unknown Paddle"
-    if built_for != _paddle.build_name():
+    if built_for != build_name():
         raise ImportError(
-            f"paddle_moe was built for {built_for}, but {_paddle.build_name()} is installed. "
-            + _REBUILD
+            f"paddle_moe was built for {built_for}, but {build_name()} is installed. " + _REBUILD
         )
     module = importlib.import_module(spec.name)
-    _paddle.register_custom_ops(spec.origin)
+    register_custom_ops(spec.origin)
     return module

@@ -13,7 +13,10 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_moe import _checks, _extension, _paddle, _threads
+from paddle_moe import _checks, _extension, _threads
+from paddle_moe._paddle.runtime import current_device, run_custom_op
+from paddle_moe._paddle.static import is_static_value
+from paddle_moe._paddle.tensors import local_shard
 
 if TYPE_CHECKING:
     from paddle_moe import _C
@@ -67,20 +70,20 @@ def squared_l2_norm(
                 "exact. For DistTensors, the clip's exact=True works."
             )
         return norm_power_in_program(listed, Order.L2, per_tensor)
-    return _C.norm_power(listed, Order.L2, per_tensor, _paddle.current_device(), exact)
+    return _C.norm_power(listed, Order.L2, per_tensor, current_device(), exact)
 
 
 def scale_(tensors: Iterable[Tensor], factor: float | Tensor) -> None:
     """Multiplies every tensor in place, once, by a number or by a tensor of one element."""
     listed = _listed(tensors)
-    if not isinstance(factor, Tensor) and not _paddle.is_static_value(factor):
+    if not isinstance(factor, Tensor) and not is_static_value(factor):
         factor = _checks.real("factor", factor)
     if _in_program(listed):
         known = isinstance(factor, float)
         scale_in_program(listed, paddle.full([], factor, "float64") if known else factor)
         return
     if _C.any_distributed(listed):
-        listed = [shard for shard in map(_paddle.local_shard, listed) if shard is not None]
+        listed = [shard for shard in map(local_shard, listed) if shard is not None]
     if isinstance(factor, Tensor) and factor.is_dist():
         factor = _replicated(factor)
     _C.scale(listed, factor)
@@ -100,9 +103,9 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
     listed = _listed(tensors)
     if _in_program(listed):
         name = "paddle_moe_clip_by_global_norm"
-        return _paddle.run_custom_op(name, _distinct(listed), _bits(max_norm))[-1]
+        return run_custom_op(name, _distinct(listed), _bits(max_norm))[-1]
     if not _C.any_distributed(listed):
-        return _C.clip_by_global_norm(listed, max_norm, _paddle.current_device())
+        return _C.clip_by_global_norm(listed, max_norm, current_device())
     # The registered clip would gather the tensors. This way only their sum of squares travels.
     verdict = _C.verdict(_replicated(squared_l2_norm(listed)), max_norm, Order.L2, True)
     scale_(listed, verdict[1])
@@ -131,7 +134,7 @@ def norm_power_in_program(tensors: list[Any], order: Order, per_tensor: bool = F
     tensors = tensors if per_tensor else _distinct(tensors)
     if not _in_program(tensors):  # or Paddle would turn the caller's dense ones into DistTensors
         tensors = [tensor.detach() for tensor in tensors]
-    return _paddle.run_custom_op("paddle_moe_squared_l2_norm", tensors, per_tensor, order.value)[0]
+    return run_custom_op("paddle_moe_squared_l2_norm", tensors, per_tensor, order.value)[0]
 
 
 def verdict_in_program(
@@ -139,12 +142,12 @@ def verdict_in_program(
 ) -> tuple[Any, Any, Any]:
     """The norm, the factor and whether to skip, from the total of a whole model."""
     attributes = (_bits(max_norm), order.value, skip_nonfinite)
-    [verdict] = _paddle.run_custom_op("paddle_moe_clip_verdict", total, *attributes)
+    [verdict] = run_custom_op("paddle_moe_clip_verdict", total, *attributes)
     return verdict[0], verdict[1], verdict[2].astype("bool")
 
 
 def scale_in_program(tensors: list[Any], factor: Any) -> list[Any]:
-    return _paddle.run_custom_op("paddle_moe_scale", tensors, factor)
+    return run_custom_op("paddle_moe_scale", tensors, factor)
 
 
 def update_in_program(
@@ -163,14 +166,14 @@ def update_in_program(
     attributes = [has_maximum, *map(_bits, settings)]
     count = {"paddle_moe_sgd": 0, "paddle_moe_adam": 4, "paddle_moe_adamw": 5}[name]
     inputs = [parameter, gradient, rate, *rest, master, skip_flag]
-    return _paddle.run_custom_op(name, *inputs, has_master, *attributes[:count])
+    return run_custom_op(name, *inputs, has_master, *attributes[:count])
 
 
 def swiglu_experts(rows: Tensor, weights: Tensor, chosen: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
     """Each row's weighted sum over its chosen experts, with gradients, in float32 on the CPU."""
     trains_experts = not (w1.stop_gradient and w2.stop_gradient)
     inputs = (rows, weights, chosen, w1, w2)
-    return _paddle.run_custom_op("paddle_moe_swiglu_experts", *inputs, trains_experts)[0]
+    return run_custom_op("paddle_moe_swiglu_experts", *inputs, trains_experts)[0]
 
 
 def _bits(number: float) -> int:
@@ -179,7 +182,7 @@ def _bits(number: float) -> int:
 
 
 def _in_program(tensors: list[Any]) -> bool:
-    return bool(tensors) and _paddle.is_static_value(tensors[0])
+    return bool(tensors) and is_static_value(tensors[0])
 
 
 def _distinct(tensors: list[Any]) -> list[Any]:
@@ -188,11 +191,11 @@ def _distinct(tensors: list[Any]) -> list[Any]:
 
 def _replicated(scalar: Tensor) -> Tensor:
     mesh = scalar.process_mesh
-    return _paddle.local_shard(dist.reshard(scalar, mesh, [dist.Replicate()] * mesh.ndim))
+    return local_shard(dist.reshard(scalar, mesh, [dist.Replicate()] * mesh.ndim))
 
 
 def _listed(tensors: Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(tensors, Tensor) or _paddle.is_static_value(tensors):
+    if isinstance(tensors, Tensor) or is_static_value(tensors):
         return [tensors]
     return _checks.sequence("tensors", tensors, of="tensors")
 

@@ -10,7 +10,18 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_moe import _checks, _paddle, _warnings
+from paddle_moe import _checks, _warnings
+from paddle_moe._paddle.fleet import clip_inside
+from paddle_moe._paddle.optimizers import (
+    has_accumulators,
+    innermost,
+    optimizers_inside,
+    option_of,
+    param_groups,
+    set_option,
+    stepped_parameters,
+)
+from paddle_moe._paddle.tensors import HALF_TYPES
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.interop import fleet_ties, paddles_reducers
@@ -99,10 +110,10 @@ class TrainerMixin:
 
     def _give_masters(self) -> None:
         """The trainer asks for them only under O2, though a model may come in a half type."""
-        inner = _paddle.innermost(self.optimizer)
-        stepped = (parameter for parameter, _ in _paddle.stepped_parameters(inner))
-        if any(each.dtype in _paddle.HALF_TYPES for each in stepped):
-            _paddle.set_option(inner, "multi_precision", True)
+        inner = innermost(self.optimizer)
+        stepped = (parameter for parameter, _ in stepped_parameters(inner))
+        if any(each.dtype in HALF_TYPES for each in stepped):
+            set_option(inner, "multi_precision", True)
 
     def _adopt(self, is_finished: bool) -> None:
         if (outer := self.optimizer) is None:
@@ -118,8 +129,8 @@ class TrainerMixin:
                 "Under sharding stage2 and stage3, TrainerMixin leaves Paddle's clip and optimizer "
                 "in place, since ours do not know how those divide the gradients. Use stage1."
             )
-        for each in _paddle.optimizers_inside(outer):
-            if isinstance(each, paddle.optimizer.Optimizer) and _paddle.has_accumulators(each):
+        for each in optimizers_inside(outer):
+            if isinstance(each, paddle.optimizer.Optimizer) and has_accumulators(each):
                 self._exchange_clips(each, is_finished)
                 # The trainer offloads by patching Paddle's own update.
                 if not self.args.tensorwise_offload_optimizer:
@@ -127,9 +138,9 @@ class TrainerMixin:
         return None
 
     def _exchange_clips(self, optimizer: Any, is_finished: bool) -> None:
-        groups = _paddle.param_groups(optimizer)
-        given = [_paddle.option_of(optimizer, group, "grad_clip") for group in ({}, *groups)]
-        given = [_paddle.clip_inside(attachment.behind(each)) for each in given]
+        groups = param_groups(optimizer)
+        given = [option_of(optimizer, group, "grad_clip") for group in ({}, *groups)]
+        given = [clip_inside(attachment.behind(each)) for each in given]
         needs_one = is_finished and all(each is None for each in given)
         ours = {
             id(old): self._clip_for(old, optimizer)
@@ -141,7 +152,7 @@ class TrainerMixin:
                 old.__class__, old.__dict__ = type(new), vars(new)
                 ours[id(old)] = old
         if id(given[0]) in ours:
-            _paddle.set_option(optimizer, "grad_clip", ours[id(given[0])])
+            set_option(optimizer, "grad_clip", ours[id(given[0])])
         for group, old in zip(groups, given[1:], strict=True):
             if id(old) in ours:
                 group["grad_clip"] = ours[id(old)]
@@ -176,7 +187,7 @@ class TrainerMixin:
         is_data_parallel = dist.get_world_size() > 1 and not (
             self.args.use_hybrid_parallel or self.args.enable_auto_parallel
         )
-        stepped = (parameter for parameter, _ in _paddle.stepped_parameters(optimizer))
+        stepped = (parameter for parameter, _ in stepped_parameters(optimizer))
         if is_data_parallel and any(map(_is_unsynced, stepped)):
             return {"moe_group": process_groups.world(), "is_expert_param_func": _is_unsynced}
         return {}

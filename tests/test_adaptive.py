@@ -11,6 +11,7 @@ import pytest
 from paddle.distributed import fleet
 
 import paddle_moe as pm
+from paddle_moe._paddle.tensors import rows_as_dense
 from paddle_moe.adaptive import AdaGC, SkipSpikes, ZClip
 from support.ranks import counting_collectives, init_fleet, mine, on_every_rank
 from support.spiky import Job, expected_run, whole_gradients
@@ -233,7 +234,7 @@ def test_odd_gradients(kernels):
         stacked, unclipped, rows, *rest = (gradient for _, gradient in clip(given))
     assert values(stacked) == pytest.approx(np.array([[3, 4], [3, 4]]))
     assert (unclipped.item(), rest[0].item()) == (10, 10)
-    assert pm._paddle.rows_as_dense(rows, sparse).flatten().tolist() == pytest.approx([3, 4, 0])
+    assert rows_as_dense(rows, sparse).flatten().tolist() == pytest.approx([3, 4, 0])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

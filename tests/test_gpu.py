@@ -5,7 +5,8 @@ import paddle
 import pytest
 
 import paddle_moe as pm
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.runtime import current_device
 from support.tensors import pairs, parameter, tensor, values, with_state
 
 
@@ -91,7 +92,7 @@ def test_what_is_offloaded_stays_where_it_is(gpu, offloaded):
 def test_the_current_device_is_found_in_a_static_program(gpu):
     paddle.enable_static()
     try:
-        assert _paddle.current_device() == 0
+        assert current_device() == 0
     finally:
         paddle.disable_static()
 

@@ -8,6 +8,7 @@ import pytest
 from paddle.nn import functional
 
 import paddle_moe as pm
+from paddle_moe._paddle.tensors import flat_view
 from paddle_moe.optimizer.stock import fuse_in_place
 from support.decoders import plain_batch, tiny_decoder
 from support.models import randomise
@@ -79,7 +80,7 @@ def test_views_of_tensors_that_are_not_on_the_current_device_share_their_memory(
     tracer = paddle.base.framework._dygraph_tracer()
     usual, tracer._expected_place = tracer._expected_place, paddle.base.core.Place()
     try:
-        views = [pm._paddle.flat_view(each, range(2, 5)) for each in (weight.detach(), whole)]
+        views = [flat_view(each, range(2, 5)) for each in (weight.detach(), whole)]
     finally:
         tracer._expected_place = usual
     for view, original in zip(views, (weight, whole), strict=True):

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paddle_moe as pm
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.runtime import run_custom_op
 from support.tensors import DTYPES, assert_scaled, bits, norm_of, tensor, values
 
 CHUNK = 32768
@@ -254,7 +255,7 @@ def test_registered_ops_give_the_same_bits(device, random):
     )
     ops.scale_(eager, 0.3)
     ops.scale_in_program(registered, tensor(0.3, "float64"))
-    norm = _paddle.run_custom_op("paddle_moe_clip_by_global_norm", registered, ops._bits(0.1))[-1]
+    norm = run_custom_op("paddle_moe_clip_by_global_norm", registered, ops._bits(0.1))[-1]
     assert bits(norm) == bits(ops.clip_by_global_norm_(eager, 0.1))
     assert list(map(bits, registered)) == list(map(bits, eager))
 

@@ -14,7 +14,7 @@ import bench_loading
 import bench_moe
 import compare_runs
 import launch
-from paddle_moe import _paddle
+from paddle_moe._paddle.runtime import HOST, current_device
 from paddle_moe.comm import collectives
 from support.tensors import needs_paddle_3
 
@@ -91,7 +91,7 @@ def test_messages_lie_where_the_backend_needs_them(monkeypatch):
 
     assert collectives.wire_device(Group) == (3 if paddle.is_compiled_with_cuda() else -1)
     Group.backend = "GLOO"
-    assert collectives.wire_device(Group) == _paddle.HOST
+    assert collectives.wire_device(Group) == HOST
 
 
 @needs_paddle_3
@@ -100,7 +100,7 @@ def test_the_current_device_is_read_where_pir_does_not_hide_it():
     try:
         assert type(paddle.base.framework._current_expected_place()) is paddle.base.core.Place
         assert isinstance(paddle.base.framework._current_expected_place_(), paddle.CPUPlace)
-        assert _paddle.current_device() == _paddle.HOST
+        assert current_device() == HOST
     finally:
         paddle.disable_static()
 

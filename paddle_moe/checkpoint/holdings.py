@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.checkpoint import manifest, pieces, values
 from paddle_moe.checkpoint.job import Job
 from paddle_moe.checkpoint.optimizers import Held
@@ -136,7 +137,7 @@ class Holdings:
                 for name, array in arrays
             ]
             source = entry.source
-            dtype = _paddle.dtype_name(source) if isinstance(source, Tensor) else source.dtype.name
+            dtype = dtype_name(source) if isinstance(source, Tensor) else source.dtype.name
             tensors[key] = {"dtype": dtype, "shape": entry.shard.whole_shape, "pieces": listed}
         return {
             "tensors": tensors,

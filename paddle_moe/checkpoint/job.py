@@ -8,7 +8,9 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.declarations import wrappers_and_model
+from paddle_moe._paddle.optimizers import scheduler_of
 from paddle_moe.checkpoint import keepers, optimizers, settings, weights
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.layout.layout import Layout, common_layout, require_layout
@@ -42,7 +44,7 @@ def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"path must name a folder, but is a {type(path).__name__}.")
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
-        *wrappers, model = _paddle.wrappers_and_model(model)
+        *wrappers, model = wrappers_and_model(model)
         if layout is not None:
             require_layout(layout)
     layout = common_layout(layout or _layout_in(model))
@@ -52,7 +54,7 @@ def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler:
         parts = [] if optimizer is None else optimizers.parts_of(optimizer)
         steppers = list(optimizers.steppers_of(parts, held))
         stepping = [each.optimizer for each in steppers]
-        schedulers = _schedulers(scheduler, list(map(_paddle.scheduler_of, stepping)))
+        schedulers = _schedulers(scheduler, list(map(scheduler_of, stepping)))
         # Schedulers come last, since an optimizer's set_state_dict sets its scheduler too.
         kept = [*keepers.of_layers(model, wrappers, held), *keepers.of_optimizers(parts)]
         kept += keepers.of_clips(stepping, held)

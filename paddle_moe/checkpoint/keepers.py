@@ -9,7 +9,15 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.declarations import has_own, nested, undeclared_state
+from paddle_moe._paddle.optimizers import (
+    ClipGradBase,
+    has_accumulators,
+    option_of,
+    param_groups,
+    tables_of,
+)
+from paddle_moe._paddle.tensors import is_freed
 from paddle_moe.checkpoint import clips, values, weights
 
 Tree = dict[Any, Any]
@@ -43,7 +51,7 @@ class Keeper:
 
 
 def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
-    for path, each in _paddle.nested(scheduler, paddle.optimizer.lr.LRScheduler, label).items():
+    for path, each in nested(scheduler, paddle.optimizer.lr.LRScheduler, label).items():
         # An inner one is often in the outer one's state as well.
         yield Keeper(path, each, each.state_dict, each.set_state_dict, True, each is not scheduler)
         yield from _of_attributes(path, each, may_differ=True)
@@ -52,15 +60,15 @@ def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
 def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Keeper]:
     """Of those that have a `state_dict`, inside whatever stands in for them or wraps them."""
     given = [
-        _paddle.option_of(each, group, "grad_clip")
+        option_of(each, group, "grad_clip")
         for each in optimizers
-        for group in (*_paddle.param_groups(each), {})
+        for group in (*param_groups(each), {})
     ]
     found = {
         id(clip): clip
         for outer in given
-        for clip in _paddle.nested(outer, _paddle.ClipGradBase, "").values()
-        if _paddle.has_own(clip, "state_dict")
+        for clip in nested(outer, ClipGradBase, "").values()
+        if has_own(clip, "state_dict")
     }
     for index, clip in enumerate(found.values()):
         label = f"clip{index + 1 if index else ''}"
@@ -84,7 +92,7 @@ def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:
     """Of what they keep beside accumulators, masters and a scheduler."""
 
     def accumulators() -> list[Tensor]:
-        held = (_paddle.tables_of(each).dicts() for each in parts if _paddle.has_accumulators(each))
+        held = (tables_of(each).dicts() for each in parts if has_accumulators(each))
         return [tensor for dicts in held for each in dicts for tensor in each.values()]
 
     labels: list[str] = []
@@ -93,7 +101,7 @@ def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:
         labels.append(kind)
         label = kind if labels.count(kind) == 1 else f"{kind} {labels.count(kind)}"
         yield from _of_attributes(label, each)
-        if _paddle.has_own(each, "state_dict"):
+        if has_own(each, "state_dict"):
             yield _of_the_rest(label, each, accumulators)
 
 
@@ -106,17 +114,17 @@ def of_layers(
     for path, layer in model.named_sublayers(include_self=True):
         if not path:
             yield _of_the_rest("model", layer, lambda: tensors, live)
-        elif _paddle.has_own(layer, "state_dict"):
+        elif has_own(layer, "state_dict"):
             own = weights.registered_tensors(layer)
             names = [name for name, tensor in own.items() if id(tensor) in ids]
             yield _of_the_rest(f"model.{path}", layer, lambda: tensors, names)
     for each in wrappers:
-        if _paddle.has_own(each, "state_dict"):
+        if has_own(each, "state_dict"):
             yield _of_the_rest(f"model's {type(each).__name__}", each, lambda: tensors, live)
 
 
 def _of_attributes(label: str, thing: Any, may_differ: bool = False) -> Iterator[Keeper]:
-    if names := _paddle.undeclared_state(thing):
+    if names := undeclared_state(thing):
         yield Keeper(
             f"{label} attributes",
             thing,
@@ -166,13 +174,13 @@ def _of_the_rest(
 
 def _place(tensor: Tensor) -> object:
     """The same for a tensor and what `detach` gives of it."""
-    has_memory = tensor.is_dense() and not _paddle.is_freed(tensor) and 0 not in tensor.shape
+    has_memory = tensor.is_dense() and not is_freed(tensor) and 0 not in tensor.shape
     return (tensor.data_ptr(), *tensor.shape) if has_memory else id(tensor)
 
 
 def _lies_in_place(thing: Any, rest: Tree) -> bool:
     """Whether it has no setter, and needs none, since it gives out its own tensors."""
-    if any(_paddle.has_own(thing, name) for name in _SETTERS):
+    if any(has_own(thing, name) for name in _SETTERS):
         return False
     again = thing.state_dict()
     return all(isinstance(each, Tensor) and each is again.get(key) for key, each in rest.items())
@@ -185,7 +193,7 @@ def _merged(first: Tree, second: Tree) -> Tree:
 
 def _setter(label: str, thing: Any) -> Callable[[Tree], object]:
     for name in _SETTERS:
-        if _paddle.has_own(thing, name):
+        if has_own(thing, name):
             return getattr(thing, name)
     raise TypeError(
         f"The state_dict of {label}, a {type(thing).__name__}, holds state that nothing could put "

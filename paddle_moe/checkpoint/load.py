@@ -7,7 +7,8 @@ from typing import Any
 
 from paddle import nn
 
-from paddle_moe import _paddle, _warnings
+from paddle_moe import _warnings
+from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.checkpoint import manifest, values, version_1
 from paddle_moe.checkpoint.job import OWN_SCHEDULER, Job, find_job
 from paddle_moe.checkpoint.pieces import Reader
@@ -18,7 +19,7 @@ from paddle_moe.layout.layout import Layout
 _ATTEMPTS = 5  # while another job's saves replace the checkpoint under us
 
 
-@_paddle.without_auto_cast()
+@without_auto_cast()
 def load_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Layer,

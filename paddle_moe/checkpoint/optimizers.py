@@ -9,8 +9,24 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle
-from paddle_moe._paddle import ParamGroup
+from paddle_moe import _checks
+from paddle_moe._paddle.declarations import (
+    arguments_of,
+    copies_of_weight,
+    has_own,
+    members,
+    stock_class,
+)
+from paddle_moe._paddle.optimizers import (
+    Optimizer,
+    ParamGroup,
+    has_accumulators,
+    is_known_wrapper,
+    optimizers_inside,
+    pending_state,
+    stepped_parameters,
+    take_pending_state,
+)
 from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.files import tensor_files
 from paddle_moe.interop import notices
@@ -41,14 +57,14 @@ class Stepper:
     """An optimizer, or a wrapper with accumulators of its own, and the weights that it steps."""
 
     label: str
-    optimizer: _paddle.Optimizer
+    optimizer: Optimizer
     stepped: list[tuple[Weight, ParamGroup]]
 
     @property
     def kind(self) -> str:
         """Its Paddle class, or for a rule of the user's, its own."""
-        stock = _paddle.stock_class(self.optimizer) or type(self.optimizer)
-        is_new_rule = stock is _paddle.Optimizer and hasattr(self.optimizer, "rule_state")
+        stock = stock_class(self.optimizer) or type(self.optimizer)
+        is_new_rule = stock is Optimizer and hasattr(self.optimizer, "rule_state")
         return type(self.optimizer).__name__ if is_new_rule else stock.__name__
 
     @property
@@ -56,7 +72,7 @@ class Stepper:
         return state_of(self.optimizer)
 
     def describe(self) -> dict[str, Any]:
-        has_maximum = _paddle.arguments_of(self.optimizer).get("amsgrad")
+        has_maximum = arguments_of(self.optimizer).get("amsgrad")
         return {"type": self.kind, "amsgrad": bool(has_maximum)}
 
     def state(self, weight: Weight) -> dict[str, Held]:
@@ -76,7 +92,7 @@ class Stepper:
         """From what `set_state_dict` has left for the first step."""
         pending = {
             _COUNTER.sub("", name): value
-            for name, value in _paddle.take_pending_state(self.optimizer).items()
+            for name, value in take_pending_state(self.optimizer).items()
             if isinstance(value, Tensor | np.ndarray)
         }
         if not pending:
@@ -105,17 +121,17 @@ class Stepper:
 
 def parts_of(optimizer: Any) -> list[Any]:
     """It and all that it wraps, with the innermost first."""
-    parts = _paddle.optimizers_inside(optimizer)
+    parts = optimizers_inside(optimizer)
     _checks.instance("optimizer", parts[0], paddle.optimizer.Optimizer, "a Paddle optimizer")
     for each in parts:
         kind = type(each).__name__
-        if getattr(_paddle.stock_class(each), "__name__", "") == "LBFGS":
+        if getattr(stock_class(each), "__name__", "") == "LBFGS":
             raise TypeError(
                 f"The state of {kind} is not shaped like the weights, so it cannot move between "
                 "layouts. Leave it out, and save it with paddle.save."
             )
-        declares = _paddle.has_accumulators(each) or _paddle.has_own(each, "state_dict")
-        if not declares and not _paddle.is_known_wrapper(each):
+        declares = has_accumulators(each) or has_own(each, "state_dict")
+        if not declares and not is_known_wrapper(each):
             raise TypeError(
                 f"{kind} wraps an optimizer, and does not say what it keeps itself. Give it "
                 "state_dict and set_state_dict, or pass the optimizer inside it."
@@ -129,8 +145,8 @@ def require_declared_state(parts: list[Any]) -> None:
     numbers = [
         f"{type(each).__name__}.{name}"
         for each in own
-        if not _paddle.has_own(each, "state_dict")
-        for name, value in _paddle.members(each)
+        if not has_own(each, "state_dict")
+        for name, value in members(each)
         if type(value) in (int, float) or isinstance(value, Tensor)
         if not (name.startswith("_") and isinstance(each, paddle.optimizer.Optimizer))
         if not name.startswith(("_parameter_list.", "_param_groups."))
@@ -144,10 +160,10 @@ def require_declared_state(parts: list[Any]) -> None:
 
 def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
     by_id = {id(each.tensor): each for each in weights}
-    for index, optimizer in enumerate(filter(_paddle.has_accumulators, parts)):
+    for index, optimizer in enumerate(filter(has_accumulators, parts)):
         notices.deliver(optimizer)
         stepped = {}
-        for parameter, group in _paddle.stepped_parameters(optimizer):
+        for parameter, group in stepped_parameters(optimizer):
             if id(parameter) not in by_id:
                 raise ValueError(
                     f"The optimizer steps '{name_of(parameter)}', which is not in the model's "
@@ -158,17 +174,17 @@ def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
         yield Stepper(f"optimizer{index + 1 if index else ''}", optimizer, list(stepped.values()))
 
 
-def renew_copies(loaded: list[Tensor], but_in: list[_paddle.Optimizer]) -> None:
+def renew_copies(loaded: list[Tensor], but_in: list[Optimizer]) -> None:
     """Other optimizers' masters and slow weights would bring back what a load has overwritten."""
     notices.post("loaded", loaded, _renew, known_to=but_in)
 
 
-def _renew(optimizer: _paddle.Optimizer, parameter: Tensor) -> None:
-    if not _paddle.has_accumulators(optimizer) or hasattr(optimizer, "rule_state"):
+def _renew(optimizer: Optimizer, parameter: Tensor) -> None:
+    if not has_accumulators(optimizer) or hasattr(optimizer, "rule_state"):
         return  # in ours the weight leads anyway
     state = state_of(optimizer).tensors(parameter)
-    for field in filter(state.__contains__, _paddle.copies_of_weight(optimizer)):
+    for field in filter(state.__contains__, copies_of_weight(optimizer)):
         if field == "master":
             let_weight_lead(state[field].tensor, parameter.detach())
-        elif not _paddle.pending_state(optimizer):  # or it has been given its own since
+        elif not pending_state(optimizer):  # or it has been given its own since
             tensor_files.assign(state[field].tensor, tensor_files.view(parameter))

@@ -10,8 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle
-from paddle_moe._paddle import ParamGroup
+from paddle_moe import _checks
+from paddle_moe._paddle.optimizers import (
+    ParamGroup,
+    add_accumulator,
+    forget_state_lists,
+    makes_state_late,
+    take_pending_state,
+)
+from paddle_moe._paddle.tensors import adopt, dtype_name
 from paddle_moe.checkpoint import manifest, optimizers, settings, values
 from paddle_moe.checkpoint.job import Job
 from paddle_moe.checkpoint.keepers import Keeper, Tree
@@ -49,7 +56,7 @@ class Restoration:
         steppers = [each for each in job.steppers if self._has_state_for(each)]
         for weight in job.weights:
             for name in self._saved_names(weight):
-                dtype = None if self._is_widened(weight) else _paddle.dtype_name(weight.tensor)
+                dtype = None if self._is_widened(weight) else dtype_name(weight.tensor)
                 self._reader.require_fit(f"model/{name}", weight.shard, dtype)
         with ThreadPoolExecutor(_THREADS) as self._threads:
             try:
@@ -82,8 +89,8 @@ class Restoration:
         while self._copies:
             tensor_files.assign(*self._copies.pop())
         for optimizer in self._loaded:
-            _paddle.take_pending_state(optimizer)
-            _paddle.forget_state_lists(optimizer)
+            take_pending_state(optimizer)
+            forget_state_lists(optimizer)
 
     def _saved_names(self, weight: Weight) -> list[str]:
         """Those of its names that have a tensor, or failing that, one that it was tied to."""
@@ -110,7 +117,7 @@ class Restoration:
     def _is_widened(self, weight: Weight) -> bool:
         """Whether it is a float32 router that was saved in a half type."""
         saved = self._reader.tensors[f"model/{self._saved_names(weight)[0]}"]["dtype"]
-        is_wide = spec_of(weight.tensor).gate and _paddle.dtype_name(weight.tensor) == "float32"
+        is_wide = spec_of(weight.tensor).gate and dtype_name(weight.tensor) == "float32"
         return is_wide and saved in ("float16", "bfloat16")
 
     def _read_weight(self, weight: Weight) -> NDArray[Any]:
@@ -183,7 +190,7 @@ class Restoration:
         keys = {field: f"{owner}/{field}" for field in self._fields[owner]}
         had = stepper.state(weight).keys()
         stepper.kept.create(weight.tensor, group, hollow=[*keys] != ["master"])
-        if _paddle.makes_state_late(stepper.optimizer):
+        if makes_state_late(stepper.optimizer):
             self._add_accumulators(stepper, weight, owner)
         state = stepper.state(weight)
         if "master" in state:  # one that was not saved starts from the weight
@@ -217,12 +224,12 @@ class Restoration:
         for field in sorted(set(self._fields[owner]) - {"master"}):
             entry = self._reader.tensors[f"{owner}/{field}"]
             shape = None if tuple(entry["shape"]) == weight.shard.whole_shape else entry["shape"]
-            _paddle.add_accumulator(stepper.optimizer, field, weight.tensor, entry["dtype"], shape)
+            add_accumulator(stepper.optimizer, field, weight.tensor, entry["dtype"], shape)
 
     def _take(self, tensor: Tensor, is_new: bool, read: Future[NDArray[Any]]) -> None:
         array = read.result().astype(tensor_files.dtype_of(tensor), copy=False)
         if is_new and array.ndim:
-            _paddle.adopt(tensor, tensor_files.for_paddle(array))
+            adopt(tensor, tensor_files.for_paddle(array))
         else:
             self._copies.append((tensor, array))
 

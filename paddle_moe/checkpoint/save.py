@@ -8,7 +8,8 @@ from typing import Any
 
 from paddle import nn
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.checkpoint import folder, manifest, merging, optimizers, values
 from paddle_moe.checkpoint.holdings import Holdings
 from paddle_moe.checkpoint.job import Job, find_job
@@ -17,7 +18,7 @@ from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import Layout, signature
 
 
-@_paddle.without_auto_cast()
+@without_auto_cast()
 def save_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Layer,

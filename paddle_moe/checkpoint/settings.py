@@ -9,7 +9,9 @@ import paddle
 from paddle import nn
 from paddle.regularizer import L1Decay, L2Decay
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.declarations import arguments_of, is_stock_layer, nested, scheduler_settings
+from paddle_moe._paddle.optimizers import coefficient_of, default_options
 from paddle_moe.checkpoint import values
 from paddle_moe.checkpoint.optimizers import Stepper
 from paddle_moe.sharding.engine import unsharded_attributes
@@ -43,13 +45,13 @@ def adjustable(model: nn.Layer, steppers: list[Stepper], schedulers: dict[str, A
 
 def _of_layers(model: nn.Layer) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for path, layer in model.named_sublayers(include_self=True):
-        own = _paddle.arguments_of(layer)
+        own = arguments_of(layer)
         own |= {name: old for name, old in unsharded_attributes(layer).items() if name in own}
         if own.get("padding_idx") is not None and "num_embeddings" in own:
             own["padding_idx"] %= own["num_embeddings"]
         is_users = not type(layer).__module__.startswith("paddle")
         is_function = path and is_users and not layer.parameters()
-        if (_paddle.is_stock_layer(layer) or is_function) and not layer.sublayers():
+        if (is_stock_layer(layer) or is_function) and not layer.sublayers():
             own["class"] = type(layer).__name__
         given = getattr(layer, "adjustable_settings", {})
         _checks.instance(f"adjustable_settings of {path or 'the model'}", given, Mapping, "a dict")
@@ -58,21 +60,21 @@ def _of_layers(model: nn.Layer) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 def _of_schedulers(schedulers: dict[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for label, outer in schedulers.items():
-        for path, each in _paddle.nested(outer, paddle.optimizer.lr.LRScheduler, label).items():
-            yield path, _paddle.scheduler_settings(each) | {"class": type(each).__name__}
+        for path, each in nested(outer, paddle.optimizer.lr.LRScheduler, label).items():
+            yield path, scheduler_settings(each) | {"class": type(each).__name__}
 
 
 def _of_optimizer(stepper: Stepper) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """As they hold for each weight, so that it does not matter how the weights are grouped."""
     optimizer = stepper.optimizer
-    arguments = _paddle.arguments_of(optimizer)
+    arguments = arguments_of(optimizer)
     chooses = arguments.get("apply_decay_param_fun")
-    common = arguments | _paddle.default_options(optimizer)
+    common = arguments | default_options(optimizer)
     for weight, group in stepper.stepped:
         own = _without_left_out(common | {name: group[name] for name in common.keys() & group})
         decay = own.get("weight_decay") if chooses is None or chooses(weight.tensor.name) else None
         if isinstance(decay, L1Decay | L2Decay):
-            decay = _paddle.coefficient_of(decay) * (-1 if isinstance(decay, L1Decay) else 1)
+            decay = coefficient_of(decay) * (-1 if isinstance(decay, L1Decay) else 1)
         derived = {"weight_decay": decay or 0, "rate factor": group.get("learning_rate", 1.0)}
         yield f"{stepper.label} of {weight.name}", own | derived
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import paddle
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.declarations import undeclared_state
 from paddle_moe.checkpoint import keepers, manifest, values
 from paddle_moe.checkpoint.job import Job
 
@@ -65,9 +65,7 @@ def _complete_scheduler(job: Job, content: manifest.Manifest) -> None:
         for name in {"last_epoch", "last_lr"} & scheduler.state_dict().keys():
             if type(state.get(name)) not in (int, float):
                 raise manifest.damaged(job.folder / manifest.NAME, f"its {path} has no {name}")
-        attributes: dict[str, Any] = {
-            name: state.get(name) for name in _paddle.undeclared_state(scheduler)
-        }
+        attributes: dict[str, Any] = {name: state.get(name) for name in undeclared_state(scheduler)}
         if "T_cur" in attributes:
             attributes = _position_in_cycle(scheduler, state["last_epoch"])
         if attributes:

@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.declarations import batch_statistics
 from paddle_moe.comm import collectives
 from paddle_moe.layout import ties
 from paddle_moe.layout.layout import Layout
@@ -80,5 +80,5 @@ def add_names_on_other_stages(weights: list[Weight], layout: Layout) -> None:
 def running_statistics(model: nn.Layer, weights: list[Weight]) -> list[str]:
     """Those of batch norms, which each rank takes of its own data, and training does not read."""
     layers = model.sublayers(include_self=True)
-    ids = {id(each) for layer in layers for each in _paddle.batch_statistics(layer)}
+    ids = {id(each) for layer in layers for each in batch_statistics(layer)}
     return [each.name for each in weights if id(each.tensor) in ids]

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, _warnings, ops
-from paddle_moe._paddle import ParamGroup
+from paddle_moe import _warnings, ops
+from paddle_moe._paddle.declarations import nested
+from paddle_moe._paddle.optimizers import ClipGradBase, ParamGroup, allow_no_gradients, param_groups
+from paddle_moe._paddle.tensors import gradient_pairs, local_shard, stored_rows
 from paddle_moe.clip import loss_scaling
 from paddle_moe.clip.gradients import ClipCall, Gradients, announcing, current_call
 from paddle_moe.clip.judge import Judge
@@ -44,7 +46,7 @@ class _Turn:
         return vars(self) | {"guard": None}
 
 
-class GroupClip(_paddle.ClipGradBase):
+class GroupClip(ClipGradBase):
     """With `joins`, `clip` gets all of its groups in one call. Others only follow the guard."""
 
     def __init__(self, clip: Any, turn: _Turn, joins: bool) -> None:
@@ -71,7 +73,7 @@ class GroupClip(_paddle.ClipGradBase):
         if members.pop(self, None) is None:  # the user has put something around this stand-in
             return list(self.clip(own))
         given = {
-            each: _paddle.gradient_pairs(group["params"], main_first=main_first)
+            each: gradient_pairs(group["params"], main_first=main_first)
             for each, group in members.items()
         }
         for each in members:
@@ -111,7 +113,7 @@ class GroupClip(_paddle.ClipGradBase):
         else:
             pairs = self.clip_all_groups(params_grads, call)
         if not pairs and call is not None:
-            _paddle.allow_no_gradients(call.optimizer)
+            allow_no_gradients(call.optimizer)
         return pairs
 
     def _pir_clip(self, params_grads: Pairs) -> Pairs:
@@ -133,7 +135,7 @@ def clip_together(clip: Callable[[Pairs], Pairs], lists: list[Pairs]) -> list[Pa
 def _squares(pairs: Pairs) -> float:
     def local(gradient: Tensor) -> Tensor | None:
         is_sparse = gradient.is_selected_rows()
-        return _paddle.stored_rows(gradient) if is_sparse else _paddle.local_shard(gradient)
+        return stored_rows(gradient) if is_sparse else local_shard(gradient)
 
     found = [local(gradient) for _, gradient in pairs if gradient is not None]
     squares = ops.squared_l2_norm([each for each in found if each is not None]).item()
@@ -149,7 +151,7 @@ def clips_inside(grad_clip: object) -> list[Readings]:
     """Ours: itself, or those that a wrapper of the user's holds."""
     if isinstance(grad_clip := behind(grad_clip), Readings):
         return [grad_clip]
-    found = _paddle.nested(grad_clip, _paddle.ClipGradBase, "").values()
+    found = nested(grad_clip, ClipGradBase, "").values()
     return [each for each in found if isinstance(each, Readings)]
 
 
@@ -206,7 +208,7 @@ class LateAttachment:
             held, self._held = self._held, None
             self._released, others = clip_together(clip, [held, pairs])
             return others
-        groups = _paddle.param_groups(call.optimizer)
+        groups = param_groups(call.optimizer)
         if call.grad_clip is not None:
             self._require_one_way(call, groups)
         stand_in = call.grad_clip

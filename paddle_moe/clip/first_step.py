@@ -5,7 +5,7 @@ from zlib import crc32
 
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import has_distinct_values, is_float, is_freed
 from paddle_moe.clip.gradients import Gradients
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.ownership import Ownership
@@ -68,7 +68,7 @@ def require_true_shards(ownership: Ownership, gradients: Gradients) -> None:
         for key, parameter in own.items():
             peers = ownership.peers("expert_tp" if spec_of(parameter).expert else "tp")
             is_alike = len(peers) > 1 and all(key in reports[rank] for rank in peers)
-            if is_alike and not key.endswith(" 0") and _paddle.has_distinct_values(parameter):
+            if is_alike and not key.endswith(" 0") and has_distinct_values(parameter):
                 raise ValueError(
                     f"Parameter '{spec_of(parameter).name}' is marked is_distributed, but the "
                     f"ranks {list(peers)} hold the same values and gradient, so it would count "
@@ -80,4 +80,4 @@ def require_true_shards(ownership: Ownership, gradients: Gradients) -> None:
 
 def _is_plain(tensor: object) -> bool:
     is_dense = isinstance(tensor, Tensor) and tensor.is_dense()
-    return is_dense and _paddle.is_float(tensor) and not _paddle.is_freed(tensor)
+    return is_dense and is_float(tensor) and not is_freed(tensor)

@@ -7,7 +7,18 @@ from typing import Any, Literal, TypeVar
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle, _warnings, ops
+from paddle_moe import _checks, _warnings, ops
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.optimizers import (
+    allow_no_gradients,
+    innermost,
+    option_of,
+    param_groups,
+    set_option,
+    skip_flag,
+    stepped_parameters,
+)
+from paddle_moe._paddle.tensors import merged_rows
 from paddle_moe.adaptive import AdaptiveRule
 from paddle_moe.clip import attachment, loss_scaling
 from paddle_moe.clip.adaptive.states import RuleStates
@@ -150,9 +161,9 @@ class ClipGradForMOEByGlobalNorm(Readings):
 
         An optimizer without a clip gets this one. A group with a clip of its own keeps that.
         """
-        inner = _paddle.innermost(optimizer)
+        inner = innermost(optimizer)
         _checks.instance("optimizer", inner, paddle.optimizer.Optimizer, "a Paddle optimizer")
-        groups, current = _paddle.param_groups(inner), _paddle.option_of(inner, {}, "grad_clip")
+        groups, current = param_groups(inner), option_of(inner, {}, "grad_clip")
         given = (current, *(group.get("grad_clip") for group in groups))
         if not any(self in attachment.clips_inside(each) for each in given):
             if current is not None:
@@ -160,12 +171,12 @@ class ClipGradForMOEByGlobalNorm(Readings):
                     f"The optimizer already has another grad_clip, a {type(current).__name__}. "
                     "Make it with grad_clip set to this clip."
                 )
-            _paddle.set_option(inner, "grad_clip", self)
+            set_option(inner, "grad_clip", self)
             for group in groups:
                 group["grad_clip"] = group.get("grad_clip") or self
         attachment.attach_all(groups)
         for each in (inner, optimizer):  # inside fleet's ZeRO, there are only this rank's slices
-            paddles_reducers.keep_gradients_in_reach(p for p, _ in _paddle.stepped_parameters(each))
+            paddles_reducers.keep_gradients_in_reach(p for p, _ in stepped_parameters(each))
         return optimizer
 
     @staticmethod
@@ -183,7 +194,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         for pair in pairs:
             _checks.instance("Each of params_grads", pair, tuple | list, "a pair")
         gradients = [
-            _paddle.merged_rows(g) if isinstance(g, Tensor) and g.is_selected_rows() else g
+            merged_rows(g) if isinstance(g, Tensor) and g.is_selected_rows() else g
             for p, g in pairs
             if g is not None and spec_of(p).clipped
         ]
@@ -204,7 +215,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         self._follow_auto_parallel()
         verdict = self.judge.verdict_for(gradients, self._clip_norm, scale)
         if "_global_norm" in self.__dict__:
-            with _paddle.without_auto_cast():
+            with without_auto_cast():
                 square = verdict.tensor[:1] ** 2
                 self._global_norm(square, paddle.zeros_like(square))
         return verdict
@@ -230,12 +241,12 @@ class ClipGradForMOEByGlobalNorm(Readings):
         optimizer = None if call is None else call.optimizer
         gradients = Gradients([pairs], ops.Source.PAIRS, call)
         verdict = self.verdict_for(gradients, scale=True)
-        is_scaled = optimizer is not None and _paddle.skip_flag(optimizer) is not None
+        is_scaled = optimizer is not None and skip_flag(optimizer) is not None
         is_guarded = call is not None and call.guard is not None
         if (self._options.skips_steps or is_scaled or is_guarded) and verdict.outcome.skip:
             if optimizer is not None:
                 loss_scaling.join(optimizer, verdict, self.judge)
-                _paddle.allow_no_gradients(optimizer)
+                allow_no_gradients(optimizer)
             self._catch_up()
             return []  # which makes Paddle leave out the whole update, weight decay included
         if gradients.summed:
@@ -274,7 +285,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
     def _global_norm(self, *squares: Tensor) -> None:
         """PaddleFormers' trainer wraps this, and logs the root of the sum of its arguments."""
 
-    @_paddle.without_auto_cast()
+    @without_auto_cast()
     def _comm_and_clip(self, params_grads: Iterable[Pair], *squares: Tensor) -> list[Pair]:
         """ERNIE's trainer wraps this, and afterwards logs the root of the sum of `squares`."""
         clipped = self._clip_call(params_grads)

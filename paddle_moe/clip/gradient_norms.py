@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.fleet import fleet_topology
+from paddle_moe._paddle.runtime import current_device
+from paddle_moe._paddle.tensors import flat_view, gradient_of, rows_as_dense
 from paddle_moe.clip.adaptive import slots
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout, require_layout, require_same_cut
@@ -47,7 +50,7 @@ def gradient_norms(
             own = slots.Slots.of(parameter, directory.spans[name].start, part[1])
             items.append((parameter, part[0], (0, 0, False, 0, own)))
     with collectives.failing_together(layout.world):
-        table.load([], ops.Source.PAIRS, max, items, _SUBTOTALS, _paddle.current_device())
+        table.load([], ops.Source.PAIRS, max, items, _SUBTOTALS, current_device())
         totals = table.measure(ops.Order.L2, True, 1, None, False, len(directory.values), False)
     norms = np.sqrt(collectives.all_reduce(totals, layout.world).numpy()[_SUBTOTALS + 1 :])
 
@@ -64,7 +67,7 @@ def gradient_norms(
 
 def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor, int] | None:
     """Of the gradient, with the element that it begins at."""
-    spec, gradient = spec_of(parameter), _paddle.gradient_of(parameter)
+    spec, gradient = spec_of(parameter), gradient_of(parameter)
     require_same_cut(spec, layout.grid, "gradient_norms")
     if parameter.is_dist():
         raise NotImplementedError(
@@ -85,8 +88,8 @@ def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor,
             copies = (holders[:1],)
         if layout.rank not in copies[0] or spec.later_copy or not span:
             return None
-        return _paddle.flat_view(gradient, span), span.start
-    if layout.sharding > 1 and _paddle.fleet_topology() is not None:
+        return flat_view(gradient, span), span.start
+    if layout.sharding > 1 and fleet_topology() is not None:
         raise NotImplementedError(
             "gradient_norms cannot see how fleet's ZeRO has divided the gradients. Use clip.norms "
             "with a label_func, or DistributedOptimizer."
@@ -94,4 +97,4 @@ def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor,
     if layout.rank != holders[0] or holders[0] not in copies[0] or spec.later_copy:
         return None
     is_sparse = gradient.is_selected_rows()
-    return _paddle.rows_as_dense(gradient, parameter) if is_sparse else gradient, 0
+    return rows_as_dense(gradient, parameter) if is_sparse else gradient, 0

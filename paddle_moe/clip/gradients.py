@@ -8,8 +8,9 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
-from paddle_moe._paddle import Optimizer
+from paddle_moe import ops
+from paddle_moe._paddle.optimizers import Optimizer, stepped_parameters
+from paddle_moe._paddle.tensors import gradient_pairs
 from paddle_moe.clip.verdict import Verdict
 from paddle_moe.interop import calls
 from paddle_moe.layout.layout import Layout
@@ -47,12 +48,12 @@ class Gradients:
 
     def known_parameters(self) -> list[Tensor]:
         """With those of the optimizer's that have no gradient on this rank."""
-        stepped = _paddle.stepped_parameters(self.call and self.call.optimizer)
+        stepped = stepped_parameters(self.call and self.call.optimizer)
         return [*(each for each, _ in stepped), *self.parameters()]
 
     def pairs(self) -> list[list[Pair]]:
         are_pairs = self.source == ops.Source.PAIRS
-        return self.lists if are_pairs else [list(_paddle.gradient_pairs(p)) for p in self.lists]
+        return self.lists if are_pairs else [list(gradient_pairs(p)) for p in self.lists]
 
 
 def _is_pair(item: object) -> bool:

@@ -6,8 +6,9 @@ import weakref
 from collections import deque
 from functools import cached_property, partial
 
-from paddle_moe import _paddle, ops
-from paddle_moe._paddle import Optimizer
+from paddle_moe import ops
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.optimizers import Optimizer, stepped_parameters
 from paddle_moe.clip import loss_scaling
 from paddle_moe.clip.adaptive.states import RuleStates
 from paddle_moe.clip.gradients import Gradients
@@ -43,7 +44,7 @@ class Judge:
             self.meter.follow(self.rules.history)
             return self.meter.prepare(gradients)
 
-    @_paddle.without_auto_cast()
+    @without_auto_cast()
     def verdict_for(
         self, gradients: Gradients, limit: float = math.inf, scale: bool = False
     ) -> Verdict:
@@ -75,7 +76,7 @@ class Judge:
             return
         recent = [each() for each in self._users]
         if optimizer in recent and recent[-1] not in (optimizer, None):
-            own, theirs = (_paddle.stepped_parameters(each) for each in (optimizer, recent[-1]))
+            own, theirs = (stepped_parameters(each) for each in (optimizer, recent[-1]))
             if {id(p) for p, _ in own} != {id(p) for p, _ in theirs}:
                 raise ValueError(
                     "Two optimizers take turns with one clip, whose adaptive rules would take the "

@@ -10,7 +10,8 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.optimizers import set_skip_flag, skip_flag
+from paddle_moe._paddle.tensors import local_shard
 from paddle_moe.clip.verdict import Verdict
 from paddle_moe.interop import meshes
 
@@ -31,20 +32,20 @@ class _JoinedFlag:
 
 def restore(optimizer: Any, clip: object = None) -> None:
     """Takes away what an earlier step has left, by any clip or by that one."""
-    flag = _paddle.skip_flag(optimizer)
+    flag = skip_flag(optimizer)
     if isinstance(flag, _JoinedFlag) and clip in (None, flag.clip):
-        _paddle.set_skip_flag(optimizer, flag.replaced)
+        set_skip_flag(optimizer, flag.replaced)
 
 
 def overflow(optimizer: Any) -> Tensor | bool | None:
     """None without a scaler."""
-    flag = _paddle.skip_flag(optimizer)
+    flag = skip_flag(optimizer)
     if isinstance(flag, Tensor):
-        return _paddle.local_shard(meshes.reduced(flag) if flag.is_dist() else flag)
+        return local_shard(meshes.reduced(flag) if flag.is_dist() else flag)
     return None if flag is None else bool(flag)
 
 
 def join(optimizer: Any, verdict: Verdict, clip: object) -> None:
-    if (flag := _paddle.skip_flag(optimizer)) is not None:
+    if (flag := skip_flag(optimizer)) is not None:
         replaced = flag.replaced if isinstance(flag, _JoinedFlag) else flag
-        _paddle.set_skip_flag(optimizer, _JoinedFlag(verdict, clip, replaced))
+        set_skip_flag(optimizer, _JoinedFlag(verdict, clip, replaced))

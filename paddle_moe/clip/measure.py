@@ -7,7 +7,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.fleet import fleet_topology
+from paddle_moe._paddle.runtime import current_device
+from paddle_moe._paddle.tensors import local_shard, merged_rows, on_device, stored_rows
 from paddle_moe.clip import first_step, unmarked_ties
 from paddle_moe.clip.adaptive.states import History
 from paddle_moe.clip.gradients import Gradients
@@ -54,7 +57,7 @@ class Meter:
 
     def settle(self, gradients: Gradients) -> bool:
         """Looks anew who holds what, if anything may say so now. Returns whether that changed."""
-        call, topology = gradients.call, _paddle.fleet_topology()
+        call, topology = gradients.call, fleet_topology()
         caller = None if call is None else (id(call.optimizer), call.layout, call.are_slices)
         hints = (
             topology,
@@ -154,7 +157,7 @@ class Meter:
             if refusal is not None:
                 raise refusal
             if isinstance(overflow, Tensor):  # the gradients may be offloaded
-                overflow = _paddle.on_device(overflow, self.table.device)
+                overflow = on_device(overflow, self.table.device)
             arguments = (group is not None, self.format.counted, overflow, options.takes_digits)
             totals = self.table.measure(options.order, *arguments, *slots)
         except Exception:
@@ -189,7 +192,7 @@ class Meter:
 
     def _load(self, gradients: Gradients) -> None:
         def into_table(stand_ins: list[_Item] | None) -> list[_Item]:
-            arguments = (self._roles, stand_ins, self.format.length, _paddle.current_device())
+            arguments = (self._roles, stand_ins, self.format.length, current_device())
             return self.table.load(gradients.lists, gradients.source, *arguments)
 
         self._stand_ins, gradients.summed = [], {}
@@ -266,7 +269,7 @@ class Meter:
         by_mesh = isinstance(self.ownership, ByMesh)
         placement = Placement.of_whole_copies(meshes.holders_of(whole), self.ownership.rank)
         role = self._roles(parameter, placement=placement if by_mesh else None)
-        shard = _paddle.local_shard(whole)
+        shard = local_shard(whole)
         return [] if shard is None else [(parameter, shard, role)]
 
     def _sparse_rows(self, parameter: Any, gradient: Tensor, role: Role) -> list[_Item]:
@@ -281,8 +284,8 @@ class Meter:
         merged, stored = self._roles(parameter), self._roles(parameter)
         stored = stored._replace(subtotal=self.format.watched, weight=0, copies=())
         return [
-            (parameter, _paddle.merged_rows(gradient), merged._replace(scaled=False)),
-            (parameter, _paddle.stored_rows(gradient), stored),
+            (parameter, merged_rows(gradient), merged._replace(scaled=False)),
+            (parameter, stored_rows(gradient), stored),
         ]
 
 

@@ -5,7 +5,7 @@ from zlib import crc32
 
 import paddle.distributed as dist
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.fleet import fleet_topology
 from paddle_moe.clip.gradients import Gradients
 from paddle_moe.clip.options import Options
 from paddle_moe.comm import process_groups
@@ -160,7 +160,7 @@ class BySlices(Ownership):
 
 def find_ownership(options: Options, gradients: Gradients) -> Ownership:
     """From the clip's arguments, or else from its caller, its parameters or fleet."""
-    topology, call, moe_group = _paddle.fleet_topology(), gradients.call, options.moe_group
+    topology, call, moe_group = fleet_topology(), gradients.call, options.moe_group
     fleet, told = None if topology is None else fleet_grid(topology), call and call.layout
     if moe_group is not None and moe_group.nranks > 1:
         if fleet is not None and fleet.degree("pp") * fleet.degree("sharding") > 1:

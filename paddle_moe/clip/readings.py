@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.optimizers import ClipGradBase
 from paddle_moe.adaptive import AdaptiveRule
 from paddle_moe.clip.judge import Judge
 from paddle_moe.clip.options import Options
@@ -14,7 +14,7 @@ from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout
 
 
-class Readings(_paddle.ClipGradBase):
+class Readings(ClipGradBase):
     judge: Judge
     _options: Options
     _static: StaticClip

@@ -8,7 +8,9 @@ from zlib import crc32
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle, ops
+from paddle_moe import _checks, ops
+from paddle_moe._paddle.optimizers import innermost
+from paddle_moe._paddle.tensors import gradient_of, is_strided
 from paddle_moe.clip.adaptive.slots import Entry, Slots, count_of, entries_of
 from paddle_moe.clip.adaptive.states import History
 from paddle_moe.clip.gradients import ClipCall
@@ -142,9 +144,7 @@ class Roles:
     def _find_wrappers(self) -> calls.Wrappers:
         self._wrappers = calls.fleet_wrappers()
         stepped = calls.client_of_plain_scaler("step", "minimize")
-        is_shown = (
-            hasattr(_paddle.innermost(stepped), "rule_state") and not self._wrappers.zero_over
-        )
+        is_shown = hasattr(innermost(stepped), "rule_state") and not self._wrappers.zero_over
         self._leaves_main_grad_scaled = stepped is not None and not is_shown
         paddles_reducers.keep_gradients_in_reach(
             self._wrappers.fused or self._wrappers.whole.values()
@@ -175,7 +175,7 @@ class Roles:
                 "fleet's split_param reduces, as after a clear_grad, so the step would see zeros. "
                 "Call clip.attach(optimizer) before the first backward, or use main_grad."
             )
-        is_left = _paddle.is_strided(_paddle.gradient_of(parameter))
+        is_left = is_strided(gradient_of(parameter))
         if (
             is_left
             and data_parallel.wrapped.get(parameter)

@@ -6,7 +6,9 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.optimizers import set_skip_flag, skip_flag
+from paddle_moe._paddle.static import is_static_value, new_persistable, read_persistable
 from paddle_moe.clip.options import Options
 from paddle_moe.interop import calls, meshes
 from paddle_moe.layout.spec import spec_of
@@ -25,11 +27,11 @@ class StaticClip:
         self._norm_name = self._skips_name = ""
 
     def last_norm(self) -> float | None:
-        norm = _paddle.read_persistable(self._norm_name) if self._norm_name else None
+        norm = read_persistable(self._norm_name) if self._norm_name else None
         return None if norm is None or norm < 0 else norm
 
     def skipped_steps(self) -> int:
-        return int((self._skips_name and _paddle.read_persistable(self._skips_name)) or 0)
+        return int((self._skips_name and read_persistable(self._skips_name)) or 0)
 
     def build(self, params_grads: list[Any], limit: float) -> list[Any]:
         pairs = [(p, _dense(g)) for p, g in params_grads if g is not None]
@@ -43,7 +45,7 @@ class StaticClip:
             total = total + 0 * _beside(self._total(unclipped), total)  # NaN, unless finite
         skips = self._nonfinite != "propagate"
         norm, factor, bad = ops.verdict_in_program(total, limit, self._order, skips)
-        kept_norm, self._norm_name = _paddle.new_persistable("paddle_moe_norm", -1.0, like=norm)
+        kept_norm, self._norm_name = new_persistable("paddle_moe_norm", -1.0, like=norm)
         paddle.assign(norm, kept_norm)
         if self._nonfinite == "raise":
             paddle.static.nn.control_flow.Assert(paddle.logical_not(bad), [norm])
@@ -69,14 +71,14 @@ class StaticClip:
 
     def _skipping(self, pairs: list[Any], bad: Any) -> list[Any]:
         added = bad.astype("float64")
-        skips, self._skips_name = _paddle.new_persistable("paddle_moe_skips", 0.0, like=added)
+        skips, self._skips_name = new_persistable("paddle_moe_skips", 0.0, like=added)
         paddle.assign(skips + added, skips)
         optimizer, _ = calls.stock_caller() or (None, None)
         if isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW | TakesSkipFlag):
-            flag, earlier = bad.reshape([1]), _paddle.skip_flag(optimizer)
-            if _paddle.is_static_value(earlier) and _same_program(earlier, flag):
+            flag, earlier = bad.reshape([1]), skip_flag(optimizer)
+            if is_static_value(earlier) and _same_program(earlier, flag):
                 flag = paddle.logical_or(flag, earlier.reshape([1]))
-            _paddle.set_skip_flag(optimizer, flag)
+            set_skip_flag(optimizer, flag)
             return pairs
         has_decay = any(getattr(each, "regularizer", None) for each, _ in pairs)
         is_plain = type(optimizer) is paddle.optimizer.SGD and not getattr(

@@ -7,7 +7,9 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.fleet import fleet_topology
+from paddle_moe._paddle.tensors import dtype_name, has_distinct_values, is_freed
 from paddle_moe.clip.ownership import Ownership
 from paddle_moe.comm import collectives
 from paddle_moe.interop import calls, marks
@@ -21,7 +23,7 @@ def require_none(ownership: Ownership, pairs: Iterable[tuple[Any, Tensor | None]
     Copies of a tied weight have the same values and the same gradient. Stages that merely start
     from one seed differ in their gradients.
     """
-    topology = _paddle.fleet_topology()
+    topology = fleet_topology()
     if topology is None or len(ownership.peers("pp")) == 1:
         return True
     given = {p.name: (p, gradient) for p, gradient in pairs if isinstance(p, Tensor)}
@@ -50,23 +52,23 @@ def require_none(ownership: Ownership, pairs: Iterable[tuple[Any, Tensor | None]
 def _is_unknown(weight: Tensor) -> bool:
     spec = spec_of(weight)
     is_declared = spec.is_tied or spec.on_every_stage or not spec.clipped
-    is_usable = weight.is_dense() and not weight.stop_gradient and not _paddle.is_freed(weight)
+    is_usable = weight.is_dense() and not weight.stop_gradient and not is_freed(weight)
     return is_usable and not is_declared and not marks.is_in_a_seen_pipeline(weight)
 
 
 def _also_on_other_stages(weights: list[Tensor], topology: Any) -> list[tuple[str, Tensor]]:
     squares = ops.squared_l2_norm(weights, per_tensor=True).tolist() if weights else []
     measured = zip(weights, squares, strict=True)
-    keys = [f"{_paddle.dtype_name(each)} {list(each.shape)} {total!r}" for each, total in measured]
+    keys = [f"{dtype_name(each)} {list(each.shape)} {total!r}" for each, total in measured]
     stages = collectives.all_gather_json(keys, topology.get_pipe_parallel_group())
     del stages[topology.get_stage_id()]
     elsewhere = {key for theirs in stages for key in theirs}
     found = ((key, each) for key, each in zip(keys, weights, strict=True) if key in elsewhere)
-    return [(key, each) for key, each in found if _paddle.has_distinct_values(each)]
+    return [(key, each) for key, each in found if has_distinct_values(each)]
 
 
 def _squares(gradient: Tensor | None) -> float:
-    is_usable = gradient is not None and gradient.is_dense() and not _paddle.is_freed(gradient)
+    is_usable = gradient is not None and gradient.is_dense() and not is_freed(gradient)
     return ops.squared_l2_norm([gradient]).item() if is_usable else 0.0
 
 

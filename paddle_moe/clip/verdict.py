@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, _warnings, ops
+from paddle_moe import _warnings, ops
+from paddle_moe._paddle.tensors import device_of
 from paddle_moe.clip.totals import TotalsFormat
 from paddle_moe.comm.late import FIRST_STEPS, Late
 
@@ -67,7 +68,7 @@ class SkipLog:
         self._steps = 0
 
     def add(self, verdict: Verdict, guard: Verdict | None, has_other_ranks: bool) -> None:
-        self._steps, device = self._steps + 1, _paddle.device_of(verdict.tensor)
+        self._steps, device = self._steps + 1, device_of(verdict.tensor)
         at_once = self._nonfinite == "raise" or (has_other_ranks and self._steps <= FIRST_STEPS)
         for each in self._unread.put((verdict, guard, has_other_ranks), device, at_once):
             self._report(*each)

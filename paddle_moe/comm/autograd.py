@@ -7,7 +7,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 
@@ -20,12 +20,12 @@ class _Paired(paddle.autograd.PyLayer):
         ctx: paddle.autograd.PyLayerContext, x: Tensor, pair: tuple[Transform, Transform]
     ) -> Tensor:
         forward, ctx.backward_transform = pair
-        with _paddle.without_auto_cast():
+        with without_auto_cast():
             return forward(x.detach())
 
     @staticmethod
     def backward(ctx: paddle.autograd.PyLayerContext, gradient: Tensor) -> Tensor:
-        with _paddle.without_auto_cast():
+        with without_auto_cast():
             return ctx.backward_transform(gradient)
 
 

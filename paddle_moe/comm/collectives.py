@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.runtime import HOST, own_gpu
+from paddle_moe._paddle.tensors import HALF_TYPES, device_of, flat_view, on_device, uninitialised
 
 __all__ = ["Group"]
 
@@ -41,20 +43,20 @@ def is_gloo(group: Group) -> bool:
 def wire_device(group: Group) -> int:
     """Where a message must lie. Offloaded tensors are elsewhere, as a GPU's are under gloo."""
     is_on_host = is_gloo(group) or not paddle.is_compiled_with_cuda()
-    return _paddle.HOST if is_on_host else _paddle.own_gpu()
+    return HOST if is_on_host else own_gpu()
 
 
 def _message(tensor: Tensor, group: Group) -> Tensor:
     for listener in announce:
         listener()
     # gloo adds half types as if they were integers.
-    widen = tensor.dtype in _paddle.HALF_TYPES and is_gloo(group)
+    widen = tensor.dtype in HALF_TYPES and is_gloo(group)
     message = tensor.astype("float32") if widen else tensor.contiguous()
-    return _paddle.on_device(message, wire_device(group))
+    return on_device(message, wire_device(group))
 
 
 def _received(message: Tensor, like: Tensor) -> Tensor:
-    message = _paddle.on_device(message, _paddle.device_of(like))
+    message = on_device(message, device_of(like))
     return message if message.dtype == like.dtype else message.astype(like.dtype)
 
 
@@ -78,14 +80,14 @@ def all_gather(tensor: Tensor, group: Group) -> list[Tensor]:
 
 def all_gather_flat(own: Tensor, group: Group) -> Tensor:
     """Every rank's one-dimensional tensor, end to end. It must lie on the `wire_device`."""
-    whole = _paddle.uninitialised(own.shape[0] * group.nranks, own.dtype, wire_device(group))
+    whole = uninitialised(own.shape[0] * group.nranks, own.dtype, wire_device(group))
     dist.stream.all_gather(whole, own, group=group)
     return whole
 
 
 def part_of(flat: Tensor, index: int, parts: int) -> Tensor:
     size = flat.shape[0]
-    return _paddle.flat_view(flat, range(index * size // parts, (index + 1) * size // parts))
+    return flat_view(flat, range(index * size // parts, (index + 1) * size // parts))
 
 
 def reduce_scatter(flat: Tensor, group: Group, factor: float) -> Tensor:
@@ -102,14 +104,14 @@ def reduce_scatter(flat: Tensor, group: Group, factor: float) -> Tensor:
 
 def reduce_scatter_into(own: Tensor, flat: Tensor, group: Group, factor: float) -> None:
     """On NCCL. It writes nothing but `own`, which gets this rank's part of the sum."""
-    total = _paddle.on_device(own, wire_device(group))
+    total = on_device(own, wire_device(group))
     dist.stream.reduce_scatter(total, _message(flat, group), group=group)
     ops.transfer(_received(total, own), own, factor)
 
 
 def _goes_in_pairs(flat: Tensor, group: Group) -> bool:
     """gloo matches sends with receives by counting calls, so all need a partner each round."""
-    count, is_on_host = group.nranks, _paddle.device_of(flat) == _paddle.HOST
+    count, is_on_host = group.nranks, device_of(flat) == HOST
     has_partners = count > 1 and count & (count - 1) == 0 and is_gloo(group)
     return has_partners and is_on_host and flat.shape[0] > _LARGE_ON_GLOO
 
@@ -118,10 +120,10 @@ def _reduce_scatter_in_pairs(flat: Tensor, group: Group, factor: float) -> None:
     """In pieces that stay in the cache."""
     parts = [part_of(flat, index, group.nranks) for index in range(group.nranks)]
     pieces = -(-parts[-1].shape[0] // (8 * _LARGE_ON_GLOO))
-    inbox = _paddle.uninitialised(parts[-1].shape[0] // pieces + 1, flat.dtype, _paddle.HOST)
+    inbox = uninitialised(parts[-1].shape[0] // pieces + 1, flat.dtype, HOST)
     for piece in range(pieces):
         own = part_of(parts[group.rank], piece, pieces)
-        theirs = _paddle.flat_view(inbox, range(own.shape[0]))
+        theirs = flat_view(inbox, range(own.shape[0]))
         for partner in (group.rank ^ distance for distance in range(1, group.nranks)):
             calls = [(dist.send, part_of(parts[partner], piece, pieces)), (dist.recv, theirs)]
             for call, tensor in calls if group.rank < partner else reversed(calls):
@@ -132,7 +134,7 @@ def _reduce_scatter_in_pairs(flat: Tensor, group: Group, factor: float) -> None:
 
 def fill_in_parts(flat: Tensor, group: Group) -> Tensor:
     """`flat` with every rank's own part of it. Use the result: it may or may not be `flat`."""
-    message = _paddle.on_device(flat, wire_device(group))
+    message = on_device(flat, wire_device(group))
     if is_gloo(group) and flat.shape[0] > _LARGE_ON_GLOO:
         for index, rank in enumerate(group.ranks):
             dist.broadcast(part_of(message, index, group.nranks), src=rank, group=group)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.runtime import HOST
 
 GPU_DELAY = 4  # steps, after which a GPU has finished one
 FIRST_STEPS = 3  # are judged at once, since a wrong set-up shows in them
@@ -12,7 +12,7 @@ _Item = TypeVar("_Item")
 
 
 def delay_on(device: int) -> int:
-    return 0 if device == _paddle.HOST else GPU_DELAY
+    return 0 if device == HOST else GPU_DELAY
 
 
 class Late(Generic[_Item]):

@@ -9,7 +9,7 @@ from typing import Any
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.fleet import gloo_backend, tcp_store
 from paddle_moe.comm.collectives import all_gather_json, is_gloo
 
 _made: dict[str, dict[tuple[int, ...], Group | None]] = defaultdict(dict)
@@ -59,9 +59,9 @@ def _new_gloo_group(ranks: tuple[int, ...]) -> Group:
     host = dist.ParallelEnv().trainer_endpoints[ranks[0]].rpartition(":")[0]
     store, port = _serve_store(host) if rank == 0 else (None, 0)
     port = all_gather_json(port, world())[ranks[0]]
-    _stores.append(store or _paddle.tcp_store(host, port, serve=False))
+    _stores.append(store or tcp_store(host, port, serve=False))
     group_id = next(_ids)
-    backend = _paddle.gloo_backend(_stores[-1], ranks, group_id)
+    backend = gloo_backend(_stores[-1], ranks, group_id)
     return Group(rank, group_id, list(ranks), pg=backend, name=f"paddle_moe_{group_id}")
 
 
@@ -70,7 +70,7 @@ def _serve_store(host: str, attempts: int = 5) -> tuple[Any, int]:
         probe.bind((host, 0))
         port = probe.getsockname()[1]
     try:
-        return _paddle.tcp_store(host, port, serve=True), port
+        return tcp_store(host, port, serve=True), port
     except (RuntimeError, ValueError):  # another process took the port in between
         if attempts == 1:
             raise

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import dtype_name, host_bytes
 
 
 def optional(name: str) -> ModuleType:
@@ -27,7 +27,7 @@ def optional(name: str) -> ModuleType:
 
 def dtype_of(tensor: Tensor) -> np.dtype[Any]:
     optional("ml_dtypes")  # teaches NumPy bfloat16
-    return np.dtype(_paddle.dtype_name(tensor))
+    return np.dtype(dtype_name(tensor))
 
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
@@ -36,7 +36,7 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 
 def view(tensor: Tensor) -> NDArray[Any]:
     """As `to_array`, but where it can be, it is the tensor's own memory."""
-    memory = _paddle.host_bytes(tensor)
+    memory = host_bytes(tensor)
     if memory is None:
         return to_array(tensor)
     return memory.view(dtype_of(tensor)).reshape(tuple(tensor.shape))
@@ -48,7 +48,7 @@ def for_paddle(array: NDArray[Any]) -> NDArray[Any]:
 
 def assign(tensor: Tensor, array: NDArray[Any]) -> None:
     array = array.astype(dtype_of(tensor), copy=False)
-    if _paddle.host_bytes(tensor) is None:
+    if host_bytes(tensor) is None:
         tensor.set_value(for_paddle(array))
     else:
         np.copyto(view(tensor), array)

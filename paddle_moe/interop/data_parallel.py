@@ -5,8 +5,9 @@ import weakref
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _paddle
 from paddle_moe._by_parameter import ByParameter
+from paddle_moe._paddle.fleet import group_of_reducer
+from paddle_moe._paddle.patches import around_data_parallel
 from paddle_moe.comm.collectives import Group
 from paddle_moe.interop import marks
 
@@ -19,7 +20,7 @@ _living: "weakref.WeakSet[paddle.DataParallel]" = weakref.WeakSet()
 def watch() -> None:
     """From now on a wrapper is noted when it runs, and refused around what it would overwrite."""
     if paddle.distributed.get_world_size() > 1:
-        _paddle.around_data_parallel(_before_wrapping, _note)
+        around_data_parallel(_before_wrapping, _note)
 
 
 def bar(parameter: Tensor, name: str) -> None:
@@ -29,9 +30,7 @@ def bar(parameter: Tensor, name: str) -> None:
 
 def require_unwrapped(parameters: list[Tensor]) -> None:
     """For those that are about to be cut."""
-    inside = {
-        id(p) for each in _living if _paddle.group_of_reducer(each) for p in each.parameters()
-    }
+    inside = {id(p) for each in _living if group_of_reducer(each) for p in each.parameters()}
     if not inside.isdisjoint(map(id, parameters)):
         raise ValueError(
             "The model is inside a DataParallel already, which would go on averaging the weights "
@@ -58,7 +57,7 @@ def _require_no_shards(model: nn.Layer) -> None:
 
 
 def _note(wrapper: paddle.DataParallel) -> None:
-    if wrapper in _seen or (group := _paddle.group_of_reducer(wrapper)) is None:
+    if wrapper in _seen or (group := group_of_reducer(wrapper)) is None:
         return
     _require_no_shards(wrapper)
     for each in _reduced_in(wrapper):

@@ -3,7 +3,7 @@
 from typing import Any
 from weakref import WeakSet
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.pipelines import before_each_pipeline_forward, pipelines_in, ties_of
 from paddle_moe.interop import calls, marks, paddles_reducers
 
 _marked: WeakSet[Any] = WeakSet()
@@ -11,7 +11,7 @@ _marked: WeakSet[Any] = WeakSet()
 
 def watch_pipelines() -> None:
     """From now on, a pipeline is marked when it first runs, however it is then stepped."""
-    _paddle.before_each_pipeline_forward(mark_running_pipeline)
+    before_each_pipeline_forward(mark_running_pipeline)
 
 
 def mark_running_pipeline() -> None:
@@ -20,8 +20,8 @@ def mark_running_pipeline() -> None:
 
 
 def mark_ties(model: Any) -> None:
-    for pipeline in _paddle.pipelines_in(model):
-        ties = {id(weight): tie for weight, tie in _paddle.ties_of(pipeline)}
+    for pipeline in pipelines_in(model):
+        ties = {id(weight): tie for weight, tie in ties_of(pipeline)}
         for parameter in pipeline.parameters():
             marks.set_fleet_tie(parameter, ties.get(id(parameter)))
         paddles_reducers.keep_gradients_in_reach(p for p in pipeline.parameters() if id(p) in ties)

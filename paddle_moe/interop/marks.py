@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from paddle_moe._paddle import FleetTie
+from paddle_moe._paddle.pipelines import FleetTie
 
 _FLEET_TIE = "tied_by_fleet"
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 
 from paddle import Tensor
 
-from paddle_moe import _paddle
 from paddle_moe._by_parameter import ByParameter
-from paddle_moe._paddle import Optimizer
+from paddle_moe._paddle.optimizers import Optimizer, stepped_parameters
+from paddle_moe._paddle.patches import before_stock_updates
 
 Notice = Callable[[Optimizer, Tensor], None]  # it may raise, and then comes again
 
@@ -28,14 +28,14 @@ def post(
     _count += 1
     for each in parameters:
         (_posted.get(each) or _posted.put(each, {}))[subject] = _count, notice
-        _paddle.before_stock_updates(deliver)
+        before_stock_updates(deliver)
     _heard.update(dict.fromkeys(known_to, _count))
 
 
 def deliver(optimizer: Optimizer) -> None:
     if (heard := _heard.setdefault(optimizer, 0)) == _count:
         return
-    for parameter, _ in _paddle.stepped_parameters(optimizer):
+    for parameter, _ in stepped_parameters(optimizer):
         for number, notice in list((_posted.get(parameter) or {}).values()):
             if number > heard:
                 notice(optimizer, parameter)

@@ -11,8 +11,14 @@ from collections.abc import Callable, Iterable
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle
 from paddle_moe._by_parameter import ByParameter
+from paddle_moe._paddle.fleet import fleet_keeps_gradients_in_buffers
+from paddle_moe._paddle.tensors import (
+    add_new_gradients_in_place,
+    own_gradient,
+    pack_new_gradients,
+    shares_memory,
+)
 
 _Hook = Callable[[Tensor], None]
 _hooks: ByParameter[set[_Hook]] = ByParameter()
@@ -21,14 +27,14 @@ _hooks: ByParameter[set[_Hook]] = ByParameter()
 def keep_gradients_in_reach(parameters: Iterable[Tensor]) -> None:
     if paddle.distributed.get_world_size() == 1 or not paddle.in_dynamic_mode():
         return
-    has_buffers = _paddle.fleet_keeps_gradients_in_buffers()
+    has_buffers = fleet_keeps_gradients_in_buffers()
     for each in parameters:
         if not isinstance(each, Tensor) or each.is_dist() or each.stop_gradient:
             continue
         if each.ndim > 1:
-            _add_once(each, _paddle.pack_new_gradients)
+            _add_once(each, pack_new_gradients)
         if has_buffers and not hasattr(each, "main_grad"):
-            _add_once(each, _paddle.add_new_gradients_in_place)
+            _add_once(each, add_new_gradients_in_place)
 
 
 def _add_once(parameter: Tensor, add_hook: _Hook) -> None:
@@ -38,5 +44,5 @@ def _add_once(parameter: Tensor, add_hook: _Hook) -> None:
 
 
 def has_left_its_buffer(parameter: Tensor, its_slice: Tensor) -> bool:
-    own, stepped = map(_paddle.own_gradient, (parameter, its_slice))
-    return own is not None and stepped is not None and not _paddle.shares_memory(own, stepped)
+    own, stepped = map(own_gradient, (parameter, its_slice))
+    return own is not None and stepped is not None and not shares_memory(own, stepped)

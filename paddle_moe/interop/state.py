@@ -6,8 +6,19 @@ from typing import NamedTuple, Protocol
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle
-from paddle_moe._paddle import Optimizer, ParamGroup
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.declarations import scalar_state, stacked_state
+from paddle_moe._paddle.optimizers import (
+    Optimizer,
+    ParamGroup,
+    create_hollow_state,
+    create_state,
+    drop_state,
+    state_undoer,
+    tables_of,
+    take_pending_state,
+)
+from paddle_moe._paddle.tensors import copy_into, device_of, on_device
 
 Axes = tuple[int | None, ...]  # for each axis of a tensor, the parameter's that it runs along
 
@@ -68,7 +79,7 @@ class PaddleState:
     def tensors(
         self, parameter: Tensor, shape: Sequence[int] | None = None
     ) -> dict[str, StateTensor]:
-        entries = _paddle.tables_of(self._optimizer).entries(parameter)
+        entries = tables_of(self._optimizer).entries(parameter)
         sizes = list(parameter.shape if shape is None else shape)
         return {
             field: StateTensor(held[key], self._axes(field, held[key].shape, parameter, sizes))
@@ -76,20 +87,20 @@ class PaddleState:
         }
 
     def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
-        create = _paddle.create_hollow_state if hollow else _paddle.create_state
+        create = create_hollow_state if hollow else create_state
         create(self._optimizer, parameter, group)
 
     def drop(self, parameter: Tensor) -> None:
-        _paddle.drop_state(self._optimizer, parameter)
+        drop_state(self._optimizer, parameter)
 
     def before_saving(self, parameter: Tensor, group: ParamGroup) -> None:
         pass
 
     def forget_pending(self) -> None:
-        _paddle.take_pending_state(self._optimizer)
+        take_pending_state(self._optimizer)
 
     def undoer(self) -> Callable[[], None]:
-        return _paddle.state_undoer(self._optimizer)
+        return state_undoer(self._optimizer)
 
     def _axes(self, field: str, shape: Sequence[int], parameter: Tensor, sizes: list[int]) -> Axes:
         optimizer, own = self._optimizer, tuple(range(len(sizes)))
@@ -106,16 +117,16 @@ class PaddleState:
                     "each."
                 )
             return axes
-        if field in _paddle.stacked_state(optimizer):
+        if field in stacked_state(optimizer):
             return None, *own
-        is_alike = field not in _paddle.scalar_state(optimizer) and list(shape) == sizes
+        is_alike = field not in scalar_state(optimizer) and list(shape) == sizes
         return own if is_alike else (None,) * len(shape)
 
 
-@_paddle.without_auto_cast()
+@without_auto_cast()
 def let_weight_lead(master: Tensor, weight: Tensor) -> None:
     """Gives a master the weight's value wherever it no longer rounds to that."""
-    own, known = weight.astype("float32"), _paddle.on_device(master, _paddle.device_of(weight))
+    own, known = weight.astype("float32"), on_device(master, device_of(weight))
     is_kept = own == known.astype(weight.dtype).astype("float32")
     if not is_kept.all():
-        _paddle.copy_into(master, paddle.where(is_kept, known, own))
+        copy_into(master, paddle.where(is_kept, known, own))

@@ -2,7 +2,7 @@
 
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import HALF_TYPES
 
 # Of sums of squares. Atomic adds on a GPU make honest copies differ in their last bits.
 TOLERANCE = 1e-4
@@ -18,5 +18,5 @@ REMEDY = (
 
 def tolerance_for(*tensors: Tensor | None) -> float:
     """For a parameter and its gradient."""
-    is_half = any(getattr(each, "dtype", None) in _paddle.HALF_TYPES for each in tensors)
+    is_half = any(getattr(each, "dtype", None) in HALF_TYPES for each in tensors)
     return HALF_TOLERANCE if is_half else TOLERANCE

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import gradient_of
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import named
 from paddle_moe.layout.spec import Spec, spec_of
@@ -43,7 +43,7 @@ def _bytes_kept(parameter: Tensor, slices: int) -> tuple[float, float, float]:
     size, width = math.prod(parameter.shape), parameter.element_size()
     if parameter.stop_gradient:
         return size * width, 0, 0
-    own = _paddle.gradient_of(parameter)
+    own = gradient_of(parameter)
     gradient = max(width, 4) if own is None else own.element_size()
     return size * width, size * gradient, size * (12 if width == 2 else 2 * width) / slices
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.fleet import expert_mesh
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.grid import Grid, Place
 
@@ -12,7 +12,7 @@ _ZERO_AXES = {"sharding", "moe_sharding", "dense_sharding", "context"}
 
 def fleet_grid(topology: Any) -> Grid:
     dense_mesh = topology.topology()
-    expert_mesh = _paddle.expert_mesh(topology)
+    experts = expert_mesh(topology)
     places = []
     seen: Counter[tuple[int, int]] = Counter()
     first_of_zero: dict[tuple[int, ...], int] = {}
@@ -23,11 +23,11 @@ def fleet_grid(topology: Any) -> Grid:
         seen[pp, tp] += 1
         outside_zero = tuple(index for axis, index in at.items() if axis not in _ZERO_AXES)
         zero = first_of_zero.setdefault(outside_zero, rank)
-        if expert_mesh is None:
+        if experts is None:
             places.append(Place(pp, dp, tp, dp, 0, tp, zero, zero))
         else:
             # Fleet keeps experts whole, and shards their gradients over all of their replicas.
-            expert = expert_mesh.get_coord(rank)
+            expert = experts.get_coord(rank)
             places.append(Place(pp, dp, tp, expert.moe_sharding, expert.expert, 0, zero, 0))
     return Grid(places)
 
@@ -40,7 +40,7 @@ def fleet_groups(topology: Any) -> dict[str, Group]:
         "dp": topology.get_data_parallel_group(),
         "sharding": topology.get_sharding_parallel_group(),
     }
-    if _paddle.expert_mesh(topology) is not None:
+    if expert_mesh(topology) is not None:
         groups["ep"] = topology.get_expert_parallel_group()
         groups["expert_dp"] = topology.get_moe_sharding_parallel_group()
     return groups

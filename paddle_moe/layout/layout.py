@@ -7,7 +7,8 @@ from zlib import crc32
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.fleet import fleet_topology
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.interop import data_parallel
@@ -58,7 +59,7 @@ class Layout:
     @classmethod
     def from_fleet(cls) -> "Layout":
         """The layout that `fleet.init` has set up. Its `dp` takes in fleet's sharding and sep."""
-        topology = _paddle.fleet_topology()
+        topology = fleet_topology()
         if topology is None:
             if dist.get_world_size() == 1:
                 return cls()
@@ -170,7 +171,7 @@ def common_layout(own: Layout | None) -> Layout:
             "Give every rank the same one."
         )
     if not known:
-        return Layout() if _paddle.fleet_topology() is None else Layout.from_fleet()
+        return Layout() if fleet_topology() is None else Layout.from_fleet()
     if own is not None and len(found) == 1:
         return own
     return Layout.of_grid(Grid([Place(*each) for each in known[0][1]]), {})

@@ -6,7 +6,9 @@ from hashlib import sha256
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import contiguous
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import named
@@ -43,7 +45,7 @@ def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
 
 def fingerprint_of(tensor: Tensor) -> int:
     """Of a dense tensor of floats. It waits for the device."""
-    return int(ops.Fingerprint(_paddle.contiguous(tensor)))
+    return int(ops.Fingerprint(contiguous(tensor)))
 
 
 def _digest(parameter: Tensor) -> str:
@@ -51,7 +53,7 @@ def _digest(parameter: Tensor) -> str:
 
 
 @paddle.no_grad()
-@_paddle.without_auto_cast()
+@without_auto_cast()
 def equalise_copies(parameters: Iterable[Tensor], layout: Layout) -> None:
     """Gives every copy the values of the first."""
     for parameter in parameters:

@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.comm import collectives
 from paddle_moe.models.output import GPT2Output
 from paddle_moe.moe.mlp import normal
@@ -33,7 +33,7 @@ def predict(
     head = model.lm_head
     logits = head(output.last_hidden_state)
     if labels is not None:
-        with _paddle.without_auto_cast():
+        with without_auto_cast():
             output.loss = _loss(model, logits, labels.astype("int64"))
     if return_logits:
         output.logits = head.gather(logits) if isinstance(head, VocabParallelHead) else logits

@@ -7,7 +7,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.moe.layer import MoELayer
 
 
@@ -35,7 +36,7 @@ class GPT2Output(dict[str, Tensor]):
         self.pop(name, None) if value is None else self.update({name: value})
 
 
-@_paddle.without_auto_cast()
+@without_auto_cast()
 def output_of(last_hidden_state: Tensor, mlps: Iterable[nn.Layer]) -> GPT2Output:
     output = GPT2Output(last_hidden_state=last_hidden_state)
     if sparse := [each for each in mlps if isinstance(each, MoELayer)]:

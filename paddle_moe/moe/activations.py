@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.operators import swiglu
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -33,7 +33,7 @@ def activate(x: Tensor, name: str, gated: bool) -> Tensor:
     """If gated, `x` is `[gate | up]`."""
     if not gated:
         return ACTIVATIONS[name](x)
-    if name == "silu" and (fused := _paddle.swiglu(x)) is not None:
+    if name == "silu" and (fused := swiglu(x)) is not None:
         return fused
     gate, up = paddle.split(x, 2, axis=-1)
     return ACTIVATIONS[name](gate) * up

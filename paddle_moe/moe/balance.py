@@ -6,7 +6,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import UncastLayer, share_values
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.interop import data_parallel
@@ -47,7 +48,7 @@ def figures_of(routing: Routing, real: Tensor, z_loss: bool, layout: Layout | No
     return Figures(balance.astype(dtype), loads.astype("int64"), z)
 
 
-class Correction(_paddle.UncastLayer):
+class Correction(UncastLayer):
     """A bias on the choice of experts. In a half type, its small steps would be rounded away."""
 
     def __init__(self, experts: int) -> None:
@@ -65,11 +66,11 @@ class Correction(_paddle.UncastLayer):
         loads, self._since_update = self._since_update.tokens_per_expert, Figures()
         loads = paddle.zeros(self.bias.shape, "int64") if loads is None else loads
         loads = collectives.all_reduce(loads.clone(), group)
-        with _paddle.without_auto_cast():
+        with without_auto_cast():
             shortfall = (loads.sum() - loads * loads.shape[0]).astype("float32")
             # The ranks may have moved apart before anything showed that they train together.
             first = collectives.broadcast(self.bias.astype("float32"), group)
-            _paddle.share_values(self.bias, first + rate * shortfall.sign())
+            share_values(self.bias, first + rate * shortfall.sign())
 
 
 def replicas_of(weight: Tensor) -> Group:

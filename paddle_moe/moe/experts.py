@@ -6,7 +6,11 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _paddle, ops
+from paddle_moe import _checks, ops
+from paddle_moe._paddle.amp import is_auto_casting, without_auto_cast
+from paddle_moe._paddle.operators import along_rows
+from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.tensors import cast, device_of, widened
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import padded
 from paddle_moe.layout.layout import Layout
@@ -57,17 +61,17 @@ class Experts(nn.Layer):
         # By a matmul, whose gradient is a sum in float32. A look-up's is added atomically on a GPU,
         # in the bias's own type, and bfloat16 stops growing at 256.
         places = chosen + paddle.arange(rows.shape[0]).unsqueeze(1) * len(counts)
-        with _paddle.without_auto_cast():
-            flat = _paddle.widened(weights).flatten()
+        with without_auto_cast():
+            flat = widened(weights).flatten()
             shares = paddle.scatter_nd(places.reshape([-1, 1]), flat, [rows.shape[0] * len(counts)])
-            biases = paddle.matmul(shares.reshape([-1, len(counts)]), _paddle.widened(self.b2))
-        return mixed + _paddle.cast(biases, mixed.dtype)
+            biases = paddle.matmul(shares.reshape([-1, len(counts)]), widened(self.b2))
+        return mixed + cast(biases, mixed.dtype)
 
     def _project(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
         is_swiglu = self.gated and self.activation == "silu" and self.b1 is None
         is_float32 = rows.dtype == self.w1.dtype == self.w2.dtype == paddle.float32
-        is_float32 = is_float32 and not _paddle.is_auto_casting()
-        if is_swiglu and is_float32 and _paddle.device_of(rows) == _paddle.HOST:
+        is_float32 = is_float32 and not is_auto_casting()
+        if is_swiglu and is_float32 and device_of(rows) == HOST:
             return ops.swiglu_experts(rows, weights, chosen, self.w1, self.w2)
         sorting = Sorting(chosen)
         wide = _by_expert(sorting.spread(rows), counts, self.w1, self.b1)
@@ -160,7 +164,7 @@ class ParallelExperts(Experts):
         outward = Sorting(chosen, fillers)
         rows = dispatch.exchange(outward.spread(tokens), sent, ep)
         rows = dispatch.join_rows(rows, pooled, pool)
-        ends = _paddle.along_rows(paddle.cumsum, counts[:, :, ep.rank].reshape([1, -1])).flatten()
+        ends = along_rows(paddle.cumsum, counts[:, :, ep.rank].reshape([1, -1])).flatten()
         experts = paddle.searchsorted(ends, paddle.arange(rows.shape[0]), right=True) % local
         whole = paddle.ones([rows.shape[0], 1], rows.dtype)
         rows = self._run(rows, whole, experts.unsqueeze(1), arrived.sum((0, 1)))

@@ -8,7 +8,9 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.amp import is_auto_casting, without_auto_cast
+from paddle_moe._paddle.tensors import HALF_TYPES, cast, widened
 from paddle_moe.comm import process_groups
 from paddle_moe.comm.collectives import padded
 from paddle_moe.layout.layout import Layout
@@ -129,17 +131,17 @@ class MoELayer(MarkedLayer):
         real = paddle.full([tokens.shape[0], 1], count > 0, "bool")
         if mask is not None and count:
             real = mask.reshape([count, 1]).astype("bool")
-        with _paddle.without_auto_cast():
-            logits = _paddle.widened(self.router(tokens))
+        with without_auto_cast():
+            logits = widened(self.router(tokens))
             routing = self.scoring.route(logits, self.top_k, self.correction_bias, self.layout)
             self._last = figures_of(routing, real, self.records_z_loss, self.layout)
-        if _paddle.is_auto_casting() and self.experts.w1.dtype in _paddle.HALF_TYPES:
-            tokens = _paddle.cast(tokens, self.experts.w1.dtype)  # before they travel
-        mixed = self.experts(tokens, _paddle.cast(routing.weights, tokens.dtype), routing.chosen)
+        if is_auto_casting() and self.experts.w1.dtype in HALF_TYPES:
+            tokens = cast(tokens, self.experts.w1.dtype)  # before they travel
+        mixed = self.experts(tokens, cast(routing.weights, tokens.dtype), routing.chosen)
         if self.correction_bias is not None:
             self._count_if_trained(mixed)
         if hasattr(self, "shared_experts"):
-            mixed = mixed + _paddle.cast(self.shared_experts(tokens), mixed.dtype)
+            mixed = mixed + cast(self.shared_experts(tokens), mixed.dtype)
         return self.dropout((mixed if count else mixed[:0]).reshape(x.shape))
 
     def update_balance(self, rate: float = 0.001) -> None:

@@ -6,8 +6,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from paddle_moe import _paddle
-from paddle_moe._paddle import widened
+from paddle_moe._paddle.operators import smallest
+from paddle_moe._paddle.tensors import MayKeepFloat32, cast, widened
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
 
@@ -16,7 +16,7 @@ LEAST_SUM = 1e-12  # of scores that are divided by it. Sigmoids, and what a bias
 
 
 # Paddle names parameters after their layer's class, and an optimizer's saved state goes by that.
-class Linear(_paddle.MayKeepFloat32, nn.Linear):
+class Linear(MayKeepFloat32, nn.Linear):
     """Scores in float32 at least. bfloat16 would make close ones equal, and the first would win."""
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -42,8 +42,8 @@ class Scoring:
         """The bias has a say in the choice, and none in the weights."""
         scores = SCORES[self.scores](logits)
         deciding = scores.detach()
-        deciding = deciding if bias is None else deciding + _paddle.cast(bias, scores.dtype)
-        chosen = _paddle.smallest(-deciding, top_k)
+        deciding = deciding if bias is None else deciding + cast(bias, scores.dtype)
+        chosen = smallest(-deciding, top_k)
         if layout is not None:
             # If a last bit sent one rank's token elsewhere, their messages would differ in size.
             chosen = collectives.broadcast(chosen, layout.tp_group)

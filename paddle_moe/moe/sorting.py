@@ -3,7 +3,9 @@
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.operators import along_rows
+from paddle_moe._paddle.tensors import cast
 from paddle_moe.comm.collectives import padded
 
 
@@ -27,7 +29,7 @@ class Sorting:
         total = experts.shape[0]
         positions = paddle.arange(total)
         keys = (experts * total + positions).unsqueeze(0)
-        self._order = _paddle.along_rows(paddle.argsort, keys).flatten()
+        self._order = along_rows(paddle.argsort, keys).flatten()
         # Not into `positions` itself, which a traced program would overwrite as it reads it.
         self._places = paddle.scatter(paddle.zeros_like(positions), self._order, positions)
 
@@ -45,6 +47,6 @@ class Sorting:
         """For each row, the weighted sum of what has become of its sorted copies."""
         places = self._places[: self._rows * self._copies]
         own = paddle.gather(results, places).reshape([self._rows, self._copies, -1])
-        with _paddle.without_auto_cast():
-            mixed = paddle.matmul(_paddle.cast(weights, own.dtype).unsqueeze(1), own)
-        return _paddle.cast(mixed.squeeze(1), weights.dtype)
+        with without_auto_cast():
+            mixed = paddle.matmul(cast(weights, own.dtype).unsqueeze(1), own)
+        return cast(mixed.squeeze(1), weights.dtype)

@@ -5,7 +5,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.moe.layer import MoELayer
 
 
@@ -15,7 +15,7 @@ def start_from_dense(
     """Every expert becomes a copy of `dense`, which is by the names in `layer.experts`."""
     layer.router.weight.set_value(paddle.to_tensor(router).astype(layer.router.weight.dtype))
     if dense["w1"].dtype != layer.router.weight.dtype:
-        layer.to(dtype=_paddle.dtype_name(dense["w1"]))
+        layer.to(dtype=dtype_name(dense["w1"]))
     for name, source in dense.items():
         stacked = getattr(layer.experts, name)
         stacked.set_value(np.repeat(source.numpy()[None], layer.num_experts, axis=0))

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from paddle_moe import _paddle
-from paddle_moe._paddle import Optimizer
+from paddle_moe._paddle.declarations import stock_class
+from paddle_moe._paddle.optimizers import Optimizer
 
 _APPLIED = {
     *("self", "learning_rate", "parameters", "weight_decay", "grad_clip", "name"),
@@ -25,7 +25,7 @@ def signature_of(stock_init: Callable[..., None]) -> inspect.Signature:
 
 def unknown_defaults(optimizer: Optimizer) -> dict[str, Any]:
     """Of the arguments of its Paddle class that our update knows nothing of."""
-    if (init := _paddle.stock_class(optimizer).__init__) not in _unknown:  # type: ignore[misc]
+    if (init := stock_class(optimizer).__init__) not in _unknown:  # type: ignore[misc]
         listed = inspect.signature(init).parameters
         _unknown[init] = {n: each.default for n, each in listed.items() if n not in _APPLIED}
     return _unknown[init]
@@ -39,7 +39,7 @@ def first_unknown(optimizer: Optimizer, given: Mapping[str, Any]) -> str | None:
 
 def require_known(optimizer: Optimizer, given: Mapping[str, Any]) -> None:
     if name := first_unknown(optimizer, given):
-        kind = getattr(_paddle.stock_class(optimizer), "__name__", "")
+        kind = getattr(stock_class(optimizer), "__name__", "")
         raise NotImplementedError(
             f"This Paddle's {kind} takes '{name}', which paddle_moe's fused update does not apply. "
             f"Leave it out, or use paddle.optimizer.{kind} with paddle_moe's clip."

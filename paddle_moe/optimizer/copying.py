@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.optimizers import set_option, stepped_parameters
 from paddle_moe.clip import attachment
 from paddle_moe.interop import marks
 from paddle_moe.optimizer.job import Job
@@ -25,7 +25,7 @@ class _AsBefore:
 
 def follow_new_names(original: Job, twin: Job, state: State) -> None:
     """`state` is the twin's."""
-    both = zip(*(_paddle.stepped_parameters(j.optimizer) for j in (original, twin)), strict=True)
+    both = zip(*(stepped_parameters(j.optimizer) for j in (original, twin)), strict=True)
     pairs = [(old, new) for (old, _), (new, _) in both if old.name != new.name]
     for old, new in pairs:
         state.rename(old.name, new.name)
@@ -47,7 +47,7 @@ def _keep_answers(original: Job, twin: Job, option: str, pairs: list[tuple[Any, 
         if (answer := _answer(before, old)) is not _UNKNOWN and answer != _answer(now, new)
     }
     if differing:
-        _paddle.set_option(twin.optimizer, option, _AsBefore(now, differing))
+        set_option(twin.optimizer, option, _AsBefore(now, differing))
 
 
 _UNKNOWN = object()

@@ -8,8 +8,16 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from paddle_moe import _checks, _paddle
-from paddle_moe._paddle import ParamGroup
+from paddle_moe import _checks
+from paddle_moe._paddle.amp import with_master_grad, without_auto_cast
+from paddle_moe._paddle.optimizers import (
+    READ_THROUGH_WRAPPERS,
+    ParamGroup,
+    option_of,
+    param_groups,
+    set_option,
+)
+from paddle_moe._paddle.tensors import HALF_TYPES, GradientHolder, dtype_name, gradient_of
 from paddle_moe.clip import ClipGradByGlobalNorm
 from paddle_moe.comm import collectives
 from paddle_moe.interop import calls, notices
@@ -84,7 +92,7 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
             self._exchange.pause(before)
 
     @paddle.no_grad()
-    @_paddle.without_auto_cast()
+    @without_auto_cast()
     def step(self) -> None:
         """Reduces, clips, updates and gathers. If one rank refuses, all raise before any change."""
         inner, exchange = self._inner_opt, self._exchange
@@ -92,7 +100,7 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
             exchange.storage.is_replaced, inner.wrapper = True, weakref.ref(self)
         notices.deliver(inner)
         job = inner.job()
-        checked = (*job.by_clip(), len(_paddle.with_master_grad()))
+        checked = (*job.by_clip(), len(with_master_grad()))
         exchange.agree(job, has_news=checked != self._checked)
         if exchange.has_news:
             with collectives.failing_together(self._layout.world):
@@ -144,7 +152,7 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
         self._inner_opt.set_lr_scheduler(scheduler)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _paddle.READ_THROUGH_WRAPPERS:
+        if name in READ_THROUGH_WRAPPERS:
             return getattr(self._inner_opt, name)
         raise AttributeError(f"DistributedOptimizer has no attribute '{name}'.")
 
@@ -157,22 +165,22 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
 
     @property
     def _multi_precision(self) -> bool:
-        return _paddle.option_of(self._inner_opt, {}, "multi_precision")
+        return option_of(self._inner_opt, {}, "multi_precision")
 
     @_multi_precision.setter
     def _multi_precision(self, value: bool) -> None:
-        _paddle.set_option(self._inner_opt, "multi_precision", value)
+        set_option(self._inner_opt, "multi_precision", value)
 
     @property
     def _param_groups(self) -> list[ParamGroup]:
         """A GradScaler unscales the gradients that it finds here, and overlooks `main_grad`."""
         exchange, inner = self._exchange, self._inner_opt
         if not calls.in_scaler():
-            return _paddle.param_groups(inner)
+            return param_groups(inner)
         step_follows = calls.client_of_plain_scaler("step", "minimize") is not None
         own = [] if exchange.storage.is_replaced else exchange.storage.for_scaling(step_follows)
-        own += map(_paddle.gradient_of, exchange.unplanned(Job.of(inner)))
-        return [{"params": list(map(_paddle.GradientHolder, own))}]
+        own += map(gradient_of, exchange.unplanned(Job.of(inner)))
+        return [{"params": list(map(GradientHolder, own))}]
 
     def _require_fit(self, job: Job) -> None:
         wrappers = calls.fleet_wrappers()
@@ -203,13 +211,13 @@ def _require_clip(clip: object, layout: Layout) -> None:
 
 
 def _require_own_type(job: Job, grad_dtype: str) -> None:
-    decorated = set(map(id, _paddle.with_master_grad()))
+    decorated = set(map(id, with_master_grad()))
     for each in job.parameters():
-        if each.dtype not in _paddle.HALF_TYPES or each.stop_gradient:
+        if each.dtype not in HALF_TYPES or each.stop_gradient:
             continue
         if id(each) in decorated:
             problem = "amp.decorate was given master_grad=True, which asks for float32"
-        elif (own := _paddle.dtype_name(each)) != grad_dtype:
+        elif (own := dtype_name(each)) != grad_dtype:
             problem = f"parameter '{spec_of(each).name}' is {own}"
         else:
             continue

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.tensors import flat_view, is_float
 from paddle_moe.clip.gradients import Gradients, Pair
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
@@ -131,7 +132,7 @@ class Exchange:
                 if count < parameter.size:
                     spans[parameter.name] = range(begin, begin + count)
                 if count and self.are_slices:
-                    self._pairs[position] = parameter, _paddle.flat_view(bucket.tensor, place)
+                    self._pairs[position] = parameter, flat_view(bucket.tensor, place)
                 if bucket.zero_group.nranks > 1:
                     kind = plan.specs[position].expert
                     sliced.setdefault(kind, Sliced(bucket.zero_group, [])).parameters.append(
@@ -145,7 +146,7 @@ class Exchange:
 
 
 def _require_plain(parameter: Tensor) -> None:
-    if parameter.is_dist() or not _paddle.is_float(parameter) or not parameter.is_contiguous():
+    if parameter.is_dist() or not is_float(parameter) or not parameter.is_contiguous():
         raise TypeError(
             f"Parameter '{spec_of(parameter).name}' must be a contiguous tensor of floats for "
             "DistributedOptimizer. Leave DistTensors to dist.shard_optimizer."

@@ -9,8 +9,30 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle
-from paddle_moe._paddle import ParamGroup
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.optimizers import (
+    ParamGroup,
+    ShowsTables,
+    construct,
+    leave_pending_state,
+    optimizer_has_detour,
+    overridden_hooks,
+    param_groups,
+    pending_state,
+    scheduler_of,
+    set_option,
+    stepped_parameters,
+    take_pending_state,
+    take_tables,
+    without_caches,
+)
+from paddle_moe._paddle.tensors import (
+    HALF_TYPES,
+    GradientHolder,
+    gradient_of,
+    gradient_pairs,
+    rows_as_dense,
+)
 from paddle_moe.clip import attachment
 from paddle_moe.clip.static import TakesSkipFlag
 from paddle_moe.interop import calls, notices, paddles_reducers
@@ -29,7 +51,7 @@ _CALLED_HOOKS = {
 }
 
 
-class Front(TakesSkipFlag, _paddle.ShowsTables):
+class Front(TakesSkipFlag, ShowsTables):
     """An optimizer for a rule. It takes the arguments of the Paddle class that follows it."""
 
     rule_state: State
@@ -49,16 +71,16 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
         lr_ratio = given.pop("lr_ratio", None)  # which Paddle refuses on the CPU
         if lr_ratio is not None and not callable(lr_ratio):
             raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
-        _paddle.construct(self, stock, given)
+        construct(self, stock, given)
         if lr_ratio is not None:
-            _paddle.set_option(self, "lr_ratio", lr_ratio)
+            set_option(self, "lr_ratio", lr_ratio)
         self.take_over()
         self.rule_state.tables.wants_masters = wants_masters
 
     def take_over(self) -> None:
         """Starts on the state that Paddle's class has left."""
-        tables, pending = _paddle.take_tables(self), _paddle.take_pending_state(self)
-        _paddle.set_option(self, "use_multi_tensor", False)
+        tables, pending = take_tables(self), take_pending_state(self)
+        set_option(self, "use_multi_tensor", False)
         self.rule_state = State(self.make_rule(Job.of(self).option({})), tables)
         self._start()
         self.job()  # which refuses what no step could take
@@ -70,12 +92,12 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
         self.clear_gradients = self.clear_grad
         self._step, self._staged = Step(self.rule_state), StagedUpdate(self.rule_state)
         notices.introduce(self)
-        paddles_reducers.keep_gradients_in_reach(p for p, _ in _paddle.stepped_parameters(self))
-        attachment.attach_all(_paddle.param_groups(self))
+        paddles_reducers.keep_gradients_in_reach(p for p, _ in stepped_parameters(self))
+        attachment.attach_all(param_groups(self))
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_step", "_staged", "wrapper", "_exchange", "clear_gradients")
-        return _paddle.without_caches({k: v for k, v in vars(self).items() if k not in own})
+        return without_caches({k: v for k, v in vars(self).items() if k not in own})
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)
@@ -89,33 +111,33 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
 
     def state_dict(self) -> dict[str, Any]:
         notices.deliver(self)
-        scheduler = _paddle.scheduler_of(self)
-        own = state_dicts.to_state_dict(self.rule_state) | _paddle.pending_state(self)
+        scheduler = scheduler_of(self)
+        own = state_dicts.to_state_dict(self.rule_state) | pending_state(self)
         return own | ({} if scheduler is None else {"LR_Scheduler": scheduler.state_dict()})
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Also takes state that was saved without masters. They then start from the weights."""
         notices.deliver(self)
-        loading, scheduler = self._load(state_dict), _paddle.scheduler_of(self)
+        loading, scheduler = self._load(state_dict), scheduler_of(self)
         if scheduler is not None and state_dict.get("LR_Scheduler"):
             scheduler.set_state_dict(state_dict["LR_Scheduler"])
         elif scheduler is not None and not isinstance(scheduler, paddle.optimizer.lr.LambdaDecay):
             raise ValueError("The state_dict has no LR_Scheduler. Make the optimizer with none.")
         loading.apply()
         if _hooks_into_paddles_pass(self):  # it may be about to add accumulators of its own
-            _paddle.leave_pending_state(self, loading.others)
+            leave_pending_state(self, loading.others)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.set_state_dict(state_dict)
 
     def _load(self, saved: Mapping[str, Any]) -> state_dicts.Loading:
-        parameters = [each for each, _ in _paddle.stepped_parameters(self)]
+        parameters = [each for each, _ in stepped_parameters(self)]
         return state_dicts.Loading(self.rule_state, parameters, saved)
 
     @paddle.no_grad()
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears `main_grad` too, since `step` reads it."""
-        for parameter, _ in _paddle.stepped_parameters(self):
+        for parameter, _ in stepped_parameters(self):
             if parameter.stop_gradient:
                 continue
             parameter.clear_gradient(set_to_zero)
@@ -127,7 +149,7 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
                 parameter.main_grad = None
 
     @paddle.no_grad()
-    @_paddle.without_auto_cast()
+    @without_auto_cast()
     def step(self) -> None:
         """Clips and updates every parameter that has a gradient, or a `main_grad`."""
         if not self._begin():
@@ -159,10 +181,10 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
         **others: Any,
     ) -> Any:
         """The pairs that `minimize` steps, which Paddle's would make without `main_grad`."""
-        listed = parameters or [each for each, _ in _paddle.stepped_parameters(self)]
+        listed = parameters or [each for each, _ in stepped_parameters(self)]
         if all(getattr(each, "main_grad", None) is None for each in listed):
             return super().backward(loss, startup_program, parameters, *more, **others)
-        return list(_paddle.gradient_pairs(listed))
+        return list(gradient_pairs(listed))
 
     def _begin(self) -> bool:
         """Raises if it must not step now. Returns False where only Paddle's own way will do."""
@@ -174,7 +196,7 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
             )
         if paddle.in_dynamic_mode():
             notices.deliver(self)
-        return paddle.in_dynamic_mode() and not _paddle.optimizer_has_detour()
+        return paddle.in_dynamic_mode() and not optimizer_has_detour()
 
     # The rest are Paddle's hooks.
 
@@ -184,10 +206,10 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
         own = vars(self).get("_param_groups")
         if not own or calls.client_of_plain_scaler("_unscale") is None:
             return own
-        stepped = [parameter for parameter, _ in _paddle.stepped_parameters(self)]
+        stepped = [parameter for parameter, _ in stepped_parameters(self)]
         if all(getattr(each, "main_grad", None) is None for each in stepped):
             return own
-        return [{"params": [_paddle.GradientHolder(_paddle.gradient_of(p)) for p in stepped]}]
+        return [{"params": [GradientHolder(gradient_of(p)) for p in stepped]}]
 
     @_param_groups.setter
     def _param_groups(self, groups: Any) -> None:
@@ -202,7 +224,7 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
         group = params_grads if isinstance(params_grads, dict) else {}
         pairs, whole = list(group["params"] if group else params_grads), self.job()
         job = Job(self, [group], pairs, calls.emptied_parameters(), whole.by_paddles_pass)
-        with paddle.no_grad(), _paddle.without_auto_cast():
+        with paddle.no_grad(), without_auto_cast():
             self._step.take(job, self._exchange)
         return []
 
@@ -217,7 +239,7 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
     def _add_accumulator(self, name: str, param: Tensor, dtype: Any = None, **options: Any) -> Any:
         """In a static program, where Paddle makes the state. 0.999 is 1 in bfloat16."""
         is_scalar = any(f.name == name and f.is_scalar for f in self.rule_state.rule.fields)
-        dtype = paddle.float32 if is_scalar and dtype in _paddle.HALF_TYPES else dtype
+        dtype = paddle.float32 if is_scalar and dtype in HALF_TYPES else dtype
         return super()._add_accumulator(name, param, dtype, **options)
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
@@ -235,7 +257,7 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
         elif sparse.stays_sparse(job, group):
             sparse.update(job, state, group, parameter, block, param_and_grad)
         else:
-            self._staged.add(job, parameter, _paddle.rows_as_dense(gradient, parameter), group)
+            self._staged.add(job, parameter, rows_as_dense(gradient, parameter), group)
         return None
 
     def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
@@ -247,7 +269,7 @@ class Front(TakesSkipFlag, _paddle.ShowsTables):
 def _hooks_into_paddles_pass(front: Front) -> bool:
     """Raises for an override that no way through a step would call."""
     kind: type = type(front)
-    overridden = _paddle.overridden_hooks(kind, below=Front)
+    overridden = overridden_hooks(kind, below=Front)
     if ignored := sorted(overridden - _CALLED_HOOKS):
         raise NotImplementedError(
             f"{kind.__name__} overrides {ignored[0]}, which paddle_moe's fused step would not "

@@ -6,8 +6,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle
-from paddle_moe._paddle import ParamGroup
+from paddle_moe import _checks
+from paddle_moe._paddle.optimizers import ParamGroup
+from paddle_moe._paddle.tensors import HALF_TYPES, is_float
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.spec import spec_of
 
@@ -57,7 +58,7 @@ def create_param_groups(
     decayed: list[Tensor] = []
     exempt: list[Tensor] = []
     for name, parameter in model.named_parameters():
-        if _paddle.is_float(parameter):
+        if is_float(parameter):
             spec = spec_of(parameter)
             is_exempt = spec.norm or spec.bias or "bias" in name.rpartition(".")[2].split("_")
             (exempt if exempt_norms_and_biases and is_exempt else decayed).append(parameter)
@@ -131,7 +132,7 @@ def _require_order(name: str, value: object) -> None:
 
 
 def _split(groups: list[ParamGroup]) -> tuple[ParamGroup, ...]:
-    mixed = any(p.dtype in _paddle.HALF_TYPES for group in groups for p in group["params"])
+    mixed = any(p.dtype in HALF_TYPES for group in groups for p in group["params"])
     reserved = {group["name"] for group in groups}
     result: dict[str, ParamGroup] = {}
     for group in groups:

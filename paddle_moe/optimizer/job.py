@@ -9,8 +9,15 @@ from typing import Any, NamedTuple
 from paddle import Tensor
 from paddle.regularizer import L1Decay, L2Decay
 
-from paddle_moe import _checks, _paddle
-from paddle_moe._paddle import Optimizer, ParamGroup
+from paddle_moe import _checks
+from paddle_moe._paddle.optimizers import (
+    Optimizer,
+    ParamGroup,
+    coefficient_of,
+    option_of,
+    param_groups,
+    parameters_of,
+)
 from paddle_moe.clip import attachment
 from paddle_moe.clip.gradients import Pair
 from paddle_moe.layout.spec import spec_of
@@ -45,7 +52,7 @@ class Job:
 
     @classmethod
     def of(cls, optimizer: Optimizer, by_paddles_pass: bool = False) -> "Job":
-        groups = _paddle.param_groups(optimizer) or [{}]
+        groups = param_groups(optimizer) or [{}]
         return cls(optimizer, groups, by_paddles_pass=by_paddles_pass)
 
     @property
@@ -59,10 +66,10 @@ class Job:
         return self.optimizer.regularization, self.emptied, *map(self.option({}), names)
 
     def option(self, group: ParamGroup) -> Option:
-        return partial(_paddle.option_of, self.optimizer, group)
+        return partial(option_of, self.optimizer, group)
 
     def parameters_of(self, group: ParamGroup) -> list[Tensor]:
-        return _paddle.parameters_of(self.optimizer, group)
+        return parameters_of(self.optimizer, group)
 
     def parameters(self) -> list[Tensor]:
         return list(chain.from_iterable(map(self.parameters_of, self.groups)))
@@ -101,8 +108,8 @@ class Job:
             tuple(map(fields.get, KERNEL_FIELDS)),
             watched=getattr(parameter, "optimize_attr", None),
             rate_scale=float(own_rate) * self.rate_ratio(parameter),
-            l1=_paddle.coefficient_of(regularizer) if isinstance(regularizer, L1Decay) else 0.0,
-            l2=_paddle.coefficient_of(regularizer) if isinstance(regularizer, L2Decay) else 0.0,
+            l1=coefficient_of(regularizer) if isinstance(regularizer, L1Decay) else 0.0,
+            l2=coefficient_of(regularizer) if isinstance(regularizer, L2Decay) else 0.0,
             decays=self.decays(parameter),
             clipped=spec_of(parameter).clipped,
             weight_leads=parameter.name not in self.emptied,

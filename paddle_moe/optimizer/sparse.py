@@ -5,8 +5,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
-from paddle_moe._paddle import ParamGroup
+from paddle_moe import ops
+from paddle_moe._paddle.optimizers import ParamGroup, run_stock_update
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.job import Job
 from paddle_moe.optimizer.state import State
@@ -38,4 +38,4 @@ def update(job: Job, state: State, group: ParamGroup, parameter: Tensor, *hook: 
         ops.scale_(weights, 1 - job.rate * how.rate_scale * decay)
     is_sgd = isinstance(job.optimizer, paddle.optimizer.SGD)
     kind = paddle.optimizer.SGD if is_sgd else paddle.optimizer.Adam
-    _paddle.run_stock_update(kind, job.optimizer, *hook)
+    run_stock_update(kind, job.optimizer, *hook)

@@ -8,8 +8,9 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
-from paddle_moe._paddle import ParamGroup
+from paddle_moe import ops
+from paddle_moe._paddle.optimizers import ParamGroup
+from paddle_moe._paddle.tensors import contiguous, copy_into, device_of, local_shard, on_device
 from paddle_moe.interop import meshes
 from paddle_moe.optimizer.job import KERNEL_FIELDS, Job
 from paddle_moe.optimizer.state import State
@@ -41,8 +42,8 @@ class StagedUpdate:
         for original, updated in moved:
             if original.is_dist():
                 updated = meshes.placed(updated, original.process_mesh, original.placements)
-            if (target := _paddle.local_shard(original)) is not None:
-                _paddle.copy_into(target, _paddle.local_shard(updated))
+            if (target := local_shard(original)) is not None:
+                copy_into(target, local_shard(updated))
 
     def _add(self, job: Job, parameter: Tensor, gradient: Tensor, group: ParamGroup) -> bool:
         if parameter.is_dist():
@@ -50,20 +51,20 @@ class StagedUpdate:
             weight = meshes.placed(parameter, mesh, placements)
             gradient = meshes.placed(gradient, mesh, placements)
         else:
-            weight = _paddle.contiguous(parameter)
+            weight = contiguous(parameter)
         if weight is not parameter:
             self._moved.append((parameter, weight))
-        if (local_weight := _paddle.local_shard(weight)) is None:
+        if (local_weight := local_shard(weight)) is None:
             return False
 
-        device, own = _paddle.device_of(local_weight), self._state.of(parameter)
-        given = {f: _paddle.local_shard(each) for f, each in (own | {"": gradient}).items()}
-        beside = {field: _paddle.on_device(each, device) for field, each in given.items()}
+        device, own = device_of(local_weight), self._state.of(parameter)
+        given = {f: local_shard(each) for f, each in (own | {"": gradient}).items()}
+        beside = {field: on_device(each, device) for field, each in given.items()}
         copied = [field for field in given if given[field] is not beside[field]]
         self._moved += [(given[field], beside[field]) for field in copied if field]
         how = job.treatment(parameter, beside, regularizes=False)
         settings = self._state.rule.kernel_settings(job.option(group))
-        self._items.append((parameter, local_weight, _paddle.contiguous(beside[""]), how, settings))
+        self._items.append((parameter, local_weight, contiguous(beside[""]), how, settings))
         return bool(copied)
 
     def _align_state(self, parameter: Tensor) -> tuple[Any, list[Any]]:

@@ -9,8 +9,20 @@ import paddle
 from paddle import Tensor
 from paddle.utils import unique_name
 
-from paddle_moe import _paddle, ops
-from paddle_moe._paddle import ParamGroup, StateTables
+from paddle_moe import ops
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.optimizers import ParamGroup, StateTables
+from paddle_moe._paddle.runtime import current_device
+from paddle_moe._paddle.tensors import (
+    HALF_TYPES,
+    contiguous,
+    device_of,
+    flat_view,
+    from_numpy,
+    on_device,
+    place_of,
+    uninitialised,
+)
 from paddle_moe.comm.collectives import Group
 from paddle_moe.interop.state import StateTensor, let_weight_lead
 from paddle_moe.layout.spec import spec_of
@@ -44,16 +56,16 @@ class State:
 
     def stepped_part(self, parameter: Tensor) -> Tensor:
         span, weight = self.spans.get(parameter.name), parameter.detach()
-        return weight if span is None else _paddle.flat_view(weight, span)
+        return weight if span is None else flat_view(weight, span)
 
-    @_paddle.without_auto_cast()
+    @without_auto_cast()
     def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
         self._follow_cast(parameter)
         part, tables = self.stepped_part(parameter), self.tables
         if tables.uses_master(parameter) and parameter.name not in tables.masters:
             self._add_master(parameter, unique_name.generate(f"{parameter.name}_fp32_master"))
         owner = tables.masters[parameter.name] if tables.uses_master(parameter) else parameter
-        device = _paddle.current_device() if part.is_dist() else _paddle.device_of(part)
+        device = current_device() if part.is_dist() else device_of(part)
         for field in self.rule.fields:
             held = tables.accumulators[tables.prefix + field.name]
             if owner.name not in held:
@@ -62,7 +74,7 @@ class State:
                 made.persistable = self.has_grown = True
                 tables.names.append(made.name)
             elif field.is_scalar and not part.is_dist():  # Paddle keeps them on the host
-                self.replace(parameter, field.name, _paddle.on_device(held[owner.name], device))
+                self.replace(parameter, field.name, on_device(held[owner.name], device))
         if (loaded := self.waiting.get(parameter.name)) is not None:
             self.write(parameter, loaded)
             del self.waiting[parameter.name]
@@ -77,10 +89,10 @@ class State:
                 tensor.set_value(value)
                 continue
             if shard and tuple(value.shape) == shard.whole_shape != tuple(parameter.shape):
-                value = _paddle.from_numpy(shard.take(value.numpy(), parameter.shape), value)
-            value = _paddle.on_device(_paddle.contiguous(value), _paddle.device_of(tensor))
+                value = from_numpy(shard.take(value.numpy(), parameter.shape), value)
+            value = on_device(contiguous(value), device_of(tensor))
             if span is not None and value.size == parameter.size and tensor.size == len(span):
-                value = _paddle.flat_view(value, span) if value.size != tensor.size else value
+                value = flat_view(value, span) if value.size != tensor.size else value
             require_size(parameter, field, value, {int(tensor.size)})
             if tensor.size:
                 ops.transfer(value, tensor)
@@ -164,7 +176,7 @@ class State:
         if part.is_dist() or not part.is_contiguous() or 0 in part.shape:
             master = part.astype("float32")
         else:
-            master = _paddle.uninitialised(part.shape, "float32", _paddle.device_of(part))
+            master = uninitialised(part.shape, "float32", device_of(part))
             ops.transfer(part, master)
         master.name, self.tables.masters[parameter.name], self.has_grown = name, master, True
         self._move_fields(parameter.name, name)
@@ -187,14 +199,14 @@ def require_size(parameter: Tensor, field: str, value: Tensor, sizes: set[int]) 
 def _new(
     field: Field, group: ParamGroup, part: Tensor, dtype: object, device: int, hollow: bool
 ) -> Tensor:
-    is_widened = dtype in _paddle.HALF_TYPES and not field.may_be_half
+    is_widened = dtype in HALF_TYPES and not field.may_be_half
     dtype = paddle.float32 if is_widened else dtype
     start = (
         given if isinstance(given := group.get(field.start_option), numbers.Real) else field.start
     )
     if field.is_scalar:
-        return paddle.to_tensor([float(start)], dtype, _paddle.place_of(device))
-    made = _paddle.uninitialised(part.shape, dtype, device)
+        return paddle.to_tensor([float(start)], dtype, place_of(device))
+    made = uninitialised(part.shape, dtype, device)
     if start:
         made.fill_(start)
     elif not hollow and 0 not in part.shape:

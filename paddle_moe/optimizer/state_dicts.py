@@ -11,7 +11,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import copy_of, is_freed
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.state import Fields, State, require_size
 
@@ -53,7 +55,7 @@ class Loading:
                 self.others[key] = saved[key]
         self._require_fit()
 
-    @_paddle.without_auto_cast()
+    @without_auto_cast()
     def apply(self) -> None:
         state = self._state
         state.forget_pending()
@@ -69,7 +71,7 @@ class Loading:
         for name, parameter in self._parameters.items():
             master = state.of(parameter).get("master")
             is_stale = master is not None and "master" not in self._found.get(name, {})
-            if is_stale and not parameter.is_dist() and not _paddle.is_freed(parameter):
+            if is_stale and not parameter.is_dist() and not is_freed(parameter):
                 state.write(parameter, {"master": state.stepped_part(parameter)})
 
     def _add(self, name: str, field: str, key: str, value: Any) -> None:
@@ -80,7 +82,7 @@ class Loading:
     def _leave_waiting(self, name: str, values: Fields) -> None:
         """As copies, since the optimizer that they are from may step first."""
         for field, value in values.items():
-            copy = _paddle.copy_of(value)
+            copy = copy_of(value)
             copy.name = self._keys[name, field]
             if field == "master":
                 self._state.tables.masters[name] = copy

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from paddle_moe import _paddle, ops
-from paddle_moe._paddle import ParamGroup
+from paddle_moe import ops
+from paddle_moe._paddle.optimizers import ClipGradBase, ParamGroup
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment, loss_scaling
 from paddle_moe.clip.global_norm import gives_verdicts
 from paddle_moe.clip.gradients import ClipCall, Gradients, announcing
@@ -23,7 +23,7 @@ from paddle_moe.reduce import tracking
 class _Part:
     """The groups that share a clip."""
 
-    clip: _paddle.ClipGradBase
+    clip: ClipGradBase
     groups: list[ParamGroup]
     gradients: Gradients
     update: Update

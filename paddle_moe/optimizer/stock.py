@@ -4,8 +4,7 @@ from typing import Any
 
 import paddle
 
-from paddle_moe import _paddle
-from paddle_moe._paddle import Optimizer
+from paddle_moe._paddle.optimizers import Optimizer, option_of, param_groups
 from paddle_moe.optimizer import arguments
 from paddle_moe.optimizer.front import Front
 from paddle_moe.optimizer.rules.adam import AdamRule, AdamWRule
@@ -56,8 +55,8 @@ def fuse_in_place(optimizer: Optimizer) -> None:
     """
     if type(optimizer) not in _FRONTS:
         return
-    kept = {n: _paddle.option_of(optimizer, {}, n) for n in arguments.unknown_defaults(optimizer)}
-    given = [kept, *_paddle.param_groups(optimizer)]
+    kept = {n: option_of(optimizer, {}, n) for n in arguments.unknown_defaults(optimizer)}
+    given = [kept, *param_groups(optimizer)]
     if not any(arguments.first_unknown(optimizer, each) for each in given):
         optimizer.__class__ = _FRONTS[type(optimizer)]
         optimizer.take_over()

@@ -12,8 +12,16 @@ from collections import defaultdict
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle, ops
-from paddle_moe._paddle import ParamGroup
+from paddle_moe import _checks, ops
+from paddle_moe._paddle.optimizers import ParamGroup, fuse_state, run_update_pass
+from paddle_moe._paddle.tensors import (
+    cast,
+    contiguous,
+    is_strided,
+    rows_as_dense,
+    set_own_gradient,
+    widened,
+)
 from paddle_moe.clip.gradients import Gradients
 from paddle_moe.clip.verdict import Verdict
 from paddle_moe.interop.state import let_weight_lead
@@ -58,7 +66,7 @@ class Update:
         left_out = updater.load(*arguments)
         packs = gradients.source == ops.Source.PARAMETERS and _pack_gradients(left_out)
         has_grown, state.has_grown = state.has_grown, False
-        if _paddle.fuse_state(job.optimizer, has_grown) or packs:
+        if fuse_state(job.optimizer, has_grown) or packs:
             left_out = updater.load(*arguments)
         for parameter, gradient, _ in left_out:
             if state.spans:
@@ -94,7 +102,7 @@ class Update:
             by_group[index].append((parameter, summed.pop(id(parameter), gradient)))
         for index, pairs in by_group.items():
             if self._updater is not None:
-                _paddle.run_update_pass(job.optimizer, groups[index], pairs)
+                run_update_pass(job.optimizer, groups[index], pairs)
                 continue
             for parameter, gradient in pairs:
                 self._apply(job, job.option(groups[index]), parameter, gradient)
@@ -119,10 +127,10 @@ class Update:
         how = job.treatment(parameter, fields)
         if (master := fields.pop("master", None)) is not None and how.weight_leads:
             let_weight_lead(master, part)
-        weight = _paddle.widened(part) if master is None else master
+        weight = widened(part) if master is None else master
         if gradient.is_selected_rows():
-            gradient = _paddle.rows_as_dense(gradient, parameter)
-        gradient = _paddle.cast(gradient, weight.dtype).reshape(weight.shape)
+            gradient = rows_as_dense(gradient, parameter)
+        gradient = cast(gradient, weight.dtype).reshape(weight.shape)
         if how.l1 or how.l2:
             gradient = gradient + how.l2 * weight + how.l1 * paddle.sign(weight)
         self._rule.apply(weight, gradient, fields, job.rate * how.rate_scale, option)
@@ -135,8 +143,8 @@ def _pack_gradients(left_out: list[tuple[Tensor, Tensor, int]]) -> bool:
     strided = [
         (parameter, gradient)
         for parameter, gradient, _ in left_out
-        if _paddle.is_strided(gradient) and getattr(parameter, "main_grad", None) is None
+        if is_strided(gradient) and getattr(parameter, "main_grad", None) is None
     ]
     for parameter, gradient in strided:
-        _paddle.set_own_gradient(parameter, _paddle.contiguous(gradient))
+        set_own_gradient(parameter, contiguous(gradient))
     return bool(strided)

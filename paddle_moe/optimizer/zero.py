@@ -5,7 +5,8 @@ import math
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.tensors import device_of, flat_view, on_device
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.optimizer.state import Fields, State
@@ -45,7 +46,7 @@ def _gathered(
     for field, number in described.items():
         whole = paddle.full([size if number is None else 1], number or 0, wide)
         if number is None and field in own:
-            part = _paddle.on_device(own[field].tensor, _paddle.device_of(whole))
-            ops.transfer(part, _paddle.flat_view(whole, own[field].span or range(size)))
+            part = on_device(own[field].tensor, device_of(whole))
+            ops.transfer(part, flat_view(whole, own[field].span or range(size)))
         fields[field] = collectives.all_reduce(whole, group) if number is None else whole
     return fields

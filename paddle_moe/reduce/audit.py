@@ -2,8 +2,9 @@
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
 from paddle_moe._by_parameter import ByParameter
+from paddle_moe._paddle.tensors import gradient_of, has_distinct_values, is_float
 from paddle_moe.comm import collectives
 from paddle_moe.layout.names import name_of
 from paddle_moe.layout.replicas import fingerprint_of
@@ -63,7 +64,7 @@ def _mismatched(plan: Plan, batch: Batch) -> str:
 
 
 def _values_of(parameter: Tensor) -> int:
-    return fingerprint_of(parameter) if parameter.is_dense() and _paddle.is_float(parameter) else 0
+    return fingerprint_of(parameter) if parameter.is_dense() and is_float(parameter) else 0
 
 
 def _has_frozen(plan: Plan) -> bool:
@@ -73,14 +74,10 @@ def _has_frozen(plan: Plan) -> bool:
 def _summed_already(copy: list[Tensor], group: collectives.Group, among: list[int]) -> str:
     """`copy` has this rank's, if any, of a parameter whose gradient should be a partial sum."""
     is_new = len(among) > 1 and copy and tracking.reductions.get(copy[0]) is None
-    gradient, own = _paddle.gradient_of(copy[0]) if is_new else None, None
+    gradient, own = gradient_of(copy[0]) if is_new else None, None
     if gradient is not None and gradient.is_dense() and gradient.size >= _TELLING_SIZE:
         is_finite = ops.squared_l2_norm([gradient]).item() < float("inf")
-        own = (
-            fingerprint_of(gradient)
-            if is_finite and _paddle.has_distinct_values(gradient)
-            else None
-        )
+        own = fingerprint_of(gradient) if is_finite and has_distinct_values(gradient) else None
     everyone = collectives.all_gather_json(own, group)
     if own is None or any(everyone[index] != own for index in among):
         return ""

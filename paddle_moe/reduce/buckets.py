@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.tensors import flat_view, uninitialised
 
 ELEMENTS = 1 << 24
 
@@ -13,11 +14,11 @@ _scratch: dict[str, Tensor] = {}
 
 def scratch(size: int, dtype: str, device: int) -> Tensor:
     """Until the next call. The host keeps it, as new memory costs more to touch than to fill."""
-    if device != _paddle.HOST or size > ELEMENTS:
-        return _paddle.uninitialised(size, dtype, device)
+    if device != HOST or size > ELEMENTS:
+        return uninitialised(size, dtype, device)
     if dtype not in _scratch or _scratch[dtype].shape[0] < size:
-        _scratch[dtype] = _paddle.uninitialised(size, dtype, device)
-    return _paddle.flat_view(_scratch[dtype], range(size))
+        _scratch[dtype] = uninitialised(size, dtype, device)
+    return flat_view(_scratch[dtype], range(size))
 
 
 class Span(NamedTuple):

@@ -6,7 +6,8 @@ sees it by comparing its own with the mean, which takes no collective.
 
 import numpy as np
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.tensors import uninitialised
 from paddle_moe.comm import collectives
 from paddle_moe.comm.late import Late
 from paddle_moe.layout import agreement
@@ -28,7 +29,7 @@ class Mean:
     def run(self, device: int, at_once: bool) -> ValueError | None:
         """Returns the error of a gradient that differs. On a GPU it may be an earlier step's."""
         route = self._bucket.route
-        route.pack(own := _paddle.uninitialised(self._bucket.size, self._bucket.wire, device))
+        route.pack(own := uninitialised(self._bucket.size, self._bucket.wire, device))
         mean = collectives.all_reduce(self._bucket.packed(device), self._group)
         ops.transfer(mean, mean, 1 / self._group.nranks)
         squares = [route.squares(own), route.squares(mean)]

@@ -9,7 +9,14 @@ from itertools import repeat
 import numpy as np
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.runtime import current_device
+from paddle_moe._paddle.tensors import (
+    after_this_backward,
+    drop_own_gradients,
+    flat_view,
+    own_gradient,
+)
 from paddle_moe.interop import calls, data_parallel
 from paddle_moe.layout.grid import Grid
 from paddle_moe.reduce import flat_buckets, tracking, views
@@ -27,7 +34,7 @@ class Flat:
         self._plan, self._widens = plan, widens
         self._may_learn = overlaps = overlaps and can_overlap(plan.layout.world)
         self.buckets = flat_buckets.make_buckets(plan, grid, widens, "buckets" if overlaps else "")
-        self.device = self.buckets[0].device if self.buckets else _paddle.current_device()
+        self.device = self.buckets[0].device if self.buckets else current_device()
         self.slices = {
             position: (range(own.begin, own.begin + own.size), bucket.zero_group.nranks)
             for bucket in self.buckets
@@ -50,7 +57,7 @@ class Flat:
             for position, _, size, offset in bucket.spans:
                 parameter = plan.parameters[position]
                 self._is_widened[position] = flat_buckets.is_widened(parameter, widens)
-                flat = _paddle.flat_view(bucket.tensor, range(offset, offset + size))
+                flat = flat_view(bucket.tensor, range(offset, offset + size))
                 view = views.GradientView(parameter, flat, bool(self._is_widened[position]))
                 self._views[position], self._bucket_of[position] = view, index
                 tracking.house(parameter, self, position)
@@ -116,14 +123,14 @@ class Flat:
         self.ledger.clear()
         self.is_reduced = False
         if not set_to_zero:
-            _paddle.drop_own_gradients(self._plan.members())
+            drop_own_gradients(self._plan.members())
             widened = self._plan.members(self._is_widened)
             deque(map(setattr, widened, repeat("main_grad"), repeat(None)), maxlen=0)
             return
         for bucket in self.buckets:
             for position in bucket.route.misplaced(bucket.tensor)[0]:
                 if self._is_widened[position]:
-                    _paddle.drop_own_gradients([self._plan.parameters[position]])
+                    drop_own_gradients([self._plan.parameters[position]])
                 self._views[position].attach()
             ops.transfer(None, bucket.tensor)
 
@@ -159,7 +166,7 @@ class Flat:
             if view.is_widened and data_parallel.wrapped.get(self._plan.parameters[number]):
                 # Until backward ends, DataParallel may write to the gradient from another stream.
                 if not self._held_back:
-                    _paddle.after_this_backward(self._take_in_held_back)
+                    after_this_backward(self._take_in_held_back)
                 self._held_back.append(view)
             else:
                 view.take_in()
@@ -184,7 +191,7 @@ class Flat:
             self.give_way(for_good=True)
             del self._views[number]
             views.narrow(parameter)
-        return _paddle.own_gradient(parameter)
+        return own_gradient(parameter)
 
     def give_way(self, for_good: bool) -> None:
         self.is_replaced |= for_good

@@ -7,7 +7,9 @@ from zlib import crc32
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.tensors import HALF_TYPES, device_of, dtype_name, flat_view, uninitialised
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.grid import Grid
@@ -41,7 +43,7 @@ class FlatBucket:
 
     def __init__(self, plan: Plan, kind: _Kind, spans: list[Span], ranks: _Ranks) -> None:
         self.kind, self.spans, self._ranks, self._dp = kind, spans, ranks, plan.layout.dp
-        self.device = _paddle.device_of(plan.parameters[spans[0].position])
+        self.device = device_of(plan.parameters[spans[0].position])
         self.zero_group = zero = ranks.zero
         # What comes after the sum works on whole gradients.
         self._same_slice = None if kind.is_copy or kind.stages > 1 else ranks.same_slice
@@ -50,7 +52,7 @@ class FlatBucket:
         self._part = size // zero.nranks
         self.own = range(zero.rank * self._part, (zero.rank + 1) * self._part)
         padded = _round_up(size, self._scatter_group.nranks)
-        self.tensor = _paddle.uninitialised(padded, kind.dtype, self.device)
+        self.tensor = uninitialised(padded, kind.dtype, self.device)
         self.route = ops.Route(plan.parameters, ops.Part.GRADIENT, spans)
         self.early_sum: Tensor | None = None  # this rank's part of it, with overlap
         self._wire = "float64" if kind.dtype == "float64" else "float32"
@@ -73,11 +75,11 @@ class FlatBucket:
         is_cut = self._same_slice is None and self.kind.dtype != self._wire
         size, factor = self.tensor.shape[0], 1 / self._dp
         for start in range(0, size, step := buckets.ELEMENTS if is_cut else size):
-            piece = _paddle.flat_view(self.tensor, range(start, min(start + step, size)))
+            piece = flat_view(self.tensor, range(start, min(start + step, size)))
             flat = piece if self._ranks.sum.nranks == 1 else self._on_the_wire(piece)
             if self._same_slice is not None:
                 flat = collectives.reduce_scatter(flat, self.zero_group, factor)
-                piece, factor = _paddle.flat_view(self.tensor, self.own), 1
+                piece, factor = flat_view(self.tensor, self.own), 1
             total = collectives.all_reduce(flat, self._same_slice or self._ranks.sum)
             ops.transfer(total, piece, factor)
 
@@ -87,7 +89,7 @@ class FlatBucket:
             return
         if self.early_sum is None:
             size = self.tensor.shape[0] // group.nranks
-            self.early_sum = _paddle.uninitialised(size, self._wire, self.device)
+            self.early_sum = uninitialised(size, self._wire, self.device)
         flat = self._on_the_wire(self.tensor)
         collectives.reduce_scatter_into(self.early_sum, flat, group, 1 / self._dp)
         if self._same_slice is not None:
@@ -112,12 +114,12 @@ class FlatBucket:
     def _on_the_wire(self, piece: Tensor) -> Tensor:
         if self.kind.dtype == self._wire:
             return piece
-        ops.transfer(piece, wide := _paddle.uninitialised(piece.shape[0], self._wire, self.device))
+        ops.transfer(piece, wide := uninitialised(piece.shape[0], self._wire, self.device))
         return wide
 
     def _plan_gather(self, parameters: ops.ParameterList) -> list[tuple[int, ops.Route, ops.Route]]:
         group, windows = self.zero_group, []
-        size = buckets.ELEMENTS // 8 if self.device == _paddle.HOST else buckets.ELEMENTS * 2
+        size = buckets.ELEMENTS // 8 if self.device == HOST else buckets.ELEMENTS * 2
         most = _round_up(size // group.nranks + 1, _ALIGNMENT)
         for start in range(0, self._part, most):
             width = min(most, self._part - start)
@@ -133,7 +135,7 @@ class FlatBucket:
 
 def is_widened(parameter: Tensor, widen: bool) -> bool:
     """Whether its gradient is to be `main_grad`."""
-    return views.has_users_main_grad(parameter) or (widen and parameter.dtype in _paddle.HALF_TYPES)
+    return views.has_users_main_grad(parameter) or (widen and parameter.dtype in HALF_TYPES)
 
 
 def make_buckets(plan: Plan, grid: Grid, widen: bool, purpose: str) -> list[FlatBucket]:
@@ -146,8 +148,8 @@ def make_buckets(plan: Plan, grid: Grid, widen: bool, purpose: str) -> list[Flat
         for position, size, _ in reversed(plan.sums[axis].members):
             if position is None or size == 0:
                 continue
-            dtype = _paddle.dtype_name(parameter := plan.parameters[position])
-            is_wider = is_widened(parameter, widen) and parameter.dtype in _paddle.HALF_TYPES
+            dtype = dtype_name(parameter := plan.parameters[position])
+            is_wider = is_widened(parameter, widen) and parameter.dtype in HALF_TYPES
             notes = position in copies, plan.stages.get(position, 1)
             lists = by_kind[_Kind(axis, *notes, dtype, "float32" if is_wider else dtype)]
             offset = (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.streams import SideStream
 from paddle_moe.comm import collectives, process_groups
 
 NO_PLAN = 0
@@ -52,7 +52,7 @@ def ask_for_a_new_plan() -> None:
 
 
 @cache
-def _channel() -> tuple[collectives.Group, _paddle.SideStream]:
+def _channel() -> tuple[collectives.Group, SideStream]:
     """Its own, so that the host waits for the other hosts, and not for backward to finish."""
     group = process_groups.split([tuple(process_groups.world().ranks)], "handshake")
-    return group, _paddle.SideStream(collectives.wire_device(group))
+    return group, SideStream(collectives.wire_device(group))

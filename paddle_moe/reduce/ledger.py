@@ -13,8 +13,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
 from paddle_moe._by_parameter import ByParameter
+from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.tensors import device_of, flat_view, float64_on_host, gradient_of, on_device
 from paddle_moe.reduce import tracking
 from paddle_moe.reduce.plan import Mask, Plan
 
@@ -39,7 +41,7 @@ class Ledger:
         self._is_a_layers = self._is_set.copy()
         self._squares: list[Tensor] = []
         self._shares_on: dict[int, Tensor] = {}
-        self._step, self._device, self._saw_backward = 0, _paddle.HOST, False
+        self._step, self._device, self._saw_backward = 0, HOST, False
         self.is_current = False  # whether no other plan has reduced any of its gradients since
 
     def require_clear(self) -> None:
@@ -96,8 +98,8 @@ class Ledger:
         if not stale.any():
             return
         if self._device not in self._shares_on:
-            shares = _paddle.float64_on_host(self._shares)
-            self._shares_on[self._device] = _paddle.on_device(shares, self._device)
+            shares = float64_on_host(self._shares)
+            self._shares_on[self._device] = on_device(shares, self._device)
         factors = self._shares_on[self._device]
         if self._squares:
             is_same = self._record.squares(ops.Part.GRADIENT, self._device) == self._squares[0]
@@ -146,7 +148,7 @@ class Ledger:
         )
 
     def _gradient(self, number: int) -> Tensor:
-        return _paddle.gradient_of(self._plan.parameters[self._positions[number]])
+        return gradient_of(self._plan.parameters[self._positions[number]])
 
     def _zero_other_slices(self, number: int) -> None:
         if (found := self._slices.get(self._positions[number])) is not None:
@@ -154,12 +156,12 @@ class Ledger:
             for rest in filter(
                 None, (range(own.start), range(own.stop, math.prod(gradient.shape)))
             ):
-                ops.transfer(None, _paddle.flat_view(gradient, rest))
+                ops.transfer(None, flat_view(gradient, rest))
 
     def _measure(self) -> list[Tensor]:
         """The weights' squares show a step that no optimizer has taken."""
         alive = (p for at in self._positions if (p := self._plan.parameters[at]) is not None)
-        weights = self._record.squares(ops.Part.WEIGHT, _paddle.device_of(next(alive)))
+        weights = self._record.squares(ops.Part.WEIGHT, device_of(next(alive)))
         return [self._record.squares(ops.Part.GRADIENT, self._device), weights]
 
     @staticmethod

@@ -13,7 +13,11 @@ import math
 import weakref
 from collections.abc import Callable
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.streams import SideStream
+from paddle_moe._paddle.tensors import after_this_backward
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.interop import calls
@@ -36,7 +40,7 @@ class Overlap:
 
     def __init__(self, buckets: list[FlatBucket], prepare: Callable[[int], object]) -> None:
         self._buckets, self._prepare = buckets, prepare
-        self._stream = _paddle.SideStream(buckets[0].device if buckets else _paddle.HOST)
+        self._stream = SideStream(buckets[0].device if buckets else HOST)
         self._learnt: list[tuple[float, int]] = []  # the window and the index of each bucket
         self._expected = [len(each.spans) for each in buckets]
         self._wasted = self._resting = 0
@@ -130,7 +134,7 @@ class Overlap:
         self._fingerprints[index] = ops.Fingerprint(self._buckets[index].tensor)
         self._is_starting = True
         try:
-            with self._stream.branching(), _paddle.without_auto_cast():
+            with self._stream.branching(), without_auto_cast():
                 self._buckets[index].start()
         finally:
             self._is_starting = False
@@ -138,7 +142,7 @@ class Overlap:
     def _await_end(self) -> None:
         if not self._awaits_end:
             self._awaits_end = True
-            _paddle.after_this_backward(self._end)
+            after_this_backward(self._end)
 
     def _end(self) -> None:
         self._awaits_end = False

@@ -9,7 +9,24 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.amp import widen_gradients, with_master_grad
+from paddle_moe._paddle.runtime import current_device
+from paddle_moe._paddle.tensors import (
+    HALF_TYPES,
+    contiguous,
+    copy_into,
+    device_of,
+    dtype_name,
+    flat_view,
+    gradient_of,
+    is_float,
+    is_freed,
+    on_device,
+    replace_gradient,
+    set_gradient,
+    zeros,
+)
 from paddle_moe.comm import collectives
 from paddle_moe.layout.names import name_of
 from paddle_moe.reduce import buckets
@@ -33,10 +50,10 @@ class PackedBucket:
         if len(self.spans) != 1 or self._has_gaps:
             return None
         position, begin, size, _ = self.spans[0]
-        gradient = _paddle.gradient_of(self._parameters[position])
-        if gradient is None or gradient.ndim == 0 or _paddle.dtype_name(gradient) != self.wire:
+        gradient = gradient_of(self._parameters[position])
+        if gradient is None or gradient.ndim == 0 or dtype_name(gradient) != self.wire:
             return None
-        return _paddle.flat_view(gradient, range(begin, begin + size))
+        return flat_view(gradient, range(begin, begin + size))
 
     def packed(self, device: int) -> Tensor:
         """In `scratch`."""
@@ -97,9 +114,9 @@ class Packed:
         self._plan, self.ledger = plan, Ledger(plan, {}, is_for_steps=False)
         self._sums = [Sum(b, plan.parameters, 1 / plan.layout.dp) for b in plan.sums.values()]
         own = plan.members()
-        gradients = (g for g in map(_paddle.gradient_of, own) if g is not None and g.is_dense())
+        gradients = (g for g in map(gradient_of, own) if g is not None and g.is_dense())
         first = next(gradients, own[0] if own else None)
-        self.device = _paddle.current_device() if first is None else _paddle.device_of(first)
+        self.device = current_device() if first is None else device_of(first)
 
     def look(self) -> tuple[Mask, int]:
         self.ledger.require_clear()
@@ -113,39 +130,39 @@ class Packed:
         """In the type that the other ranks have, or the sum would be rounded on this one alone."""
         parameters = self._plan.members(has_gradient & (self._states == 0))
         for each in parameters:
-            is_widened = hasattr(each, "main_grad") and each.dtype in _paddle.HALF_TYPES
+            is_widened = hasattr(each, "main_grad") and each.dtype in HALF_TYPES
             dtype = paddle.float32 if is_widened else each.dtype
-            _paddle.set_gradient(each, _paddle.zeros(each.shape, dtype, self.device))
-        if parameters and (decorated := set(map(id, _paddle.with_master_grad()))):
-            _paddle.widen_gradients([each for each in parameters if id(each) in decorated])
+            set_gradient(each, zeros(each.shape, dtype, self.device))
+        if parameters and (decorated := set(map(id, with_master_grad()))):
+            widen_gradients([each for each in parameters if id(each) in decorated])
 
     @contextmanager
     def summed(self, flags: int) -> Iterator[None]:
-        originals = list(map(_paddle.gradient_of, self._unusual))
+        originals = list(map(gradient_of, self._unusual))
         for parameter, original in zip(self._unusual, originals, strict=True):
-            usual = _paddle.on_device(_paddle.contiguous(original), self.device)
-            _paddle.replace_gradient(parameter, usual)
+            usual = on_device(contiguous(original), self.device)
+            replace_gradient(parameter, usual)
         try:
             for each in self._sums:
                 each.run(self.device)
             yield
         finally:
             for parameter, original in zip(self._unusual, originals, strict=True):
-                _paddle.copy_into(original, _paddle.gradient_of(parameter))
-                _paddle.replace_gradient(parameter, original)
+                copy_into(original, gradient_of(parameter))
+                replace_gradient(parameter, original)
             self._unusual = []
 
 
 def require_reducible(parameter: Tensor) -> None:
-    if (gradient := _paddle.gradient_of(parameter)) is None:
+    if (gradient := gradient_of(parameter)) is None:
         return
     if not gradient.is_dense():
         raise TypeError(
             f"The gradient of parameter '{name_of(parameter)}' is sparse or a DistTensor, which "
             "sync_gradients cannot reduce. Use sparse=False, and leave DistTensors to Paddle."
         )
-    is_float = _paddle.is_float(gradient) and not _paddle.is_freed(gradient)
-    if not is_float or gradient.size != math.prod(parameter.shape):
+    is_usable = is_float(gradient) and not is_freed(gradient)
+    if not is_usable or gradient.size != math.prod(parameter.shape):
         raise TypeError(
             f"The gradient of parameter '{name_of(parameter)}' must have as many elements as that, "
             "of a floating-point type. Set another, or None."

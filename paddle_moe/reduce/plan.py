@@ -12,7 +12,8 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.tensors import gradient_of
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout, require_same_cut
@@ -189,5 +190,5 @@ class Plan:
 def _is_double(parameter: Tensor) -> bool:
     return any(
         getattr(each, "dtype", None) == paddle.float64
-        for each in (parameter, _paddle.gradient_of(parameter))
+        for each in (parameter, gradient_of(parameter))
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Generic, Protocol, TypeVar
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import keep_adding_to_gradients
 from paddle_moe.comm import collectives
 from paddle_moe.comm.late import FIRST_STEPS
 from paddle_moe.reduce import audit, handshake, tracking
@@ -76,7 +76,7 @@ class Reducer(Generic[_Storage]):
         with storage.summed(self.flags):
             errors = [each.run(storage.device, is_early) for each in self._means]
             self._ties.run(storage.device)
-        _paddle.keep_adding_to_gradients(plan.members(self.has_gradient))
+        keep_adding_to_gradients(plan.members(self.has_gradient))
         storage.ledger.close(self.has_gradient, storage.device)
         error = next(filter(None, errors), None)
         if is_early and plan.layout.tp * plan.layout.expert_tp > 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.reduce.packed import Packed, require_reducible
@@ -18,7 +18,7 @@ _recent: deque[Reducer[Packed]] = deque(maxlen=16)
 
 
 @paddle.no_grad()
-@_paddle.without_auto_cast()
+@without_auto_cast()
 def sync_gradients(parameters: Iterable[Tensor], layout: Layout) -> None:
     """Reduces the gradients in place. Call it on every rank, between backward and the step.
 

@@ -13,9 +13,18 @@ from typing import NamedTuple, Protocol
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
 from paddle_moe._by_parameter import ByParameter
-from paddle_moe._paddle import Optimizer
+from paddle_moe._paddle.declarations import nested
+from paddle_moe._paddle.optimizers import (
+    ClipGradBase,
+    Optimizer,
+    option_of,
+    param_groups,
+    stepped_parameters,
+)
+from paddle_moe._paddle.patches import around_gradients, before_stock_updates
+from paddle_moe._paddle.tensors import after_accumulation, before_accumulation, gradient_of
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import spec_of
 
@@ -67,9 +76,9 @@ def track(parameter: Tensor) -> Track:
     if (found := tracks.get(parameter)) is None:
         found = tracks.put(parameter, Track(id(parameter)))
         weakref.finalize(parameter, awaited.discard, id(parameter))
-        _paddle.before_accumulation(parameter, partial(_before_backward, weakref.ref(found)))
-        _paddle.around_gradients(_missing_gradient, _after_setting)
-        _paddle.before_stock_updates(_before_stock_update)
+        before_accumulation(parameter, partial(_before_backward, weakref.ref(found)))
+        around_gradients(_missing_gradient, _after_setting)
+        before_stock_updates(_before_stock_update)
     return found
 
 
@@ -78,7 +87,7 @@ def house(parameter: Tensor, home: Home, number: int) -> None:
     found.home = home, number
     if not found.hears_the_end:
         found.hears_the_end = True
-        _paddle.after_accumulation(parameter, partial(_after_backward, weakref.ref(found)))
+        after_accumulation(parameter, partial(_after_backward, weakref.ref(found)))
 
 
 def home_of(parameter: object) -> Home | None:
@@ -110,7 +119,7 @@ def require_reduced(parameters: Callable[[], list[Tensor]]) -> None:
     if not awaited or awaited.isdisjoint(map(id, listed := parameters())):
         return
     for each in (p for p in listed if id(p) in awaited and not p.stop_gradient):
-        gradient = _paddle.gradient_of(each)
+        gradient = gradient_of(each)
         if gradient is not None and ops.squared_l2_norm([gradient]).item() != 0:
             raise RuntimeError(
                 f"The gradient of parameter '{spec_of(each).name}' has not been through "
@@ -127,13 +136,11 @@ def note_step() -> None:
 
 def _before_stock_update(optimizer: Optimizer) -> None:
     """Where it has a clip of ours, that one checks, and tells the other ranks."""
-    groups = (*_paddle.param_groups(optimizer), {}) if awaited else ()
-    outer = (_paddle.option_of(optimizer, each, "grad_clip") for each in groups)
-    clips = (
-        clip for each in outer for clip in _paddle.nested(each, _paddle.ClipGradBase, "").values()
-    )
+    groups = (*param_groups(optimizer), {}) if awaited else ()
+    outer = (option_of(optimizer, each, "grad_clip") for each in groups)
+    clips = (clip for each in outer for clip in nested(each, ClipGradBase, "").values())
     if not any(hasattr(each, "verdict_for") for each in clips):
-        require_reduced(lambda: [each for each, _ in _paddle.stepped_parameters(optimizer)])
+        require_reduced(lambda: [each for each, _ in stepped_parameters(optimizer)])
     note_step()
 
 

@@ -6,7 +6,20 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.tensors import (
+    HALF_TYPES,
+    cast,
+    contiguous,
+    device_of,
+    drop_own_gradients,
+    dtype_name,
+    flat_view,
+    on_device,
+    own_gradient,
+    rows_as_dense,
+    set_own_gradient,
+)
 from paddle_moe.layout.names import name_of
 
 _CLEARING = ("clear_gradient", "clear_grad")
@@ -29,8 +42,8 @@ class GradientView:
     @property
     def has_been_halved(self) -> bool:
         """Whether the weight has been cast to a half type since it got its float32 place."""
-        is_half = not self.is_widened and self._parameter().dtype in _paddle.HALF_TYPES
-        return is_half and _paddle.dtype_name(self._flat) == "float32"
+        is_half = not self.is_widened and self._parameter().dtype in HALF_TYPES
+        return is_half and dtype_name(self._flat) == "float32"
 
     def widen(self) -> None:
         self.is_widened, fields = True, vars(parameter := self._parameter())
@@ -41,17 +54,17 @@ class GradientView:
     def attach(self) -> None:
         parameter = self._parameter()
         # A new tensor each time, since clearing a gradient takes the memory from that object.
-        view = _paddle.flat_view(self._flat, range(self._flat.shape[0]), parameter.shape)
+        view = flat_view(self._flat, range(self._flat.shape[0]), parameter.shape)
         if self.is_widened:
             parameter.main_grad = view
         elif self._is_cast(parameter):
-            _paddle.drop_own_gradients([parameter])
+            drop_own_gradients([parameter])
         else:
-            _paddle.set_own_gradient(parameter, view)
+            set_own_gradient(parameter, view)
 
     def take_in(self) -> None:
         """Moves the gradient here if it lies elsewhere. A missing one becomes zeros."""
-        own = _paddle.own_gradient(parameter := self._parameter())
+        own = own_gradient(parameter := self._parameter())
         gradient = getattr(parameter, "main_grad", None) if self.is_widened else own
         if gradient is None or not gradient.is_dense() or gradient.data_ptr() != self._address:
             if self._is_cast(parameter):  # the next step makes buckets of its new type
@@ -60,7 +73,7 @@ class GradientView:
             self.attach()
         if self.is_widened and own is not None:
             self._copy(parameter, own, adds=True)
-            _paddle.drop_own_gradients([parameter])
+            drop_own_gradients([parameter])
 
     def _is_cast(self, parameter: Tensor) -> bool:
         return not self.is_widened and bool(parameter.dtype != self._flat.dtype)
@@ -68,15 +81,13 @@ class GradientView:
     def _copy(self, parameter: Tensor, gradient: Any, adds: bool) -> None:
         if gradient is not None:
             if gradient.is_selected_rows():
-                gradient = _paddle.rows_as_dense(gradient, parameter)
+                gradient = rows_as_dense(gradient, parameter)
             if not gradient.is_dense() or gradient.size != self._flat.shape[0]:
                 raise ValueError(
                     f"The gradient of parameter '{name_of(parameter)}' must be a dense tensor of "
                     f"its {self._flat.shape[0]} elements. Set another, or None."
                 )
-            gradient = _paddle.on_device(
-                _paddle.contiguous(gradient), _paddle.device_of(self._flat)
-            )
+            gradient = on_device(contiguous(gradient), device_of(self._flat))
         ops.transfer(gradient, self._flat, adds=adds)
 
 
@@ -88,7 +99,7 @@ class _Clearing:
         self.main_grad_is_users = has_users_main_grad(parameter)
 
     def __call__(self, set_to_zero: bool = True) -> None:
-        _paddle.drop_own_gradients([parameter := self._parameter()])
+        drop_own_gradients([parameter := self._parameter()])
         if not set_to_zero:
             parameter.main_grad = None
         elif getattr(parameter, "main_grad", None) is not None:
@@ -109,6 +120,6 @@ def narrow(parameter: Tensor) -> None:
         return
     left = None if has_users_main_grad(parameter) else fields.pop("main_grad", None)
     if left is not None:
-        _paddle.set_own_gradient(parameter, _paddle.cast(left, parameter.dtype))
+        set_own_gradient(parameter, cast(left, parameter.dtype))
     for name in _CLEARING:
         del fields[name]

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _paddle, ops
+from paddle_moe import ops
+from paddle_moe._paddle.tensors import device_of
 from paddle_moe.comm.late import Late
 
 Complaint = Callable[[int], str]
@@ -18,7 +19,7 @@ def require_below(name: str, ids: Tensor, bound: int, complaint: Complaint) -> N
     waiting = _waiting.setdefault(name, Late())
     ends = paddle.stack([ids.min(), ids.max()]).astype("float64")
     check = ops.Download(ends), bound, complaint
-    for download, bound, complaint in waiting.put(check, _paddle.device_of(ids), at_once):
+    for download, bound, complaint in waiting.put(check, device_of(ids), at_once):
         low, high = map(int, download.values())
         if low < 0 or high >= bound:
             waiting.clear()

@@ -6,8 +6,8 @@ from functools import partial
 
 from paddle import Tensor
 
-from paddle_moe import _paddle
-from paddle_moe._paddle import Optimizer
+from paddle_moe._paddle.optimizers import Optimizer, has_accumulators, stepped_parameters
+from paddle_moe._paddle.tensors import replace_values
 from paddle_moe.interop import notices
 from paddle_moe.interop.state import state_of
 from paddle_moe.layout.spec import spec_of
@@ -20,7 +20,7 @@ def cut_state(shards: list[Tensor]) -> None:
 
 def _cut(optimizer: Optimizer, parameter: Tensor) -> None:
     spec = spec_of(parameter)
-    if spec.shard is None or not _paddle.has_accumulators(optimizer):
+    if spec.shard is None or not has_accumulators(optimizer):
         return
     for tensor, axes, span in state_of(optimizer).tensors(parameter, spec.shape).values():
         sizes = zip(axes, tensor.shape, strict=span is None)
@@ -31,9 +31,7 @@ def _cut(optimizer: Optimizer, parameter: Tensor) -> None:
                 "Shard the model before the first step."
             )
         if shape != list(tensor.shape):
-            _paddle.replace_values(
-                tensor, spec.shard.along(axes, shape).take(tensor.numpy(), shape)
-            )
+            replace_values(tensor, spec.shard.along(axes, shape).take(tensor.numpy(), shape))
 
 
 def retire(before: list[Tensor], after: list[Tensor], cause: str) -> None:
@@ -50,9 +48,7 @@ def _only_in(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
 
 def _refuse(successors: list[Callable[[], Tensor]], cause: str, *_: object) -> None:
     new = [each for ref in successors if (each := ref()) is not None and not each.stop_gradient]
-    stepped = {
-        id(p) for each in notices.known_optimizers() for p, _ in _paddle.stepped_parameters(each)
-    }
+    stepped = {id(p) for each in notices.known_optimizers() for p, _ in stepped_parameters(each)}
     if new and stepped.isdisjoint(map(id, new)):
         raise RuntimeError(
             f"This optimizer was made before {cause}, so it holds weights that have left the "

@@ -4,7 +4,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import HALF_TYPES
 
 
 # Paddle names parameters after their layer's class, and an optimizer's saved state goes by that.
@@ -20,9 +21,9 @@ def look_up(ids: Tensor, table: Tensor) -> Tensor:
     at 256. So all tokens of an id pass, in float32, through one of them. That one brings the row
     their whole sum, and the others zeros.
     """
-    with _paddle.without_auto_cast():  # which would cast the whole table to float32
+    with without_auto_cast():  # which would cast the whole table to float32
         rows = functional.embedding(ids, table)
-        if rows.dtype not in _paddle.HALF_TYPES or rows.stop_gradient or 0 in ids.shape:
+        if rows.dtype not in HALF_TYPES or rows.stop_gradient or 0 in ids.shape:
             return rows
         flat, nowhere = ids.flatten(), paddle.zeros(table.shape[:1], "int64")
         token_of_id = paddle.scatter(nowhere, flat, paddle.arange(flat.shape[0]))

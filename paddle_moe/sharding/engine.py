@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.tensors import take_over
 from paddle_moe.comm import collectives
 from paddle_moe.interop import data_parallel
 from paddle_moe.layout.layout import Layout, require_layout
@@ -155,7 +156,7 @@ class _Changes:
     def apply(self) -> None:
         cut_state(self._cut())
         for old, new in self.successors.values():
-            _paddle.take_over(old, new)
+            take_over(old, new)
         for owner, name, old in self.replaced:
             if isinstance(owner, nn.Layer):
                 vars(owner).setdefault(_UNSHARDED, {})[name.lstrip("_")] = old

@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import from_numpy
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout, require_layout
@@ -16,7 +18,7 @@ from paddle_moe.layout.spec import spec_of
 _Piece = tuple[Shard, NDArray[Any]]
 
 
-@_paddle.without_auto_cast()
+@without_auto_cast()
 def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
     """A copy of the state dict as it was before sharding, without padding, on every rank.
 
@@ -37,7 +39,7 @@ def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
         array = np.empty(shards[name].whole_shape, pieces[0][1].dtype)
         for shard, local in pieces:
             shard.put(local, array)
-        whole[id(tensor)] = _paddle.from_numpy(array, tensor)
+        whole[id(tensor)] = from_numpy(array, tensor)
     return {name: whole[id(tensor)] for name, tensor in state.items()}
 
 

@@ -9,7 +9,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import forget_initializer, host_bytes, is_freed, share_values
 from paddle_moe.files import tensor_files
 
 _Layer = TypeVar("_Layer", bound=nn.Layer)
@@ -25,7 +25,7 @@ def build(make: Callable[[], _Layer], dtype: str) -> _Layer:
     finally:
         paddle.set_default_dtype(usual)
     for parameter in layer.parameters():
-        _paddle.forget_initializer(parameter)
+        forget_initializer(parameter)
         parameter.is_hollow = True
     return layer
 
@@ -37,11 +37,11 @@ def is_hollow(parameter: Tensor) -> bool:
 @contextmanager
 def filling(tensor: Tensor, dtype: str | None = None) -> Iterator[NDArray[Any]]:
     """Yields an array for the tensor's values. On the CPU, it is the tensor's own memory."""
-    if dtype is not None or _paddle.is_freed(tensor):
-        _paddle.share_values(tensor, paddle.empty(tensor.shape, dtype or tensor.dtype))
+    if dtype is not None or is_freed(tensor):
+        share_values(tensor, paddle.empty(tensor.shape, dtype or tensor.dtype))
     if is_hollow(tensor):
         del tensor.is_hollow
-    if _paddle.host_bytes(tensor) is not None:
+    if host_bytes(tensor) is not None:
         yield tensor_files.view(tensor)
     else:
         yield (array := np.empty(tensor.shape, tensor_files.dtype_of(tensor)))

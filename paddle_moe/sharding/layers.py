@@ -7,7 +7,9 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import padding_id
 from paddle_moe.comm import autograd, collectives
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.shard import Shard
@@ -93,7 +95,7 @@ class VocabParallelEmbedding(_VocabularySlice):
         weight = _matrix_of(embedding, layout)
         super().__init__(weight.shape[0], layout)
         self.weight = self._cut(weight)
-        padding = _paddle.padding_id(embedding)
+        padding = padding_id(embedding)
         self.padding_id = -1 if padding is None else padding % self.vocab_size
 
     @property
@@ -140,7 +142,7 @@ class VocabParallelHead(_VocabularySlice):
 class VocabParallelCrossEntropy(_VocabularySlice):
     """Each position's loss from a VocabParallelHead's logits: 0 where the label is -100."""
 
-    @_paddle.without_auto_cast()
+    @without_auto_cast()
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         group, counted = self.layout.tp_group, labels != IGNORED_LABEL
         known = paddle.where(counted, labels, paddle.zeros_like(labels))
@@ -184,7 +186,7 @@ class ParallelDropout(nn.Layer):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        with _paddle.without_auto_cast():
+        with without_auto_cast():
             keep = (paddle.rand(x.shape, "float32") >= self.p).astype("int32")
         if self.split:  # ranks that are seeded alike draw alike, so each starts elsewhere
             keep = paddle.roll(keep, self.layout.tp_rank * (int(keep.size) // self.layout.tp + 1))

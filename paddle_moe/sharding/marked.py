@@ -5,14 +5,14 @@ from typing import Any
 
 from paddle import nn
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.patches import keep_gradients_when_tracing
 from paddle_moe.interop import data_parallel, marks
 
 
 class MarkedLayer(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
-        _paddle.keep_gradients_when_tracing()
+        keep_gradients_when_tracing()
         data_parallel.watch()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

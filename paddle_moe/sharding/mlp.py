@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.tensors import from_numpy
 from paddle_moe.layout.shard import Shard
 from paddle_moe.sharding.shards import DEFAULT_GRANULARITY, fused_ranges, shard_range
 
@@ -178,4 +179,4 @@ def _to_numpy(name: str, param: object) -> NDArray[Any]:
 
 
 def _like(original: Any, array: NDArray[Any]) -> Any:
-    return array if isinstance(original, np.ndarray) else _paddle.from_numpy(array, original)
+    return array if isinstance(original, np.ndarray) else from_numpy(array, original)

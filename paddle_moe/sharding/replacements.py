@@ -2,7 +2,7 @@
 
 from paddle import Tensor, nn
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import has_forward_hooks
 from paddle_moe.sharding.embedding import Embedding
 
 _STOCK = (nn.Linear, Embedding, nn.Embedding, nn.Dropout)
@@ -20,7 +20,7 @@ def check(path: str, old: nn.Layer, new: nn.Layer, target_module: object) -> Non
         )
     if type(new) is target_module and type(new).__module__.startswith("paddle_moe."):
         stock = next((kind for kind in _STOCK if isinstance(old, kind)), type(old))
-        if type(old).forward is not stock.forward or _paddle.has_forward_hooks(old):
+        if type(old).forward is not stock.forward or has_forward_hooks(old):
             raise ValueError(
                 f"{kinds} would run neither its own forward nor its hooks. Register hooks after "
                 "shard_model, or give the policy a function of your own as target_module."

@@ -5,7 +5,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.tensors import from_numpy, new_parameter
 from paddle_moe.interop import data_parallel
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.shard import Range, Shard
@@ -69,11 +70,11 @@ def cut_parameter(
     if spec_of(whole).shard is not None:
         raise ValueError(f"Parameter '{whole.name}' is sharded already. Shard a model only once.")
     if is_hollow(whole):
-        local = _paddle.new_parameter(paddle.empty(padded_shape or shard.shape, whole.dtype))
+        local = new_parameter(paddle.empty(padded_shape or shard.shape, whole.dtype))
     else:
         _checks.has_storage(f"Parameter '{whole.name}'", whole)
         values = shard.take(whole.numpy(), padded_shape)
-        local = _paddle.new_parameter(_paddle.from_numpy(values, whole))
+        local = new_parameter(from_numpy(values, whole))
     vars(local).update(vars(whole), is_distributed=split)
     declare(local, shard=shard, parts=parts)
     local.name, local.stop_gradient = whole.name, whole.stop_gradient

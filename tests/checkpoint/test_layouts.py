@@ -12,7 +12,7 @@ from paddle import nn
 from paddle.distributed import fleet
 
 import paddle_moe as pm
-from paddle_moe import _paddle
+from paddle_moe._paddle.optimizers import tables_of
 from paddle_moe.comm import collectives, process_groups
 from support.models import assert_close, ids, own_slice, randomise, state_bits, tiny_gpt2
 from support.ranks import init_fleet, mine, on_every_rank
@@ -65,7 +65,7 @@ def test_zero_ranks_each_save_the_state_that_they_hold(shared_path):
     model, optimizer = make(pm.Layout(), slice(None))
     pm.load_checkpoint(shared_path, model, optimizer)
     for each in model.parameters():
-        held, key = _paddle.tables_of(optimizer).entries(each)["moment1"]
+        held, key = tables_of(optimizer).entries(each)["moment1"]
         np.testing.assert_allclose(held[key].numpy(), 0.1 * each.grad.numpy(), rtol=1e-6)
         assert (each.numpy() != each.grad.numpy()).all()  # stepped, on whichever rank
 

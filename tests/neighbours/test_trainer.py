@@ -11,6 +11,7 @@ import pytest
 from paddle.distributed.fleet.utils import mix_precision_utils
 
 import paddle_moe as pm
+from paddle_moe._paddle.optimizers import innermost
 from paddle_moe.paddleformers import TrainerMixin
 from support import ranks
 from support.decoders import tiny_decoder
@@ -67,8 +68,8 @@ def assert_same_weights(ours, theirs):
     np.testing.assert_allclose(weights_of(ours.model), weights_of(theirs.model), 0, 1e-5)
 
 
-def innermost(trainer):
-    return pm._paddle.innermost(trainer.optimizer)
+def inner_of(trainer):
+    return innermost(trainer.optimizer)
 
 
 def with_main_grads(base):
@@ -107,7 +108,7 @@ def test_the_same_weights_and_logged_norm_with_stage_1(shared_path, setting):
     base, options = with_main_grads(stock()), STAGE_1 | setting
     ours, theirs = (train(kind, shared_path, **options) for kind in (mixed(base), base))
     assert_same_weights(ours, theirs)
-    assert type(innermost(ours)) is pm.optimizer.AdamW
+    assert type(inner_of(ours)) is pm.optimizer.AdamW
     if ours.args.max_grad_norm:
         logged = [each.global_training_logs["global_norm"] for each in (ours, theirs)]
         assert logged[0] == pytest.approx(ours.global_norm_clip.last_norm, rel=1e-12)

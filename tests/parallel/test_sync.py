@@ -3,7 +3,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.reduce import buckets
 from support.ranks import counting_collectives, on_every_rank
 from support.tensors import bits, parameter, set_gradient, sparse_parameter, tensor, values
@@ -126,7 +126,7 @@ def test_a_change_on_one_rank_makes_a_new_plan_on_all():
 
     def synced():
         for each in weights:
-            set_gradient(each, [2 + 2 * rank], _paddle.dtype_name(each))
+            set_gradient(each, [2 + 2 * rank], dtype_name(each))
         with counting_collectives() as calls:
             pm.sync_gradients(weights, layout)
         return [each.grad.item() for each in weights], len(calls)

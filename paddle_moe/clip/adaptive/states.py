@@ -6,7 +6,8 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle, ops
+from paddle_moe import _checks, ops
+from paddle_moe._paddle.tensors import float64_on_host, on_device
 from paddle_moe.adaptive import AdaGC, AdaptiveRule, SkipSpikes, ZClip
 from paddle_moe.clip.adaptive.slots import Directory, Entry
 from paddle_moe.comm import collectives
@@ -154,8 +155,8 @@ class _State:
 
     def on(self, device: int) -> Tensor:
         if isinstance(self._held, list):
-            self._held = _paddle.float64_on_host(self._held)
-        self._held = _paddle.on_device(self._held, device)
+            self._held = float64_on_host(self._held)
+        self._held = on_device(self._held, device)
         return self._held
 
 

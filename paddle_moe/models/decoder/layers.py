@@ -7,7 +7,9 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.operators import HAS_ATTENTION, rms_norm
+from paddle_moe._paddle.tensors import cast, widened
 from paddle_moe.comm import autograd
 from paddle_moe.layout.layout import Layout
 from paddle_moe.models.decoder.config import CausalLMConfig
@@ -44,12 +46,12 @@ class RMSNorm(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = _entering(self.weight, self.layout)
-        with _paddle.without_auto_cast():
-            if (fused := _paddle.rms_norm(x, weight, self.epsilon)) is not None:
+        with without_auto_cast():
+            if (fused := rms_norm(x, weight, self.epsilon)) is not None:
                 return fused
-            wide = _paddle.widened(x)
+            wide = widened(x)
             normed = wide * paddle.rsqrt(wide.square().mean(-1, keepdim=True) + self.epsilon)
-            return _paddle.cast(normed * _paddle.widened(weight), x.dtype)
+            return cast(normed * widened(weight), x.dtype)
 
 
 class Attention(nn.Layer):
@@ -83,9 +85,9 @@ class Attention(nn.Layer):
         query, key = (
             rotate(each, context.angles, self.rotates_neighbours) for each in (query, key)
         )
-        bias = None if context.bias is None else _paddle.cast(context.bias, query.dtype)
+        bias = None if context.bias is None else cast(context.bias, query.dtype)
         # Its dropout would draw the same masks on tp ranks that are seeded alike.
-        if _paddle.HAS_ATTENTION and not (self.training and self.dropout.p):
+        if HAS_ATTENTION and not (self.training and self.dropout.p):
             mixed = functional.scaled_dot_product_attention(
                 query, key, value, bias, is_causal=bias is None
             )
@@ -93,7 +95,7 @@ class Attention(nn.Layer):
             mixed = self._attend(query, key, value, bias)
         mixed = mixed.reshape([*x.shape[:2], -1])
         if context.sees_any is not None:
-            mixed = mixed * _paddle.cast(context.sees_any, mixed.dtype)
+            mixed = mixed * cast(context.sees_any, mixed.dtype)
         return self.o_proj(mixed)
 
     def _shared(self, projection: nn.Layer, x: Tensor) -> Tensor:
@@ -116,8 +118,8 @@ class Attention(nn.Layer):
         scores = paddle.matmul(query.reshape([*grouped, size]) * size**-0.5, key, transpose_y=True)
         if bias is None:
             bias = paddle.triu(paddle.full([length, length], float("-inf"), scores.dtype), 1)
-        scores = _paddle.widened(scores.reshape([batch, heads, length, length]) + bias)
-        weights = self.dropout(_paddle.cast(functional.softmax(scores), value.dtype))
+        scores = widened(scores.reshape([batch, heads, length, length]) + bias)
+        weights = self.dropout(cast(functional.softmax(scores), value.dtype))
         mixed = paddle.matmul(weights.reshape([*grouped, length]), value)
         return mixed.reshape([batch, heads, length, size]).transpose([0, 2, 1, 3])
 

@@ -8,7 +8,9 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import widened
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.spec import spec_of
@@ -77,7 +79,7 @@ class CausalLM(MarkedLayer):
             saved = state.get(name)
             is_wide = spec_of(weight).gate and weight.dtype == paddle.float32
             if is_wide and isinstance(saved, Tensor | np.ndarray):
-                state[name] = _paddle.widened(paddle.to_tensor(saved))
+                state[name] = widened(paddle.to_tensor(saved))
         return super().set_state_dict(state, *others, **options)
 
     set_dict = load_dict = set_state_dict
@@ -134,7 +136,7 @@ class CausalLM(MarkedLayer):
 def _masks(input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, ...]:
     if attention_mask is None:
         return ()
-    with _paddle.without_auto_cast():
+    with without_auto_cast():
         visible = visible_tokens(input_ids, attention_mask)
         sees_any = visible.max(-1, keepdim=True)
         # No row of the softmax may be empty, even where its result is then dropped.

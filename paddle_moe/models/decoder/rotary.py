@@ -8,7 +8,9 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe import _checks, _paddle
+from paddle_moe import _checks
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import cast, device_of, widened
 
 FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")
 _CONTEXT = "original_max_position_embeddings"
@@ -71,11 +73,11 @@ class Rotary:
 
     def angles(self, positions: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
         """Cosines and sines, `[batch, length, 1, head_dim / 2]`."""
-        key = _paddle.device_of(positions), dtype
+        key = device_of(positions), dtype
         if key not in self._uploaded:
             values = frequencies(self.parameters, self._head_dim)
             self._uploaded[key] = paddle.to_tensor(values, dtype, positions.place)
-        with _paddle.without_auto_cast():
+        with without_auto_cast():
             angles = positions.astype(dtype).unsqueeze([2, 3]) * self._uploaded[key]
             return angles.cos(), angles.sin()
 
@@ -83,7 +85,7 @@ class Rotary:
 def rotate(heads: Tensor, angles: tuple[Tensor, Tensor], neighbours: bool) -> Tensor:
     cos, sin = angles
     pairs, axis = ([-1, 2], 4) if neighbours else ([2, -1], 3)
-    with _paddle.without_auto_cast():
-        x, y = paddle.unstack(_paddle.widened(heads).reshape([*heads.shape[:3], *pairs]), axis)
+    with without_auto_cast():
+        x, y = paddle.unstack(widened(heads).reshape([*heads.shape[:3], *pairs]), axis)
         turned = paddle.stack([x * cos - y * sin, y * cos + x * sin], axis)
-    return _paddle.cast(turned.reshape(heads.shape), heads.dtype)
+    return cast(turned.reshape(heads.shape), heads.dtype)

@@ -3,7 +3,7 @@
 import numpy as np
 from paddle import nn
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.comm import collectives
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import world_of
@@ -37,7 +37,7 @@ def upcycle_decoder(
     z_loss = z_loss or model.records_z_loss
     layers = hollow.build(
         lambda: nn.LayerList([sparse_mlp(config, z_loss) for _ in blocks]),
-        _paddle.dtype_name(blocks[0].mlp.up_proj.weight),
+        dtype_name(blocks[0].mlp.up_proj.weight),
     )
     if layout is not None:
         shard_model(layers, layout)

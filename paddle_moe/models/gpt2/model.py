@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from paddle_moe import _paddle
+from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.layout.names import remember_names
 from paddle_moe.models.batches import require_batch, require_positions, visible_tokens
 from paddle_moe.models.gpt2.config import GPT2Config
@@ -114,7 +114,7 @@ class GPT2Model(Pretrained):
         positions = _positions(position_ids, input_ids, self.config.n_positions)
         if isinstance(self.wte, nn.Embedding):  # a parallel one checks for itself
             require_in_vocabulary("The ids", input_ids, self.config.vocab_size)
-        with _paddle.without_auto_cast():
+        with without_auto_cast():
             visible = visible_tokens(input_ids, attention_mask)
             if attention_mask is not None:  # padding sees itself, so no row of the softmax is empty
                 visible = paddle.maximum(visible, paddle.eye(length, dtype="float32"))
