@@ -29,9 +29,10 @@ from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.stock import fuse_in_place
 
 __all__ = ["TrainerMixin"]
+_Trainer: Any = object  # for mypy: the class that follows the mixin may have any method
 
 
-class TrainerMixin:
+class TrainerMixin(_Trainer):
     """`class OurTrainer(TrainerMixin, Trainer): pass` trains with our clip and fused optimizer.
 
     The trainer, or a subclass, makes its optimizer as ever. That very object is then fused, and its
@@ -61,7 +62,7 @@ class TrainerMixin:
 
     # A subclass may override any of these three, and go on changing the optimizer after one.
     def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
-        create, is_new = _behind(self).create_optimizer, self.optimizer is None
+        create, is_new = super().create_optimizer, self.optimizer is None
         made = create(*arguments, **options)
         if is_new and create.__module__.startswith("paddleformers."):
             self._give_masters()
@@ -69,7 +70,7 @@ class TrainerMixin:
         return made
 
     def create_optimizer_and_scheduler(self, *arguments: Any, **options: Any) -> Any:
-        made = _behind(self).create_optimizer_and_scheduler(*arguments, **options)
+        made = super().create_optimizer_and_scheduler(*arguments, **options)
         self._adopt(is_finished=False)
         return made
 
@@ -77,10 +78,10 @@ class TrainerMixin:
         fleet_ties.mark_ties(self.model)
         paddles_reducers.keep_gradients_in_reach(self.model.parameters())
         self._adopt(is_finished=True)
-        return _behind(self)._wrap_model(*arguments, **options)
+        return super()._wrap_model(*arguments, **options)
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> Any:
-        saved, clip = _behind(self)._save_checkpoint(*arguments, **options), self.global_norm_clip
+        saved, clip = super()._save_checkpoint(*arguments, **options), self.global_norm_clip
         if clip is not None and clip.adaptive:
             file = self._state_file(
                 Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
@@ -100,7 +101,7 @@ class TrainerMixin:
                     f"{checkpoint} has no state of adaptive rules for these parallel degrees, so "
                     "they start anew."
                 )
-        return _behind(self)._load_scheduler(checkpoint)
+        return super()._load_scheduler(checkpoint)
 
     def _state_file(self, folder: Path) -> Path:
         kinds = ("tensor_model", "pipeline_model", "expert_model", "sharding")
@@ -196,10 +197,6 @@ class TrainerMixin:
         if not self._has_warned:
             self._has_warned = True
             _warnings.warn(message)
-
-
-def _behind(trainer: TrainerMixin) -> Any:
-    return super(TrainerMixin, trainer)
 
 
 def _is_unsynced(parameter: Any) -> bool:

@@ -45,6 +45,12 @@ def overflow(optimizer: Any) -> Tensor | bool | None:
     return None if flag is None else bool(flag)
 
 
+def has_spoilt(optimizer: Any) -> bool:
+    """Paddle's CPU kernel zeroes the gradients that follow an overflow. Its GPU kernel does not."""
+    flag = skip_flag(optimizer)
+    return isinstance(flag, Tensor) and flag.place.is_cpu_place() and bool(overflow(optimizer))
+
+
 def join(optimizer: Any, verdict: Verdict, clip: object) -> None:
     if (flag := skip_flag(optimizer)) is not None:
         replaced = flag.replaced if isinstance(flag, _JoinedFlag) else flag

@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.tensors import flat_view, is_float
+from paddle_moe.clip import loss_scaling
 from paddle_moe.clip.gradients import Gradients, Pair
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
@@ -75,7 +76,7 @@ class Exchange:
             known,
             [] if known else job.parameters(),
             partial(self._plan_anew, job),
-            Flag.NEWS * self._is_new,
+            Flag.NEWS * self._is_new | Flag.SPOILT * loss_scaling.has_spoilt(job.optimizer),
         )
         self._is_reduced = False
 

@@ -15,6 +15,7 @@ from paddle_moe._paddle.tensors import (
     after_this_backward,
     drop_own_gradients,
     flat_view,
+    keep_adding_to_gradients,
     own_gradient,
 )
 from paddle_moe.interop import calls, data_parallel
@@ -44,9 +45,7 @@ class Flat:
         self.ledger = Ledger(plan, self.slices, is_for_steps=True)
         myself = weakref.proxy(self)  # a cycle would keep old buckets until the next collection
         self.overlap = Overlap(self.buckets, lambda at: myself.prepare(at)) if overlaps else None
-        self.is_replaced = (
-            False  # for some of its parameters, by other buckets or another optimizer
-        )
+        self.is_replaced = False  # for some parameters, by other buckets or another optimizer
         self.is_reduced = False
         self._views: dict[int, views.GradientView] = {}
         self._bucket_of: dict[int, int] = {}
@@ -159,6 +158,7 @@ class Flat:
                 view.widen()
                 self._is_widened[number] = True
             view.take_in()
+            keep_adding_to_gradients([self._plan.parameters[number]])
 
     def after_backward(self, number: int) -> None:
         if number in self._views:

@@ -24,6 +24,7 @@ class Flag(IntFlag):
     OUTDATED = 4  # a bucket has changed since it started
     SAW_BACKWARD = 8
     NO_OVERLAP = 16
+    SPOILT = 32  # a GradScaler has overwritten its gradients, and the step will be skipped
 
 
 def make_room(size: int) -> None:

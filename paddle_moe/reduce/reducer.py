@@ -74,7 +74,8 @@ class Reducer(Generic[_Storage]):
         is_early = self._count < FIRST_STEPS
         storage.ledger.open()
         with storage.summed(self.flags):
-            errors = [each.run(storage.device, is_early) for each in self._means]
+            means = [] if self.flags & Flag.SPOILT else self._means
+            errors = [each.run(storage.device, is_early) for each in means]
             self._ties.run(storage.device)
         keep_adding_to_gradients(plan.members(self.has_gradient))
         storage.ledger.close(self.has_gradient, storage.device)

@@ -10,7 +10,6 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
-from paddle_moe import _paddle
 from paddle_moe.models import CausalLM, CausalLMConfig
 from support.decoders import (
     FAMILIES,
@@ -180,7 +179,7 @@ def test_layouts_that_do_not_fit_are_refused(shared_path):
 def test_our_attention_is_paddles(monkeypatch, batch):
     model = tiny_decoder("llama")
     expected = model(**batch()).logits
-    monkeypatch.setattr(_paddle, "HAS_ATTENTION", False)
+    monkeypatch.setattr("paddle_moe.models.decoder.layers.HAS_ATTENTION", False)
     np.testing.assert_allclose(values(model(**batch()).logits), values(expected), atol=1e-5)
 
 

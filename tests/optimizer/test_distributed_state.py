@@ -68,6 +68,7 @@ def test_state_dict(layout, source, tmp_path):
         for each in weights:
             set_gradient(each, size * np.arange(400), "bfloat16")
         optimizer.step()
+        optimizer.clear_grad()
         optimizer._learning_rate.step()
         return list(map(bits, weights))
 

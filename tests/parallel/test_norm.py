@@ -171,7 +171,8 @@ def cut_random_model(random, tp, pp, ep, expert_tp, sharding):
         whole[label] += [] if unclipped or absent else [gradient]
         if stage != home and not (tied and stage > home):
             continue
-        marks = {f"is_{label}": True, "is_distributed": bool(split), "need_clip": not unclipped}
+        marks = {"is_distributed": bool(split), "need_clip": not unclipped}
+        marks |= {} if label == "dense" else {f"is_{label}": True}
         marks |= {"is_firstly_shared": stage == home} if tied else {}
         if label == "expert":
             piece = gradient[inside // expert_tp % ep]
