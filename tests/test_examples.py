@@ -62,7 +62,6 @@ def assert_follows(records, expected):
         np.testing.assert_allclose(got["expert_norms"], want["expert_norms"], 1e-3, 1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_every_layout_follows_the_one_process_run(shared_path):
     expected = ranks.on_every_rank(dist.get_rank() == 0 and in_one_process(shared_path / "alone"))[
@@ -84,7 +83,6 @@ def test_accumulating_follows_the_whole_batch(shared_path):
         assert (got["loss"], got["norm"]) == pytest.approx((want["loss"], want["norm"]), rel=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_resuming_follows_the_uninterrupted_run(shared_path):
     whole = trainer(shared_path, "--tp 2 --ep 2")

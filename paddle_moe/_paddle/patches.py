@@ -35,6 +35,12 @@ def before_stock_updates(listener: Callable[[paddle.optimizer.Optimizer], None])
 
 
 @cache
+def before_unscaling(listener: Callable[[paddle.optimizer.Optimizer], None]) -> None:
+    """A GradScaler collects the gradients in C++, past the properties below."""
+    _before(paddle.amp.AmpScaler, "_unscale", lambda _, optimizer: listener(optimizer))
+
+
+@cache
 def around_data_parallel(
     before_wrapping: Callable[[paddle.DataParallel, paddle.nn.Layer], None],
     before_forward: Callable[[paddle.DataParallel], None],
@@ -60,6 +66,11 @@ def around_gradients(
 
         return property(read, write, doc=stock.__doc__)
 
+    def for_optimizers(parameter: Tensor) -> Tensor | None:
+        own = core.eager.Tensor._grad_ivar(parameter)
+        return if_missing(parameter) if own is None else own
+
+    EagerParamBase._grad_ivar = for_optimizers
     for name in ("grad", "grad_"):
         setattr(EagerParamBase, name, in_front_of(getattr(core.eager.Tensor, name)))
 

@@ -28,7 +28,7 @@ def in_whole_step() -> bool:
 
 def in_stock_step() -> bool:
     """Whether an optimizer or a scaler of Paddle's is collecting gradients."""
-    return any(frames("paddle.", "step", "minimize", *_UNSCALING))
+    return any(frames("paddle.", "step", "minimize", "unscale_", *_UNSCALING))
 
 
 def in_scaler() -> bool:

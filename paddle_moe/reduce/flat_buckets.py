@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 from zlib import crc32
 
@@ -91,9 +92,19 @@ class FlatBucket:
             size = self.tensor.shape[0] // group.nranks
             self.early_sum = uninitialised(size, self._wire, self.device)
         flat = self._on_the_wire(self.tensor)
-        collectives.reduce_scatter_into(self.early_sum, flat, group, 1 / self._dp)
-        if self._same_slice is not None:
-            ops.transfer(collectives.all_reduce(self.early_sum, self._same_slice), self.early_sum)
+        _start(self.early_sum, flat, group, self._same_slice, 1 / self._dp)
+
+    def blank_start(self) -> Callable[[], None]:
+        """What makes the collectives of `start` on zeros, and holds no memory until then."""
+        size, wire, device = self.tensor.shape[0], self._wire, self.device
+        group, same_slice = self._scatter_group, self._same_slice
+
+        def start() -> None:
+            if group.nranks > 1:
+                ops.transfer(None, flat := uninitialised(size, wire, device))
+                _start(uninitialised(size // group.nranks, wire, device), flat, group, same_slice)
+
+        return start
 
     def finish(self) -> None:
         """The second half, if nothing has changed since `start`."""
@@ -131,6 +142,14 @@ class FlatBucket:
             routes = [ops.Route(parameters, ops.Part.WEIGHT, each) for each in (own, others)]
             windows.append((width * group.nranks, routes[0], routes[1]))
         return windows
+
+
+def _start(
+    into: Tensor, flat: Tensor, group: Group, same_slice: Group | None, factor: float = 1
+) -> None:
+    collectives.reduce_scatter_into(into, flat, group, factor)
+    if same_slice is not None:
+        ops.transfer(collectives.all_reduce(into, same_slice), into)
 
 
 def is_widened(parameter: Tensor, widen: bool) -> bool:

@@ -10,7 +10,6 @@ written to the bucket since, and if so the early sums are thrown away.
 """
 
 import math
-import weakref
 from collections.abc import Callable
 
 from paddle_moe import ops
@@ -27,7 +26,7 @@ from paddle_moe.reduce.plan import Plan
 
 # A loop that edits its gradients at every step would send them twice, so overlap then rests.
 _WASTED_STEPS, _RESTING_STEPS = 8, 200
-_newest: "Callable[[], Overlap | None] | None" = None  # two could take turns differently
+_newest: "Overlap | None" = None  # two could take turns differently
 
 
 def can_overlap(world: Group) -> bool:
@@ -43,6 +42,7 @@ class Overlap:
         self._stream = SideStream(buckets[0].device if buckets else HOST)
         self._learnt: list[tuple[float, int]] = []  # the window and the index of each bucket
         self._expected = [len(each.spans) for each in buckets]
+        self._blank_starts: list[Callable[[], None]] = []
         self._wasted = self._resting = 0
         self.is_paused = self._is_starting = False
         self._become_newest()
@@ -51,7 +51,7 @@ class Overlap:
     @property
     def is_armed(self) -> bool:
         """Whether other ranks may be waiting for a bucket that has not started here."""
-        return len(self._fingerprints) < len(self._order)
+        return self._started < len(self._order)
 
     def begin_step(self, was_wasted: bool = False) -> None:
         self._wasted = (self._wasted + 1) * was_wasted
@@ -59,7 +59,7 @@ class Overlap:
         self._order = [] if self._resting > 0 else self._learnt
         self._fingerprints: dict[int, ops.Fingerprint] = {}  # of the buckets that have started
         self._counts, self._last = [0] * len(self._buckets), [(-1, 0)] * len(self._buckets)
-        self._window = self.arrivals = 0
+        self._window = self._started = self.arrivals = 0
         self._awaits_end = False
         self._verdict: bool | None = None
 
@@ -81,6 +81,11 @@ class Overlap:
         """So every rank starts every bucket once a step, whatever its backward was like."""
         while self.is_armed:
             self._start_next()
+
+    def abandon(self) -> None:
+        """Frees the buckets. A rank whose garbage is collected later will still start them."""
+        self._blank_starts = [each.blank_start() for each in self._buckets]
+        self._buckets = []
 
     def is_outdated(self) -> bool:
         """Whether a bucket has changed since it started. It waits for backward to finish."""
@@ -113,12 +118,12 @@ class Overlap:
 
     def _become_newest(self) -> None:
         global _newest
-        _newest = weakref.ref(self)
+        _newest = self
         collectives.announce[:] = [_before_collective]
 
     def _advance(self, is_closing: bool) -> None:
-        while self.is_armed and _newest is not None and _newest() is self:
-            window, index = self._order[len(self._fingerprints)]
+        while self.is_armed and _newest is self:
+            window, index = self._order[self._started]
             is_ready = is_closing or self._counts[index] >= self._expected[index]
             if window > self._window or (window == self._window and not is_ready):
                 return
@@ -129,13 +134,14 @@ class Overlap:
         self._window += 1
 
     def _start_next(self) -> None:
-        index = self._order[len(self._fingerprints)][1]
-        self._prepare(index)
-        self._fingerprints[index] = ops.Fingerprint(self._buckets[index].tensor)
+        index, self._started = self._order[self._started][1], self._started + 1
+        if self._buckets:
+            self._prepare(index)
+            self._fingerprints[index] = ops.Fingerprint(self._buckets[index].tensor)
         self._is_starting = True
         try:
             with self._stream.branching(), without_auto_cast():
-                self._buckets[index].start()
+                self._buckets[index].start() if self._buckets else self._blank_starts[index]()
         finally:
             self._is_starting = False
 
@@ -151,5 +157,5 @@ class Overlap:
 
 
 def _before_collective() -> None:
-    if _newest is not None and (overlap := _newest()) is not None:
-        overlap.before_collective()
+    if _newest is not None:
+        _newest.before_collective()

@@ -19,11 +19,12 @@ from paddle_moe._paddle.declarations import nested
 from paddle_moe._paddle.optimizers import (
     ClipGradBase,
     Optimizer,
+    innermost,
     option_of,
     param_groups,
     stepped_parameters,
 )
-from paddle_moe._paddle.patches import around_gradients, before_stock_updates
+from paddle_moe._paddle.patches import around_gradients, before_stock_updates, before_unscaling
 from paddle_moe._paddle.tensors import after_accumulation, before_accumulation, gradient_of
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import spec_of
@@ -79,6 +80,7 @@ def track(parameter: Tensor) -> Track:
         before_accumulation(parameter, partial(_before_backward, weakref.ref(found)))
         around_gradients(_missing_gradient, _after_setting)
         before_stock_updates(_before_stock_update)
+        before_unscaling(_before_unscaling)
     return found
 
 
@@ -142,6 +144,13 @@ def _before_stock_update(optimizer: Optimizer) -> None:
     if not any(hasattr(each, "verdict_for") for each in clips):
         require_reduced(lambda: [each for each, _ in stepped_parameters(optimizer)])
     note_step()
+
+
+def _before_unscaling(optimizer: Optimizer) -> None:
+    """A stock optimizer's gradients must come out of `main_grad` now, or stay scaled."""
+    if not hasattr(stock := innermost(optimizer), "rule_state"):
+        for parameter, _ in stepped_parameters(stock):
+            _missing_gradient(parameter)
 
 
 def _before_backward(reference: Callable[[], Track | None], too_late: bool) -> None:

@@ -25,7 +25,6 @@ from support.training import SAMPLE_EXTRAS, SAMPLES, everything, job, train
 @pytest.mark.parametrize(
     "degrees", [{"tp": 2, "ep": 2}, {"ep": 2}, {"tp": 4}, {"ep": 2, "expert_tp": 2}], ids=str
 )
-@pytest.mark.slow
 def test_it_resumes_on_any_layout(shared_path, degrees):
     first, second = pm.Layout(tp=2, ep=2), pm.Layout(**degrees)
     model, optimizer = job(first)

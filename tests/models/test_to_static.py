@@ -4,11 +4,10 @@ import copy
 
 import paddle
 import pytest
-from paddle import nn
 
 import paddle_moe as pm
 from support.decoders import FAMILIES, forward, padded_batch, plain_batch, tiny_decoder
-from support.models import assert_close, randomise, tiny_gpt2
+from support.models import assert_close, ids, randomise, tiny_gpt2
 from support.tensors import needs_paddle_3
 
 pytestmark = [needs_paddle_3, pytest.mark.slow]
@@ -68,17 +67,6 @@ def test_every_family_in_one_process():
         )
 
 
-def test_paddle_drops_accumulated_gradients_when_it_traces_anew():
-    def gradients(wrap, lengths):
-        model = randomise(nn.Sequential(*(nn.Linear(4, 4) for _ in range(12))))
-        wrapped = wrap(model)
-        for length in lengths:
-            wrapped(paddle.ones([2, length, 4])).sum().backward()
-        return gradients_and_buffers(model)
-
-    assert_close(gradients(paddle.jit.to_static, [5, 6]), gradients(lambda eager: eager, [6]))
-
-
 def test_a_full_graph_is_refused():
     """Before 3.2, Paddle stops sooner, at the keywords."""
     with pytest.raises(TypeError, match=r"input_ids must be a paddle\.Tensor|keyword-only"):
@@ -104,3 +92,12 @@ def test_under_auto_cast_the_router_and_the_loss_stay_float32():
 
     for traced, eager in zip(run(paddle.jit.to_static), run(lambda model: model), strict=True):
         assert traced.dtype == paddle.float32 and traced.item() == eager.item()
+
+
+def test_what_has_accumulated_outlasts_a_new_trace():
+    def accumulate(model):
+        for length in (5, 6, 5):
+            batch = ids(length)[:, :length]
+            model(batch, labels=batch).loss.backward()
+
+    assert_traced_is_eager(tiny_gpt2, accumulate)

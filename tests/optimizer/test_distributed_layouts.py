@@ -85,7 +85,6 @@ def one_process():
 
 @four
 @pytest.mark.parametrize("degrees", LAYOUTS, ids=str)
-@pytest.mark.slow
 def test_norms_and_weights_are_those_of_one_process(degrees, timing):
     layout = pm.Layout(**degrees)
     model, *rest = job(layout)
@@ -107,7 +106,6 @@ def test_norms_and_weights_are_those_of_one_process(degrees, timing):
     ids=str,
 )
 @pytest.mark.parametrize("steps_before", [0, 1])
-@pytest.mark.slow
 def test_checkpoints_go_between_layouts_with_and_without_it(
     shared_path, saved, loaded, steps_before
 ):

@@ -33,9 +33,7 @@ class Run:
         self.ranks, self.log, self.retired = range(layout.world_size), [], []
         self.weights = [[np.ones(size) for size in SIZES] for _ in self.ranks]
         self.gradients = [[None] * len(SIZES) for _ in self.ranks]
-        self.fresh = (
-            set()
-        )  # the ranks and weights that backward has reached since they were cleared
+        self.fresh = set()  # the ranks and weights that backward has reached since a clearing
         self.model = nn.ParameterList(
             parameter(None, dtype, weight=np.ones(size), is_expert=n in EXPERTS)
             for n, size in enumerate(SIZES)

@@ -11,9 +11,9 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
 from paddle_moe.reduce import overlap
-from support.models import randomise
+from support.models import one_process_norm, randomise, run_backward, tiny_gpt2
 from support.ranks import counting_collectives, mine
-from support.tensors import backward, parameter, tensor, values
+from support.tensors import backward, pairs, parameter, tensor, values
 from support.zero import ONES, distributed
 
 pytestmark = pytest.mark.ranks(2)
@@ -252,3 +252,17 @@ def test_overlap_rests_in_a_loop_that_always_edits(monkeypatch):
         started.append(bool(calls[0]))
         optimizer.clear_grad()
     assert started == [True] * 3 + [False] * 2 + [True] * 2 and ends([weight]) == [-28]
+
+
+@with_overlap
+def test_a_job_that_only_one_rank_has_freed_holds_up_no_later_one():
+    layout = pm.Layout(ep=2)
+    kept = [steady(pm.Layout())]
+    mine(kept, []).clear()
+    gc.collect()
+    model = pm.shard_model(tiny_gpt2(experts=4), layout)
+    run_backward(model, layout)
+    pm.sync_gradients(model, layout)
+    clip = pm.ClipGradByGlobalNorm(1)
+    clip(pairs(model.parameters()))
+    assert clip.last_norm == pytest.approx(one_process_norm(4), rel=1e-6)
