@@ -37,6 +37,20 @@ class UpdateLoops {
     store<Isa, S>(array + sizeof(S) * index, value);
   }
 
+  // The master, but the weight's own value wherever the master does not round to that.
+  template <class F>
+  static PM_INLINE F led_by(F own, F master, DType dtype) {
+    if (dtype == DType::kBFloat16) {
+      // Less than half a unit apart is the rule, and takes no rounding to see.
+      using U = typename Isa::U;
+      const typename Isa::I apart = U(master) - U(own) + 0x7fff >= 0xffff;
+      if (__builtin_expect(!Isa::any(apart), true)) return master;
+    }
+    char rounded[sizeof(F)];
+    store_as<float>(dtype, rounded, 0, master);
+    return own == load_as<float>(dtype, rounded, 0) ? master : own;
+  }
+
   // `count` is a multiple of the vector's width.
   template <class S, class Functor>
   static PM_INLINE void loop(const Functor functor, const Arrays arrays, const Types types,
@@ -44,11 +58,9 @@ class UpdateLoops {
     for (int index = 0; index < count; index += kLanes<Isa, S>) {
       auto weight = types.master ? load_as<S>(DType::kFloat32, arrays.master, index)
                                  : load_as<S>(types.weight, arrays.weight, index);
-      if (types.weight_leads) {
-        char rounded[sizeof(weight)];
-        store_as<S>(types.weight, rounded, 0, weight);
-        const auto own = load_as<S>(types.weight, arrays.weight, index);
-        weight = own == load_as<S>(types.weight, rounded, 0) ? weight : own;
+      if constexpr (std::is_same_v<S, float>) {
+        if (types.weight_leads)
+          weight = led_by(load_as<S>(types.weight, arrays.weight, index), weight, types.weight);
       }
       decltype(weight) states[kMaxStates];
 #pragma GCC unroll 3

@@ -15,7 +15,6 @@ from paddle_moe._paddle.tensors import (
     after_this_backward,
     drop_own_gradients,
     flat_view,
-    keep_adding_to_gradients,
     own_gradient,
 )
 from paddle_moe.interop import calls, data_parallel
@@ -154,17 +153,16 @@ class Flat:
 
     def before_backward(self, number: int, too_late: bool) -> None:
         self.is_reduced = False
-        if number in self._views:
-            view = self._views[number]
-            if self._widens and view.has_been_halved:  # new buckets come only with the next step
-                view.widen()
-                self._is_widened[number] = True
+        if (view := self._views.get(number)) is None:
+            return
+        if self._widens and view.has_been_halved():  # new buckets come only with the next step
+            view.widen()
+            self._is_widened[number] = True
+        if view.is_widened:
             view.take_in()
-            keep_adding_to_gradients([self._plan.parameters[number]])
 
     def after_backward(self, number: int) -> None:
-        if number in self._views:
-            view = self._views[number]
+        if (view := self._views.get(number)) is not None and (view.is_widened or view.is_large):
             if view.is_widened and data_parallel.wrapped.get(self._plan.parameters[number]):
                 # Until backward ends, DataParallel may write to the gradient from another stream.
                 if not self._held_back:

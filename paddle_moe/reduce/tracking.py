@@ -156,8 +156,10 @@ def _before_unscaling(optimizer: Optimizer) -> None:
 def _before_backward(reference: Callable[[], Track | None], too_late: bool) -> None:
     if (found := reference()) is None:  # the graph has outlived the parameter
         return
-    for follower, number in filter(None, (found.ledger, found.home)):
-        follower.before_backward(number, too_late)
+    if found.ledger is not None:
+        found.ledger[0].before_backward(found.ledger[1], too_late)
+    if found.home is not None:
+        found.home[0].before_backward(found.home[1], too_late)
     (awaited.add if found.needs_reduction else awaited.discard)(found.key)
 
 

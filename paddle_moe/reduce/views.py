@@ -8,7 +8,6 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.tensors import (
-    HALF_TYPES,
     cast,
     contiguous,
     device_of,
@@ -23,6 +22,7 @@ from paddle_moe._paddle.tensors import (
 from paddle_moe.layout.names import name_of
 
 _CLEARING = ("clear_gradient", "clear_grad")
+_LARGE = 1 << 14  # elements. A smaller gradient that lies elsewhere can stay there until the step
 
 
 class GradientView:
@@ -34,15 +34,15 @@ class GradientView:
     def __init__(self, parameter: Tensor, flat: Tensor, is_widened: bool) -> None:
         self._parameter: Callable[[], Tensor] = weakref.ref(parameter)
         self._flat, self._address, self.is_widened = flat, flat.data_ptr(), False
+        self.is_large = flat.shape[0] >= _LARGE
         if is_widened:
             self.widen()
         else:
             narrow(parameter)
 
-    @property
     def has_been_halved(self) -> bool:
         """Whether the weight has been cast to a half type since it got its float32 place."""
-        is_half = not self.is_widened and self._parameter().dtype in HALF_TYPES
+        is_half = not self.is_widened and self._parameter().element_size() == 2
         return is_half and dtype_name(self._flat) == "float32"
 
     def widen(self) -> None:

@@ -9,7 +9,7 @@ import pytest
 from paddle import nn
 
 import paddle_moe as pm
-from paddle_moe.reduce import buckets
+from paddle_moe.reduce import buckets, views
 from support.tensors import parameter, tensor, values
 
 SEEDS = int(os.environ.get("PADDLE_MOE_TEST_SEEDS", "8"))
@@ -197,6 +197,7 @@ BACK_ENDS = ["gloo", "NCCL", "overlap"]
 )
 def test_any_lifecycle_gives_what_numpy_does(degrees, dtype, overlap, monkeypatch):
     monkeypatch.setattr(buckets, "ELEMENTS", 600 if overlap else 150)
+    monkeypatch.setattr(views, "_LARGE", 300)
     layout = pm.Layout(**degrees)
     for seed in range(SEEDS // layout.world_size):
         Run(seed, layout, dtype, overlap).play(12)
