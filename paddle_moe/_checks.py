@@ -50,7 +50,7 @@ def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def shown(value: object) -> str:
-    """For a message. Printing a tensor that is freed or sparse can crash Paddle."""
+    """A value as text for a message. Printing a freed or sparse tensor can crash Paddle."""
     is_plain = value is None or isinstance(value, str | numbers.Number | type)
     return repr(value) if is_plain else f"a {type(value).__name__}"
 
@@ -67,7 +67,7 @@ def sequence(name: str, value: object, of: str) -> list[Any]:
 
 
 def divisors(number: int) -> str:
-    """For a remedy: '1, 2, 3 or 6'. Of a large number, only the small ones."""
+    """A number's divisors as text: '1, 2, 3 or 6'. Of a large number, only the small ones."""
     found = [str(each) for each in range(1, min(number, 4096) + 1) if number % each == 0]
     *most, last = found if number <= 4096 else [*found[:12], f"another divisor of {number}"]
     return f"{', '.join(most)} or {last}" if most else last
@@ -82,7 +82,7 @@ def has_storage(name: str, tensor: paddle.Tensor) -> None:
 
 
 def listing(**names_by_problem: list[str]) -> str:
-    """For a message: 'Missing: a, b. Unexpected: c.', or '' if there are no names."""
+    """Names as text: 'Missing: a, b. Unexpected: c.', or '' if there are none."""
     sentences = []
     for problem, names in names_by_problem.items():
         more = f" and {len(names) - 10} more" if len(names) > 10 else ""

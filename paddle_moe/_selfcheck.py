@@ -119,7 +119,7 @@ def _fingerprint(inputs: _Inputs) -> _Results:
 
 
 def _swiglu_experts(_: _Inputs) -> _Results:
-    """It is for float32 on the CPU only, and does use Paddle's matmul there."""
+    """Checks the experts' operator, which is for float32 on the CPU and uses Paddle's matmul."""
     inputs = _Inputs("float32", paddle.CPUPlace())
     given = [inputs.random(shape) for shape in ((2, 3), (2, 1), (1, 3, 74), (1, 37, 3))]
     for each in given:

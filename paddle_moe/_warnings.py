@@ -1,4 +1,4 @@
-"""Every warning of the package starts here, so that one filter covers all: `error:::paddle_moe`."""
+"""The one source of the package's warnings, so that one filter covers all: `error:::paddle_moe`."""
 
 import warnings
 from typing import Any

@@ -159,7 +159,7 @@ def update_in_program(
     skip_flag: Any,
     settings: Sequence[float],
 ) -> list[Any]:
-    """`state` is master, moments, maximum and powers; `settings` betas, epsilon and decay."""
+    """An update op. `state`: master, moments, maximum, powers. `settings`: betas, eps, decay."""
     has_master, has_maximum = state[0] is not None, state[3] is not None
     used = state[:1] if name == "paddle_moe_sgd" else state
     master, *rest = (paddle.zeros([1]) if each is None else each for each in used)
@@ -206,7 +206,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """By default `PADDLE_MOE_NUM_THREADS`, or else this rank's share of the usable cores."""
+    """The CPU threads: by default `PADDLE_MOE_NUM_THREADS`, or this rank's share of the cores."""
     return _C.get_num_threads()
 
 

@@ -1,4 +1,4 @@
-"""For PaddleFormers' trainer. This module neither imports nor patches it."""
+"""The mixin for PaddleFormers' trainer. This module neither imports nor patches it."""
 
 import json
 import math
@@ -170,7 +170,7 @@ class TrainerMixin(_Trainer):
             )
 
     def _clip_for(self, old: Any, optimizer: Any) -> ClipGradByGlobalNorm:
-        """With no limit it only measures, and skips the steps that are not finite."""
+        """Our clip in the place of one. With no limit it only measures, and skips bad steps."""
         _checks.instance("clip_options", self.clip_options, Mapping, "a dict")
         options = dict(self.clip_options)
         if "clip_norm" in options:
@@ -204,7 +204,7 @@ def _is_unsynced(parameter: Any) -> bool:
 
 
 def _clips_by_global_norm(clip: Any) -> bool:
-    """Paddle's two and ERNIE's, but no subclass, which may do anything."""
+    """Whether it is one of Paddle's two or ERNIE's. A subclass may do anything, so it is not."""
     if isinstance(clip, ClipGradByGlobalNorm) or getattr(clip, "local_clip", False):
         return False
     is_moe_clip = type(clip).__name__ == "ClipGradForMOEByGlobalNorm"

@@ -126,3 +126,11 @@ def test_the_benchmarks_of_the_models_run(tmp_path, capsys):
     bench_loading.main(argparse.Namespace(name=None, dtype="float32", **sizes), tmp_path)
     printed = capsys.readouterr().out
     assert "| dense gated MLP | " in printed and "| tp 1, ep 1 | " in printed
+
+
+@pytest.mark.slow
+def test_two_checkouts_take_turns():
+    options = ["--workloads", "tiny", "--rounds", "1", "--calls", "clip", "sync_gradients"]
+    result = run(sys.executable, "tools/bench_versions.py", ".", *options)
+    rows = [line.split(" | ")[0] for line in result.stdout.splitlines() if line.endswith("x |")]
+    assert rows == ["| clip", "| clip", "| sync_gradients"], result.stderr

@@ -28,7 +28,7 @@ if [ -z "${KERNELS_ONLY:-}" ]; then
   done
   if [ "$(python -c 'import paddle; print(paddle.device.cuda.device_count())')" -ge 2 ]; then
     PADDLE_MOE_TEST_NCCL=1 pytest -q -m 'ranks and not pretrained' tests/parallel tests/models \
-      tests/sharding tests/optimizer/test_distributed*.py tests/test_{exact,adaptive}.py
+      tests/reduce tests/sharding tests/optimizer/test_distributed*.py tests/test_{exact,adaptive}.py
     PADDLE_MOE_TEST_NCCL=1 pytest -q tests/half_types tests/fleet tests/test_gpu_path.py
     for cut in ep tp sharding; do
       python tools/launch.py --gpus 2 examples/train.py --steps 20 "--$cut" 2 --out "$scratch/$cut"

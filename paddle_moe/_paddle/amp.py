@@ -21,7 +21,7 @@ def is_auto_casting() -> bool:
 
 @contextmanager
 def without_auto_cast() -> Iterator[None]:
-    """Inside it, operators keep the types that they are given.
+    """A context in which operators keep the types that they are given.
 
     `auto_cast(enable=False)` would also leave Paddle's global `amp_dtype` changed, by which a
     GradScaler decides whether to act.

@@ -70,7 +70,7 @@ def has_own(thing: Any, method: str) -> bool:
 
 
 def members(thing: Any) -> Iterator[tuple[str, Any]]:
-    """Its attributes, with the items of those that are lists or dicts in their place."""
+    """An object's attributes, with the items of lists and dicts in their place."""
     for name, value in getattr(thing, "__dict__", {}).items():
         if isinstance(value, dict):
             yield from ((f"{name}.{key}", each) for key, each in value.items())
@@ -81,7 +81,7 @@ def members(thing: Any) -> Iterator[tuple[str, Any]]:
 
 
 def nested(thing: Any, kind: type, label: str) -> dict[str, Any]:
-    """It and all of that kind that it holds, by paths that start with `label`."""
+    """The object and all of that kind that it holds, by paths that start with `label`."""
     found: dict[str, Any] = {}
     waiting = [(label, thing)]
     while waiting:
@@ -98,7 +98,7 @@ def _argument_names(kind: type) -> list[str]:
 
 
 def arguments_of(thing: Any) -> dict[str, Any]:
-    """Those of its Paddle class, as far as it has kept them."""
+    """The arguments of an object's Paddle class, as far as it has kept them."""
     fields, kind = vars(thing), stock_class(thing)
     names = [] if kind is None else _argument_names(kind)
     keys = ((name, key) for name in names for key in (_KEPT_AS.get(name), f"_{name}", name))

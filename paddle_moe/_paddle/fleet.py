@@ -21,7 +21,7 @@ def fleet_keeps_gradients_in_buffers() -> bool:
 
 
 def expert_mesh(topology: Any) -> Any | None:
-    """Only there with an `ep_degree` above 1."""
+    """Fleet's mesh of experts, which exists only with an `ep_degree` above 1."""
     return getattr(topology, "_moe_topo", None)
 
 
@@ -42,5 +42,5 @@ def clip_inside(clip: Any) -> Any:
 
 
 def group_of_reducer(wrapper: paddle.DataParallel) -> Any | None:
-    """None if it reduces nothing, as in one process."""
+    """The ranks that a DataParallel averages over. None if it reduces nothing."""
     return wrapper.group if "_reducer" in vars(wrapper) else None

@@ -25,12 +25,12 @@ _RMS_NORM_ROWS = 256 if _VERSION <= (3, 3, 1) else 1
 
 
 def along_rows(operator: Callable[..., Tensor], rows: Tensor) -> Tensor:
-    """`operator(rows, 1)`. A GPU gives a lone row to thrust, which allocates and waits."""
+    """Calls `operator(rows, 1)`. A GPU gives a lone row to thrust, which allocates and waits."""
     return operator(rows, 1) if rows.shape[0] != 1 else operator(rows.tile([2, 1]), 1)[:1]
 
 
 def smallest(scores: Tensor, count: int) -> Tensor:
-    """Where each row's smallest are, in order. Of equal ones the first wins, and NaN comes last."""
+    """The indices of each row's smallest, in order. Of equal ones the first wins; NaN is last."""
     if _SORTS_STABLY:
         return along_rows(partial(paddle.argsort, stable=True), scores)[:, :count].contiguous()
     left, found = paddle.nan_to_num(scores, 1e30, 1e30), []
@@ -42,12 +42,12 @@ def smallest(scores: Tensor, count: int) -> Tensor:
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor | None:
-    """None under `to_static`, where it refuses a width that the tracer has left open."""
+    """Paddle's fused SwiGLU. None under `to_static`, where it refuses a width that is left open."""
     return None if _SWIGLU is None or _is_traced() else _SWIGLU(gate_and_up)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
-    """None where Paddle has no kernel for it, as on the CPU."""
+    """Paddle's fused RMS norm. None where it has no kernel, as on the CPU."""
     if not hasattr(functional, "rms_norm") or not x.dtype == weight.dtype != paddle.float64:
         return None
     if device_of(x) == HOST and not _has_rms_norm_on_host():

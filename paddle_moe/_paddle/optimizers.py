@@ -42,7 +42,7 @@ class StateTables:
         return self.wants_masters and parameter.dtype in HALF_TYPES
 
     def entries(self, parameter: paddle.Tensor) -> dict[str, tuple[dict[str, paddle.Tensor], str]]:
-        """For "master" and each accumulator that a parameter has: its dict, and its key there."""
+        """The dict and the key of a parameter's "master", and of each of its accumulators."""
         found, key = {}, parameter.name
         if (master := self.masters.get(key)) is not None and (
             self.uses_master(parameter)  # or it did, before it was cast
@@ -81,7 +81,7 @@ def tables_of(optimizer: Optimizer) -> StateTables:
 
 
 def take_tables(optimizer: Optimizer) -> StateTables:
-    """From then on, the attributes of those names lead to the result, and can still be set."""
+    """Takes over an optimizer's state. Its attributes then lead to the result, and can be set."""
     own = {new: vars(optimizer).pop(old) for old, new in _TABLES.items() if old in vars(optimizer)}
     tables = vars(optimizer).setdefault("_tables", StateTables())
     vars(tables).update(own, prefix=tables_of(optimizer).prefix)
@@ -115,7 +115,7 @@ def innermost(optimizer: Optimizer) -> Any:
 
 
 def optimizers_inside(outer: Any) -> list[Any]:
-    """It and all that it wraps, whoever wrote the wrappers, with the innermost first."""
+    """The optimizer and all that it wraps, whoever wrote the wrappers, innermost first."""
     seen = {id(outer)}
     found: list[Any] = []
 
@@ -158,7 +158,7 @@ def param_groups(optimizer: Optimizer) -> list[ParamGroup]:
 
 
 def stepped_parameters(optimizer: Optimizer) -> list[tuple[paddle.Tensor, ParamGroup]]:
-    """Each with its group, which is empty if the optimizer has none."""
+    """An optimizer's parameters, each with its group, which is empty if there are none."""
     groups = param_groups(optimizer)
     if not groups:
         return [(parameter, {}) for parameter in getattr(optimizer, "_parameter_list", None) or ()]
@@ -240,7 +240,7 @@ def rate_in_program(optimizer: Optimizer, parameter: Any, gradient: Any) -> Any:
 
 
 def run_update_pass(optimizer: Optimizer, group: ParamGroup, pairs: list[Any]) -> None:
-    """All that Paddle does after the clip. It calls `_append_optimize_op` for each tensor."""
+    """Runs what Paddle does after the clip, which calls `_append_optimize_op` for each tensor."""
     pairs = optimizer.append_regularization_ops(pairs, optimizer.regularization)
     optimizer._create_optimization_pass({**group, "params": pairs} if group else pairs)
 
@@ -250,7 +250,7 @@ def run_stock_update(kind: Any, optimizer: Optimizer, block: Any, param_and_grad
 
 
 def allow_no_gradients(optimizer: Optimizer) -> None:
-    """Paddle's multi-tensor update fails on an empty list, so it is left out, once."""
+    """Turns off Paddle's multi-tensor update for one call, since it fails on an empty list."""
     name = "_append_optimize_multi_tensor_op"
     if getattr(optimizer, "_use_multi_tensor", False):
         setattr(optimizer, name, lambda *_, **__: delattr(optimizer, name))
@@ -287,7 +287,7 @@ def create_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGro
 
 
 def create_hollow_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGroup) -> None:
-    """As `create_state`, but each new tensor must be given memory by `adopt` before it is used.
+    """Makes state as `create_state` does, but with no memory until `adopt` gives it some.
 
     Filling Adam's moments with zeros takes as long as reading them from a file.
     """
@@ -351,7 +351,7 @@ def take_pending_state(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def forget_state_lists(optimizer: Optimizer) -> None:
-    """Those of `use_multi_tensor`, which the next step then makes anew."""
+    """Drops the lists of `use_multi_tensor`, which the next step then makes anew."""
     for lists in vars(optimizer).values():
         if isinstance(lists, dict) and {"FP32_DenseTensor", "FP32_LODTensor"} & lists.keys():
             for by_group in lists.values():

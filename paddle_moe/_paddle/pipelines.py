@@ -10,7 +10,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer, pipeline_paral
 
 
 class FleetTie(NamedTuple):
-    """Of a weight whose gradient fleet sums over the stages that hold it."""
+    """A weight whose gradient fleet sums over the stages that hold it."""
 
     name: str  # the same on those stages
     is_first: bool
@@ -40,7 +40,7 @@ def ties_of(pipeline: PipelineLayer) -> Iterator[tuple[paddle.Tensor, FleetTie]]
 
 @cache
 def before_each_pipeline_forward(hook: Callable[[], None]) -> None:
-    """Through fleet's own list of hooks, which older versions lack."""
+    """Adds a listener to fleet's own list of hooks, which older versions lack."""
     if register := getattr(pipeline_parallel, "register_global_pipeline_parallel_hook", None):
         location = pipeline_parallel.PipelineParallelMicroStepLocations.FORWARD_BEGIN
         register(location, lambda **_: hook())

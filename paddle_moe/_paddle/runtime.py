@@ -32,7 +32,7 @@ def current_device() -> int:
 
 
 def own_gpu() -> int:
-    """This rank's, even while an offloading optimizer has made the host the current device."""
+    """This rank's GPU, even while an offloading optimizer has made the host the current device."""
     if (device := current_device()) != HOST:
         return device
     return int(os.environ.get("FLAGS_selected_gpus", "0").partition(",")[0])  # noqa: SIM112

@@ -12,7 +12,7 @@ from paddle_moe._paddle.tensors import host_bytes
 
 
 class SideStream:
-    """For work that runs beside what is queued on the current stream."""
+    """A stream for work that runs beside what is queued on the current one."""
 
     def __init__(self, device: int) -> None:
         self._place = None if device == HOST else paddle.CUDAPlace(device)
@@ -34,7 +34,7 @@ class SideStream:
             paddle.device.current_stream(self._place).wait_stream(self._stream)
 
     def round_trip(self, values: NDArray[Any], work: Any) -> NDArray[Any]:
-        """`work(values)` as tensors on the device, which waits for nothing on other streams."""
+        """Runs `work(values)` on the device, waiting for nothing on other streams."""
         if self._stream is None:
             return work(paddle.to_tensor(values, place=paddle.CPUPlace())).numpy()
         # Paddle's blocking copies wait for the whole device.

@@ -30,12 +30,12 @@ def is_float(tensor: paddle.Tensor) -> bool:
 
 
 def widened(tensor: paddle.Tensor) -> paddle.Tensor:
-    """In float32 at least."""
+    """The tensor in float32, or in its own type if that is wider."""
     return tensor.astype("float32") if tensor.dtype in HALF_TYPES else tensor
 
 
 def cast(tensor: paddle.Tensor, dtype: Any) -> paddle.Tensor:
-    """Before Paddle 3, `astype` copies even a tensor that has the type."""
+    """The tensor in that type. Before Paddle 3, `astype` copies even one that has it."""
     return tensor if tensor.dtype == dtype else tensor.astype(dtype)
 
 
@@ -73,7 +73,7 @@ def float64_on_host(values: list[float]) -> paddle.Tensor:
 
 @without_auto_cast()
 def copy_into(target: paddle.Tensor, source: paddle.Tensor) -> None:
-    """`target` keeps its place and its strides."""
+    """Copies values into `target`, which keeps its place and its strides."""
     if device_of(target) == device_of(source):
         target.detach()[...] = source
     else:
@@ -81,7 +81,7 @@ def copy_into(target: paddle.Tensor, source: paddle.Tensor) -> None:
 
 
 def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
-    """In the same place, which may be pinned memory."""
+    """A copy in the same place, which may be pinned memory."""
     return tensor.detach().clone() if tensor.is_dist() else tensor._copy_to(tensor.place, True)
 
 
@@ -163,7 +163,7 @@ def pack_new_gradients(parameter: paddle.Tensor) -> None:
 
 
 def add_new_gradients_in_place(parameter: paddle.Tensor) -> None:
-    """Also to one that `clear_gradient` has zeroed, which backward would replace."""
+    """Makes backward add in place, also to a gradient that `clear_gradient` has zeroed."""
     reference = weakref.ref(parameter)
 
     def hook(_: Any) -> None:
@@ -174,7 +174,7 @@ def add_new_gradients_in_place(parameter: paddle.Tensor) -> None:
 
 
 def keep_adding_to_gradients(parameters: Iterable[paddle.Tensor]) -> None:
-    """Backward replaces a gradient that `clear_gradient` has zeroed, even if it is filled again."""
+    """Stops backward from replacing gradients that were cleared and have been filled again."""
     deque(map(paddle.Tensor._unset_fake_empty, parameters), maxlen=0)
 
 
@@ -201,7 +201,7 @@ def set_own_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
 
 
 class GradientHolder:
-    """As much of a parameter as a GradScaler looks at."""
+    """A stand-in for a parameter, with as much as a GradScaler looks at."""
 
     def __init__(self, gradient: paddle.Tensor | None) -> None:
         self.grad = gradient
@@ -257,7 +257,7 @@ def take_over(parameter: paddle.Tensor, other: paddle.Tensor) -> None:
 
 
 def share_values(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
-    """They may have another shape and type. The tensor stays the same object."""
+    """Gives a tensor another's memory, shape and type. It stays the same object."""
     source._share_underline_tensor_to(tensor)
 
 
@@ -266,7 +266,7 @@ def replace_values(tensor: paddle.Tensor, array: Any) -> None:
 
 
 def forget_initializer(parameter: paddle.Tensor) -> None:
-    """Of a parameter that was made under `LazyGuard`."""
+    """Drops the initializer of a parameter that was made under `LazyGuard`."""
     parameter._init_func = parameter._init_op_creator = None
 
 
@@ -277,7 +277,7 @@ def from_numpy(array: Any, like: paddle.Tensor) -> paddle.Tensor:
 
 
 def host_bytes(tensor: paddle.Tensor) -> Any | None:
-    """Its own memory as a NumPy array of bytes. None unless that is in one piece on the host."""
+    """A tensor's own memory as NumPy bytes. None unless that is in one piece on the host."""
     if device_of(tensor) != HOST or not tensor.is_contiguous() or 0 in tensor.shape:
         return None
     size = int(numpy.prod(tensor.shape)) * tensor.element_size()
@@ -287,7 +287,7 @@ def host_bytes(tensor: paddle.Tensor) -> Any | None:
 
 
 def adopt(tensor: paddle.Tensor, array: Any) -> None:
-    """On the CPU the array becomes the tensor's memory, which nothing may have a view of."""
+    """Gives a tensor an array's values. On the CPU it takes the memory, so keep no view of it."""
     tensor.get_tensor().set(array, _own_place(tensor), tensor.place.is_cpu_place())
 
 
@@ -303,7 +303,7 @@ class MayKeepFloat32(paddle.nn.Layer):
     _keeps_float32 = False
 
     def keep_float32(self) -> None:
-        """From now on `Layer.to` and `amp.decorate` give it float32 in place of a half type."""
+        """Makes `Layer.to` and `amp.decorate` give it float32 in place of a half type."""
         self._keeps_float32 = True
         if any(each.dtype in HALF_TYPES and not is_freed(each) for each in self.parameters()):
             self.to(dtype="float32")
@@ -315,7 +315,7 @@ class MayKeepFloat32(paddle.nn.Layer):
 
 
 class UncastLayer(paddle.nn.Layer):
-    """`Layer.to` and `amp.decorate` move its tensors, but leave their types alone."""
+    """A layer whose tensors `Layer.to` and `amp.decorate` move, but do not cast."""
 
     def _apply(self, func: Any, device: Any, dtype: Any, *others: Any, **options: Any) -> None:
         if device is not None:

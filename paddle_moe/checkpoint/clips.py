@@ -11,7 +11,7 @@ Tree = dict[Any, Any]
 
 
 def state_of(clip: Any, weights: list[Weight]) -> Tree:
-    """With each history under the model's names, and by the number of the expert."""
+    """A clip's state, with each history under the model's names and the expert's number."""
     state = clip.state_dict()
     if (rule := _ada_gc(state)) is not None:
         known = [(each, rule["history"].get(each.tensor.name, [])) for each in weights]
@@ -30,7 +30,7 @@ def state_of(clip: Any, weights: list[Weight]) -> Tree:
 
 
 def merged(states: Iterable[Tree]) -> Tree | None:
-    """Of all ranks' states. None if they differ in more than that."""
+    """One state from those of all ranks. None if they differ in more than their histories."""
     variants = list(states)
     rules = list(map(_ada_gc, variants))
     if None in rules:

@@ -29,7 +29,7 @@ class DataFile:
         self._descriptor, self._start = file.fileno(), file.tell()
 
     def read(self, piece: dict[str, Any], dtype: str) -> NDArray[Any] | None:
-        """None unless the file holds it as the manifest lists it."""
+        """A piece's values. None unless the file holds it as the manifest lists it."""
         entry = self.header.get(piece["name"])
         if entry is None or (entry["shape"], entry["dtype"]) != (piece["shape"], _code_of(dtype)):
             return None

@@ -61,7 +61,7 @@ class Holdings:
                 self._state[each.label] = values.encode(state, name, self._store)
 
     def _has_first_slices(self, weight: Weight) -> bool:
-        """Another replica or stage may be sliced in another way, so that pieces would overlap."""
+        """Whether to save this rank's slices. Another replica's may be cut so as to overlap."""
         layout = self._job.layout
         is_elsewhere = spec_of(weight.tensor).later_copy and weight.is_tied_to_another_stage
         holders, copies, _ = layout.placement(weight.tensor)
@@ -108,7 +108,7 @@ class Holdings:
         return [(each.key, each.copies) for each in entries]
 
     def leave_to_others(self, stepped_anywhere: set[tuple[str, int]]) -> None:
-        """Under ZeRO, a weight is newest on the rank that steps it."""
+        """Leaves out weights that other ranks step, since under ZeRO those have the newest."""
         for key, copies in stepped_anywhere - set(self.stepped_weights()):
             if key in self._entries and self._entries[key].copies == copies:
                 del self._entries[key]
@@ -126,7 +126,7 @@ class Holdings:
         }
 
     def report(self, at_hand: dict[str, NDArray[Any]]) -> dict[str, Any]:
-        """With the checksum of every piece, so that copies that differ are found."""
+        """What this rank holds, with each piece's checksum, so that differing copies are found."""
         job, tensors = self._job, {}
         for key, entry in self._entries.items():
             is_at_hand = at_hand.keys() >= entry.blocks.keys()

@@ -38,7 +38,7 @@ class Job:
 
 
 def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler: Any) -> Job:
-    """Every rank must call it."""
+    """Finds all that has state in a call's arguments. Every rank must call it."""
     world = process_groups.world()
     with collectives.failing_together(world):
         if not isinstance(path, str | os.PathLike):

@@ -58,7 +58,7 @@ def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
 
 
 def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Keeper]:
-    """Of those that have a `state_dict`, inside whatever stands in for them or wraps them."""
+    """Keepers for the clips that have a `state_dict`, inside their stand-ins and wrappers."""
     given = [
         option_of(each, group, "grad_clip")
         for each in optimizers
@@ -89,7 +89,7 @@ def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Kee
 
 
 def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:
-    """Of what they keep beside accumulators, masters and a scheduler."""
+    """Keepers for what optimizers hold beside accumulators, masters and a scheduler."""
 
     def accumulators() -> list[Tensor]:
         held = (tables_of(each).dicts() for each in parts if has_accumulators(each))
@@ -108,7 +108,7 @@ def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:
 def of_layers(
     model: nn.Layer, wrappers: list[nn.Layer], saved: list[weights.Weight]
 ) -> Iterator[Keeper]:
-    """Of what they keep beside the weights. Paddle itself never asks a sublayer for that."""
+    """Keepers for what layers hold beside weights. Paddle never asks a sublayer for that."""
     tensors, live = [each.tensor for each in saved], weights.live_entries(model).keys()
     ids = set(map(id, tensors))
     for path, layer in model.named_sublayers(include_self=True):
@@ -137,7 +137,7 @@ def _of_attributes(label: str, thing: Any, may_differ: bool = False) -> Iterator
 def _of_the_rest(
     label: str, thing: Any, known: Callable[[], list[Tensor]], names: Container[str] = ()
 ) -> Keeper:
-    """Of a `state_dict` without the known tensors, and without its own entries of those names."""
+    """A keeper for a `state_dict` without the known tensors and the entries of those names."""
     anywhere = () if isinstance(thing, nn.Layer) else _SAVED_ELSEWHERE
 
     def split(tree: Mapping[Any, Any], places: set[Any], depth: int = 0) -> tuple[Tree, Tree]:

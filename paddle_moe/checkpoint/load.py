@@ -1,4 +1,4 @@
-"""Every rank reads and checks all that it needs. Only when all have does anything change."""
+"""Loads a checkpoint. Nothing changes until every rank has read and checked all that it needs."""
 
 import os
 import re

@@ -45,13 +45,13 @@ def piece_name(key: str, start: list[int]) -> str:
 
 
 def digest_of(manifest: Manifest) -> str:
-    """Of its content, however that is spelt and ordered."""
+    """The hash of a manifest's content, however that is spelt and ordered."""
     content = {name: value for name, value in manifest.items() if name != "digest"}
     return sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def read(path: Path) -> Manifest:
-    """In the form of the current version, with the `version` that it was written in."""
+    """The manifest in the current form, with the `version` that it was written in."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing, so {path.parent} holds no checkpoint.")
     manifest = tensor_files.read_json(path)
@@ -129,7 +129,7 @@ def _misfit(value: Any, form: Any, where: str) -> str:
 
 
 def _from_version_1(old: Manifest) -> Manifest:
-    """Its tensors are listed as today's are."""
+    """Converts a manifest of version 1, whose tensors are listed as today's are."""
     optimizer, scheduler = old["optimizer"], old["scheduler"]
     state = scheduler and [{"ranks": [0], "value": _escaped(scheduler["state"])}]
     return old | {

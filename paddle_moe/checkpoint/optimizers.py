@@ -45,7 +45,7 @@ class Held(NamedTuple):
     shape: Sequence[int] = ()
 
     def parts(self) -> Iterator[tuple[Shard, list[int]]]:
-        """With their local shapes. The tensor is those, flattened, one after another."""
+        """A tensor's blocks, with their local shapes. It is those, flattened, end to end."""
         if self.span is None:
             yield self.shard, list(self.tensor.shape)
         for box in boxes_of_span(self.shape, self.span or range(0)):
@@ -62,7 +62,7 @@ class Stepper:
 
     @property
     def kind(self) -> str:
-        """Its Paddle class, or for a rule of the user's, its own."""
+        """The name of its Paddle class, or for a rule of the user's, of its own."""
         stock = stock_class(self.optimizer) or type(self.optimizer)
         is_new_rule = stock is Optimizer and hasattr(self.optimizer, "rule_state")
         return type(self.optimizer).__name__ if is_new_rule else stock.__name__
@@ -89,7 +89,7 @@ class Stepper:
         return self.kept.spans.get(weight.tensor.name) != range(0)
 
     def create_pending_state(self) -> None:
-        """From what `set_state_dict` has left for the first step."""
+        """Makes the state that `set_state_dict` has left for the first step."""
         pending = {
             _COUNTER.sub("", name): value
             for name, value in take_pending_state(self.optimizer).items()
@@ -120,7 +120,7 @@ class Stepper:
 
 
 def parts_of(optimizer: Any) -> list[Any]:
-    """It and all that it wraps, with the innermost first."""
+    """The optimizer and all that it wraps, with the innermost first."""
     parts = optimizers_inside(optimizer)
     _checks.instance("optimizer", parts[0], paddle.optimizer.Optimizer, "a Paddle optimizer")
     for each in parts:

@@ -22,7 +22,7 @@ def checksum(array: NDArray[Any]) -> int:
 
 
 def blocks(shard: Shard, by_expert: bool) -> Iterator[tuple[list[int], Box]]:
-    """Where each starts in the whole tensor, and where it lies in the local one.
+    """The pieces' starts in the whole tensor, and their places in the local one.
 
     Each expert is a block of its own, so that a loading rank reads only the ones that it needs.
     """
@@ -46,7 +46,7 @@ class Reader:
         self._lock = threading.Lock()
 
     def check_files(self, share: slice) -> None:
-        """Their sizes, and for this rank's share, that the manifest lists all that they hold."""
+        """Checks the files' sizes, and that the manifest lists all that this rank's share holds."""
         for name, size in self._sizes.items():
             file = self._folder / name
             if not file.is_file():

@@ -47,7 +47,7 @@ class Restoration:
         self.doubts: list[str] = []
 
     def prepare(self, names: set[str]) -> None:
-        """`names` are those of the weights on all stages."""
+        """Reads and checks all that is to be put. `names` are of the weights on all stages."""
         job, content = self._job, self._content
         self._check_names(names)
         settings.require_same(job.fixed_settings, content["settings"], self._path)
@@ -93,7 +93,7 @@ class Restoration:
             forget_state_lists(optimizer)
 
     def _saved_names(self, weight: Weight) -> list[str]:
-        """Those of its names that have a tensor, or failing that, one that it was tied to."""
+        """A weight's names that have a tensor, or failing that, one that it was tied to."""
         found = []
         for name in weight.names:
             candidates = [name, *self._ties.get(name, []), name.partition(ON_STAGE)[0]]
@@ -220,7 +220,7 @@ class Restoration:
         return parts[0] if held.span is None else np.concatenate([each.ravel() for each in parts])
 
     def _add_accumulators(self, stepper: Stepper, weight: Weight, owner: str) -> None:
-        """For an optimizer that makes them only when it first uses them."""
+        """Makes accumulators for an optimizer that would wait until it first uses them."""
         for field in sorted(set(self._fields[owner]) - {"master"}):
             entry = self._reader.tensors[f"{owner}/{field}"]
             shape = None if tuple(entry["shape"]) == weight.shard.whole_shape else entry["shape"]

@@ -1,4 +1,4 @@
-"""Each rank writes its share into a new folder. Renaming the manifest then switches to it."""
+"""Saves a checkpoint: ranks write into a new folder, and the manifest's rename switches to it."""
 
 import os
 from collections.abc import Mapping

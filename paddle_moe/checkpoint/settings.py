@@ -65,7 +65,7 @@ def _of_schedulers(schedulers: dict[str, Any]) -> Iterator[tuple[str, Mapping[st
 
 
 def _of_optimizer(stepper: Stepper) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """As they hold for each weight, so that it does not matter how the weights are grouped."""
+    """An optimizer's settings by weight, so that it does not matter how those are grouped."""
     optimizer = stepper.optimizer
     arguments = arguments_of(optimizer)
     chooses = arguments.get("apply_decay_param_fun")
@@ -109,7 +109,7 @@ def require_same(own: Settings, saved: dict[str, list[Any]], source: object) -> 
 
 
 def changes(own: Settings, saved: dict[str, list[Any]]) -> list[str]:
-    """Each kind of change once, with the first place that has it."""
+    """The changed settings: each kind once, with the first place that has it."""
     places: dict[tuple[str, str], list[str]] = {}
     for label, ours in own.items():
         for name, value in values.plain(ours).items():

@@ -18,7 +18,7 @@ Fetch = Callable[[str], NDArray[Any]]
 
 
 def encode(value: Any, name: str, store: Store | None = None, depth: int = 0) -> Any:
-    """With no `store` it takes only what JSON can hold, and tuples come back as lists."""
+    """A value as JSON. With no `store` it takes only what JSON holds, and tuples become lists."""
 
     def inner(each: Any, key: Any) -> Any:
         return encode(each, f"{name}[{key!r}]", store, depth + 1)

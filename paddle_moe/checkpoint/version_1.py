@@ -33,7 +33,7 @@ def _drop_wrappers(content: manifest.Manifest, names: set[str]) -> None:
 
 
 def _relabel_wrapper_state(job: Job, content: manifest.Manifest) -> None:
-    """Of a wrapper with accumulators, such as LookAhead, only those were saved."""
+    """Relabels the accumulators of a wrapper such as LookAhead, which were all that was saved."""
     saved = content["optimizers"].get("optimizer")
     if len(job.steppers) < 2 or saved != job.steppers[-1].describe():
         return
@@ -46,7 +46,7 @@ def _relabel_wrapper_state(job: Job, content: manifest.Manifest) -> None:
 
 
 def _move_made_tensors(keeper: keepers.Keeper, content: manifest.Manifest) -> None:
-    """Those that a model makes for its `state_dict` were saved among the weights."""
+    """Moves tensors that a model makes for its `state_dict` out from among the weights."""
     made = [name for name in keeper.get() if f"model/{name}" in content["tensors"]]
     for name in made:
         content["tensors"][f"state/{name}"] = content["tensors"].pop(f"model/{name}")

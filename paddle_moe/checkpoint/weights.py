@@ -38,7 +38,7 @@ def registered_tensors(layer: nn.Layer) -> dict[str, Tensor]:
 
 
 def live_entries(model: nn.Layer) -> dict[str, Any]:
-    """Those of its `state_dict` that are the model's own tensors, and not made for the occasion."""
+    """The entries of a model's `state_dict` that are its own tensors, and not made for the call."""
     first, second, registered = model.state_dict(), model.state_dict(), registered_tensors(model)
     # A hook of Paddle's, for one, gives copies in another type.
     found = {n: each if each is second.get(n) else registered.get(n) for n, each in first.items()}
@@ -78,7 +78,7 @@ def add_names_on_other_stages(weights: list[Weight], layout: Layout) -> None:
 
 
 def running_statistics(model: nn.Layer, weights: list[Weight]) -> list[str]:
-    """Those of batch norms, which each rank takes of its own data, and training does not read."""
+    """The statistics of batch norms, which differ between ranks and which training never reads."""
     layers = model.sublayers(include_self=True)
     ids = {id(each) for layer in layers for each in batch_statistics(layer)}
     return [each.name for each in weights if id(each.tensor) in ids]

@@ -47,7 +47,7 @@ class _Turn:
 
 
 class GroupClip(ClipGradBase):
-    """With `joins`, `clip` gets all of its groups in one call. Others only follow the guard."""
+    """A group's stand-in. With `joins`, `clip` gets all its groups at once; others just skip."""
 
     def __init__(self, clip: Any, turn: _Turn, joins: bool) -> None:
         super().__init__()
@@ -148,7 +148,7 @@ def behind(grad_clip: Any) -> Any:
 
 
 def clips_inside(grad_clip: object) -> list[Readings]:
-    """Ours: itself, or those that a wrapper of the user's holds."""
+    """The clips of ours that a `grad_clip` is, or that it holds as a user's wrapper."""
     if isinstance(grad_clip := behind(grad_clip), Readings):
         return [grad_clip]
     found = nested(grad_clip, ClipGradBase, "").values()
@@ -156,7 +156,7 @@ def clips_inside(grad_clip: object) -> list[Readings]:
 
 
 def guard_among(clips: Iterable[object]) -> Judge | None:
-    """For groups with different clips, of which one of ours would skip its own alone."""
+    """The judge that skips all groups, where their clips differ and one of ours would skip."""
     if len(distinct := {id(each): each for each in clips}) < 2:
         return None
     ours = (clip.judge for each in distinct.values() for clip in clips_inside(each))
@@ -192,7 +192,7 @@ def attach(clip: Any, groups: list[ParamGroup], joins: bool = True) -> list[Para
 
 
 class LateAttachment:
-    """For a clip that finds itself called with one group of several, perhaps through a wrapper.
+    """Attaches a clip that is called with one group of several, perhaps through a wrapper.
 
     The wrapper has seen this group already. So the clip holds the group back, and sends the other
     groups through the wrapper. When they arrive, it clips all together.
@@ -255,7 +255,7 @@ class LateAttachment:
         return released if unclipped is None else clip(unclipped)
 
     def _require_one_way(self, call: ClipCall, groups: list[ParamGroup]) -> None:
-        """For wrappers that do not show which clip they hold."""
+        """Refuses a second way to the clip, for wrappers that do not show which they hold."""
         last, self._last_way = self._last_way, (id(call.optimizer), id(behind(call.grad_clip)))
         is_other = last is not None and last[0] == id(call.optimizer) and last != self._last_way
         if last and is_other and any(id(behind(g.get("grad_clip"))) == last[1] for g in groups):

@@ -21,12 +21,12 @@ class _Row(NamedTuple):
 
 
 class Diagnosis:
-    """Ranks need not name or order their parameters alike, so totals are matched by value."""
+    """Names the parameter whose copies differ. Totals are matched by value, as names may differ."""
 
     def __init__(
         self, roles: Roles, rows: list[float], by_tag: dict[int, Role], total: float
     ) -> None:
-        """`rows` are each tensor's total, and then their tags. `total` is the whole model's."""
+        """Takes each tensor's total and then their tags in `rows`, and the model's in `total`."""
         self._ownership, self._combine = roles.ownership, roles.format.combine
         self._group: Any = roles.ownership.group
         self._total = total
@@ -83,7 +83,7 @@ class Diagnosis:
         return self._first_of_all(problem)
 
     def _compare(self, copies: tuple[Ranks, ...], report_of: Callable[[int], Any]) -> str:
-        """With the next copy. If each is within the next, all around, then all are the same."""
+        """Compares with the next copy. If each is within the next, all around, all are the same."""
         own = self._own(copies)
         other = copies[(copies.index(own) + 1) % len(copies)]
         mine, theirs = (
@@ -105,7 +105,7 @@ class Diagnosis:
         )
 
     def _unmatched(self, rows: list[_Row], totals: list[float]) -> Role | None:
-        """Of the largest row that has no equal of its own among `totals`."""
+        """Finds the largest row that has no equal of its own among `totals`."""
         left = sorted(totals)
         for total, role in sorted(rows, key=lambda row: -row.total):
             while left and left[-1] * (1 - role.tolerance) > total:

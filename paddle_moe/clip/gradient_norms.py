@@ -66,7 +66,7 @@ def gradient_norms(
 
 
 def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor, int] | None:
-    """Of the gradient, with the element that it begins at."""
+    """The part of the gradient that this rank counts, with the element that it begins at."""
     spec, gradient = spec_of(parameter), gradient_of(parameter)
     require_same_cut(spec, layout.grid, "gradient_norms")
     if parameter.is_dist():

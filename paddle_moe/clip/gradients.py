@@ -47,7 +47,7 @@ class Gradients:
         return [item[0] for item in listed if _is_pair(item)] if are_pairs else list(listed)
 
     def known_parameters(self) -> list[Tensor]:
-        """With those of the optimizer's that have no gradient on this rank."""
+        """The parameters, with those of the optimizer's that have no gradient on this rank."""
         stepped = stepped_parameters(self.call and self.call.optimizer)
         return [*(each for each, _ in stepped), *self.parameters()]
 
@@ -74,7 +74,7 @@ def announcing(call: ClipCall | None) -> Iterator[None]:
 
 
 def current_call() -> ClipCall | None:
-    """None if no optimizer is asking."""
+    """What the calling optimizer has told us. None if no optimizer is asking."""
     if (call := _announced.get()) is not None:
         return call
     caller = calls.stock_caller()

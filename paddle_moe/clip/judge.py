@@ -33,7 +33,7 @@ class Judge:
 
     @cached_property
     def guard(self) -> "Judge":
-        """One for the same ranks that only looks whether the groups of all clips are finite."""
+        """A judge for the same ranks that only looks whether the groups of all clips are finite."""
         own = self.options
         ranks = own.is_expert_param_func, own.moe_group, own.layout
         return Judge(Options(*ranks, verify=own.verify), is_quiet=True)
@@ -48,7 +48,7 @@ class Judge:
     def verdict_for(
         self, gradients: Gradients, limit: float = math.inf, scale: bool = False
     ) -> Verdict:
-        """Every rank must call it. With `scale`, the verdict is also applied to the gradients."""
+        """Measures and decides, and with `scale` scales the gradients. Every rank must call it."""
         options, meter, call = self.options, self.meter, gradients.call
         with self.lock:
             _refuse_later_zero_stages()

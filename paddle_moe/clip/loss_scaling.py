@@ -38,7 +38,7 @@ def restore(optimizer: Any, clip: object = None) -> None:
 
 
 def overflow(optimizer: Any) -> Tensor | bool | None:
-    """None without a scaler."""
+    """The scaler's flag on this rank. None without a scaler."""
     flag = skip_flag(optimizer)
     if isinstance(flag, Tensor):
         return local_shard(meshes.reduced(flag) if flag.is_dist() else flag)
@@ -46,7 +46,7 @@ def overflow(optimizer: Any) -> Tensor | bool | None:
 
 
 def has_spoilt(optimizer: Any) -> bool:
-    """Paddle's CPU kernel zeroes the gradients that follow an overflow. Its GPU kernel does not."""
+    """Whether a scaler has zeroed gradients, as its CPU kernel does after an overflow."""
     flag = skip_flag(optimizer)
     return isinstance(flag, Tensor) and flag.place.is_cpu_place() and bool(overflow(optimizer))
 

@@ -91,7 +91,7 @@ class Meter:
             self.table.forget()
 
     def measure(self, gradients: Gradients, clip_norm: float, overflow: Any) -> Tensor:
-        """If this rank refuses its input, it still takes part, since the others are waiting."""
+        """The whole model's totals. A rank that refuses still takes part, as the others wait."""
         refusal = self.prepare(gradients)
         if self.ownership.group is not None and not self._has_met_others:
             refusal = self._meet_others(gradients, clip_norm, refusal)
@@ -150,7 +150,7 @@ class Meter:
     def _totals(
         self, gradients: Gradients, clip_norm: float, overflow: Any, refusal: Exception | None
     ) -> tuple[Tensor, bool]:
-        """And whether they stand, or the ranks must first number a tensor that is new."""
+        """The totals, and whether they stand or the ranks must first number a new tensor."""
         options, history, group = self._options, self._history, self.ownership.group
         slots = (-1, False) if history is None else (history.slots, history.lacks_some)
         try:
@@ -225,7 +225,7 @@ class Meter:
     def _all_reduce(
         self, totals: Tensor, gradients: Gradients | None, clip_norm: float
     ) -> tuple[Tensor, bool]:
-        """`gradients` is None on a rank that has refused its own."""
+        """Adds up the ranks' totals. `gradients` is None on a rank that has refused its own."""
         group: Any = self.ownership.group
         step = Measured(None, [], clip_norm, False)
         if gradients is not None:

@@ -72,7 +72,7 @@ class Options:
 
     @property
     def skips_steps(self) -> bool:
-        """Without raising."""
+        """Whether the clip may skip a step without raising."""
         return self.nonfinite == "skip" or any(isinstance(r, SkipSpikes) for r in self.adaptive)
 
     @property

@@ -22,7 +22,7 @@ _CUTS = ("tp", "pp", "ep", "expert_tp", "sharding")
 
 
 class Ownership:
-    """Every rank of `group` has a copy of each gradient. With no group, nothing is added up."""
+    """Who holds what: here, all of `group` have copies. With no group, nothing is added up."""
 
     has_only_copies = False
     layout: Layout | None = None
@@ -159,7 +159,7 @@ class BySlices(Ownership):
 
 
 def find_ownership(options: Options, gradients: Gradients) -> Ownership:
-    """From the clip's arguments, or else from its caller, its parameters or fleet."""
+    """Finds who holds what from the clip's arguments, its caller, its parameters or fleet."""
     topology, call, moe_group = fleet_topology(), gradients.call, options.moe_group
     fleet, told = None if topology is None else fleet_grid(topology), call and call.layout
     if moe_group is not None and moe_group.nranks > 1:
@@ -192,7 +192,7 @@ def find_ownership(options: Options, gradients: Gradients) -> Ownership:
 
 
 def _layouts_of(parameters: list[object]) -> Iterator[Layout]:
-    """Those that they were sharded over, and then those that they were reduced over."""
+    """The layouts that parameters were sharded over, and then those they were reduced over."""
     yield from filter(None, (spec_of(each).layout for each in parameters))
     yield from (each.layout for each in map(tracking.reductions.get, parameters) if each)
 

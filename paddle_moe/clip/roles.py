@@ -56,7 +56,7 @@ class Roles:
         self._wrappers: calls.Wrappers | None = None  # looked up once a step, if at all
 
     def __call__(self, parameter: Any, group: int = 0, placement: Placement | None = None) -> Role:
-        """`placement` takes the place of what the ownership would say."""
+        """A parameter's role. `placement` takes the place of what the ownership would say."""
         options, wrappers = self._options, self._wrappers or self._find_wrappers()
         given, parameter = parameter, wrappers.whole.get(getattr(parameter, "name", ""), parameter)
         spec, self.asked = spec_of(parameter), self.asked + 1
@@ -84,7 +84,7 @@ class Roles:
         return Role(subtotal, tag, spec.clipped, weight, slots, *notes)
 
     def entries(self, parameters: list[Any]) -> dict[str, Entry]:
-        """For AdaGC's directory."""
+        """The parameters' entries for AdaGC's directory."""
         whole = calls.fleet_wrappers().whole
         distinct = {id(p): p for p in (whole.get(each.name, each) for each in parameters)}
         named = [(p.name, p) for p in distinct.values() if spec_of(p).clipped]
@@ -93,7 +93,7 @@ class Roles:
         )
 
     def weight(self, copies: tuple[Ranks, ...]) -> int:
-        """This rank's, in the balance. Uneven, or two opposite faults could cancel."""
+        """This rank's weight in the balance. Uneven, or two opposite faults could cancel."""
         if copies not in self._weights:
             later = [64 + crc32(repr((each, len(copies))).encode()) % 16 for each in copies[1:]]
             weights = zip(copies, [-sum(later), *later], strict=False)
@@ -112,7 +112,7 @@ class Roles:
         )
 
     def _slots(self, parameter: Any, given: Any, spec: Spec) -> Slots:
-        """`given` is the parameter, or a slice of it that fleet has made."""
+        """AdaGC's slots for `given`, which is the parameter or a slice that fleet has made."""
         if (history := self.history) is None or not spec.clipped:
             return Slots()
         _checks.instance("For AdaGC, each parameter", parameter, Tensor, "a paddle.Tensor")
@@ -160,7 +160,7 @@ class Roles:
         return self._wrappers
 
     def _require_reduced(self, parameter: Any, given: Any, spec: Spec) -> None:
-        """`given` is the parameter, or a slice of it that fleet has made."""
+        """Refuses an unreduced `given`, which is the parameter or a slice that fleet has made."""
         if spec.fleets_sums > 1:
             raise NotImplementedError(
                 f"Parameter '{name_of(parameter)}' is tied across {spec.fleets_sums + 1} stages. "

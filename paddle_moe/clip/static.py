@@ -57,7 +57,7 @@ class StaticClip:
         return self._skipping(pairs, bad) if self._nonfinite == "skip" else pairs
 
     def _total(self, gradients: list[Any]) -> Any:
-        """One op for each placement: in a mixed list, replicas would be copied to count once."""
+        """The total, by one op for each placement. In a mixed list, replicas would be copied."""
         total = None
         for indices in _by_placement(dict(enumerate(gradients))):
             part = _reduced(ops.norm_power_in_program([gradients[i] for i in indices], self._order))

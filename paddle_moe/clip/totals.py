@@ -1,4 +1,4 @@
-"""Where each number lies in the vector that ranks all-reduce."""
+"""The format of the vector that ranks all-reduce."""
 
 import math
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class TotalsFormat:
         return self._norm(totals, dense), self._norm(totals, experts)
 
     def total(self, totals: Sequence[float]) -> float:
-        """Of all that counts. NaN if the step is not one to judge copies by."""
+        """The total of all that counts. NaN if the step is not one to judge copies by."""
         is_sound = all(map(math.isfinite, totals[: self.length])) and not totals[self.refused]
         return self.combine(totals[: self.counted]) if is_sound else math.nan
 

@@ -18,7 +18,7 @@ from paddle_moe.layout.spec import spec_of
 
 
 def require_none(ownership: Ownership, pairs: Iterable[tuple[Any, Tensor | None]]) -> bool:
-    """Every rank must call it. Returns False if gradients of 0 or inf leave the question open.
+    """Refuses unmarked ties, on all ranks. False if gradients of 0 or inf leave it open.
 
     Copies of a tied weight have the same values and the same gradient. Stages that merely start
     from one seed differ in their gradients.

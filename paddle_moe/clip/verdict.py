@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 class Verdict:
-    """`tensor` is for an update to read on the device. All else waits for the device."""
+    """A step's norm, factor and skip. `tensor` stays on the device, and all else waits for it."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Verdict:
 
     @property
     def skip_flag(self) -> Tensor:
-        """On the device."""
+        """Whether the step is skipped, as a tensor on the device."""
         return self.tensor[2:3].astype("bool")
 
     @cached_property

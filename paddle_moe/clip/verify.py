@@ -24,7 +24,7 @@ class Measured(NamedTuple):
 
 
 class CopyCheck:
-    """Every rank sees the same totals at the same step, so all know when to talk more."""
+    """The check of copies. All ranks see the same totals, so all know when to talk more."""
 
     def __init__(self, options: Options, roles: Roles, table: ops.GradientTable) -> None:
         self._options, self._roles, self._table = options, roles, table
@@ -38,7 +38,7 @@ class CopyCheck:
             self._weight_of_limit = roles.weight(tuple((rank,) for rank in self._group.ranks))
 
     def add_balance(self, totals: Tensor, clip_norm: float) -> Tensor | None:
-        """Before the all-reduce. Returns each tensor's own total, to find a culprit by."""
+        """Adds this rank's balance. Returns each tensor's own total, to find a culprit by."""
         if not self._is_on:
             return None
         # The limit can be set between steps, so it is one more thing that all have a copy of.
@@ -47,7 +47,7 @@ class CopyCheck:
         return self._table.balance(totals, self._options.order, slot, start)
 
     def follow(self, totals: Tensor, step: Measured) -> None:
-        """After the all-reduce, and before anything has changed."""
+        """Judges the all-reduced balance, before anything has changed."""
         if not self._is_on:
             return
         at_once = bool(self._options.verify) or self._sound_steps < FIRST_STEPS

@@ -30,7 +30,7 @@ class _Paired(paddle.autograd.PyLayer):
 
 
 def paired(x: Tensor, forward: Transform, backward: Transform) -> Tensor:
-    """`forward(x)`, with `backward` applied to its gradient."""
+    """Gives `forward(x)`, and applies `backward` to its gradient."""
     backward = functools.partial(backward)  # an object that only the layer's context holds
     output = _Paired.apply(x, (forward, backward))
     if not output.stop_gradient:
@@ -52,7 +52,7 @@ def _summing(group: Group) -> Transform:
 
 
 def enter(x: Tensor, group: Group) -> Tensor:
-    """For a replicated tensor that each rank is about to use in its own way."""
+    """Sums the gradient of a replicated tensor that each rank is about to use in its own way."""
     if group.nranks == 1:
         return x
     # A copy, since Paddle takes a layer that returns its own input for one that overwrote it.

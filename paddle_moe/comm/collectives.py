@@ -41,7 +41,7 @@ def is_gloo(group: Group) -> bool:
 
 
 def wire_device(group: Group) -> int:
-    """Where a message must lie. Offloaded tensors are elsewhere, as a GPU's are under gloo."""
+    """The device for a message. Offloaded tensors are elsewhere, as a GPU's on gloo."""
     is_on_host = is_gloo(group) or not paddle.is_compiled_with_cuda()
     return HOST if is_on_host else own_gpu()
 
@@ -103,21 +103,21 @@ def reduce_scatter(flat: Tensor, group: Group, factor: float) -> Tensor:
 
 
 def reduce_scatter_into(own: Tensor, flat: Tensor, group: Group, factor: float) -> None:
-    """On NCCL. It writes nothing but `own`, which gets this rank's part of the sum."""
+    """Writes this rank's part of the sum into `own`, and nothing else. It needs NCCL."""
     total = on_device(own, wire_device(group))
     dist.stream.reduce_scatter(total, _message(flat, group), group=group)
     ops.transfer(_received(total, own), own, factor)
 
 
 def _goes_in_pairs(flat: Tensor, group: Group) -> bool:
-    """gloo matches sends with receives by counting calls, so all need a partner each round."""
+    """Whether to send in pairs. gloo matches calls by counting, so all need a partner a round."""
     count, is_on_host = group.nranks, device_of(flat) == HOST
     has_partners = count > 1 and count & (count - 1) == 0 and is_gloo(group)
     return has_partners and is_on_host and flat.shape[0] > _LARGE_ON_GLOO
 
 
 def _reduce_scatter_in_pairs(flat: Tensor, group: Group, factor: float) -> None:
-    """In pieces that stay in the cache."""
+    """A reduce-scatter made of sends, in pieces that stay in the cache."""
     parts = [part_of(flat, index, group.nranks) for index in range(group.nranks)]
     pieces = -(-parts[-1].shape[0] // (8 * _LARGE_ON_GLOO))
     inbox = uninitialised(parts[-1].shape[0] // pieces + 1, flat.dtype, HOST)
@@ -133,7 +133,7 @@ def _reduce_scatter_in_pairs(flat: Tensor, group: Group, factor: float) -> None:
 
 
 def fill_in_parts(flat: Tensor, group: Group) -> Tensor:
-    """`flat` with every rank's own part of it. Use the result: it may or may not be `flat`."""
+    """Gathers every rank's own part of `flat`. Use the result, which may be another tensor."""
     message = on_device(flat, wire_device(group))
     if is_gloo(group) and flat.shape[0] > _LARGE_ON_GLOO:
         for index, rank in enumerate(group.ranks):
@@ -175,7 +175,7 @@ def all_gather_distinct(value: Any, group: Group) -> list[tuple[list[int], Any]]
 
 @contextmanager
 def failing_together(group: Group) -> Iterator[None]:
-    """If the body raises on any rank, every rank raises, so that none is left waiting.
+    """A context in which an error on any rank is raised on all, so that none is left waiting.
 
     The body itself must not communicate.
     """
@@ -199,7 +199,7 @@ def raise_together(error: Exception | None, group: Group) -> None:
 
 @contextmanager
 def patiently(group: Group) -> Iterator[None]:
-    """As `failing_together`, for a body that may take long. A rank that dies is still noticed."""
+    """A `failing_together` for a body that may take long. A rank that dies is still noticed."""
     if group.nranks == 1 or not is_gloo(group):
         with failing_together(group):
             yield
@@ -238,7 +238,7 @@ def broadcast(tensor: Tensor, group: Group) -> Tensor:
 
 
 def padded(rows: Tensor, count: int) -> Tensor:
-    """With rows of zeros, up to that count."""
+    """The tensor with rows of zeros, up to that count."""
     if (missing := count - rows.shape[0]) <= 0:
         return rows
     return paddle.concat([rows, paddle.zeros([missing, *rows.shape[1:]], rows.dtype)])

@@ -35,7 +35,7 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 
 
 def view(tensor: Tensor) -> NDArray[Any]:
-    """As `to_array`, but where it can be, it is the tensor's own memory."""
+    """An array as `to_array` gives, but of the tensor's own memory where that can be."""
     memory = host_bytes(tensor)
     if memory is None:
         return to_array(tensor)
@@ -101,7 +101,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any], draft: Path | None = None) -> None:
-    """All or nothing."""
+    """Writes the whole file, or nothing."""
     draft = draft or path.with_name(f".{path.name}.draft")
     text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
     draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # for lone surrogates

@@ -40,7 +40,7 @@ def in_gradient_helper() -> bool:
 
 
 def in_group_sharded_step() -> bool:
-    """Under fleet's ZeRO stage 2 or 3."""
+    """Whether fleet's ZeRO stage 2 or 3 is stepping."""
     return any(frames(FLEET + "meta_parallel.sharding.group_sharded"))
 
 

@@ -18,18 +18,18 @@ _living: "weakref.WeakSet[paddle.DataParallel]" = weakref.WeakSet()
 
 
 def watch() -> None:
-    """From now on a wrapper is noted when it runs, and refused around what it would overwrite."""
+    """Notes each wrapper from now on, and refuses one around what it would overwrite."""
     if paddle.distributed.get_world_size() > 1:
         around_data_parallel(_before_wrapping, _note)
 
 
 def bar(parameter: Tensor, name: str) -> None:
-    """For a shard, which differs between ranks."""
+    """Keeps DataParallel away from a shard, which differs between ranks."""
     _barred.put(parameter, name)
 
 
 def require_unwrapped(parameters: list[Tensor]) -> None:
-    """For those that are about to be cut."""
+    """Refuses to cut parameters that a DataParallel averages."""
     inside = {id(p) for each in _living if group_of_reducer(each) for p in each.parameters()}
     if not inside.isdisjoint(map(id, parameters)):
         raise ValueError(

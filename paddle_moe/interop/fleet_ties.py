@@ -10,7 +10,7 @@ _marked: WeakSet[Any] = WeakSet()
 
 
 def watch_pipelines() -> None:
-    """From now on, a pipeline is marked when it first runs, however it is then stepped."""
+    """Has each pipeline's ties marked when it first runs, however it is then stepped."""
     before_each_pipeline_forward(mark_running_pipeline)
 
 

@@ -61,7 +61,7 @@ def read(parameter: object) -> Marks:
 
 
 def ranks_of_color(parameter: object) -> list[int] | None:
-    """Those that fleet's `split_param` slices it over, if it has a group of its own."""
+    """The ranks that fleet's `split_param` slices it over, if it has a group of its own."""
     return getattr(_color(parameter).get("group"), "ranks", None)
 
 
@@ -74,7 +74,7 @@ def _color(parameter: object) -> dict[str, Any]:
 
 
 def set_fleet_tie(parameter: object, tie: FleetTie | None) -> None:
-    """None is for a pipeline's parameter that is known not to be tied."""
+    """Marks a pipeline's parameter with its tie, or with None if it has none."""
     setattr(parameter, _FLEET_TIE, tie)
 
 

@@ -23,7 +23,7 @@ _count = 0
 def post(
     subject: str, parameters: Iterable[Tensor], notice: Notice, known_to: Iterable[Optimizer] = ()
 ) -> None:
-    """It takes the place of an earlier one on that subject."""
+    """Leaves a notice with the parameters, in the place of an earlier one on that subject."""
     global _count
     _count += 1
     for each in parameters:
@@ -47,5 +47,5 @@ def introduce(optimizer: Optimizer) -> None:
 
 
 def known_optimizers() -> list[Optimizer]:
-    """Ours, and those of Paddle's that have asked."""
+    """The optimizers of ours, and those of Paddle's that have asked for notices."""
     return list(_heard)

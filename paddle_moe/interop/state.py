@@ -34,7 +34,7 @@ class OptimizerState(Protocol):
 
     @property
     def spans(self) -> Mapping[str, range]:
-        """By the name of each parameter that this rank does not step whole, its elements."""
+        """This rank's elements, by the name of each parameter that it does not step whole."""
 
     @property
     def is_distributed(self) -> bool:
@@ -43,7 +43,7 @@ class OptimizerState(Protocol):
     def tensors(
         self, parameter: Tensor, shape: Sequence[int] | None = None
     ) -> dict[str, StateTensor]:
-        """By field. `shape` is the one that the parameter had when they were made."""
+        """A parameter's state by field. `shape` is the one that it had when that was made."""
 
     def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
         """Makes what is missing. With `hollow`, the caller must give that its values."""

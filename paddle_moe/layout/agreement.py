@@ -1,4 +1,4 @@
-"""When two ranks' copies of a gradient count as the same."""
+"""The tolerances within which two ranks' copies of a gradient count as the same."""
 
 from paddle import Tensor
 
@@ -17,6 +17,6 @@ REMEDY = (
 
 
 def tolerance_for(*tensors: Tensor | None) -> float:
-    """For a parameter and its gradient."""
+    """The tolerance for the types of a parameter and its gradient."""
     is_half = any(getattr(each, "dtype", None) in HALF_TYPES for each in tensors)
     return HALF_TOLERANCE if is_half else TOLERANCE

@@ -33,7 +33,7 @@ def fleet_grid(topology: Any) -> Grid:
 
 
 def fleet_groups(topology: Any) -> dict[str, Group]:
-    """Those that may serve an axis. They do if they have its ranks."""
+    """Fleet's groups that may serve an axis. They do if they have its ranks."""
     groups = {
         "tp": topology.get_model_parallel_group(),
         "pp": topology.get_pipe_parallel_group(),

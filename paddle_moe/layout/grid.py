@@ -1,4 +1,4 @@
-"""Where each rank stands on each axis. Arithmetic only: no communication."""
+"""The place of each rank on each axis. Arithmetic only: no communication."""
 
 from collections import defaultdict
 from collections.abc import Sequence

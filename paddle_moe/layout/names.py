@@ -10,7 +10,7 @@ from paddle_moe import _checks
 
 
 def named(parameters: Any) -> list[tuple[str, Tensor]]:
-    """From a layer, or parameters with or without names. A tied parameter comes once."""
+    """The names and parameters of a layer or a collection. A tied parameter comes once."""
     if isinstance(parameters, paddle.nn.Layer):
         parameters = parameters.named_parameters()
     elif isinstance(parameters, Mapping):
@@ -28,7 +28,7 @@ def named(parameters: Any) -> list[tuple[str, Tensor]]:
 
 
 def remember_names(model: paddle.nn.Layer) -> None:
-    """So that messages can say 'h.3.mlp.experts.w1', where Paddle's name is 'experts_1.w_0'."""
+    """Keeps the model's names for messages: 'h.3.mlp.experts.w1', and not 'experts_1.w_0'."""
     for name, parameter in model.named_parameters():
         _remember_name(parameter, name)
 

@@ -6,7 +6,7 @@ Ranks = tuple[int, ...]
 
 
 class Placement(NamedTuple):
-    """Of this rank's piece of a parameter.
+    """Who holds this rank's piece of a parameter, and whether its gradient counts here.
 
     `holders` are the ranks of this pipeline stage that have the same values. `copies` are those
     ranks again, in sets that have one copy of the gradient between them: single ranks, unless ZeRO

@@ -44,7 +44,7 @@ def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
 
 
 def fingerprint_of(tensor: Tensor) -> int:
-    """Of a dense tensor of floats. It waits for the device."""
+    """A hash of the bits of a dense tensor of floats. It waits for the device."""
     return int(ops.Fingerprint(contiguous(tensor)))
 
 

@@ -35,7 +35,7 @@ class Shard:
         return Shard(self.whole_shape, tuple(every))
 
     def along(self, axes: Axes, local_shape: Sequence[int]) -> "Shard":
-        """Of a tensor whose axes run along those of this one. Where they are None, it is whole."""
+        """The shard of a tensor whose axes run along these. Where they are None, it is whole."""
         parts = [
             (size, ((0, size),)) if axis is None else (self.whole_shape[axis], self.ranges[axis])
             for axis, size in zip(axes, local_shape, strict=True)
@@ -43,7 +43,7 @@ class Shard:
         return Shard(tuple(size for size, _ in parts), tuple(ranges for _, ranges in parts))
 
     def within(self, box: Box) -> "Shard":
-        """Of a block of the local tensor."""
+        """The shard that a block of the local tensor is."""
         every = []
         for ranges, axis in zip(self.ranges, box, strict=True):
             starts = itertools.accumulate((stop - start for start, stop in ranges), initial=0)

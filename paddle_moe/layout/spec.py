@@ -87,5 +87,5 @@ def spec_of(parameter: object) -> Spec:
 
 
 def declare(parameter: object, **fields: "Unpack[_Declared]") -> None:
-    """For our layers. What Paddle must know too, they set as marks."""
+    """Records what a layer of ours knows. What Paddle must know too, it sets as marks."""
     setattr(parameter, _DECLARED, getattr(parameter, _DECLARED, {}) | fields)

@@ -19,7 +19,7 @@ def require_batch(name: str, tensor: Tensor, like: Tensor, integers: bool = True
 
 
 def require_positions(position_ids: Tensor, input_ids: Tensor) -> None:
-    """One row may serve every sequence."""
+    """Refuses positions that do not fit the ids. One row may serve every sequence."""
     is_shared = isinstance(position_ids, Tensor) and position_ids.shape[:1] == [1]
     require_batch("position_ids", position_ids, like=input_ids[:1] if is_shared else input_ids)
 

@@ -1,4 +1,4 @@
-"""From hidden states to logits, and to the loss of the next tokens."""
+"""Turns hidden states into logits, and into the loss of the next tokens."""
 
 import paddle
 from paddle import Tensor, nn

@@ -14,7 +14,7 @@ from paddle_moe.moe.layer import MoELayer
 
 @dataclass(kw_only=True, init=False)
 class GPT2Output(dict[str, Tensor]):
-    """Also a dict of the fields that are set, since DataParallel finds tensors only in those."""
+    """A model's results. It is also a dict, since DataParallel finds tensors only in those."""
 
     last_hidden_state: Tensor
     logits: Tensor | None = None

@@ -8,7 +8,7 @@ _Config = TypeVar("_Config", bound=type)
 
 
 def refusing_trainers(config: _Config) -> _Config:
-    """For a config's class. The first thing that the trainer does to a model is to set a field."""
+    """Makes a config's class refuse the trainer, which begins by setting one of its fields."""
     set_field: Any = config.__setattr__
 
     def checked(self: Any, name: str, value: Any) -> None:

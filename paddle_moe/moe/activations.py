@@ -25,12 +25,12 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 def first_name_of(activation: Activation) -> str | Activation:
-    """One that has no name here stands for itself."""
+    """An activation's first name. One that has no name here stands for itself."""
     return next((name for name, each in ACTIVATIONS.items() if each is activation), activation)
 
 
 def activate(x: Tensor, name: str, gated: bool) -> Tensor:
-    """If gated, `x` is `[gate | up]`."""
+    """Applies the activation. If gated, `x` is `[gate | up]`."""
     if not gated:
         return ACTIVATIONS[name](x)
     if name == "silu" and (fused := swiglu(x)) is not None:

@@ -62,7 +62,7 @@ class Correction(UncastLayer):
 
     @paddle.no_grad()
     def update(self, rate: float, group: Group) -> None:
-        """`group` is of the ranks whose counts are still to be added up."""
+        """Moves the bias. `group` is of the ranks whose counts are still to be added up."""
         loads, self._since_update = self._since_update.tokens_per_expert, Figures()
         loads = paddle.zeros(self.bias.shape, "int64") if loads is None else loads
         loads = collectives.all_reduce(loads.clone(), group)
@@ -74,7 +74,7 @@ class Correction(UncastLayer):
 
 
 def replicas_of(weight: Tensor) -> Group:
-    """For a layer that has no layout: the ranks that train a weight of it together."""
+    """The ranks that train a weight together, for a layer that has no layout."""
     size = paddle.distributed.get_world_size()
     if size == 1:
         return process_groups.alone()

@@ -25,7 +25,7 @@ from paddle_moe.sharding.shards import cut_parameter, fused_ranges
 
 
 class Experts(nn.Layer):
-    """`w1` is `[experts, hidden, intermediate]`, or `[gate | up]` if gated, and `w2` goes back."""
+    """A stack of MLPs. `w1` is `[experts, hidden, intermediate]`, or `[gate | up]` if gated."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Experts(nn.Layer):
         declare(self.w1, parts=2 if gated else 1)
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        """For each token, the weighted sum of what its chosen experts make of it."""
+        """The weighted sum, for each token, of what its chosen experts make of it."""
         return self._run(tokens, weights, chosen, tally(chosen, self.count).numpy())
 
     def _run(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:

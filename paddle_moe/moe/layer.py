@@ -96,7 +96,7 @@ class MoELayer(MarkedLayer):
 
     @property
     def z_loss(self) -> Tensor | None:
-        """With `z_loss=True`, the mean over that batch of the logits' squared log-sum-exp."""
+        """The batch's mean of the logits' squared log-sum-exp, with `z_loss=True`."""
         return self._for_training("z_loss", self._last.z_loss)
 
     @property

@@ -36,6 +36,6 @@ class MLP(nn.Layer):
 
 
 class GatedMLP(MLP):
-    """`up_proj` gives `[gate | up]`, as a gated expert's `w1` does."""
+    """A gated MLP, whose `up_proj` gives `[gate | up]` as a gated expert's `w1` does."""
 
     gated = True

@@ -44,7 +44,7 @@ class Sorting:
         return paddle.gather(padded(rows, self._order.shape[0]), self._order)
 
     def mix(self, results: Tensor, weights: Tensor) -> Tensor:
-        """For each row, the weighted sum of what has become of its sorted copies."""
+        """The weighted sum, for each row, of what has become of its sorted copies."""
         places = self._places[: self._rows * self._copies]
         own = paddle.gather(results, places).reshape([self._rows, self._copies, -1])
         with without_auto_cast():

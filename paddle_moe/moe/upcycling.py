@@ -12,7 +12,7 @@ from paddle_moe.moe.layer import MoELayer
 def start_from_dense(
     layer: MoELayer, dense: dict[str, Tensor], router: NDArray[np.float64]
 ) -> None:
-    """Every expert becomes a copy of `dense`, which is by the names in `layer.experts`."""
+    """Makes every expert a copy of `dense`, which is by the names in `layer.experts`."""
     layer.router.weight.set_value(paddle.to_tensor(router).astype(layer.router.weight.dtype))
     if dense["w1"].dtype != layer.router.weight.dtype:
         layer.to(dtype=dtype_name(dense["w1"]))

@@ -16,7 +16,7 @@ _unknown: dict[Callable[..., None], dict[str, Any]] = {}
 
 
 def signature_of(stock_init: Callable[..., None]) -> inspect.Signature:
-    """With masters by default, without which most bfloat16 weights never move."""
+    """Paddle's signature with masters by default, without which bfloat16 weights barely move."""
     signature = inspect.signature(stock_init)
     own = dict(signature.parameters)
     own["multi_precision"] = own["multi_precision"].replace(default=True)
@@ -24,7 +24,7 @@ def signature_of(stock_init: Callable[..., None]) -> inspect.Signature:
 
 
 def unknown_defaults(optimizer: Optimizer) -> dict[str, Any]:
-    """Of the arguments of its Paddle class that our update knows nothing of."""
+    """The defaults of those arguments of its Paddle class that our update knows nothing of."""
     if (init := stock_class(optimizer).__init__) not in _unknown:  # type: ignore[misc]
         listed = inspect.signature(init).parameters
         _unknown[init] = {n: each.default for n, each in listed.items() if n not in _APPLIED}

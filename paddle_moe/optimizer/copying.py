@@ -24,7 +24,7 @@ class _AsBefore:
 
 
 def follow_new_names(original: Job, twin: Job, state: State) -> None:
-    """`state` is the twin's."""
+    """Moves the twin's `state` to the new names of its parameters."""
     both = zip(*(stepped_parameters(j.optimizer) for j in (original, twin)), strict=True)
     pairs = [(old, new) for (old, _), (new, _) in both if old.name != new.name]
     for old, new in pairs:

@@ -84,7 +84,7 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """For every backward of a step but the last. Inside it, no bucket starts to reduce."""
+        """A context in which no bucket starts to reduce, for every backward but a step's last."""
         before = self._exchange.pause(True)
         try:
             yield
@@ -112,12 +112,12 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
             inner.step()
 
     def minimize(self, *_: Any, **__: Any) -> tuple[list[Any], list[Any]]:
-        """`step`, under the name that `GradScaler.minimize` calls."""
+        """Steps, under the name that `GradScaler.minimize` calls."""
         self.step()
         return [], []
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
-        """As in Paddle, a gradient of zeros is stepped, and a missing one is not."""
+        """Clears the gradients. As in Paddle, one of zeros is stepped, and a missing one is not."""
         if not self._exchange.storage.is_replaced:
             self._exchange.storage.clear(bool(set_to_zero))
         if not self._exchange.fits(Job.of(self._inner_opt)):
@@ -127,7 +127,7 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
         self.clear_grad(not set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """Under ZeRO, of this rank's slices. `save_checkpoint` moves them between layouts."""
+        """The state, under ZeRO of this rank's slices. `save_checkpoint` suits any layout."""
         inner = self._inner_opt
         spans = {name: [each.start, each.stop] for name, each in inner.rule_state.spans.items()}
         return inner.state_dict() | ({"slices": spans} if spans else {})

@@ -26,7 +26,7 @@ from paddle_moe.reduce.reducer import Reducer, agreed
 
 
 class Exchange:
-    """Every rank must make it, and call `agree`, `reduce` and `gather` in each step."""
+    """A step's communication. Every rank makes it, and calls `agree`, `reduce` and `gather`."""
 
     def __init__(
         self, job: Job, state: State, layout: Layout, widens: bool, overlaps: bool
@@ -81,7 +81,7 @@ class Exchange:
         self._is_reduced = False
 
     def gradients_of(self, job: Job, lists: list[list[Tensor]]) -> Gradients:
-        """Of some of the job's groups. Under ZeRO, this rank's slices."""
+        """The gradients of some of the job's groups. Under ZeRO, this rank's slices."""
         if not self.are_slices:
             return Gradients(lists, ops.Source.PARAMETERS)
         every = list(map(job.parameters_of, job.groups))
@@ -93,7 +93,7 @@ class Exchange:
         return Gradients(pairs, ops.Source.PAIRS)
 
     def reduce(self, refusal: Exception | None) -> None:
-        """Once a step. A refusal that is due to news is raised first, on all ranks."""
+        """Reduces, once a step. A refusal that is due to news is raised first, on all ranks."""
         if self._is_reduced:
             return
         if self.has_news:

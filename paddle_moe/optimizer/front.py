@@ -116,7 +116,7 @@ class Front(TakesSkipFlag, ShowsTables):
         return own | ({} if scheduler is None else {"LR_Scheduler": scheduler.state_dict()})
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Also takes state that was saved without masters. They then start from the weights."""
+        """Loads state. If it was saved without masters, those start from the weights."""
         notices.deliver(self)
         loading, scheduler = self._load(state_dict), scheduler_of(self)
         if scheduler is not None and state_dict.get("LR_Scheduler"):
@@ -165,7 +165,7 @@ class Front(TakesSkipFlag, ShowsTables):
 
     @contextmanager
     def exchanging(self, exchange: Exchange) -> Iterator[None]:
-        """Inside it, `step` is that of the DistributedOptimizer around this one."""
+        """A context in which `step` is that of the DistributedOptimizer around this one."""
         self._exchange = exchange
         try:
             yield
@@ -218,7 +218,7 @@ class Front(TakesSkipFlag, ShowsTables):
     def _apply_optimize(
         self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
     ) -> Any:
-        """`minimize` and fleet's wrappers come in here, with one group at a time."""
+        """Steps one group, for `minimize` and fleet's wrappers."""
         if not self._begin():
             return super()._apply_optimize(loss, startup_program, params_grads, param_group_idx)
         group = params_grads if isinstance(params_grads, dict) else {}
@@ -237,13 +237,13 @@ class Front(TakesSkipFlag, ShowsTables):
         return None
 
     def _add_accumulator(self, name: str, param: Tensor, dtype: Any = None, **options: Any) -> Any:
-        """In a static program, where Paddle makes the state. 0.999 is 1 in bfloat16."""
+        """Makes state in a static program, with no scalar in a half type: there 0.999 is 1."""
         is_scalar = any(f.name == name and f.is_scalar for f in self.rule_state.rule.fields)
         dtype = paddle.float32 if is_scalar and dtype in HALF_TYPES else dtype
         return super()._add_accumulator(name, param, dtype, **options)
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
-        """Paddle's pass comes in here, with one tensor at a time."""
+        """Steps one tensor, for Paddle's pass."""
         group = param_and_grad if isinstance(param_and_grad, dict) else {}
         parameter, gradient = group["params"] if group else param_and_grad
         job, state = Job.of(self, _hooks_into_paddles_pass(self)), self.rule_state

@@ -24,13 +24,13 @@ def require_steppable(job: Job, parameter: Tensor) -> None:
 
 
 def stays_sparse(job: Job, group: ParamGroup) -> bool:
-    """Paddle's AdamW kernel misreads such a gradient as a dense one. Its Adam does not."""
+    """Whether Paddle's kernel can step it. Its AdamW misreads such a gradient as a dense one."""
     is_adamw = isinstance(job.optimizer, paddle.optimizer.AdamW)
     return not is_adamw or bool(job.option(group)("lazy_mode"))
 
 
 def update(job: Job, state: State, group: ParamGroup, parameter: Tensor, *hook: Any) -> None:
-    """`hook` has the arguments of Paddle's `_append_optimize_op`."""
+    """Steps a sparse gradient. `hook` has the arguments of Paddle's `_append_optimize_op`."""
     state.before_saving(parameter, group)
     how = job.treatment(parameter, fields := state.of(parameter), regularizes=False)
     if decay := how.decays * state.rule.kernel_settings(job.option(group)).decay:

@@ -24,7 +24,7 @@ class StagedUpdate:
         self._moved: list[tuple[Tensor, Tensor]] = []  # (original, its updated copy)
 
     def add(self, job: Job, parameter: Tensor, gradient: Tensor, group: ParamGroup) -> None:
-        """`gradient` is clipped and regularised already."""
+        """Queues a tensor, whose `gradient` is clipped and regularised already."""
         try:
             is_offloaded = self._add(job, parameter, gradient, group)
         except BaseException:

@@ -39,7 +39,7 @@ class Sliced(NamedTuple):
 
 
 class State:
-    """It makes, slices, casts and renames them. They lie in `tables`, where fleet finds them."""
+    """Makes, slices, casts and renames a rule's fields. They lie in `tables`, for fleet to find."""
 
     def __init__(self, rule: Rule, tables: StateTables) -> None:
         self.rule, self.tables = rule, tables
@@ -80,7 +80,7 @@ class State:
             del self.waiting[parameter.name]
 
     def write(self, parameter: Tensor, values: Mapping[str, Tensor]) -> None:
-        """Into the fields that it has. A value is of this rank's slice, of its shard, or whole."""
+        """Sets the fields that it has. A value is of this rank's slice, of its shard, or whole."""
         span, shard = self.spans.get(parameter.name), spec_of(parameter).shard
         for field, tensor in self.of(parameter).items():
             if (value := values.get(field)) is None or value is tensor:
@@ -144,7 +144,7 @@ class State:
         return self.tables.undoer(self.waiting)
 
     def rename(self, old: str, new: str) -> None:
-        """For a deep copy, whose parameters have new names."""
+        """Follows a deep copy, whose parameters have new names."""
         if (master := self.tables.masters.pop(old, None)) is not None:
             self.tables.masters[new], key = master, _before_copying(master.name)
             master.name = new + key.removeprefix(old)

@@ -80,7 +80,7 @@ class Loading:
         self._keys[name, field] = key
 
     def _leave_waiting(self, name: str, values: Fields) -> None:
-        """As copies, since the optimizer that they are from may step first."""
+        """Keeps copies for the first step, since the optimizer they are from may step first."""
         for field, value in values.items():
             copy = copy_of(value)
             copy.name = self._keys[name, field]

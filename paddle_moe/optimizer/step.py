@@ -42,7 +42,7 @@ class Step:
         self._updates: list[Update] = []
 
     def take(self, job: Job, exchange: Exchange | None = None) -> None:
-        """No weight changes until every part has been checked and judged.
+        """Takes a step. No weight changes until every part has been checked and judged.
 
         With an `exchange`, whose ranks have agreed on this step, every rank must call it.
         """
@@ -140,7 +140,7 @@ class Step:
             part.update.load(job, part.groups, part.gradients)
 
     def _call_clip(self, job: Job, part: _Part, call: ClipCall) -> list[attachment.Pairs]:
-        """One of ours gets all of its groups at once, and any other one at a time, as in Paddle."""
+        """Calls a clip: ours with all its groups at once, and any other by group, as in Paddle."""
         lists, clip = part.gradients.pairs(), part.clip
         if job.pairs is None and attachment.clips_inside(clip):
             with announcing(call):

@@ -41,7 +41,7 @@ class Update:
 
     @property
     def needs_scaled_gradients(self) -> bool:
-        """Only a kernel can take the clip's factor."""
+        """Whether the clip must scale them, since only a kernel can take its factor."""
         return bool(self._left_out)
 
     def load(self, job: Job, groups: list[ParamGroup], gradients: Gradients) -> None:

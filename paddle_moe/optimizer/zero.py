@@ -13,7 +13,7 @@ from paddle_moe.optimizer.state import Fields, State
 
 
 def slice_anew(state: State, parameters: list[Tensor], spans: dict[str, range]) -> None:
-    """One parameter at a time. Every rank must call it."""
+    """Moves the state into new slices, one parameter at a time. Every rank must call it."""
     left, now = {id(each): each for each in parameters}, dict(state.spans)
     state.spans = now
 

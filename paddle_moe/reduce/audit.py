@@ -17,7 +17,7 @@ _matched: ByParameter[dict[tuple[int, ...], list[int]]] = ByParameter()
 
 
 def require_sound(plan: Plan) -> None:
-    """Every rank must call it."""
+    """Refuses copies that differ, and sums that are done already. Every rank must call it."""
     layout, own = plan.layout, plan.parameters
     problems = [_mismatched(plan, batch) for batch in plan.sums.values()]
     partial = [own[at] for at in plan.sums["stage"].positions[:1]]
@@ -34,7 +34,7 @@ def require_sound(plan: Plan) -> None:
 
 
 def _mismatched(plan: Plan, batch: Batch) -> str:
-    """Of the parameters that the ranks take for copies of each other."""
+    """What is wrong, if anything, with parameters that the ranks take for copies."""
     if batch.group.nranks == 1:
         return ""
     ranks, parameters = tuple(batch.group.ranks), [plan.parameters[at] for at in batch.positions]
@@ -72,7 +72,7 @@ def _has_frozen(plan: Plan) -> bool:
 
 
 def _summed_already(copy: list[Tensor], group: collectives.Group, among: list[int]) -> str:
-    """`copy` has this rank's, if any, of a parameter whose gradient should be a partial sum."""
+    """The problem, if a partial gradient has been summed. `copy` has this rank's, if any."""
     is_new = len(among) > 1 and copy and tracking.reductions.get(copy[0]) is None
     gradient, own = gradient_of(copy[0]) if is_new else None, None
     if gradient is not None and gradient.is_dense() and gradient.size >= _TELLING_SIZE:

@@ -13,7 +13,7 @@ _scratch: dict[str, Tensor] = {}
 
 
 def scratch(size: int, dtype: str, device: int) -> Tensor:
-    """Until the next call. The host keeps it, as new memory costs more to touch than to fill."""
+    """A buffer, until the next call. The host keeps it, as new memory is slow to touch."""
     if device != HOST or size > ELEMENTS:
         return uninitialised(size, dtype, device)
     if dtype not in _scratch or _scratch[dtype].shape[0] < size:
@@ -22,7 +22,7 @@ def scratch(size: int, dtype: str, device: int) -> Tensor:
 
 
 class Span(NamedTuple):
-    """In the order that the extension reads."""
+    """A gradient's place in a bucket, in the order that the extension reads."""
 
     position: int
     begin: int

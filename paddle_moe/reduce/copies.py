@@ -16,7 +16,7 @@ from paddle_moe.reduce.plan import Batch, Plan
 
 
 class Mean:
-    """Of one bucket."""
+    """Compares and averages the copies of one bucket."""
 
     def __init__(self, bucket: PackedBucket, batch: Batch, plan: Plan) -> None:
         self._bucket, self._group = bucket, batch.group
@@ -48,7 +48,7 @@ class Mean:
         )
 
     def _judge(self, own: np.ndarray, mean: np.ndarray, distance: np.ndarray) -> np.ndarray:
-        """From sums of squares. The last also shows different values of equal size."""
+        """Which copies differ, by sums of squares. The last shows other values of equal size."""
         sizes = np.maximum(own, mean)
         noise = self._noise * sizes[np.isfinite(sizes)].sum()
         with np.errstate(invalid="ignore"):  # what is not finite is left to the clip

@@ -103,7 +103,7 @@ class Flat:
             self._settle(bucket)
 
     def for_scaling(self, step_follows: bool) -> list[Tensor]:
-        """All gradients. If nothing can come between this and the step, their early sums too."""
+        """The gradients for a scaler. If nothing can come before the step, their early sums too."""
         self.settle()
         tensors = [each.tensor for each in self.buckets]
         if step_follows and self.overlap is not None and self.overlap.join():
@@ -112,7 +112,7 @@ class Flat:
         return tensors
 
     def prepare(self, index: int) -> None:
-        """For an early start. What is wrong with a gradient is raised at the step, on all ranks."""
+        """Readies a bucket for an early start. A bad gradient is left for the step to refuse."""
         if self.is_replaced or self.is_reduced:  # with no backward, the ledger must judge first
             return
         self.ledger.reopen([span.position for span in self.buckets[index].spans])
@@ -181,7 +181,7 @@ class Flat:
             self._plan.parameters[number].main_grad = None
 
     def missing_gradient(self, number: int) -> Tensor | None:
-        """Paddle's helpers and optimizers pass over a parameter whose `grad` is None."""
+        """A gradient for Paddle's helpers and optimizers, which pass over a `grad` of None."""
         parameter = self._plan.parameters[number]
         if number not in self._views or getattr(parameter, "main_grad", None) is None:
             return None
@@ -202,7 +202,7 @@ class Flat:
         return tracking.home_of(self._plan.parameters[position]) is self
 
     def _leave_if_done(self) -> None:
-        """Another rank may not have dropped its optimizer yet, and will start the buckets."""
+        """Leaves the parameters, unless a rank that still has its optimizer will start buckets."""
         if self.overlap is not None and self.overlap.is_armed:
             return
         if self.overlap is not None:
@@ -211,7 +211,7 @@ class Flat:
             tracking.track(self._plan.parameters[position]).home = None
 
     def _has_other_reducers(self) -> bool:
-        """Their collectives would come between ours, in another order on each rank."""
+        """Whether others' collectives would come between ours, in another order on each rank."""
         has_fleets_ties = any(each.fleets_sums for each in self._plan.specs.values())
         return has_fleets_ties or any(map(data_parallel.wrapped.get, self._plan.members()))
 

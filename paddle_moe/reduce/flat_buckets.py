@@ -40,7 +40,7 @@ class _Ranks(NamedTuple):
 
 
 class FlatBucket:
-    """Backward adds into `tensor`, and nothing else writes to it before the step."""
+    """A buffer of gradients. Backward adds into it, and we write nothing before the step."""
 
     def __init__(self, plan: Plan, kind: _Kind, spans: list[Span], ranks: _Ranks) -> None:
         self.kind, self.spans, self._ranks, self._dp = kind, spans, ranks, plan.layout.dp
@@ -66,13 +66,13 @@ class FlatBucket:
         return self._same_slice is not None and self.zero_group.nranks > 1
 
     def own_elements(self) -> dict[int, Span]:
-        """By position, what this rank steps of each parameter. It may be nothing."""
+        """What this rank steps of each parameter, by position. It may be nothing."""
         nothing = {span.position: Span(span.position, 0, 0, 0) for span in self.spans}
         within = buckets.spans_within(self.spans, self.own, self.own.start)
         return nothing | {span.position: span for span in within}
 
     def reduce(self) -> None:
-        """In place. Half types are summed in float32, in pieces so as to take little memory."""
+        """Reduces in place. Half types are summed in float32, in pieces to save memory."""
         is_cut = self._same_slice is None and self.kind.dtype != self._wire
         size, factor = self.tensor.shape[0], 1 / self._dp
         for start in range(0, size, step := buckets.ELEMENTS if is_cut else size):
@@ -158,7 +158,7 @@ def is_widened(parameter: Tensor, widen: bool) -> bool:
 
 
 def make_buckets(plan: Plan, grid: Grid, widen: bool, purpose: str) -> list[FlatBucket]:
-    """Every rank must call it. The last parameters come first, as they do in backward."""
+    """Makes the buckets, last parameters first as in backward. Every rank must call it."""
     made, copies = [], {position for batch in plan.copies for position in batch.positions}
     most = buckets.ELEMENTS if purpose else buckets.ELEMENTS * 4  # small ones only help to overlap
     for axis in SUM_AXES:

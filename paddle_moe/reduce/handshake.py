@@ -28,7 +28,7 @@ class Flag(IntFlag):
 
 
 def make_room(size: int) -> None:
-    """Every rank must call it with the same number of bytes."""
+    """Widens the exchange. Every rank must call it with the same number of bytes."""
     global _width
     _width = max(_width, -(-size // 4) * 4)
 
@@ -48,12 +48,12 @@ def exchange(plan: int, flags: int, content: bytes) -> tuple[int, NDArray[np.uin
 
 
 def ask_for_a_new_plan() -> None:
-    """In the place of `exchange`."""
+    """Takes part in the `exchange`, for a rank that has no plan."""
     exchange(NO_PLAN, 0, b"")
 
 
 @cache
 def _channel() -> tuple[collectives.Group, SideStream]:
-    """Its own, so that the host waits for the other hosts, and not for backward to finish."""
+    """A group and a stream of its own, so that the host waits for hosts and not for backward."""
     group = process_groups.split([tuple(process_groups.world().ranks)], "handshake")
     return group, SideStream(collectives.wire_device(group))

@@ -27,7 +27,7 @@ _ONCE_A_STEP = (
 
 
 class Ledger:
-    """`slices` has, by position, the elements that ZeRO leaves valid, and among how many ranks."""
+    """A plan's record. `slices` has, by position, ZeRO's valid elements and number of ranks."""
 
     def __init__(
         self, plan: Plan, slices: Mapping[int, tuple[range, int]], is_for_steps: bool
@@ -50,19 +50,19 @@ class Ledger:
             ledger.require_clear_of(chosen, is_own=ledger is self)
 
     def reopen(self, positions: list[int] | None = None) -> None:
-        """Some or all of the plan's gradients, whichever plan has reduced them."""
+        """Reopens some or all of the plan's gradients, whichever plan has reduced them."""
         for ledger, chosen in self._ledgers_of(positions):
             ledger.reopen_chosen(chosen)
 
     def open(self) -> None:
-        """Before the sums."""
+        """Makes all gradients local ones, before the sums."""
         self.reopen()
         if not self.is_current:
             self._take_over()
         tracking.awaited.difference_update(tracking.awaited & self._plan.ids)
 
     def close(self, has_gradient: Mask, device: int) -> None:
-        """After the sums."""
+        """Records the gradients as reduced, after the sums."""
         self._record.remember()
         self._is_reduced, self._device = has_gradient[self._positions], device
         self._is_set[:] = self._is_spoilt[:] = self._saw_backward = False
@@ -172,7 +172,7 @@ class Ledger:
         return len(self._positions)
 
     def _ledgers_of(self, positions: list[int] | None) -> list[tuple["Ledger", Mask]]:
-        """Those that have entries for these, each with which of its entries."""
+        """The ledgers that have entries for these, each with which of its entries."""
         if self.is_current:
             is_open = self._is_reduced | self._is_spoilt
             if positions is not None and is_open.any():

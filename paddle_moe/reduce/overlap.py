@@ -30,12 +30,12 @@ _newest: "Overlap | None" = None  # two could take turns differently
 
 
 def can_overlap(world: Group) -> bool:
-    """gloo's calls block, so an early start would gain nothing."""
+    """Whether an early start gains anything. On gloo, whose calls block, it does not."""
     return world.nranks > 1 and not collectives.is_gloo(world)
 
 
 class Overlap:
-    """It starts nothing until it has learnt an order. `prepare` readies the bucket of an index."""
+    """Starts buckets once it has learnt an order. `prepare` readies the bucket of an index."""
 
     def __init__(self, buckets: list[FlatBucket], prepare: Callable[[int], object]) -> None:
         self._buckets, self._prepare = buckets, prepare
@@ -78,7 +78,7 @@ class Overlap:
             self._close_window()
 
     def start_the_rest(self) -> None:
-        """So every rank starts every bucket once a step, whatever its backward was like."""
+        """Starts what is left, so that all ranks start every bucket, whatever backward did."""
         while self.is_armed:
             self._start_next()
 
@@ -104,7 +104,7 @@ class Overlap:
         return bool(self._fingerprints)
 
     def learn(self, plan: Plan) -> None:
-        """From this step, for the next. Every rank must call it."""
+        """Agrees on the next steps' order, from this one. Every rank must call it."""
         places = []
         for number, axis in enumerate(SUM_AXES):
             indices = [index for index, each in enumerate(self._buckets) if each.kind.axis == axis]

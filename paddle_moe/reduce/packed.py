@@ -56,7 +56,7 @@ class PackedBucket:
         return flat_view(gradient, range(begin, begin + size))
 
     def packed(self, device: int) -> Tensor:
-        """In `scratch`."""
+        """The bucket's gradients, packed into `scratch`."""
         flat = scratch(self.size, self.wire, device)
         if self._has_gaps:
             ops.transfer(None, flat)
@@ -127,7 +127,7 @@ class Packed:
         return self._states > 0, 0
 
     def fill(self, has_gradient: Mask) -> None:
-        """In the type that the other ranks have, or the sum would be rounded on this one alone."""
+        """Gives zeros of the other ranks' type, or the sum would be rounded on this one alone."""
         parameters = self._plan.members(has_gradient & (self._states == 0))
         for each in parameters:
             is_widened = hasattr(each, "main_grad") and each.dtype in HALF_TYPES

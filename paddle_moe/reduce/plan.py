@@ -46,7 +46,7 @@ class Batch:
 
 
 def as_list(parameters: Any) -> Any:
-    """Without a look at the items. What is no collection of them is left for `named` to refuse."""
+    """The parameters as a list, unread. What is no collection is left for `named` to refuse."""
     if isinstance(parameters, paddle.nn.Layer):
         return list(parameters.named_parameters())
     if isinstance(parameters, Mapping):
@@ -58,7 +58,7 @@ def as_list(parameters: Any) -> Any:
 
 
 class Plan:
-    """Every rank must make it. All that can be refused is, here, on all ranks together.
+    """What is reduced with whom. Every rank must make it, and all refuse together.
 
     A position is a parameter's first place in the list. The plan keeps no parameter alive.
     """
@@ -115,7 +115,7 @@ class Plan:
         return None if self.number == handshake.NO_PLAN else changed
 
     def agree(self, has_gradient: Mask, flags: int = 0) -> tuple[int, Mask] | None:
-        """Any rank's flags, and which parameters get a gradient. None if the plans differ."""
+        """Gives any rank's flags, and which parameters get a gradient. None if plans differ."""
         bits = np.append(has_gradient, False)[self._bit_positions]
         if (answer := handshake.exchange(self.number, flags, np.packbits(bits).tobytes())) is None:
             return None

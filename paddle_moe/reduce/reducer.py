@@ -16,7 +16,7 @@ from paddle_moe.reduce.plan import Mask, Plan
 
 
 class Storage(Protocol):
-    """Where the gradients lie: anywhere, or in flat buckets."""
+    """The place of the gradients: anywhere, or in flat buckets."""
 
     device: int
     ledger: Ledger
@@ -28,14 +28,14 @@ class Storage(Protocol):
         """Gives zeros to those that have one only on other ranks."""
 
     def summed(self, flags: int) -> AbstractContextManager[None]:
-        """Inside it the sums are done, and every gradient is dense and on the device."""
+        """A context in which the sums are done, and every gradient is dense and on the device."""
 
 
 _Storage = TypeVar("_Storage", bound=Storage)
 
 
 class Reducer(Generic[_Storage]):
-    """Every rank must make it, and then call `agree` and `reduce` in turn."""
+    """Reduces a plan's gradients. Every rank makes it, and calls `agree` and `reduce` in turn."""
 
     has_gradient: Mask  # on any rank
 
@@ -52,7 +52,7 @@ class Reducer(Generic[_Storage]):
         self._count = self.flags = 0
 
     def agree(self, flags: int = 0) -> bool:
-        """False if some rank needs a new plan. If one refuses, all raise before any change."""
+        """Shakes hands. False if a rank needs a new plan. If one refuses, all raise unchanged."""
         plan, refusal, self._late_error = self.plan, self._late_error, None
         if not self.storage.ledger.is_current:
             tracking.make_way(plan.members())

@@ -34,7 +34,7 @@ class Follower(Protocol):
     """A ledger or a set of buckets, which knows a parameter by a number."""
 
     def before_backward(self, number: int, too_late: bool) -> None:
-        """`too_late` if an earlier hook has added the new gradient to `main_grad` already."""
+        """Hears of a new gradient: `too_late` if an earlier hook has added it to `main_grad`."""
 
     def after_setting(self, number: int) -> None:
         """The user has assigned to `grad`."""
@@ -104,7 +104,7 @@ def make_way(parameters: Iterable[object], for_good: bool = False) -> None:
 
 
 def expect_reduction(parameter: Tensor, layout: Layout, *, in_forward: bool) -> None:
-    """For a layer's parameter that only our reducer may know how to reduce."""
+    """Follows a layer's parameter, if only our reducer may know how to reduce it."""
     if (found := tracks.get(parameter)) is None or not found.is_a_layers:
         spec = spec_of(parameter)
         ranks = list(layout.grid.peers(spec.sum_axis, layout.rank))
@@ -137,7 +137,7 @@ def note_step() -> None:
 
 
 def _before_stock_update(optimizer: Optimizer) -> None:
-    """Where it has a clip of ours, that one checks, and tells the other ranks."""
+    """Refuses unreduced gradients, unless a clip of ours will, which tells the other ranks."""
     groups = (*param_groups(optimizer), {}) if awaited else ()
     outer = (option_of(optimizer, each, "grad_clip") for each in groups)
     clips = (clip for each in outer for clip in nested(each, ClipGradBase, "").values())

@@ -14,7 +14,7 @@ _waiting: dict[str, Late[tuple[ops.Download, int, Complaint]]] = {}
 
 
 def require_below(name: str, ids: Tensor, bound: int, complaint: Complaint) -> None:
-    """On a GPU with gradients on, all but a name's first check raise some calls later."""
+    """Refuses ids out of range. On a GPU with gradients on, later checks raise some calls late."""
     at_once = name not in _waiting or not paddle.is_grad_enabled()
     waiting = _waiting.setdefault(name, Late())
     ends = paddle.stack([ids.min(), ids.max()]).astype("float64")

@@ -14,7 +14,7 @@ from paddle_moe.layout.spec import spec_of
 
 
 def cut_state(shards: list[Tensor]) -> None:
-    """For parameters that have just become their shards. Paddle would go on with the wholes."""
+    """Has the state of new shards cut too, since Paddle would go on with the whole."""
     notices.post("cut", shards, _cut)
 
 

@@ -16,7 +16,7 @@ _Layer = TypeVar("_Layer", bound=nn.Layer)
 
 
 def build(make: Callable[[], _Layer], dtype: str) -> _Layer:
-    """Its parameters have shapes and no memory. `shard_model` takes it, and cuts no values."""
+    """Builds a model with shapes and no memory. `shard_model` takes it, and cuts no values."""
     usual = paddle.get_default_dtype()
     paddle.set_default_dtype(dtype)
     try:

@@ -66,7 +66,7 @@ class RowParallelLinear(MarkedLayer):
 
 
 class _VocabularySlice(MarkedLayer):
-    """Every rank gets as many rows. Those past the end of the vocabulary are padding."""
+    """A rank's rows of the vocabulary. All get as many, and those past its end are padding."""
 
     def __init__(self, vocab_size: int, layout: Layout) -> None:
         super().__init__()

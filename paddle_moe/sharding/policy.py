@@ -34,7 +34,7 @@ class ModulePolicyDescription:
 
 
 class Policy(ABC):
-    """`shard_model` sets `model` and `layout`, and then calls the three methods in order."""
+    """How to shard a model. `shard_model` sets `model` and `layout`, and calls its methods."""
 
     model: Any
     layout: Layout

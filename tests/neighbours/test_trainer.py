@@ -284,7 +284,8 @@ def test_another_kind_of_clip_stays(tmp_path):
 
     kind = mixed(clip_options={"verify": True})
     with pytest.raises(ValueError, match="clip_options would have no effect"):
-        trainer = train(kind, tmp_path, model=lambda: Sum(3, 4), given=given, max_steps=1)
+        train(kind, tmp_path, model=lambda: Sum(3, 4), given=given, max_steps=1)
+    trainer = train(mixed(), tmp_path, model=lambda: Sum(3, 4), given=given, max_steps=1)
     assert weights_of(trainer.model).tolist() == [-3, -3.5]
 
 

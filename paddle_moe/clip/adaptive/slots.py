@@ -17,7 +17,7 @@ _Key = tuple[str, str]  # a scope and a name
 
 
 class Slots(NamedTuple):
-    """Of a gradient, as core/slots.h has them."""
+    """The whole tensors that a gradient is part of, as core/slots.h has them."""
 
     first: int = -1
     size: int = 0
@@ -77,7 +77,7 @@ def _is_cut_across(parameter: Tensor) -> bool:
 
 
 class Directory:
-    """Every rank of the group must make it.
+    """A number for each whole tensor, alike on all ranks. All of the group must make it.
 
     Tensors match by name, or by order where ranks have as many under other names. With
     `are_parts`, each rank knows only some of them, and names alone decide. `values` are numbers
@@ -119,7 +119,7 @@ class Directory:
         self.spans = {n: self._spans[self._key(rows, e.scope, n)] for n, e in entries.items()}
 
     def span_in(self, scope: str, name: str) -> range:
-        """Of what other ranks hold under that name."""
+        """The slots of what other ranks hold under that name."""
         if (key := self._root((scope, name))) not in self._spans:
             raise ValueError(
                 f"Other ranks hold experts of '{name}', but list none under that name. Give every "
@@ -137,7 +137,7 @@ class Directory:
 
 
 def _common_names(reports: list[Any]) -> dict[tuple[int, str, str], str]:
-    """By the id of a report, a scope and its own name, where that is another."""
+    """The shared names, where they differ, by the id of a report, a scope and the own name."""
     by_scope: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for rows in reports:
         for name, scope, *_ in rows:

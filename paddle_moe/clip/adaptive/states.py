@@ -59,7 +59,7 @@ class History:
         return {name: values[at.start : at.stop] for name, at in spans.items()} | self._waiting
 
     def rename(self, names: dict[str, str]) -> None:
-        """Before its first step."""
+        """Gives its tensors other names, before its first step."""
         self._waiting = {names.get(name, name): each for name, each in self._waiting.items()}
 
     def matched(self, entries: dict[str, Entry]) -> dict[str, list[float]]:
@@ -88,7 +88,7 @@ class History:
         group: Group,
         are_parts: bool,
     ) -> None:
-        """Every rank must call it."""
+        """Numbers the whole tensors. Every rank must call it."""
         self.directory = Directory(entries, group, known, are_parts)
         steps = max(collectives.all_gather_json(self.state.values()[0], group))
         self.state = _State([steps, *self.directory.values])
@@ -121,7 +121,7 @@ class RuleStates:
                 self.history = History(steps, given)
 
     def on(self, device: int) -> list[tuple[ops.RuleKind, tuple[float, ...], Tensor]]:
-        """As the extension takes them."""
+        """The rules' states on that device, as the extension takes them."""
         return [
             (_KINDS[type(rule)], (*vars(rule).values(), 0)[:3], self._state_of(name).on(device))
             for name, rule in self._rules.items()

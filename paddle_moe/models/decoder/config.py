@@ -143,7 +143,7 @@ class CausalLMConfig:
 
     @classmethod
     def from_json_file(cls, path: str | Path, /, **changes: Any) -> "CausalLMConfig":
-        """`changes` override its fields, in any of the family's spellings."""
+        """Reads a config. `changes` override its fields, in any of the family's spellings."""
         given = tensor_files.read_json(Path(path))
         try:
             kind = _checks.choice("model_type", given.pop("model_type", None), tuple(FAMILIES))
@@ -152,7 +152,7 @@ class CausalLMConfig:
             raise ValueError(f"In {path}: {error}") from error
 
     def to_dict(self) -> dict[str, Any]:
-        """With every field, since the defaults differ between families and libraries."""
+        """The config with every field, since the defaults differ between families and libraries."""
         fields = self.other | {"model_type": self.model_type}
         for name, spellings in _spellings(self.family).items():
             value = getattr(self, name)
@@ -177,7 +177,7 @@ def _changed(fields: dict[str, Any], changes: dict[str, Any], family: Family) ->
 
 
 def upcycled(config: CausalLMConfig, num_experts: int, top_k: int, every: int) -> CausalLMConfig:
-    """Of the family that has the same model with experts."""
+    """The config of the family that has the same model with experts."""
     if (kind := config.family.upcycles_to) is None:
         raise ValueError(f"The model is a {config.model_type}, which has experts already.")
     own = {name: getattr(config, name) for name in _spellings(config.family)}
@@ -198,7 +198,7 @@ def upcycled(config: CausalLMConfig, num_experts: int, top_k: int, every: int) -
 
 
 def _spellings(family: Family) -> dict[str, tuple[str, ...]]:
-    """Of those of our fields that the family has."""
+    """The family's names for those of our fields that it has."""
     names = (each.name for each in dataclasses.fields(CausalLMConfig))
     every = {name: family.spellings.get(name, (name,)) for name in names}
     return {name: each for name, each in every.items() if each[0] in family.defaults}

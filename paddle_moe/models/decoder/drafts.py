@@ -39,7 +39,7 @@ def drafting(draft: Path) -> Iterator[None]:
 
 
 def commit(model: nn.Layer, written: list[Any], draft: Path, folder: Path) -> None:
-    """Between the old model and the new one, the folder has none, and never a mix of the two."""
+    """Replaces the model. In between, the folder has none, and never a mix of the two."""
     homes = {key: name for key, name, _ in sorted(written)}
     parts = sorted(set(homes.values()) - {WEIGHTS})
     config = model.config.to_dict() | {"architectures": [model.config.family.architecture]}
@@ -63,7 +63,7 @@ def commit(model: nn.Layer, written: list[Any], draft: Path, folder: Path) -> No
 
 
 def _parts_in(folder: Path) -> set[str]:
-    """Those of the model that is there now."""
+    """The files of the model that is in the folder now."""
     with suppress(OSError, ValueError, KeyError, AttributeError, TypeError):
         return set(
             filter(_PART.fullmatch, tensor_files.read_json(folder / INDEX)["weight_map"].values())

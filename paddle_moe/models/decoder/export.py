@@ -68,7 +68,7 @@ def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) 
 
 
 def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Layer]) -> None:
-    """Or transformers would build another model from the config than the one that was trained."""
+    """Refuses a model that differs from what transformers would build from its config."""
     with paddle.utils.unique_name.guard():  # later parameters get the names they would have had
         reference = hollow.build(make_reference, "float32")
     layers = reference.named_sublayers(include_self=True)
@@ -96,7 +96,7 @@ def _traits(model: nn.Layer, paths: set[str]) -> dict[str, Any]:
 
 
 def _teams(stored: list[Stored], layout: Layout | None) -> tuple[list[_Team], int]:
-    """This rank's, and the number of files of all."""
+    """This rank's teams, and the number of files of all."""
     if layout is None or layout.world_size == 1:
         files, alone = _files_of(stored, FILE_BYTES), process_groups.alone()
         return [_Team(alone.ranks, alone, files, 1)], len(files)
@@ -153,7 +153,7 @@ def _write_files(team: _Team, count: int, draft: Path, world: Group) -> list[tup
 
 
 class _Gatherer:
-    """While one of the cutters calls `whole`, the others must call `contribute`."""
+    """Joins shards. While one of the cutters calls `whole`, the others must call `contribute`."""
 
     def __init__(self, team: _Team) -> None:
         tensors = {id(each.tensor): each.tensor for file in team.files for each in file}

@@ -29,7 +29,7 @@ class Context:
 
 
 def _entering(tensor: Tensor, layout: Layout | None) -> Tensor:
-    """For what each tp rank applies to its own heads. Backward adds up the ranks' gradients."""
+    """Has backward sum the gradients of what each tp rank applies to its own heads."""
     return tensor if layout is None else autograd.enter(tensor, layout.tp_group)
 
 

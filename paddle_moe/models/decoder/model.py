@@ -73,7 +73,7 @@ class CausalLM(MarkedLayer):
         return loading.load(lambda config: cls(config, **options), request, layout)
 
     def set_state_dict(self, state_dict: dict[str, Any], *others: Any, **options: Any) -> Any:
-        """Also takes a float32 router's weight in a half type."""
+        """Loads weights, and takes a float32 router's in a half type too."""
         state = dict(state_dict)
         for name, weight in self.named_parameters():
             saved = state.get(name)
@@ -101,7 +101,7 @@ class CausalLM(MarkedLayer):
         position_ids: Tensor | None = None,
         return_logits: bool = True,
     ) -> GPT2Output:
-        """Without `position_ids`, positions count from the left, padding included."""
+        """Runs the model. Without `position_ids`, positions count from the left, padding too."""
         require_batch("input_ids", input_ids, like=input_ids)
         if labels is not None:
             require_batch("labels", labels, like=input_ids)

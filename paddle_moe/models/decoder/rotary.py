@@ -19,7 +19,7 @@ Parameters = dict[str, Any]
 
 
 def read_parameters(fields: dict[str, Any], default_theta: float) -> Parameters:
-    """In the newer spelling. Where a config has both, transformers' order decides."""
+    """Rope's parameters in the newer spelling. If a config has both, transformers' order holds."""
     source = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
     _checks.instance(source, fields.get(source), dict | None, "a JSON object")
     given = dict(fields.get(source) or {})
@@ -65,7 +65,7 @@ def frequencies(parameters: Parameters, head_dim: int) -> NDArray[np.float64]:
 
 
 class Rotary:
-    """Not a layer, whose cast to a half type would round the frequencies."""
+    """Rotary positions. It is no layer, whose cast to a half type would round the frequencies."""
 
     def __init__(self, parameters: Parameters, head_dim: int) -> None:
         self.parameters, self._head_dim = dict(parameters), head_dim

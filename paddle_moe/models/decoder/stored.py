@@ -1,4 +1,4 @@
-"""Where each tensor of transformers' files lies in the decoder's.
+"""The map between the tensors of transformers' files and the decoder's.
 
 In the files, a matrix is `[out, in]`, gate and up are apart, and every expert has its own.
 """
@@ -52,7 +52,7 @@ class Stored(NamedTuple):
 
 
 def copy_block(target: NDArray[Any], source: NDArray[Any]) -> None:
-    """With a cast. A transposition is several times as fast in strips that fit the cache."""
+    """Copies and casts. A transposition is several times as fast in strips that fit the cache."""
     axis = int(np.argmax(source.strides))
     step = source.shape[axis] if axis == np.argmax(target.strides) else _ROWS_A_STRIP
     for start in range(0, source.shape[axis], step):
@@ -65,7 +65,7 @@ def part_held(tensor: Tensor) -> Shard:
 
 
 def stored_tensors(model: nn.Layer) -> list[Stored]:
-    """Those that this rank holds a part of, or is one of the tp ranks for. A tied head has none."""
+    """The tensors that this rank holds a part of, or is a tp rank for. A tied head has none."""
     config, found = model.config, list[Stored]()
     for name, tensor in model.state_dict().items():
         if name != HEAD or not config.tie_word_embeddings:

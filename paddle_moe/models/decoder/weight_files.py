@@ -48,7 +48,7 @@ class WeightFiles:
         self._closer, self._path, self._mapped = ExitStack(), Path(), 0
 
     def require_room_for(self, config: CausalLMConfig) -> None:
-        """Or it would take for ever to list what is missing."""
+        """Refuses far too few tensors, since listing what is missing would take for ever."""
         if max(config.num_hidden_layers, config.num_experts) > max(len(self.entries), 256):
             raise self._misfit(f"They are {len(self.entries)}, too few for its layers and experts.")
 
@@ -76,7 +76,7 @@ class WeightFiles:
         )
 
     def fingerprint(self) -> int:
-        """Of the norms, which every rank reads anyway, and which any training changes."""
+        """A hash of the norms, which every rank reads anyway, and which any training changes."""
         checksum = 0
         for key, entry in sorted(self.entries.items()):
             if key.endswith("norm.weight") and len(entry.shape) == 1:

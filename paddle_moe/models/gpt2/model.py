@@ -108,7 +108,7 @@ class GPT2Model(Pretrained):
         *,
         position_ids: Tensor | None = None,
     ) -> GPT2Output:
-        """Without `position_ids`, positions count from the left, padding included."""
+        """Runs the model. Without `position_ids`, positions count from the left, padding too."""
         require_batch("input_ids", input_ids, like=input_ids)
         length = input_ids.shape[1]
         positions = _positions(position_ids, input_ids, self.config.n_positions)

@@ -64,7 +64,7 @@ class GPT2Policy(Policy):
 
 @register_policy(GPT2Model)
 class GPT2ModelPolicy(GPT2Policy):
-    """For GPT-2 without a head."""
+    """The policy for GPT-2 without a head."""
 
 
 @register_policy(GPT2LMHeadModel)

@@ -27,7 +27,7 @@ class Field(NamedTuple):
 
 
 class KernelSettings(NamedTuple):
-    """Of a group, in the order that the extension reads."""
+    """A group's settings, in the order that the extension reads."""
 
     decay: float = 0.0  # decoupled from the gradient
     beta1: float = 0.0
