@@ -35,9 +35,11 @@ def before_stock_updates(listener: Callable[[paddle.optimizer.Optimizer], None])
 
 
 @cache
-def before_unscaling(listener: Callable[[paddle.optimizer.Optimizer], None]) -> None:
-    """A GradScaler collects the gradients in C++, past the properties below."""
-    _before(paddle.amp.AmpScaler, "_unscale", lambda _, optimizer: listener(optimizer))
+def before_unscaling(listener: Callable[[paddle.optimizer.Optimizer], object]) -> None:
+    """Calls it before a GradScaler collects gradients, which it does past the properties below."""
+    _before(
+        paddle.amp.AmpScaler, "_unscale", lambda s, optimizer: s._enable and listener(optimizer)
+    )
 
 
 @cache

@@ -175,6 +175,8 @@ class Roles:
                 "fleet's split_param reduces, as after a clear_grad, so the step would see zeros. "
                 "Call clip.attach(optimizer) before the first backward, or use main_grad."
             )
+        if spec.expert and self._options.layout and data_parallel.left_out.get(parameter):
+            tracking.expect_reduction(parameter, self._options.layout, is_due=True)
         is_left = is_strided(gradient_of(parameter))
         if (
             is_left

@@ -12,6 +12,7 @@ from paddle_moe.comm.collectives import Group
 from paddle_moe.interop import marks
 
 wrapped: ByParameter[Group] = ByParameter()  # with the ranks that its gradient is averaged over
+left_out: ByParameter[bool] = ByParameter()  # inside a wrapper that does not reduce it
 _barred: ByParameter[str] = ByParameter()
 _seen: "weakref.WeakSet[paddle.DataParallel]" = weakref.WeakSet()
 _living: "weakref.WeakSet[paddle.DataParallel]" = weakref.WeakSet()
@@ -60,7 +61,7 @@ def _note(wrapper: paddle.DataParallel) -> None:
     if wrapper in _seen or (group := group_of_reducer(wrapper)) is None:
         return
     _require_no_shards(wrapper)
-    for each in _reduced_in(wrapper):
-        wrapped.put(each, group)
+    for each in wrapper.parameters():
+        left_out.put(each, True) if marks.read(each)["no_sync"] else wrapped.put(each, group)
     _seen.add(wrapper)
     _living.add(wrapper)

@@ -127,12 +127,12 @@ class ParallelExperts(Experts):
         # If so, the ranks that share an expert also share their tokens, and need not exchange them.
         self._aligned = layout.expert_tp_group.ranks == layout.tp_group.ranks
 
-    def expect_reduction(self, *, in_forward: bool) -> None:
+    def expect_reduction(self, *, is_due: bool) -> None:
         for parameter in self.parameters():
-            tracking.expect_reduction(parameter, self.layout, in_forward=in_forward)
+            tracking.expect_reduction(parameter, self.layout, is_due=is_due)
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        self.expect_reduction(in_forward=True)
+        self.expect_reduction(is_due=paddle.is_grad_enabled())
         group = self.layout.tp_group
         if self._aligned and self.layout.ep == 1:
             return super().forward(tokens, weights, chosen)

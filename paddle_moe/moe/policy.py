@@ -50,6 +50,6 @@ class MoEPolicy(Policy):
         # Before a wrapper adds the hooks that fill `main_grad`, which ours should come before.
         for layer in self.model.sublayers(include_self=True):
             if isinstance(layer, ParallelExperts):
-                layer.expect_reduction(in_forward=False)
+                layer.expect_reduction(is_due=False)
             elif isinstance(layer, MoELayer) and layer.correction_bias is not None:
                 equalise_copies([layer.correction_bias], self.layout)

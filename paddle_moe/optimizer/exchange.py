@@ -67,7 +67,7 @@ class Exchange:
         return [each for each in own if id(each) not in housed and not each.stop_gradient]
 
     def agree(self, job: Job, has_news: bool) -> None:
-        known = self._reducer if self.fits(job) else None
+        known = self._reducer if self.fits(job) and self._state.spans is self._spans else None
         if known is None:
             self.storage.give_way(for_good=False)
         self._is_new |= has_news or job.signature != self._signature or not self._is_sound(job)
@@ -115,6 +115,7 @@ class Exchange:
 
     def _plan_anew(self, job: Job) -> Reducer[Flat]:
         state, parameters = self._state, job.parameters()
+        zero.require_whole(state, self.layout.world)
         plan = Plan(parameters, self.layout, "DistributedOptimizer", _require_plain)
         reducer = Reducer(plan, self._make_storage)
         if self._release is not None and self._release.detach():
@@ -143,6 +144,7 @@ class Exchange:
         if any(collectives.all_gather_json(state.spans != spans, self.layout.world)):
             zero.slice_anew(state, parameters, spans)
         state.sliced, state.is_distributed = [sliced[kind] for kind in sorted(sliced)], True
+        self._spans: object = state.spans
         return reducer
 
 

@@ -32,12 +32,14 @@ class Loading:
     def __init__(self, state: State, parameters: list[Tensor], saved: Mapping[str, Any]) -> None:
         _checks.instance("state_dict", saved, Mapping, "a dict")
         spans = {name: range(*each) for name, each in saved.get("slices", {}).items()}
-        if spans and spans != state.spans:
+        self._state, self._parameters = state, {each.name: each for each in parameters}
+        self._spans = spans or state.spans
+        self._moved = {name for name, _ in self._spans.items() ^ state.spans.items()}
+        if self._moved and not self._are_regrouped_experts():
             raise ValueError(
                 "The state_dict has the slices of another rank, layout or model. Give each rank "
                 "its own, or use save_checkpoint and load_checkpoint, which move them."
             )
-        self._state, self._parameters = state, {each.name: each for each in parameters}
         self._found: dict[str, Fields] = {}
         self._keys: dict[tuple[str, str], str] = {}
         self.others: dict[str, Any] = {}  # under no field that is known yet
@@ -59,6 +61,9 @@ class Loading:
     def apply(self) -> None:
         state = self._state
         state.forget_pending()
+        for name in self._moved:  # which the next step slices anew
+            state.drop(self._parameters[name])
+            state.spans = self._spans
         needed = {each.name for each in state.rule.fields} or {"master"}
         for name, values in self._found.items():
             parameter = self._parameters.get(name)
@@ -73,6 +78,13 @@ class Loading:
             is_stale = master is not None and "master" not in self._found.get(name, {})
             if is_stale and not parameter.is_dist() and not is_freed(parameter):
                 state.write(parameter, {"master": state.stepped_part(parameter)})
+
+    def _are_regrouped_experts(self) -> bool:
+        """Whether only experts lie otherwise, as when their biases were saved in their group."""
+        specs = {name: spec_of(each) for name, each in self._parameters.items()}
+        experts = {name for name, spec in specs.items() if spec.expert}
+        has_biases = any(specs[name].bias for name in experts)
+        return has_biases and bool(self._state.spans) and self._moved <= experts
 
     def _add(self, name: str, field: str, key: str, value: Any) -> None:
         tensor = value if isinstance(value, Tensor) else paddle.to_tensor(value)
@@ -98,10 +110,11 @@ class Loading:
         wanted = {each.name for each in state.rule.fields}
         unknown = self._found.keys() - self._parameters.keys()
         for name, parameter in self._parameters.items():
-            values, held = self._found.get(name, {}), state.of(parameter)
+            values = self._found.get(name, {})
+            held = {} if name in self._moved else state.of(parameter)
             for field, value in values.items():
                 own = {int(held[field].size)} if field in held else set()
-                if (span := state.spans.get(name)) is not None:
+                if (span := self._spans.get(name)) is not None:
                     own = {1} if field in scalars else {len(span), int(parameter.size)}
                 if own and not parameter.is_dist():
                     require_size(parameter, field, value, own)

@@ -12,6 +12,7 @@ from paddle_moe.clip.judge import Judge
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.verdict import Verdict
 from paddle_moe.interop import calls
+from paddle_moe.layout import partial_steps
 from paddle_moe.optimizer.exchange import Exchange
 from paddle_moe.optimizer.job import Job
 from paddle_moe.optimizer.state import State
@@ -96,6 +97,8 @@ class Step:
                         return refusal
             if call.layout is None and not any(attachment.clips_inside(p.clip) for p in parts):
                 tracking.require_reduced(job.parameters)
+            if any(part.is_called for part in parts):
+                partial_steps.require_whole_norms(job.optimizer)
         except Exception as error:
             return error
         return None

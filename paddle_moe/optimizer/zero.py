@@ -1,6 +1,7 @@
 """Moves a step's state when ZeRO slices the parameters anew."""
 
 import math
+from itertools import chain
 
 import paddle
 from paddle import Tensor
@@ -9,6 +10,7 @@ from paddle_moe import ops
 from paddle_moe._paddle.tensors import device_of, flat_view, on_device
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.state import Fields, State
 
 
@@ -30,6 +32,26 @@ def slice_anew(state: State, parameters: list[Tensor], spans: dict[str, range]) 
             put(parameter, _gathered(state, parameter, max(found, key=len), group))
     for parameter in [each for each in left.values() if each.name in spans]:
         put(parameter, state.of(parameter) | state.waiting.get(parameter.name, {}))
+
+
+def require_whole(state: State, world: Group) -> None:
+    """Refuses slices that do not add up to their parameters. Every rank must call it."""
+    problem = None
+    for group, own in state.sliced:
+        spans = [state.spans.get(each.name, range(int(each.size))) for each in own]
+        on_ranks = collectives.all_gather_json([(s.start, s.stop) for s in spans], group)
+        for parameter, found in zip(own, zip(*on_ranks, strict=True), strict=True):
+            ends = [
+                0,
+                *chain.from_iterable(sorted(e for e in found if e[0] < e[1])),
+                parameter.size,
+            ]
+            if ends[::2] != ends[1::2]:
+                problem = ValueError(
+                    f"The ranks' slices of the state of '{spec_of(parameter).name}' do not add up. "
+                    "Give each rank the state_dict that it has saved."
+                )
+    collectives.raise_together(problem, world)
 
 
 def _describe(state: State, parameter: Tensor) -> dict[str, float | None]:

@@ -1,16 +1,27 @@
-"""What ranks compare when they make a plan, since its sums would hide these faults for good."""
+"""Compares the ranks' parameters, since the sums would hide these faults for good."""
 
+from collections import defaultdict
+
+import numpy as np
 from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._by_parameter import ByParameter
-from paddle_moe._paddle.tensors import gradient_of, has_distinct_values, is_float
+from paddle_moe._paddle.tensors import (
+    device_of,
+    gradient_of,
+    has_distinct_values,
+    is_float,
+    is_freed,
+)
 from paddle_moe.comm import collectives
+from paddle_moe.layout import agreement
 from paddle_moe.layout.names import name_of
 from paddle_moe.layout.replicas import fingerprint_of
 from paddle_moe.reduce import tracking
 from paddle_moe.reduce.plan import Batch, Plan
 
+PERIOD = 500  # steps between two looks at the weights, each of which waits for the device
 _TELLING_SIZE = 16  # fewer values may be the same on all ranks by chance
 # By the ranks that hold its copies, the plan and the place in which they last matched it.
 _matched: ByParameter[dict[tuple[int, ...], list[int]]] = ByParameter()
@@ -33,20 +44,54 @@ def require_sound(plan: Plan) -> None:
             known[tuple(batch.group.ranks)] = [plan.number, place]
 
 
+def require_close(plan: Plan) -> None:
+    """Refuses copies that have drifted by more than rounding. Every rank must call it."""
+    problem = None
+    for batch in (each for each in plan.sums.values() if each.group.nranks > 1):
+        own = _squares_of([plan.parameters[at] for at in batch.positions])
+        (_, first), *others = collectives.all_gather_distinct(own, batch.group)
+        for (rank, *_), theirs in others:
+            are_close = np.isclose(theirs, first, agreement.TOLERANCE, 0, equal_nan=True)
+            if not are_close.all():
+                problem = ValueError(
+                    f"Parameter '{plan.specs[batch.positions[are_close.argmin()]].name}' has come "
+                    f"to differ between ranks {batch.group.ranks[0]} and {rank}, which should hold "
+                    "copies of it. Load weights and state on every rank, and give all the same "
+                    "learning rate. Then go on from a checkpoint."
+                )
+    collectives.raise_together(problem, plan.layout.world)
+
+
+def _squares_of(parameters: list[Tensor]) -> list[float]:
+    squares = np.zeros(len(parameters))
+    by_device: dict[int, dict[int, Tensor]] = defaultdict(dict)
+    for place, each in enumerate(parameters):
+        if _has_values(each):
+            by_device[device_of(each)][place] = each
+    for own in by_device.values():
+        found = ops.squared_l2_norm(list(own.values()), per_tensor=True)
+        squares[list(own)] = ops.Download(found).values()
+    return list(squares.tolist())
+
+
 def _mismatched(plan: Plan, batch: Batch) -> str:
     """What is wrong, if anything, with parameters that the ranks take for copies."""
     if batch.group.nranks == 1:
         return ""
     ranks, parameters = tuple(batch.group.ranks), [plan.parameters[at] for at in batch.positions]
-    rows = [[_values_of(each), (_matched.get(each) or {}).get(ranks)] for each in parameters]
+    rows = [[_values_of(p), (_matched.get(p) or {}).get(ranks), p.name] for p in parameters]
     report = [rows, batch.positions, len(plan.parameters)]
     (_, first), *others = collectives.all_gather_distinct(report, batch.group)
     for (rank, *_), (their_rows, positions, length) in others:
         # Lists of one length that differ in what is frozen.
         has_moved = length == first[2] and set(positions) != set(first[1]) and _has_frozen(plan)
+        # Paddle's names may differ between ranks, so they count only where values cannot tell.
+        values = {name: value for value, _, name in first[0]}
+        are_same = values.keys() == {name for *_, name in their_rows}
         for place, (ours, theirs) in enumerate(zip(first[0], their_rows, strict=True)):
             name = plan.specs[batch.positions[place]].name
             is_other = None not in (ours[1], theirs[1]) and ours[1] != theirs[1]
+            is_other |= are_same and ours[2] != theirs[2] and values[theirs[2]] == ours[0]
             if is_other or (has_moved and positions[place] != first[1][place]):
                 return (
                     f"Ranks {ranks[0]} and {rank} list different parameters in the place of "
@@ -64,7 +109,11 @@ def _mismatched(plan: Plan, batch: Batch) -> str:
 
 
 def _values_of(parameter: Tensor) -> int:
-    return fingerprint_of(parameter) if parameter.is_dense() and is_float(parameter) else 0
+    return fingerprint_of(parameter) if _has_values(parameter) else 0
+
+
+def _has_values(parameter: Tensor) -> bool:
+    return parameter.is_dense() and is_float(parameter) and not is_freed(parameter)
 
 
 def _has_frozen(plan: Plan) -> bool:

@@ -17,6 +17,7 @@ from paddle_moe import ops
 from paddle_moe._by_parameter import ByParameter
 from paddle_moe._paddle.runtime import HOST
 from paddle_moe._paddle.tensors import device_of, flat_view, float64_on_host, gradient_of, on_device
+from paddle_moe.layout import partial_steps
 from paddle_moe.reduce import tracking
 from paddle_moe.reduce.plan import Mask, Plan
 
@@ -187,6 +188,7 @@ class Ledger:
 
     def _take_over(self) -> None:
         plan = self._plan
+        partial_steps.watch(plan.members(), plan.layout.grid)
         for position, spec in plan.specs.items():
             parameter = plan.parameters[position]
             if (earlier := _holders.get(parameter)) is not None and (other := earlier()):

@@ -40,7 +40,6 @@ class Reducer(Generic[_Storage]):
     has_gradient: Mask  # on any rank
 
     def __init__(self, plan: Plan, make_storage: Callable[[Plan], _Storage]) -> None:
-        audit.require_sound(plan)
         self.plan, self.storage = plan, make_storage(plan)
         self._means = [
             Mean(bucket, batch, plan)
@@ -66,6 +65,10 @@ class Reducer(Generic[_Storage]):
         self.flags, self.has_gradient = answer
         if self.flags & Flag.REFUSES:
             collectives.raise_together(refusal, plan.layout.world)
+        if self._count == 0:
+            audit.require_sound(plan)
+        elif self._count < FIRST_STEPS or self._count % audit.PERIOD == 0:
+            audit.require_close(plan)
         self.storage.fill(self.has_gradient)
         return True
 

@@ -10,23 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
-import paddle
 from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._by_parameter import ByParameter
-from paddle_moe._paddle.declarations import nested
 from paddle_moe._paddle.optimizers import (
-    ClipGradBase,
     Optimizer,
     innermost,
-    option_of,
-    param_groups,
     stepped_parameters,
 )
 from paddle_moe._paddle.patches import around_gradients, before_stock_updates, before_unscaling
 from paddle_moe._paddle.tensors import after_accumulation, before_accumulation, gradient_of
 from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.partial_steps import has_our_clip
 from paddle_moe.layout.spec import spec_of
 
 
@@ -103,8 +99,8 @@ def make_way(parameters: Iterable[object], for_good: bool = False) -> None:
         home.give_way(for_good)
 
 
-def expect_reduction(parameter: Tensor, layout: Layout, *, in_forward: bool) -> None:
-    """Follows a layer's parameter, if only our reducer may know how to reduce it."""
+def expect_reduction(parameter: Tensor, layout: Layout, *, is_due: bool) -> None:
+    """Follows a parameter that only our reducer may know how to reduce, from now if `is_due`."""
     if (found := tracks.get(parameter)) is None or not found.is_a_layers:
         spec = spec_of(parameter)
         ranks = list(layout.grid.peers(spec.sum_axis, layout.rank))
@@ -113,7 +109,7 @@ def expect_reduction(parameter: Tensor, layout: Layout, *, in_forward: bool) -> 
             return
         found = track(parameter)
         found.is_a_layers = found.needs_reduction = True
-    if in_forward and paddle.is_grad_enabled() and reductions.get(parameter) is None:
+    if is_due and reductions.get(parameter) is None:
         awaited.add(id(parameter))  # paddle.grad will call no hook
 
 
@@ -138,10 +134,7 @@ def note_step() -> None:
 
 def _before_stock_update(optimizer: Optimizer) -> None:
     """Refuses unreduced gradients, unless a clip of ours will, which tells the other ranks."""
-    groups = (*param_groups(optimizer), {}) if awaited else ()
-    outer = (option_of(optimizer, each, "grad_clip") for each in groups)
-    clips = (clip for each in outer for clip in nested(each, ClipGradBase, "").values())
-    if not any(hasattr(each, "verdict_for") for each in clips):
+    if awaited and not has_our_clip(optimizer):
         require_reduced(lambda: [each for each, _ in stepped_parameters(optimizer)])
     note_step()
 

@@ -11,6 +11,7 @@ from paddle_moe import _checks
 from paddle_moe._paddle.tensors import take_over
 from paddle_moe.comm import collectives
 from paddle_moe.interop import data_parallel
+from paddle_moe.layout import partial_steps
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.replicas import equalise_copies
@@ -59,6 +60,7 @@ def shard_model(
         setattr(each, _LAYOUT, layout)
     for each in model.parameters():
         assign_layout(each, layout)
+    partial_steps.watch(model.parameters(), layout.grid)
     retire(before, model.parameters(), "shard_model")
     # Ranks that were not seeded alike would otherwise train different models, without a sign.
     equalise_copies([each for each in model.parameters() if not is_hollow(each)], layout)

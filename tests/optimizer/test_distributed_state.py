@@ -147,3 +147,37 @@ def test_settings_of_groups_can_be_changed_and_are_refused_together():
     with pytest.raises(TypeError, match="weight_decay must be a number"):
         step(mine(1.0, None))
     assert values(weight) == 0.5
+
+
+@two
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_slices_from_when_the_experts_biases_were_in_their_group(steps_before):
+    def make(exempt):
+        with paddle.utils.unique_name.guard():
+            paddle.seed(0)
+            model = pm.MoELayer(8, 32, num_experts=4)
+            groups = pm.create_param_groups(model, 0.0, exempt_norms_and_biases=exempt)
+            inner = pm.optimizer.AdamW(0.01, parameters=groups)
+        return model, pm.optimizer.DistributedOptimizer(inner, layout)
+
+    def step(model, optimizer, seed):
+        paddle.seed(seed)
+        model(paddle.randn([16, 8])).square().sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return list(map(bits, model.parameters()))
+
+    layout = pm.Layout(sharding=2)
+    first, second, third = make(False), make(True), make(True)
+    step(*first, 1)
+    steps_before and step(*second, 5)
+    saved = first[1].state_dict()
+    assert saved["slices"] != second[1].state_dict()["slices"]
+    second[0].set_state_dict(first[0].state_dict())
+    second[1].set_state_dict(saved)
+    assert step(*second, 2) == step(*first, 2)
+
+    shifted = {name: span for name, span in saved["slices"].items() if "experts" not in name}
+    third[1].set_state_dict({"slices": shifted | {third[0].experts.w1.name: [0, 64]}})
+    with pytest.raises(ValueError, match="slices of the state of .* do not add up"):
+        step(*third, 2)

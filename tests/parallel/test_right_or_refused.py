@@ -22,6 +22,17 @@ both_optimizers = pytest.mark.parametrize(
 )
 
 
+def stepper(way, weights, layout):
+    optimizer = distributed(weights, layout) if way == "wrapper" else pm.optimizer.SGD(1.0, weights)
+
+    def step():
+        way == "wrapper" or pm.sync_gradients(weights, layout)
+        optimizer.step()
+        optimizer.clear_grad()
+
+    return step
+
+
 @two
 @both_optimizers
 @pytest.mark.parametrize("degrees", [{}, {"tp": 2}, {"sharding": 2}], ids=str)
@@ -64,10 +75,85 @@ def test_a_clip_takes_the_layout_of_its_parameters(optimizers, degrees, timing):
 @pytest.mark.parametrize("values_of_the_second", [[1, 3], [2, 1], [-1, 2]], ids=str)
 def test_copies_that_start_apart_are_refused_and_left_alone(way, values_of_the_second, timing):
     weight = parameter([1, 1], weight=(start := mine([1, 2], values_of_the_second)), name="w")
-    reduce = distributed if way == "wrapper" else pm.sync_gradients
+    step = stepper(way, [weight], pm.Layout())
     with pytest.raises(ValueError, match="'w' has different values on ranks 0 and 1"):
-        reduce([weight], pm.Layout())
+        step()
     assert weight.tolist() == start
+    weight.set_value(tensor([1, 2]))  # as a checkpoint would
+    step()
+    assert weight.tolist() == [0, 1]
+
+
+@two
+@pytest.mark.parametrize("way", ["wrapper", "sync_gradients"])
+@pytest.mark.parametrize(("before", "until"), [(1, 1), (3, 6)])
+def test_copies_that_part_later(way, before, until, monkeypatch):
+    monkeypatch.setattr(pm.reduce.audit, "PERIOD", 6)
+    weight = parameter(weight=[0], name="w")
+    step = stepper(way, [weight], pm.Layout())
+    for number in range(until + 1):
+        if number == before:
+            weight.set_value(weight + mine(0, 0.5))
+        weight.sum().backward()
+        if number < until:
+            step()
+    with pytest.raises(ValueError, match="'w' has come to differ between ranks 0 and 1"):
+        step()
+    assert weight.item() == mine(0, 0.5) - until
+
+
+@two
+@pytest.mark.parametrize("way", ["wrapper", "sync_gradients"])
+def test_equal_weights_in_another_order(way):
+    weights = [parameter([size], name=f"w{size}") for size in (1, 3)]
+    with pytest.raises(ValueError, match="list different parameters in the place of 'w"):
+        stepper(way, mine(weights, weights[::-1]), pm.Layout())()
+
+
+@two
+@both_optimizers
+@pytest.mark.parametrize("degrees", [{"ep": 2}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize("kind", [nn.ClipGradByGlobalNorm, nn.ClipGradByNorm])
+def test_paddles_clip_on_a_sharded_model(optimizers, degrees, kind):
+    layout = pm.Layout(**degrees)
+    model = pm.shard_model(tiny_gpt2(experts=4), layout)
+    run_backward(model, layout)
+    pm.sync_gradients(model, layout)
+    with pytest.raises(TypeError, match="would see only this rank's part"):
+        optimizers.SGD(0.1, model.parameters(), grad_clip=kind(0.1)).step()
+    assert pm.check_replicas(model, layout) == []
+
+
+@two
+@both_optimizers
+@pytest.mark.stand_ins
+def test_a_scaler_that_sees_one_ranks_experts(optimizers):
+    layout, weights = pm.Layout(ep=2), [parameter([4]), parameter([8], is_expert=True)]
+    with paddle.amp.auto_cast(dtype="float16"):
+        scaler = paddle.amp.GradScaler(init_loss_scaling=4)
+    pm.sync_gradients(weights, layout)
+    with pytest.raises(ValueError, match="lower their scales apart"):
+        scaler.step(optimizers.SGD(1.0, weights))
+    scaler.step(optimizers.SGD(1.0, weights, grad_clip=Clip(np.inf)))
+    assert [each.item() for each in weights] == [-1, -1]
+
+
+@two
+@both_optimizers
+def test_experts_of_the_users_that_data_parallel_has_left_out(optimizers):
+    layout, dense, expert = pm.Layout(ep=2), nn.Linear(1, 1), nn.Linear(1, 1, bias_attr=False)
+    expert.weight.no_sync = True
+    model, clip = paddle.DataParallel(nn.Sequential(dense, expert)), Clip(np.inf, layout=layout)
+    optimizer = optimizers.SGD(0.0, model.parameters(), grad_clip=clip)
+    for _ in range(2):
+        model(paddle.ones([1, 1])).sum().backward()
+        with pytest.raises(RuntimeError, match="has not been through sync_gradients"):
+            optimizer.step()
+        pm.sync_gradients([expert.weight], layout)
+        optimizer.step()
+        optimizer.clear_grad()
+        expected = abs(dense.weight.item()) / 2**0.5
+        assert clip.norms["expert"] == pytest.approx(expected, rel=1e-6)
 
 
 @two

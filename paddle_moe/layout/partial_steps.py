@@ -1,0 +1,62 @@
+"""Refuses steps in which each rank would decide by its own part of the model."""
+
+from collections.abc import Iterable
+
+from paddle import Tensor, nn
+
+from paddle_moe._by_parameter import ByParameter
+from paddle_moe._paddle.declarations import nested
+from paddle_moe._paddle.optimizers import (
+    ClipGradBase,
+    Optimizer,
+    innermost,
+    option_of,
+    param_groups,
+    parameters_of,
+)
+from paddle_moe._paddle.patches import before_stock_updates, before_unscaling
+from paddle_moe.layout.grid import Grid
+from paddle_moe.layout.spec import spec_of
+
+_parts: ByParameter[bool] = ByParameter()  # that only some ranks hold, and whether it is a shard
+
+
+def watch(parameters: Iterable[Tensor], grid: Grid) -> None:
+    """Notes those of the parameters that differ between the ranks of this grid."""
+    for each in () if grid.is_pure_data_parallel else parameters:
+        if grid.degree((spec := spec_of(each)).copies_axis) < len(grid.places):
+            _parts.put(each, spec.split or spec.stacked)
+            before_stock_updates(require_whole_norms)
+            before_unscaling(_require_shared_overflow)
+
+
+def has_our_clip(optimizer: Optimizer) -> bool:
+    outer = (option_of(optimizer, each, "grad_clip") for each in (*param_groups(optimizer), {}))
+    clips = (clip for each in outer for clip in nested(each, ClipGradBase, "").values())
+    return any(hasattr(each, "verdict_for") for each in clips)
+
+
+def require_whole_norms(optimizer: Optimizer) -> None:
+    """Refuses Paddle's clips by norm. Fleet exchanges them for one that knows its topology."""
+    for group in param_groups(optimizer) or [{}]:
+        kind = type(option_of(optimizer, group, "grad_clip"))
+        if kind in (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm):
+            found = set(map(_parts.get, parameters_of(optimizer, group) or ())) - {None}
+            if any(found) or (found and kind is nn.ClipGradByGlobalNorm):
+                raise TypeError(
+                    f"Paddle's {kind.__name__} would see only this rank's part of the gradients. "
+                    "Use paddle_moe.ClipGradByGlobalNorm, or a subclass of it."
+                )
+
+
+def _require_shared_overflow(optimizer: Optimizer) -> None:
+    inner = innermost(optimizer)
+    if hasattr(optimizer, "no_sync") or not isinstance(inner, Optimizer) or has_our_clip(inner):
+        return
+    own = (p for group in param_groups(inner) or [{}] for p in parameters_of(inner, group) or ())
+    if any(_parts.get(each) is not None for each in own):
+        raise ValueError(
+            "This GradScaler sees only this rank's part of the gradients, so ranks would skip "
+            "steps and lower their scales apart. Use DistributedOptimizer, or give the optimizer "
+            "paddle_moe.ClipGradByGlobalNorm, with a limit of inf if it is not to clip."
+        )
