@@ -5,6 +5,8 @@ import paddle
 import pytest
 
 import paddle_moe as pm
+from support import saved_state
+from support.models import assert_close
 from support.ranks import mine
 from support.tensors import backward, bits, parameter, set_gradient, tensor, values
 from support.zero import ONES, Job, distributed
@@ -181,3 +183,12 @@ def test_slices_from_when_the_experts_biases_were_in_their_group(steps_before):
     third[1].set_state_dict({"slices": shifted | {third[0].experts.w1.name: [0, 64]}})
     with pytest.raises(ValueError, match="slices of the state of .* do not add up"):
         step(*third, 2)
+
+
+@two
+@pytest.mark.parametrize("kind", saved_state.KINDS)
+def test_the_state_dicts_of_an_earlier_release(kind):
+    job = saved_state.Job(kind)
+    for name, state in paddle.load(job.file).items():
+        job.parts[name].set_state_dict(state)
+    assert_close(job.train(range(3, 6)), saved_state.Job(kind).train(range(6)), 1e-6)
