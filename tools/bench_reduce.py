@@ -41,10 +41,10 @@ def heading(*cells: str) -> None:
 
 def race(rounds: int, *contenders: Contender) -> np.ndarray:
     """Seconds for each contender and round."""
-    seconds = np.zeros((len(contenders), rounds + 2))
+    seconds = np.zeros((len(contenders), rounds + 3))
     gc.collect()
     gc.freeze()
-    for number in range(rounds + 2):  # two rounds to warm up
+    for number in range(rounds + 3):  # the first three also compare the weights
         for index, prepare in enumerate(contenders):
             call = prepare()
             wait_for_all()
@@ -55,7 +55,7 @@ def race(rounds: int, *contenders: Contender) -> np.ndarray:
     gc.unfreeze()
     slowest = paddle.to_tensor(seconds)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return slowest.numpy()[:, 2:]
+    return slowest.numpy()[:, 3:]
 
 
 def wait_for_all() -> None:

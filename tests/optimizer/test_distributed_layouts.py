@@ -190,8 +190,8 @@ def test_a_steady_step_makes_the_buckets_collectives_and_two_more(
 ):
     weights = [parameter(weight=np.zeros(5)) for _ in range(50)]
     optimizer = distributed(weights, pm.Layout(sharding=sharding), clip=pm.ClipGradByGlobalNorm(1))
-    for step in range(4):
-        if step == 2:
+    for step in range(5):
+        if step == 3:  # the first steps also compare the weights
             monkeypatch.setattr(collectives, "all_gather_bytes", None)
         with counting_collectives() as calls:
             sum(each.sum() for each in weights[step:]).backward()

@@ -131,12 +131,12 @@ def test_a_change_on_one_rank_makes_a_new_plan_on_all():
             pm.sync_gradients(weights, layout)
         return [each.grad.item() for each in weights], len(calls)
 
-    assert synced()[1] > 2 and synced() == ([3, 3], 2)
+    assert all(synced()[1] > 2 for _ in range(3)) and synced() == ([3, 3], 2)
     weights[0].note = "no mark"
     assert synced() == ([3, 3], 2)
     if rank == 1:
         weights[0] = parameter(None, "float64", weight=[0])
-    assert synced()[0] == [3, 3] and synced() == ([3, 3], 3)
+    assert all(synced()[0] == [3, 3] for _ in range(3)) and synced() == ([3, 3], 3)
     weights[1].is_expert = True
     assert synced()[0] == [3, 1 + rank]
     weights[0].stop_gradient = rank == 0
