@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from paddle import Tensor, nn
+from paddle.incubate.optimizer import LarsMomentumOptimizer
+from paddle.optimizer import Lamb
 
 from paddle_moe._by_parameter import ByParameter
 from paddle_moe._paddle.declarations import nested
@@ -37,11 +39,17 @@ def has_our_clip(optimizer: Optimizer) -> bool:
 
 
 def require_whole_norms(optimizer: Optimizer) -> None:
-    """Refuses Paddle's clips by norm. Fleet exchanges them for one that knows its topology."""
+    """Refuses Paddle's clips and optimizers that take norms. Fleet exchanges the clips itself."""
     for group in param_groups(optimizer) or [{}]:
+        own = parameters_of(optimizer, group) or ()
+        if isinstance(optimizer, Lamb | LarsMomentumOptimizer) and any(map(_parts.get, own)):
+            raise TypeError(
+                f"{type(optimizer).__name__} goes by each weight's norm, and would take that of "
+                "this rank's shard. Use AdamW, or a layout that leaves the weights whole."
+            )
         kind = type(option_of(optimizer, group, "grad_clip"))
         if kind in (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm):
-            found = set(map(_parts.get, parameters_of(optimizer, group) or ())) - {None}
+            found = set(map(_parts.get, own)) - {None}
             if any(found) or (found and kind is nn.ClipGradByGlobalNorm):
                 raise TypeError(
                     f"Paddle's {kind.__name__} would see only this rank's part of the gradients. "

@@ -1,5 +1,6 @@
 """Set-ups that leave something unsaid, on gloo and on the branches for NCCL."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -121,6 +122,19 @@ def test_paddles_clip_on_a_sharded_model(optimizers, degrees, kind):
     pm.sync_gradients(model, layout)
     with pytest.raises(TypeError, match="would see only this rank's part"):
         optimizers.SGD(0.1, model.parameters(), grad_clip=kind(0.1)).step()
+    assert pm.check_replicas(model, layout) == []
+
+
+@two
+@pytest.mark.parametrize("degrees", [{}, {"ep": 2}, {"tp": 2}], ids=str)
+def test_lamb_needs_whole_weights(degrees):
+    layout = pm.Layout(**degrees)
+    model = pm.shard_model(tiny_gpt2(experts=4), layout)
+    run_backward(model, layout)
+    pm.sync_gradients(model, layout)
+    refusal = pytest.raises(TypeError, match="Lamb goes by each weight's norm")
+    with refusal if degrees else contextlib.nullcontext():
+        paddle.optimizer.Lamb(parameters=model.parameters(), grad_clip=Clip(1)).step()
     assert pm.check_replicas(model, layout) == []
 
 
