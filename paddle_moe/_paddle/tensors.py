@@ -45,6 +45,12 @@ def is_freed(tensor: paddle.Tensor) -> bool:
     return not tensor.is_dense() or 0 not in tensor.shape
 
 
+def has_float_values(tensor: object) -> bool:
+    """Whether it is a dense tensor of floats that has not been freed."""
+    is_dense = isinstance(tensor, paddle.Tensor) and tensor.is_dense()
+    return is_dense and is_float(tensor) and not is_freed(tensor)
+
+
 def has_distinct_values(tensor: paddle.Tensor) -> bool:
     values = tensor.numpy()
     return bool(values.size and values.min() != values.max())

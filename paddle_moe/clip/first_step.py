@@ -3,9 +3,7 @@
 from typing import Any
 from zlib import crc32
 
-from paddle import Tensor
-
-from paddle_moe._paddle.tensors import has_distinct_values, is_float, is_freed
+from paddle_moe._paddle.tensors import has_distinct_values, has_float_values
 from paddle_moe.clip.gradients import Gradients
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.ownership import Ownership
@@ -36,7 +34,7 @@ def are_whole(ownership: Ownership, gradients: Gradients) -> bool:
     call, group = gradients.call, ownership.group
     if not ownership.uses_zero or group is None or (call is not None and call.are_slices):
         return False
-    parameters, listing = [p for p in gradients.known_parameters() if _is_plain(p)], None
+    parameters, listing = [p for p in gradients.known_parameters() if has_float_values(p)], None
     reductions = filter(None, map(tracking.reductions.get, parameters))
     is_whole = any(each.is_whole for each in reductions)
     is_whole |= any(map(data_parallel.wrapped.get, parameters))
@@ -61,7 +59,12 @@ def require_true_shards(ownership: Ownership, gradients: Gradients) -> None:
     for parameter, gradient in (pair for pairs in gradients.pairs() for pair in pairs):
         spec = spec_of(parameter)
         is_by_hand = spec.split and spec.layout is None and not marks.is_cut_by_fleet(parameter)
-        if is_by_hand and _is_plain(parameter) and _is_plain(gradient) and parameter.ndim > 1:
+        if (
+            is_by_hand
+            and has_float_values(parameter)
+            and has_float_values(gradient)
+            and parameter.ndim > 1
+        ):
             own[f"{fingerprint_of(parameter)} {fingerprint_of(gradient)}"] = parameter
     reports = dict(zip(group.ranks, collectives.all_gather_json(list(own), group), strict=True))
     with collectives.failing_together(group):
@@ -76,8 +79,3 @@ def require_true_shards(ownership: Ownership, gradients: Gradients) -> None:
                     "Layout(..., expert_tp=1) or fleet's ep_degree. If it is meant, pass "
                     "verify=False."
                 )
-
-
-def _is_plain(tensor: object) -> bool:
-    is_dense = isinstance(tensor, Tensor) and tensor.is_dense()
-    return is_dense and is_float(tensor) and not is_freed(tensor)

@@ -15,6 +15,7 @@ from paddle_moe._paddle.optimizers import (
     option_of,
     param_groups,
     parameters_of,
+    stepped_parameters,
 )
 from paddle_moe._paddle.patches import before_stock_updates, before_unscaling
 from paddle_moe.layout.grid import Grid
@@ -61,8 +62,7 @@ def _require_shared_overflow(optimizer: Optimizer) -> None:
     inner = innermost(optimizer)
     if hasattr(optimizer, "no_sync") or not isinstance(inner, Optimizer) or has_our_clip(inner):
         return
-    own = (p for group in param_groups(inner) or [{}] for p in parameters_of(inner, group) or ())
-    if any(_parts.get(each) is not None for each in own):
+    if any(_parts.get(each) is not None for each, _ in stepped_parameters(inner)):
         raise ValueError(
             "This GradScaler sees only this rank's part of the gradients, so ranks would skip "
             "steps and lower their scales apart. Use DistributedOptimizer, or give the optimizer "

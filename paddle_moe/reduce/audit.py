@@ -11,8 +11,7 @@ from paddle_moe._paddle.tensors import (
     device_of,
     gradient_of,
     has_distinct_values,
-    is_float,
-    is_freed,
+    has_float_values,
 )
 from paddle_moe.comm import collectives
 from paddle_moe.layout import agreement
@@ -66,7 +65,7 @@ def _squares_of(parameters: list[Tensor]) -> list[float]:
     squares = np.zeros(len(parameters))
     by_device: dict[int, dict[int, Tensor]] = defaultdict(dict)
     for place, each in enumerate(parameters):
-        if _has_values(each):
+        if has_float_values(each):
             by_device[device_of(each)][place] = each
     for own in by_device.values():
         found = ops.squared_l2_norm(list(own.values()), per_tensor=True)
@@ -109,11 +108,7 @@ def _mismatched(plan: Plan, batch: Batch) -> str:
 
 
 def _values_of(parameter: Tensor) -> int:
-    return fingerprint_of(parameter) if _has_values(parameter) else 0
-
-
-def _has_values(parameter: Tensor) -> bool:
-    return parameter.is_dense() and is_float(parameter) and not is_freed(parameter)
+    return fingerprint_of(parameter) if has_float_values(parameter) else 0
 
 
 def _has_frozen(plan: Plan) -> bool:

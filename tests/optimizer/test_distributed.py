@@ -5,12 +5,11 @@ import sys
 import numpy as np
 import paddle
 import pytest
-from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
 from paddle_moe.comm import collectives
-from support.models import randomise
+from support.models import linears_around_experts
 from support.ranks import counting_collectives, mine
 from support.tensors import parameter, set_gradient, tensor, values
 from support.zero import ONES, Job, distributed
@@ -114,9 +113,7 @@ def test_parameters_that_some_or_all_ranks_did_not_use(layout, timing, set_to_ze
 def test_buckets_start_in_backward_though_ranks_use_different_weights(timing, recomputes):
     def run(wrapped):
         layout = pm.Layout(ep=2)
-        layers = [nn.Linear(32, 32), pm.MoELayer(32, 8, 2), nn.Linear(32, 32), nn.Linear(32, 32)]
-        model = randomise(nn.LayerList(layers))
-        pm.shard_model(model[1], layout)
+        model = linears_around_experts(layout)
         optimizer = pm.optimizer.SGD(0.1, model.parameters())
         optimizer = pm.optimizer.DistributedOptimizer(optimizer, layout) if wrapped else optimizer
         for step in range(4):

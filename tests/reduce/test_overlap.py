@@ -6,12 +6,16 @@ import weakref
 import numpy as np
 import paddle
 import pytest
-from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
 from paddle_moe.reduce import overlap
-from support.models import one_process_norm, randomise, run_backward, tiny_gpt2
+from support.models import (
+    linears_around_experts,
+    one_process_norm,
+    run_backward,
+    tiny_gpt2,
+)
 from support.ranks import counting_collectives, mine
 from support.tensors import backward, pairs, parameter, tensor, values
 from support.zero import ONES, distributed
@@ -131,9 +135,7 @@ def test_a_sync_after_each_micro_batch_fills_a_cleared_gradient_for_good(timing)
 def test_two_backwards_and_a_weight_that_one_rank_uses_once(timing, recomputes):
     def run(is_wrapped):
         layout = pm.Layout(ep=2)
-        layers = [nn.Linear(32, 32), pm.MoELayer(32, 8, 2), nn.Linear(32, 32), nn.Linear(32, 32)]
-        model = randomise(nn.LayerList(layers))
-        pm.shard_model(model[1], layout)
+        model = linears_around_experts(layout)
         optimizer = pm.optimizer.SGD(0.1, model.parameters())
         optimizer = (
             pm.optimizer.DistributedOptimizer(optimizer, layout) if is_wrapped else optimizer

@@ -59,3 +59,10 @@ def run_backward(model, layout, parts=1, after_each=lambda: None):
     for batch in paddle.split(own_slice(ids(), layout), parts):
         (model(batch, labels=batch).loss / parts).backward()
         after_each()
+
+
+def linears_around_experts(layout):
+    linears = [paddle.nn.Linear(32, 32) for _ in range(3)]
+    model = randomise(paddle.nn.LayerList([linears[0], pm.MoELayer(32, 8, 2), *linears[1:]]))
+    pm.shard_model(model[1], layout)
+    return model
