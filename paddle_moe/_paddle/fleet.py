@@ -29,6 +29,11 @@ def tcp_store(host: str, port: int, *, serve: bool) -> Any:
     return core.TCPStore(host, port, serve, 0)
 
 
+def global_store() -> Any:
+    """The one that `init_parallel_env` has connected every rank to."""
+    return core.create_or_get_global_tcp_store()
+
+
 def gloo_backend(store: Any, ranks: Sequence[int], group_id: int) -> Any:
     rank = ranks.index(paddle.distributed.get_rank())
     return core.ProcessGroupGloo.create(store, rank, len(ranks), group_id)

@@ -43,6 +43,21 @@ def before_unscaling(listener: Callable[[paddle.optimizer.Optimizer], object]) -
 
 
 @cache
+def after_failed_backward(listener: Callable[[], None]) -> None:
+    """Calls it when backward raises, in which case Paddle runs none of its final hooks."""
+    stock = core.eager.run_backward
+
+    def run_backward(*arguments: Any) -> None:
+        try:
+            stock(*arguments)
+        except Exception:
+            listener()
+            raise
+
+    core.eager.run_backward = run_backward
+
+
+@cache
 def around_data_parallel(
     before_wrapping: Callable[[paddle.DataParallel, paddle.nn.Layer], None],
     before_forward: Callable[[paddle.DataParallel], None],

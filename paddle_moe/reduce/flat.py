@@ -43,7 +43,9 @@ class Flat:
         }
         self.ledger = Ledger(plan, self.slices, is_for_steps=True)
         myself = weakref.proxy(self)  # a cycle would keep old buckets until the next collection
-        self.overlap = Overlap(self.buckets, lambda at: myself.prepare(at)) if overlaps else None
+        self.overlap = (
+            Overlap(plan, self.buckets, lambda at: myself.prepare(at)) if overlaps else None
+        )
         if self.overlap is not None:
             weakref.finalize(self, self.overlap.abandon).atexit = False
         self.is_replaced = False  # for some parameters, by other buckets or another optimizer

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from paddle_moe import ops
 from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.patches import after_failed_backward
 from paddle_moe._paddle.runtime import HOST
 from paddle_moe._paddle.streams import SideStream
 from paddle_moe._paddle.tensors import after_this_backward
@@ -23,6 +24,7 @@ from paddle_moe.interop import calls
 from paddle_moe.layout.spec import SUM_AXES
 from paddle_moe.reduce.flat_buckets import FlatBucket
 from paddle_moe.reduce.plan import Plan
+from paddle_moe.reduce.roll_call import RollCall
 
 # A loop that edits its gradients at every step would send them twice, so overlap then rests.
 _WASTED_STEPS, _RESTING_STEPS = 8, 200
@@ -37,8 +39,12 @@ def can_overlap(world: Group) -> bool:
 class Overlap:
     """Starts buckets once it has learnt an order. `prepare` readies the bucket of an index."""
 
-    def __init__(self, buckets: list[FlatBucket], prepare: Callable[[int], object]) -> None:
+    def __init__(
+        self, plan: Plan, buckets: list[FlatBucket], prepare: Callable[[int], object]
+    ) -> None:
         self._buckets, self._prepare = buckets, prepare
+        stage = plan.layout.groups["stage"]
+        self._roll_call = RollCall(f"overlap {plan.number} {stage.ranks[0]}", stage.nranks)
         self._stream = SideStream(buckets[0].device if buckets else HOST)
         self._learnt: list[tuple[float, int]] = []  # the window and the index of each bucket
         self._expected = [len(each.spans) for each in buckets]
@@ -62,6 +68,7 @@ class Overlap:
         self._window = self._started = self.arrivals = 0
         self._awaits_end = False
         self._verdict: bool | None = None
+        self._roll_call.begin_step()
 
     def note_gradient(self, index: int) -> None:
         if self.is_paused:
@@ -76,6 +83,12 @@ class Overlap:
         if not self.is_paused and not self._is_starting and calls.backward_depth():
             self._await_end()
             self._close_window()
+
+    def after_failure(self) -> None:
+        """Does what the other ranks have done by the end of their backward."""
+        self._awaits_end = False
+        if not self.is_paused:
+            self.start_the_rest()
 
     def start_the_rest(self) -> None:
         """Starts what is left, so that all ranks start every bucket, whatever backward did."""
@@ -120,6 +133,7 @@ class Overlap:
         global _newest
         _newest = self
         collectives.announce[:] = [_before_collective]
+        after_failed_backward(_after_failure)
 
     def _advance(self, is_closing: bool) -> None:
         while self.is_armed and _newest is self:
@@ -134,6 +148,9 @@ class Overlap:
         self._window += 1
 
     def _start_next(self) -> None:
+        if not self._roll_call.is_complete():
+            self._order = []
+            return
         index, self._started = self._order[self._started][1], self._started + 1
         if self._buckets:
             self._prepare(index)
@@ -148,6 +165,8 @@ class Overlap:
     def _await_end(self) -> None:
         if not self._awaits_end:
             self._awaits_end = True
+            if self.is_armed:
+                self._roll_call.answer()
             after_this_backward(self._end)
 
     def _end(self) -> None:
@@ -159,3 +178,8 @@ class Overlap:
 def _before_collective() -> None:
     if _newest is not None:
         _newest.before_collective()
+
+
+def _after_failure() -> None:
+    if _newest is not None and calls.backward_depth() < 2:
+        _newest.after_failure()
