@@ -70,6 +70,7 @@ class Reducer(Generic[_Storage]):
         elif self._count < FIRST_STEPS or self._count % audit.PERIOD == 0:
             audit.require_close(plan)
         self.storage.fill(self.has_gradient)
+        keep_adding_to_gradients(plan.members(self.has_gradient & ~own))
         return True
 
     def reduce(self) -> None:
@@ -80,7 +81,6 @@ class Reducer(Generic[_Storage]):
             means = [] if self.flags & Flag.SPOILT else self._means
             errors = [each.run(storage.device, is_early) for each in means]
             self._ties.run(storage.device)
-        keep_adding_to_gradients(plan.members(self.has_gradient))
         storage.ledger.close(self.has_gradient, storage.device)
         error = next(filter(None, errors), None)
         if is_early and plan.layout.tp * plan.layout.expert_tp > 1:

@@ -51,6 +51,18 @@ bool stops_gradient(PyObject* parameter) {
   return flag.ptr() == Py_True;
 }
 
+void keep_adding_to_gradient(PyObject* parameter) {
+  static const PyCFunction unset = [] {
+    const py::object method =
+        py::handle(reinterpret_cast<PyObject*>(tensor_type)).attr("_unset_fake_empty");
+    return reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method->ml_meth;
+  }();
+  using Method = PyObject* (*)(PyObject*, PyObject*, PyObject*);
+  const auto call = reinterpret_cast<Method>(reinterpret_cast<void (*)()>(unset));
+  if (!py::reinterpret_steal<py::object>(call(parameter, nullptr, nullptr)))
+    throw py::error_already_set();
+}
+
 const paddle::Tensor* gradient_of(const paddle::Tensor& parameter) {
   const paddle::Tensor* gradient = egr::EagerUtils::mutable_grad(parameter);
   if (!gradient || !gradient->impl()) return nullptr;

@@ -23,6 +23,9 @@ std::string name_of_parameter(PyObject* parameter);  // as in: parameter 'h.0.ln
 Flag flag_of(py::handle flag, int device);           // from None, a bool or a tensor
 
 // The gradient that backward has left on a trainable parameter, or null.
+// Stops backward from replacing a gradient that was cleared, and that we are about to fill.
+void keep_adding_to_gradient(PyObject* parameter);
+
 bool stops_gradient(PyObject* parameter);
 const paddle::Tensor* gradient_of(const paddle::Tensor& parameter);
 

@@ -64,6 +64,7 @@ py::bytes ParameterList::gradient_states(int device) {
     if (!gradient) continue;
     const phi::DenseTensor* dense = as_dense(*gradient);
     PyObject* parameter = positions_[position].attributes.parameter();
+    keep_adding_to_gradient(parameter);
     auto& prefetches = positions_[position].prefetches;
     prefetches.clear();
     prefetches.add(positions_[position].attributes.reference());

@@ -18,6 +18,7 @@ class ParameterList {
   std::optional<std::vector<size_t>> changes(const py::list& items);
 
   // A byte a position: 0 without a gradient, 1 if a Route can take it on that device, and else 2.
+  // From then on, backward adds to those gradients, even if they had been cleared.
   py::bytes gradient_states(int device);
 
   py::object parameter(size_t position) const;       // or None
