@@ -297,6 +297,12 @@ def adopt(tensor: paddle.Tensor, array: Any) -> None:
     tensor.get_tensor().set(array, _own_place(tensor), tensor.place.is_cpu_place())
 
 
+def names_given_like(parameter: paddle.Tensor) -> int:
+    """How many names of its kind Paddle has given out: 3 for linear_0.w_0, after linear_2.w_0."""
+    kind = parameter.name.partition(".")[0].rpartition("_")[0]
+    return paddle.base.unique_name.generator.ids.get(kind, 0)
+
+
 def padding_id(embedding: paddle.nn.Layer) -> int | None:
     return getattr(embedding, "_padding_idx", None)
 

@@ -11,8 +11,10 @@ from paddle_moe.clip.gradients import ClipCall, Gradients, announcing
 from paddle_moe.clip.judge import Judge
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.verdict import Verdict
+from paddle_moe.comm.late import FIRST_STEPS
 from paddle_moe.interop import calls
 from paddle_moe.layout import partial_steps
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.exchange import Exchange
 from paddle_moe.optimizer.job import Job
 from paddle_moe.optimizer.state import State
@@ -41,6 +43,7 @@ class Step:
     def __init__(self, state: State) -> None:
         self.state = state
         self._updates: list[Update] = []
+        self._unchecked = FIRST_STEPS
 
     def take(self, job: Job, exchange: Exchange | None = None) -> None:
         """Takes a step. No weight changes until every part has been checked and judged.
@@ -111,12 +114,23 @@ class Step:
             call = replace(call, guard=verdict)
         elif call.refusal is not None and not attachment.clips_inside(parts[0].clip):
             raise call.refusal
+        elif self._unchecked and call.layout is None and job.pairs is None:
+            self._check_copies(job, parts, call)
         for part in parts:
             self._decide(job, part, call)
         tracking.note_step()
         for part in parts:
             overflow = None if part.verdict else loss_scaling.overflow(job.optimizer)
             part.update.run(job, part.groups, part.gradients.summed, part.verdict, overflow)
+
+    def _check_copies(self, job: Job, parts: list[_Part], call: ClipCall) -> None:
+        """Does a clip's check for a sharded model that has no clip of ours to do it."""
+        layouts = {spec_of(each).layout for each in job.parameters()} - {None}
+        is_watched = any(attachment.clips_inside(part.clip) for part in parts)
+        if not is_watched and any(each.world_size > 1 for each in layouts):
+            every = Gradients([job.parameters()], ops.Source.PARAMETERS, call)
+            Judge(Options(nonfinite="propagate")).verdict_for(every)
+        self._unchecked -= 1
 
     def _guard_for(self, parts: list[_Part], call: ClipCall) -> Judge | None:
         """What skips all groups together, where no single clip of ours has them all."""

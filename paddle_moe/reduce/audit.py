@@ -1,6 +1,7 @@
 """Compares the ranks' parameters, since the sums would hide these faults for good."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 from paddle import Tensor
@@ -12,6 +13,7 @@ from paddle_moe._paddle.tensors import (
     gradient_of,
     has_distinct_values,
     has_float_values,
+    names_given_like,
 )
 from paddle_moe.comm import collectives
 from paddle_moe.layout import agreement
@@ -24,6 +26,23 @@ PERIOD = 500  # steps between two looks at the weights, each of which waits for 
 _TELLING_SIZE = 16  # fewer values may be the same on all ranks by chance
 # By the ranks that hold its copies, the plan and the place in which they last matched it.
 _matched: ByParameter[dict[tuple[int, ...], list[int]]] = ByParameter()
+
+
+class _Listed(NamedTuple):
+    """What tells a parameter from the others, on every rank."""
+
+    values: int
+    matched: list[int] | None
+    name: str
+    names_given: int  # of its kind. Ranks that have built other layers name copies differently
+
+    def is_other(self, theirs: "_Listed", values_by_name: dict[str, int]) -> bool:
+        """Paddle's names may differ between ranks, so they count only where values cannot tell."""
+        if None not in (self.matched, theirs.matched):
+            return self.matched != theirs.matched
+        are_comparable = self.names_given == theirs.names_given > 0
+        values = theirs.values if are_comparable else values_by_name.get(theirs.name)
+        return self.name != theirs.name and values == self.values
 
 
 def require_sound(plan: Plan) -> None:
@@ -78,26 +97,27 @@ def _mismatched(plan: Plan, batch: Batch) -> str:
     if batch.group.nranks == 1:
         return ""
     ranks, parameters = tuple(batch.group.ranks), [plan.parameters[at] for at in batch.positions]
-    rows = [[_values_of(p), (_matched.get(p) or {}).get(ranks), p.name] for p in parameters]
+    rows = [
+        _Listed(_values_of(p), (_matched.get(p) or {}).get(ranks), p.name, names_given_like(p))
+        for p in parameters
+    ]
     report = [rows, batch.positions, len(plan.parameters)]
     (_, first), *others = collectives.all_gather_distinct(report, batch.group)
     for (rank, *_), (their_rows, positions, length) in others:
         # Lists of one length that differ in what is frozen.
         has_moved = length == first[2] and set(positions) != set(first[1]) and _has_frozen(plan)
-        # Paddle's names may differ between ranks, so they count only where values cannot tell.
-        values = {name: value for value, _, name in first[0]}
-        are_same = values.keys() == {name for *_, name in their_rows}
-        for place, (ours, theirs) in enumerate(zip(first[0], their_rows, strict=True)):
+        our_rows, their_rows = ([_Listed(*row) for row in each] for each in (first[0], their_rows))
+        values = {each.name: each.values for each in our_rows}
+        values = values if values.keys() == {each.name for each in their_rows} else {}
+        for place, (ours, theirs) in enumerate(zip(our_rows, their_rows, strict=True)):
             name = plan.specs[batch.positions[place]].name
-            is_other = None not in (ours[1], theirs[1]) and ours[1] != theirs[1]
-            is_other |= are_same and ours[2] != theirs[2] and values[theirs[2]] == ours[0]
-            if is_other or (has_moved and positions[place] != first[1][place]):
+            if ours.is_other(theirs, values) or (has_moved and positions[place] != first[1][place]):
                 return (
                     f"Ranks {ranks[0]} and {rank} list different parameters in the place of "
                     f"'{name}', whose gradients would be mixed. Freeze the same ones on every "
                     "rank, and list them in the same order."
                 )
-            if ours[0] != theirs[0]:
+            if ours.values != theirs.values:
                 return (
                     f"Parameter '{name}' has different values on ranks {ranks[0]} and {rank}, "
                     "which should hold copies of it. If it is an expert's, mark it is_expert. If "

@@ -65,6 +65,20 @@ def test_a_warm_up_and_a_load_are_not_taken_for_a_step():
 
 
 @two
+def test_a_sharded_model_with_neither_a_reduction_nor_a_clip():
+    model = pm.shard_model(tiny_gpt2(), layout := pm.Layout())
+    optimizer = pm.optimizer.SGD(0.1, model.parameters())
+    before = list(map(bits, model.parameters()))
+    run_backward(model, layout)
+    with pytest.raises(RuntimeError, match="differs between ranks 0 and 1"):
+        optimizer.step()
+    assert list(map(bits, model.parameters())) == before
+    pm.sync_gradients(model, layout)
+    optimizer.step()
+    assert pm.check_replicas(model, layout) == []
+
+
+@two
 def test_gradients_from_paddle_grad_that_were_never_reduced():
     layout = pm.Layout(ep=2)
     layer = pm.shard_model(pm.MoELayer(4, 8, 2), layout)

@@ -1,15 +1,17 @@
 """Gradients that are cleared, edited or handed on: the same with overlap as without."""
 
 import gc
+import time
 import weakref
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
-from paddle_moe.reduce import overlap
+from paddle_moe.reduce import overlap, roll_call
 from support.models import (
     linears_around_experts,
     one_process_norm,
@@ -71,6 +73,38 @@ def test_a_rank_fails_in_backward_and_tries_again(layout):
     give(weights, mine(1, 3))
     optimizer.step()
     assert ends(weights) == [-2] * 4
+
+
+@pytest.mark.parametrize("mishap", ["leaves out backward", "fails in it", "is late"])
+def test_a_rank_has_a_mishap_and_joins_a_collective_of_the_users(layout, mishap, monkeypatch):
+    def fail(_):
+        raise ArithmeticError("Out of memory")
+
+    def go_wrong():
+        if mishap == "is late":
+            time.sleep(0.2)
+            return give(weights, 0)
+        if mishap == "fails in it":
+            (first := weights[0] * 1).register_hook(fail)
+            with pytest.raises((ArithmeticError, OSError), match="Out of memory"):
+                (first + weights[1] * 1).sum().backward()
+        return optimizer.clear_grad()
+
+    monkeypatch.setattr(roll_call, "PATIENCE", 0.05)
+    weights, optimizer = steady(layout(), 2)
+    for step in range(7):
+        go_wrong() if step in (1, 2, 4) and mine(False, True) else give(weights, 2)
+        dist.all_reduce(count := paddle.ones([1]))
+        assert count.item() == 2
+        optimizer.step()
+        optimizer.clear_grad()
+    assert ends(weights) == [-11, -11]
+
+
+def test_each_rank_leaves_out_another_of_two_equal_weights():
+    layers = [paddle.nn.Linear(2, 2) for _ in range(2)]
+    with pytest.raises(ValueError, match="list different parameters"):
+        pm.sync_gradients([mine(*layers).bias], pm.Layout())
 
 
 def test_each_rank_scales_its_own_in_place(layout):
