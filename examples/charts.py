@@ -16,6 +16,11 @@ def draw(records: list[Record], limit: float, path: Path) -> None:
     figure = Figure(figsize=(11, 3.6 * (1 + has_experts)), layout="constrained")
     loss, norms, *load = figure.subplots(1 + has_experts, 2).flat
     loss.plot(steps, np.array([record["loss"] for record in records], float))
+    if held_out := [
+        (each["step"], each["held_out_loss"]) for each in records if "held_out_loss" in each
+    ]:
+        loss.plot(*np.array(held_out, float).T, "o", label="held out")
+        loss.legend()
     loss.set(title="Loss", xlabel="step")
     norms.plot(steps, np.array([record["norm"] for record in records], float), "k", label="all")
     for label in records[0]["norms"]:

@@ -13,18 +13,17 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 import paddle
+from corpus import Corpus, Vocabulary
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import paddle_moe as pm
 from charts import Record, draw
-from paddle_moe.models import CausalLM, CausalLMConfig, GPT2Config, GPT2LMHeadModel
+from paddle_moe.models import CausalLM, CausalLMConfig, GPT2Config, GPT2LMHeadModel, StepResult
 
 SMALL = GPT2Config(
     vocab_size=256,
@@ -39,6 +38,7 @@ SMALL = GPT2Config(
 DTYPES = ("float32", "bfloat16", "float16")
 BALANCE_WEIGHT = 0.01
 WARMUP_STEPS = 10
+HELD_OUT_SHARE, HELD_OUT_BATCHES = 0.05, 4  # the end of the text, and how much of that is read
 BESIDE_THE_MODEL = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 BESIDE_THE_MODEL += ("chat_template.jinja", "generation_config.json")
 RULES = {name.lower(): getattr(pm.adaptive, name)() for name in pm.adaptive.__all__}
@@ -57,6 +57,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     add("--revision", help="of the pretrained model on the hub")
     add("--tp", type=int, default=1, help="tensor-parallel ranks")
+    add("--pp", type=int, default=1, help="pipeline stages, which --accumulate keeps busy")
     add("--ep", type=int, default=1, help="expert-parallel ranks")
     add("--expert-tp", type=int, help="tensor-parallel ranks of an expert (default: --tp)")
     add(
@@ -69,6 +70,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--steps", type=int, default=200, help="the step to stop at (default: 200)")
     add("--batch", type=int, default=8, help="sequences a step, over all ranks (default: 8)")
     add("--accumulate", type=int, default=1, metavar="N", help="cut a batch into N micro-batches")
+    add("--recompute", action="store_true", help="keep only each block's input for backward")
+    add("--pack", action="store_true", help="keep documents apart, which empty lines divide")
     add("--length", type=int, default=64, help="tokens a sequence (default: 64)")
     add("--rate", type=float, help="learning rate (default: 3e-3, or 1e-4 if pretrained)")
     add("--clip", type=float, default=1.0, help="limit of the gradient norm (default: 1)")
@@ -78,7 +81,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     add("--seed", type=int, default=0)
     add("--out", type=Path, default=Path("runs/train"), help="for the log, chart and checkpoint")
-    add("--save-every", type=int, default=500, metavar="STEPS")
+    add("--save-every", type=int, default=500, metavar="STEPS", help="and take the held-out loss")
     add("--log-every", type=int, default=1, metavar="STEPS", help="logging waits for a GPU")
     add("--export", type=Path, metavar="FOLDER", help="write the trained model for transformers")
     add("--resume", action="store_true", help="go on from the checkpoint in --out, on any layout")
@@ -91,22 +94,6 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         if (value := getattr(options, name)) is not None and not value >= bound:
             parser.error(f"--{name.replace('_', '-')} must be {bound} or more")
     return options
-
-
-def read_text(path: Path | None) -> str:
-    if path is None:
-        return "\n".join(topics.values())
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise ValueError(
-            f"{path} has NUL characters, as UTF-16 or binary files do. Save it as UTF-8."
-        )
-    if not text.strip():
-        raise ValueError(f"{path} is empty. Name a file with text in it.")
-    return text
 
 
 def small_files(options: argparse.Namespace) -> Path:
@@ -142,33 +129,12 @@ def require_kernels(dtype: str) -> None:
         ) from None
 
 
-class Vocabulary:
-    """The pretrained model's tokens, or else bytes."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self.tokenizer = None
-        if folder is not None:
-            if not (file := folder / "tokenizer.json").is_file():
-                raise FileNotFoundError(f"{file} is missing. Copy in the model's tokenizer.json.")
-            self.tokenizer = Tokenizer.from_file(str(file))
-            self.tokenizer.no_truncation()
-            self.tokenizer.no_padding()
-
-    def encode(self, text: str) -> np.ndarray:
-        if self.tokenizer is None:
-            return np.frombuffer(text.encode(), np.uint8)
-        return np.array(self.tokenizer.encode(text).ids)
-
-    def decode(self, ids: list[int]) -> str:
-        if self.tokenizer is None:
-            return bytes(each for each in ids if each < 256).decode(errors="replace")
-        return self.tokenizer.decode(ids)
-
-
 class Trainer:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        degrees = {name: getattr(options, name) for name in ("tp", "ep", "expert_tp", "sharding")}
+        degrees = {
+            name: getattr(options, name) for name in ("tp", "pp", "ep", "expert_tp", "sharding")
+        }
         self.layout = layout = pm.Layout(**degrees)
         if options.batch % (layout.dp * options.accumulate):
             raise ValueError(
@@ -176,18 +142,20 @@ class Trainer:
                 f"--accumulate {options.accumulate}."
             )
         require_kernels(options.dtype)
-        text = read_text(options.text)
         self.source = small_files(options) if options.pretrained else None
         self.vocabulary = Vocabulary(self.source)
-        self.tokens = self.vocabulary.encode(text)
-        if len(self.tokens) < options.length:
+        self.corpus = Corpus(options.text, self.vocabulary)
+        if (count := len(self.corpus.tokens)) < options.length:
             raise ValueError(
-                f"{options.text} is too short: it has {len(self.tokens)} tokens, and a sequence "
-                f"takes {options.length}. Use a longer text, or lower --length."
+                f"{options.text} is too short: it has {count} tokens, and a sequence takes "
+                f"{options.length}. Use a longer text, or lower --length."
             )
+        held_out = max(int(count * HELD_OUT_SHARE), options.length)
+        self.trained_on = count - held_out if count >= 2 * held_out else count
         config = options.config if self.source is None else self.source / "config.json"
         paddle.seed(options.seed)
         self.model = self._gpt2() if config is None or is_gpt2(config) else self._decoder()
+        self.model.recompute = options.recompute
         rate = options.rate or (1e-4 if options.pretrained else 3e-3)
         self.schedule = paddle.optimizer.lr.LinearWarmup(rate, WARMUP_STEPS, rate / 10, rate)
         rules = [RULES[name] for name in options.adaptive]
@@ -224,8 +192,8 @@ class Trainer:
                 z_loss=z_loss,
             )
         else:
-            model = CausalLM(CausalLMConfig.from_json_file(options.config), z_loss=z_loss)
-            pm.shard_model(model.to(dtype=options.dtype), self.layout)
+            config = CausalLMConfig.from_json_file(options.config)
+            model = CausalLM(config, layout=self.layout, dtype=options.dtype, z_loss=z_loss)
         if not (own := model.config.num_experts):
             return self._upcycled(model)
         top_k = model.config.num_experts_per_tok
@@ -268,51 +236,63 @@ class Trainer:
         while self.step < options.steps:
             # Data and dropout follow from the step alone, so a resumed run sees the same.
             random = np.random.default_rng([options.seed, self.step])
-            starts = random.integers(len(self.tokens) - options.length + 1, size=options.batch)
-            paddle.seed(int(random.integers(2**30)) + layout.dp_rank)
-            *earlier, last = np.split(starts, options.accumulate)
-            with self.optimizer.no_sync():
-                figures = list(map(self._backward, earlier))
-            figures.append(self._backward(last))
+            firsts = random.integers(self.trained_on - options.length + 1, size=options.batch)
+            paddle.seed(int(random.integers(2**30)) + layout.dp_rank * layout.pp + layout.pp_rank)
+            with self._casting():
+                result = self.model.forward_backward(
+                    self._own_batches(np.split(firsts, options.accumulate)),
+                    optimizer=self.optimizer,
+                    scaler=self.scaler,
+                    aux_loss_coef=BALANCE_WEIGHT,
+                    z_loss_coef=options.z_loss,
+                )
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.schedule.step()
             if isinstance(self.model, CausalLM):
                 self.model.update_balance()
             self.step += 1
-            is_logged = self.step % options.log_every == 0 or self.step == options.steps
-            yield self._record(figures) if is_logged else None
+            is_logged = self.step % options.log_every == 0 or self.is_due_to_save
+            yield self._record(result) if is_logged else None
             self.optimizer.clear_grad()
 
-    def _backward(self, starts: np.ndarray) -> dict[str, paddle.Tensor]:
-        """Of a micro-batch. Returns its share of the step's figures."""
-        options, layout = self.options, self.layout
-        own = np.split(starts, layout.dp)[layout.dp_rank]
-        ids = paddle.to_tensor(
-            self.tokens[own[:, None] + np.arange(options.length)].astype("int64")
-        )
-        # The scaler acts only after an auto_cast to float16.
-        with paddle.amp.auto_cast(self.scaler.is_enable(), level="O2", dtype="float16"):
-            output = self.model(ids, labels=ids, return_logits=False)
-        balance = 0 if output.aux_loss is None else BALANCE_WEIGHT * output.aux_loss
-        balance += 0 if output.z_loss is None else options.z_loss * output.z_loss
-        self.scaler.scale((output.loss + balance) / options.accumulate).backward()
-        figures = {"loss": output.loss.detach() / (layout.dp * options.accumulate)}
-        if output.aux_loss is not None:
-            figures["aux_loss"] = output.aux_loss.detach() / options.accumulate
-            figures["tokens_per_expert"] = output.tokens_per_expert
-        return figures
+    @property
+    def is_due_to_save(self) -> bool:
+        return self.step % self.options.save_every == 0 or self.step == self.options.steps
 
-    def _record(self, figures: list[dict[str, paddle.Tensor]]) -> Record:
-        sums = {name: sum(each[name] for each in figures) for name in figures[0]}
-        if self.layout.dp > 1:
-            paddle.distributed.all_reduce(sums["loss"], group=self.layout.dp_group)
-        record = {"step": self.step, "loss": sums.pop("loss").item(), "norm": self.clip.last_norm}
+    def held_out_loss(self) -> float | None:
+        """None if the text is too short to spare a sequence."""
+        options, length = self.options, self.options.length
+        firsts = np.arange(self.trained_on, len(self.corpus.tokens) - length + 1, length)
+        firsts, size = (
+            firsts[: HELD_OUT_BATCHES * options.batch],
+            options.batch // options.accumulate,
+        )
+        if not len(firsts):
+            return None
+        with self._casting():
+            batches = self._own_batches(np.split(firsts, range(size, len(firsts), size)))
+            return self.model.evaluate(batches).loss.item()
+
+    def _casting(self) -> Any:
+        """The scaler acts only after an auto_cast to float16."""
+        return paddle.amp.auto_cast(self.scaler.is_enable(), level="O2", dtype="float16")
+
+    def _own_batches(self, micro_batches: list[np.ndarray]) -> list[dict[str, paddle.Tensor]]:
+        options, layout = self.options, self.layout
+        own = (np.array_split(each, layout.dp)[layout.dp_rank] for each in micro_batches)
+        return [self.corpus.batch(each, options.length, options.pack) for each in own if len(each)]
+
+    def _record(self, result: StepResult) -> Record:
+        record = {"step": self.step, "loss": result.loss.item(), "norm": self.clip.last_norm}
         record |= {"norms": self.clip.norms, "skipped_steps": self.clip.skipped_steps}
         record |= {"limit": self.clip.last_limit, "factor": self.clip.last_factor}
-        if "aux_loss" in sums:
-            record["expert_norms"] = self._expert_norms()
-        return record | {name: each.tolist() for name, each in sums.items()}
+        if result.aux_loss is not None and result.tokens_per_expert is not None:
+            record |= {"aux_loss": result.aux_loss.item(), "expert_norms": self._expert_norms()}
+            record["tokens_per_expert"] = result.tokens_per_expert.tolist()
+        if self.is_due_to_save and (loss := self.held_out_loss()) is not None:
+            record["held_out_loss"] = loss
+        return record
 
     def _expert_norms(self) -> list[list[float]]:
         """By layer and expert, over all of its weights."""
@@ -320,13 +300,16 @@ class Trainer:
         squares: dict[str, Any] = defaultdict(int)
         for name, norms in pm.gradient_norms(stacks, self.layout).items():
             squares[name.rpartition(".")[0]] += norms**2
-        return np.sqrt(list(squares.values())).tolist()
+        stages = [own := np.sqrt(list(squares.values())).tolist()]
+        if self.layout.pp > 1:
+            paddle.distributed.all_gather_object(stages := [], own, self.layout.pp_group)
+        return [layer for each in stages for layer in each]
 
     @paddle.no_grad()
     def sample(self, length: int = 40) -> str:
         """Every rank must call it, as every rank holds a part of the model."""
         self.model.eval()
-        ids, random = self.tokens[:8].tolist(), np.random.default_rng(self.options.seed)
+        ids, random = self.corpus.tokens[:8].tolist(), np.random.default_rng(self.options.seed)
         for _ in range(length):
             context = paddle.to_tensor(
                 [ids[-getattr(self.model.config, "n_positions", len(ids)) :]]
@@ -377,7 +360,7 @@ def main(options: argparse.Namespace) -> None:
             progress.set_postfix(figures, refresh=False)
             with log.open("a") as file:
                 print(as_json(record), file=file)
-        if trainer.step % options.save_every == 0 or trainer.step == options.steps:
+        if trainer.is_due_to_save:
             trainer.save(checkpoint)
 
     if options.export:
@@ -389,7 +372,10 @@ def main(options: argparse.Namespace) -> None:
         draw(records, options.clip, chart)
         first, last = records[0], records[-1]
         say(f"Loss {first['loss'] or np.nan:.4f} at step {first['step']}, ", end="")
-        say(f"{last['loss'] or np.nan:.4f} at step {last['step']}. See {log} and {chart}.")
+        say(f"{last['loss'] or np.nan:.4f} at step {last['step']}. ", end="")
+        if last.get("held_out_loss") is not None:
+            say(f"Held out: {last['held_out_loss']:.4f}. ", end="")
+        say(f"See {log} and {chart}.")
 
 
 if __name__ == "__main__":

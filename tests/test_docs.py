@@ -45,7 +45,8 @@ def scripts():
             count, launch = how.groups() if how else (None, None)
             apart = [] if launch in (None, "downloads", "stand_ins") else [launch]
             marks = [pytest.mark.ranks(int(count), *apart)] if count else []
-            marks += [pytest.mark.slow, pytest.mark.pretrained] * (launch == "downloads")
+            downloads = how is not None and "downloads" in text.partition("\n")[0]
+            marks += [pytest.mark.slow, pytest.mark.pretrained] * downloads
             marks += [pytest.mark.stand_ins] * (launch == "stand_ins")
             marks += {"mesh": [needs_paddle_3], "PaddleFormers": with_paddleformers}.get(launch, [])
             if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):

@@ -9,6 +9,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 import tokenizers
+from corpus import Corpus, Vocabulary
 
 import auto_parallel
 import compare_limits
@@ -170,7 +171,46 @@ def test_texts_that_will_not_do(tmp_path, content, message):
 
 def test_a_text_saved_on_windows(tmp_path):
     (tmp_path / "text").write_bytes("één\r\ntwee\r\n".encode("utf-8-sig"))
-    assert train.read_text(tmp_path / "text") == "één\ntwee\n"
+    assert bytes(Corpus(tmp_path / "text", Vocabulary(None)).tokens).decode() == "één\ntwee\n"
+
+
+@pytest.mark.parametrize("piece", [3, 4, 7, 100])
+def test_a_text_is_read_in_pieces_and_packed_by_its_documents(tmp_path, monkeypatch, piece):
+    monkeypatch.setattr("corpus.PIECE", piece)
+    documents = ["one two three four\n\n", "unbroken-for-long\n\n\n\n", "a\nb\n\n", "the end"]
+    (tmp_path / "text").write_text("".join(documents))
+    vocabulary, seen = Vocabulary(None), []
+    vocabulary.encode = lambda text, _: seen.append(len(text)) or list(text.encode())
+    text = Corpus(tmp_path / "text", vocabulary)
+    batch = text.batch(np.array([2]), len(text.tokens) - 2, packs=True)
+    assert bytes(batch["input_ids"][0].tolist()).decode() == "".join(documents)[2:]
+    documents[0] = documents[0][2:]
+    assert batch["position_ids"][0].tolist() == [n for each in documents for n in range(len(each))]
+    assert max(seen) <= 2 * piece
+
+
+def test_the_held_out_loss_is_of_text_that_was_not_trained_on(tmp_path, capsys):
+    (tmp_path / "text").write_text("ab" * 950 + "XY" * 50)
+    train.main(train.parse(arguments(tmp_path, "--steps 30 --save-every 20", tmp_path / "text")))
+    records = log_of(tmp_path)
+    assert [each["step"] for each in records if "held_out_loss" in each] == [20, 30]
+    assert records[-1]["loss"] < 3 < 5 < records[-1]["held_out_loss"]
+    assert f"Held out: {records[-1]['held_out_loss']:.4f}" in capsys.readouterr().out
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.stand_ins
+def test_a_packed_recomputed_pipeline_follows_the_plain_layout(shared_path):
+    text = shared_path / f"documents{dist.get_rank()}"
+    text.write_text("\n\n".join(f"{n}: {n * n}" for n in range(500)))
+    common = "--accumulate 2 --steps 4"
+    plain, staged, unpacked = (
+        list(trainer(shared_path, f"{common} {more}", text=text).run())
+        for more in ("--pack", "--pack --pp 2 --ep 2 --sharding 2 --recompute", "--steps 1")
+    )
+    assert_follows(staged, plain)
+    assert staged[-1]["held_out_loss"] == pytest.approx(plain[-1]["held_out_loss"], rel=1e-4)
+    assert unpacked[0]["loss"] != pytest.approx(plain[0]["loss"], rel=1e-4)
 
 
 def test_exact_and_adaptive(tmp_path):
@@ -315,7 +355,7 @@ def test_an_upcycled_smollm2_learns_in_bfloat16(shared_path):
     )
     given += f" --ep 2 --sharding 2 --steps 6 --batch 2 --rate 3e-4 --quiet --out {shared_path}"
     job = train.Trainer(train.parse(given.split()))
-    ids = paddle.to_tensor(job.tokens[:256].reshape(2, 128))
+    ids = paddle.to_tensor(job.corpus.tokens[:256].reshape(2, 128))
 
     @paddle.no_grad()
     def loss():

@@ -135,7 +135,7 @@ def stepping(name):
     def step(parameters):
         try:
             getattr(paddle.optimizer, name)(parameters=parameters)
-        except (AttributeError, AssertionError, RuntimeError) as error:
+        except (AttributeError, AssertionError, IndexError, RuntimeError) as error:
             # From Paddle's constructor, which is ours too.
             with pytest.raises(type(error), match=re.escape(str(error))):
                 getattr(pm.optimizer, name)(parameters=parameters)

@@ -35,7 +35,7 @@ MAY_IMPORT = {
     "paddleformers": {*BASE, "clip", "optimizer"},
     "sharding": {*BASE, "files"},
     "moe": {*BASE, "reduce", "sharding"},
-    "models": {*BASE, "files", "sharding", "moe"},
+    "models": {*BASE, "files", "reduce", "sharding", "moe"},
     "checkpoint": {*BASE, "files", "sharding"},
 }
 

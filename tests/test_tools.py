@@ -129,6 +129,13 @@ def test_the_benchmarks_of_the_models_run(tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_the_benchmark_of_the_recipe_runs():
+    options = ["--hidden", "128", "--rounds", "1"]
+    result = run(sys.executable, launch.__file__, "2", "tools/bench_recipe.py", *options)
+    assert (result.stdout.count("| Peak "), result.stdout.count("by hand")) == (6, 2), result.stdout
+
+
+@pytest.mark.slow
 def test_two_checkouts_take_turns():
     options = ["--workloads", "tiny", "--rounds", "1", "--calls", "clip", "sync_gradients"]
     result = run(sys.executable, "tools/bench_versions.py", ".", *options)

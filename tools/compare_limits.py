@@ -28,13 +28,13 @@ LIMITS = {
 def run(seed: int, steps: int, corrupted: set[int], options: list[str]) -> tuple[np.ndarray, int]:
     """The loss of each step, NaN for a corrupted one, and how many steps were skipped."""
     trainer = train.Trainer(train.parse(["--seed", str(seed), "--steps", str(steps), *options]))
-    clean, losses = trainer.tokens, []
+    clean, losses = trainer.corpus.tokens, []
     garbage = np.full_like(clean, 255)  # as in a file of padding; UTF-8 never has this byte
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is a spike")
         for record in trainer.run():
-            losses.append(record["loss"] if trainer.tokens is clean else np.nan)
-            trainer.tokens = garbage if trainer.step in corrupted else clean
+            losses.append(record["loss"] if trainer.corpus.tokens is clean else np.nan)
+            trainer.corpus.tokens = garbage if trainer.step in corrupted else clean
     return np.array(losses), trainer.clip.skipped_steps
 
 

@@ -11,7 +11,7 @@ from paddle.incubate.nn import functional as incubating
 from paddle.nn import functional
 
 from paddle_moe._paddle.runtime import HOST
-from paddle_moe._paddle.tensors import device_of
+from paddle_moe._paddle.tensors import HALF_TYPES, device_of, dtype_name, zeros
 
 _SORTS_STABLY = "stable" in inspect.signature(paddle.argsort).parameters
 _ATTENTION = functional.scaled_dot_product_attention
@@ -44,6 +44,32 @@ def smallest(scores: Tensor, count: int) -> Tensor:
 def swiglu(gate_and_up: Tensor) -> Tensor | None:
     """Paddle's fused SwiGLU. None under `to_static`, where it refuses a width that is left open."""
     return None if _SWIGLU is None or _is_traced() else _SWIGLU(gate_and_up)
+
+
+def flashmask(
+    query: Tensor, key: Tensor, value: Tensor, ends: Tensor, rate: float
+) -> Tensor | None:
+    """Causal attention, with each key hidden from its row in `ends` on. None with no kernel."""
+    if query.dtype not in HALF_TYPES:
+        return None
+    if not _has_flashmask(device_of(query), dtype_name(query), query.shape[-1], rate > 0):
+        return None
+    rows = ends.astype("int32").unsqueeze([1, 3])
+    return functional.flashmask_attention(query, key, value, rows, dropout=rate, causal=True)
+
+
+@cache
+def _has_flashmask(device: int, dtype: str, head_dim: int, drops: bool) -> bool:
+    """It depends on the build, the GPU's age and a flag, and Paddle has no way to ask."""
+    state, heads = paddle.get_rng_state(), zeros([1, 8, 1, head_dim], paddle.float32, device)
+    heads, rows = heads.astype(dtype), paddle.full([1, 1, 8, 1], 8, "int32")
+    try:
+        functional.flashmask_attention(heads, heads, heads, rows, dropout=drops / 2, causal=True)
+    except (AttributeError, AssertionError, OSError, RuntimeError, ValueError):
+        return False
+    finally:
+        paddle.set_rng_state(state)  # or a recomputed forward would draw other numbers
+    return True
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:

@@ -1,13 +1,14 @@
 """Listeners where Paddle has no hook. Each is put in place when it is first needed."""
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.recompute.recompute import RecomputeFunction
 
 from paddle_moe._paddle.tensors import own_gradient
 
@@ -55,6 +56,12 @@ def after_failed_backward(listener: Callable[[], None]) -> None:
             raise
 
     core.eager.run_backward = run_backward
+
+
+@cache
+def around_recompute(wrapper: Callable[..., Any]) -> None:
+    """Has the default mode of `recompute` call `wrapper(stock, function, *arguments)`."""
+    RecomputeFunction.apply = staticmethod(partial(wrapper, RecomputeFunction.apply))
 
 
 @cache

@@ -271,6 +271,11 @@ def replace_values(tensor: paddle.Tensor, array: Any) -> None:
     share_values(tensor, from_numpy(array, tensor))
 
 
+def is_lazy() -> bool:
+    """Whether this is inside a `LazyGuard`."""
+    return bool(paddle.nn.initializer.lazy_init.lazy_init_helper().state)
+
+
 def forget_initializer(parameter: paddle.Tensor) -> None:
     """Drops the initializer of a parameter that was made under `LazyGuard`."""
     parameter._init_func = parameter._init_op_creator = None

@@ -228,12 +228,12 @@ def patiently(group: Group) -> Iterator[None]:
                 pass
 
 
-def broadcast(tensor: Tensor, group: Group) -> Tensor:
-    """The first rank's tensor. Use the result: `tensor` may or may not be overwritten."""
+def broadcast(tensor: Tensor, group: Group, source: int | None = None) -> Tensor:
+    """The first rank's tensor, or `source`'s. Use the result: `tensor` may be overwritten."""
     if group.nranks == 1 or 0 in tensor.shape:
         return tensor
     message = _message(tensor, group)
-    dist.broadcast(message, src=group.ranks[0], group=group)
+    dist.broadcast(message, src=group.ranks[0] if source is None else source, group=group)
     return _received(message, tensor)
 
 

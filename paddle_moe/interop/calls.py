@@ -48,6 +48,11 @@ def in_paddleformers_trainer() -> bool:
     return any(frames("paddleformers.trainer.", "__init__"))
 
 
+def in_replay() -> bool:
+    """Whether this forward is a recomputed one."""
+    return backward_depth() > 0 or any(frames(FLEET + "recompute.", "backward", "unpack"))
+
+
 def backward_depth() -> int:
     """0 outside a backward pass, and 2 or more inside that of a recomputed part."""
     packages = ("paddle.base.dygraph.tensor_patch_methods", "paddle.autograd.backward_mode")

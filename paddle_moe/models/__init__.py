@@ -6,7 +6,7 @@ from paddle_moe.models.decoder.policy import CausalLMPolicy
 from paddle_moe.models.gpt2.config import GPT2Config
 from paddle_moe.models.gpt2.model import GPT2LMHeadModel, GPT2Model
 from paddle_moe.models.gpt2.policy import GPT2LMHeadModelPolicy, GPT2ModelPolicy, GPT2Policy
-from paddle_moe.models.output import GPT2Output
+from paddle_moe.models.output import GPT2Output, StepResult
 from paddle_moe.moe.layer import MoELayer
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "GPT2Output",
     "GPT2Policy",
     "MoELayer",
+    "StepResult",
 ]

@@ -1,12 +1,105 @@
-"""A batch of ids, with its mask and positions."""
+"""A batch of ids, and the documents that its mask and positions pack into each row."""
+
+from collections.abc import Callable
 
 import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe.sharding.layers import IGNORED_LABEL
 
 
-def require_batch(name: str, tensor: Tensor, like: Tensor, integers: bool = True) -> None:
+class Batch:
+    """A model's checked input. Nothing in it waits for the device.
+
+    A token starts a new document if its position is not above that of the token before it, or its
+    number in the mask is another. Padding, where the mask is 0, is passed over in that.
+    """
+
+    def __init__(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        *,
+        padding_sees_itself: bool = False,
+    ) -> None:
+        _require("input_ids", input_ids, like=input_ids)
+        if attention_mask is not None:
+            _require("attention_mask", attention_mask, like=input_ids, integers=False)
+        if labels is not None:
+            _require("labels", labels, like=input_ids)
+        if position_ids is not None:  # one row may serve every sequence
+            is_shared = isinstance(position_ids, Tensor) and position_ids.shape[:1] == [1]
+            _require("position_ids", position_ids, like=input_ids[:1] if is_shared else input_ids)
+        self.ids, self.mask = input_ids, attention_mask
+        self.positions = paddle.arange(input_ids.shape[1]).unsqueeze(0)
+        self.ends: Tensor | None = None  # for each key, the first query that may not see it
+        self.sees_any: Tensor | None = None  # false for padding that has no token before it
+        self.targets: Tensor | None = None  # the label that each token predicts
+        self._bias: Tensor | None = None
+        with without_auto_cast():
+            starts = None
+            if attention_mask is not None or position_ids is not None:
+                starts = self._find_documents(position_ids, padding_sees_itself)
+            if labels is not None:
+                own = labels.astype("int64")
+                own = own if starts is None else _unless(starts, own, IGNORED_LABEL)
+                self.targets = _next(own, IGNORED_LABEL)
+
+    def bias(self) -> Tensor | None:
+        """`ends` as a dense term for the scores, `[batch, 1, queries, keys]`."""
+        if self._bias is None and self.ends is not None:
+            with without_auto_cast():
+                queries = paddle.arange(self.ids.shape[1]).unsqueeze(1)
+                is_seen = queries < self.ends.unsqueeze([1, 2])
+                self._bias = paddle.log(paddle.tril(is_seen.astype("float32")))
+        return self._bias
+
+    def _find_documents(self, given: Tensor | None, padding_sees_itself: bool) -> Tensor:
+        """Returns which tokens start a document, other than their row's first."""
+        shape, length = self.ids.shape, self.ids.shape[1]
+        places = self.positions.expand(shape)
+        numbers = (
+            paddle.ones(shape, "float32") if self.mask is None else self.mask.astype("float32")
+        )
+        is_padding = numbers == 0
+        latest = _running(paddle.cummax, _unless(is_padding, places, -1))
+        previous = _next(latest.flip(1), -1).flip(1)
+        before = previous.clip(min=0)
+        starts = numbers != paddle.take_along_axis(numbers, before, 1)
+        if given is not None:
+            own = given.astype("int64").expand(shape)
+            starts = starts | (own <= paddle.take_along_axis(own, before, 1))
+        starts = starts & ~is_padding & (previous >= 0)
+        first = _running(paddle.cummax, _unless(~starts, places, 0))
+        self.positions = places - first if given is None else given
+        following = _running(paddle.cummin, _unless(~starts, places, length).flip(1)).flip(1)
+        # No row of the softmax may be empty, even where its result is then dropped.
+        of_padding = places + (1 if padding_sees_itself else (latest < 0).astype("int64"))
+        self.ends = paddle.where(is_padding, of_padding, _next(following, length))
+        if self.mask is not None and not padding_sees_itself:
+            self.sees_any = latest >= 0
+        return starts
+
+
+def _running(extreme: Callable[..., tuple[Tensor, Tensor]], values: Tensor) -> Tensor:
+    return extreme(values, 1)[0]
+
+
+def _unless(condition: Tensor, values: Tensor, otherwise: int) -> Tensor:
+    return paddle.where(condition, paddle.full_like(values, otherwise), values)
+
+
+def _next(values: Tensor, last: int) -> Tensor:
+    """For each token, the value of the one after it."""
+    end = paddle.full([values.shape[0], 1], last, values.dtype)
+    return paddle.concat([values, end], 1)[:, 1:].contiguous()
+
+
+def _require(name: str, tensor: Tensor, like: Tensor, integers: bool = True) -> None:
     _checks.instance(name, tensor, Tensor, "a paddle.Tensor")
     _checks.has_storage(name, tensor)
     if tensor.ndim != 2 or 0 in tensor.shape or tensor.shape != like.shape:
@@ -16,18 +109,3 @@ def require_batch(name: str, tensor: Tensor, like: Tensor, integers: bool = True
         )
     if integers and tensor.dtype not in (paddle.int32, paddle.int64):
         raise TypeError(f"{name} has dtype {tensor.dtype}. Use int64 or int32.")
-
-
-def require_positions(position_ids: Tensor, input_ids: Tensor) -> None:
-    """Refuses positions that do not fit the ids. One row may serve every sequence."""
-    is_shared = isinstance(position_ids, Tensor) and position_ids.shape[:1] == [1]
-    require_batch("position_ids", position_ids, like=input_ids[:1] if is_shared else input_ids)
-
-
-def visible_tokens(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-    """1 where a row's token may see a column's, and else 0."""
-    visible = paddle.tril(paddle.ones([input_ids.shape[1]] * 2, "float32"))
-    if attention_mask is None:
-        return visible
-    require_batch("attention_mask", attention_mask, like=input_ids, integers=False)
-    return visible * attention_mask.astype("bool").astype("float32").unsqueeze([1, 2])

@@ -11,6 +11,11 @@ from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.moe.layer import MoELayer
 
+NO_ROUTER_LOGITS = (
+    "output_router_logits=True would not add the routers' loss here. Use model.forward_backward, "
+    "which does, or add output.aux_loss times router_aux_loss_coef times top_k yourself."
+)
+
 
 @dataclass(kw_only=True, init=False)
 class GPT2Output(dict[str, Tensor]):
@@ -19,6 +24,7 @@ class GPT2Output(dict[str, Tensor]):
     last_hidden_state: Tensor
     logits: Tensor | None = None
     loss: Tensor | None = None
+    tokens: Tensor | None = None  # how many of this rank's the loss counts
     aux_loss: Tensor | None = None  # the mean load-balancing loss of the MoE layers, if any
     tokens_per_expert: Tensor | None = None  # [MoE layers, experts], over the global batch
     z_loss: Tensor | None = None  # the mean of the MoE layers that have one, if any
@@ -36,10 +42,27 @@ class GPT2Output(dict[str, Tensor]):
         self.pop(name, None) if value is None else self.update({name: value})
 
 
+@dataclass(frozen=True)
+class StepResult:
+    """What `forward_backward` and `evaluate` return. It is the same on every rank."""
+
+    loss: Tensor  # the mean over all counted tokens, without the routers' losses
+    tokens: Tensor
+    aux_loss: Tensor | None  # the mean over the micro-batches and the MoE layers, if any
+    z_loss: Tensor | None
+    tokens_per_expert: Tensor | None  # [MoE layers, experts], over all micro-batches
+
+
+def moe_layers(blocks: Iterable[nn.Layer]) -> list[MoELayer]:
+    """Those of this stage, inside any wrappers."""
+    inside = (each for block in blocks for each in block.sublayers())
+    return [each for each in inside if isinstance(each, MoELayer)]
+
+
 @without_auto_cast()
-def output_of(last_hidden_state: Tensor, mlps: Iterable[nn.Layer]) -> GPT2Output:
+def output_of(last_hidden_state: Tensor, sparse: list[MoELayer]) -> GPT2Output:
     output = GPT2Output(last_hidden_state=last_hidden_state)
-    if sparse := [each for each in mlps if isinstance(each, MoELayer)]:
+    if sparse:
         output.aux_loss = paddle.stack([each.aux_loss for each in sparse]).mean()
         output.tokens_per_expert = paddle.stack([each.tokens_per_expert for each in sparse])
     if z_losses := [each.z_loss for each in sparse if each.records_z_loss]:

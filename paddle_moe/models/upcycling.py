@@ -8,7 +8,6 @@ from paddle_moe import _checks
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import world_of
 from paddle_moe.layout.names import remember_names
-from paddle_moe.models.decoder.layers import Block
 from paddle_moe.models.decoder.model import CausalLM
 from paddle_moe.models.decoder.upcycling import upcycle_decoder
 from paddle_moe.models.gpt2.model import GPT2MLP, GPT2Block, GPT2LMHeadModel, GPT2Model
@@ -41,11 +40,12 @@ def upcycle(
         raise TypeError(
             f"model must be one of paddle_moe's GPT-2s or a CausalLM, not {type(model).__name__}."
         )
-    blocks = [layer for layer in model.sublayers() if isinstance(layer, GPT2Block | Block)]
+    blocks = [layer for layer in model.sublayers() if isinstance(layer, GPT2Block)]
     layout = layout_of(model) if isinstance(model, CausalLM) else None
     with collectives.failing_together(world_of(layout)):
-        if (every := _checks.integer("every", every)) > len(blocks):
-            raise ValueError(f"every={every} is more than the {len(blocks)} layers. Lower it.")
+        count = len(model.layers if isinstance(model, CausalLM) else blocks)
+        if (every := _checks.integer("every", every)) > count:
+            raise ValueError(f"every={every} is more than the {count} layers. Lower it.")
         if _checks.integer("num_experts", num_experts) < _checks.integer("top_k", top_k):
             raise ValueError(f"top_k={top_k} is more than num_experts={num_experts}. Lower it.")
         seed, z_loss = _checks.integer("seed", seed, least=0), _checks.flag("z_loss", z_loss)

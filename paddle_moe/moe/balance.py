@@ -25,18 +25,32 @@ class Figures:
     tokens_per_expert: Tensor | None = None
     z_loss: Tensor | None = None
 
+    @property
+    def losses(self) -> list[Tensor]:
+        return [each for each in (self.aux_loss, self.z_loss) if each is not None]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Figures":
         return Figures()
 
 
-def figures_of(routing: Routing, real: Tensor, z_loss: bool, layout: Layout | None) -> Figures:
-    """Over the tokens of the global batch for which `real`, a column, is true."""
+def figures_of(
+    routing: Routing, real: Tensor, z_loss: bool, layout: Layout | None
+) -> tuple[Figures, Tensor]:
+    """Over the tokens of the global batch for which `real`, a column, is true.
+
+    The layer adds the second result, a zero, to what it computes. Backward then enters the losses
+    only once it has come to that layer. Otherwise it would begin in all layers at once, and
+    `recompute` would bring back the activations of all.
+    """
+
+    def summed(rows: Tensor) -> Tensor:
+        return paddle.where(real.expand(rows.shape), rows, paddle.zeros_like(rows)).sum(0)
+
     probabilities, chosen = routing.probabilities, routing.chosen
     experts, top_k, dtype = probabilities.shape[1], chosen.shape[1], probabilities.dtype
-    counted = real.astype(dtype)
-    own = [(probabilities * counted).sum(0), tally(chosen, experts, real.astype("int64"))]
+    own = [summed(probabilities), tally(chosen, experts, real.astype("int64"))]
     if z_loss:
-        own.append((routing.logits.logsumexp(1, keepdim=True).square() * counted).sum(0))
+        own.append(summed(routing.logits.logsumexp(1, keepdim=True).square()))
     sums = paddle.concat([each.astype("float64") for each in own])
     if layout is not None:
         # Times dp, because these losses are whole on every rank and their gradients get averaged.
@@ -44,8 +58,12 @@ def figures_of(routing: Routing, real: Tensor, z_loss: bool, layout: Layout | No
     mass, loads = sums[:experts], sums[experts : 2 * experts].detach()
     tokens = paddle.clip(loads.sum() / top_k, min=1.0)
     balance = experts * (mass * loads).sum() / (tokens * tokens * top_k)
-    z = (sums[2 * experts :].sum() / tokens).astype(dtype) if z_loss else None
-    return Figures(balance.astype(dtype), loads.astype("int64"), z)
+    z = sums[2 * experts :].sum() / tokens if z_loss else paddle.zeros_like(balance)
+    both = paddle.stack([balance, z]).astype(dtype)
+    zero = paddle.where(paddle.zeros([2], "bool"), both, paddle.zeros_like(both)).sum()
+    return Figures(
+        both[0].clone(), loads.astype("int64"), both[1].clone() if z_loss else None
+    ), zero
 
 
 class Correction(UncastLayer):

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, ops
+from paddle_moe import ops
 from paddle_moe._paddle.amp import is_auto_casting, without_auto_cast
 from paddle_moe._paddle.operators import along_rows
 from paddle_moe._paddle.runtime import HOST
@@ -14,14 +14,13 @@ from paddle_moe._paddle.tensors import cast, device_of, widened
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import padded
 from paddle_moe.layout.layout import Layout
-from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import declare
 from paddle_moe.moe import dispatch
 from paddle_moe.moe.activations import activate
 from paddle_moe.moe.dispatch import Integers
 from paddle_moe.moe.sorting import Sorting, tally
 from paddle_moe.reduce import tracking
-from paddle_moe.sharding.shards import cut_parameter, fused_ranges
+from paddle_moe.sharding.shards import split_experts
 
 
 class Experts(nn.Layer):
@@ -98,31 +97,11 @@ class ParallelExperts(Experts):
     def __init__(self, experts: Experts, layout: Layout) -> None:
         nn.Layer.__init__(self)
         self.count, self.gated, self.activation = experts.count, experts.gated, experts.activation
-        if self.count % layout.ep:
-            raise ValueError(
-                f"ep={layout.ep} does not divide num_experts={self.count}. "
-                f"Use ep={_checks.divisors(self.count)}."
-            )
-        self.layout = layout
-        each = self.count // layout.ep
-        own = [(layout.ep_rank * each, (layout.ep_rank + 1) * each)]
-        parts = 2 if self.gated else 1
-        for name, axis, fused in (
-            ("w1", 2, parts),
-            ("b1", 1, parts),
-            ("w2", 1, 1),
-            ("b2", None, 1),
-        ):
-            local = whole = getattr(experts, name)
-            if whole is not None:
-                shard = Shard.everything(whole.shape).cut(0, own)
-                if axis is not None:
-                    cut = (layout.expert_tp, layout.expert_tp_rank, None)
-                    shard = shard.cut(axis, fused_ranges(whole.shape[axis], fused, *cut))
-                local = cut_parameter(
-                    whole, shard, split=axis is not None and layout.expert_tp > 1, parts=fused
-                )
-                local.no_sync = layout.ep > 1
+        self.layout, parts = layout, 2 if self.gated else 1
+        cuts = {"w1": (2, parts), "b1": (1, parts), "w2": (1, 1), "b2": (None, 1)}
+        for name, (axis, fused) in cuts.items():
+            whole = getattr(experts, name)
+            local = None if whole is None else split_experts(whole, layout, axis=axis, parts=fused)
             setattr(self, name, local)
         # If so, the ranks that share an expert also share their tokens, and need not exchange them.
         self._aligned = layout.expert_tp_group.ranks == layout.tp_group.ranks

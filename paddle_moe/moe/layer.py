@@ -10,10 +10,12 @@ from paddle import Tensor, nn
 
 from paddle_moe import _checks
 from paddle_moe._paddle.amp import is_auto_casting, without_auto_cast
-from paddle_moe._paddle.tensors import HALF_TYPES, cast, widened
+from paddle_moe._paddle.tensors import HALF_TYPES, after_this_backward, cast, widened
 from paddle_moe.comm import process_groups
 from paddle_moe.comm.collectives import padded
+from paddle_moe.interop import calls
 from paddle_moe.layout.layout import Layout
+from paddle_moe.moe import recomputing
 from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
 from paddle_moe.moe.balance import Correction, Figures, figures_of, replicas_of
 from paddle_moe.moe.experts import Experts
@@ -82,12 +84,19 @@ class MoELayer(MarkedLayer):
             self.shared_experts = kind(self.hidden_size, shared, activation, bias, deviation)
         self.layout: Layout | None = None
         self._last = Figures()
+        recomputing.watch()
 
     @property
     def adjustable_settings(self) -> dict[str, Any]:
         """What a checkpoint warns of if it has changed."""
-        activation = first_name_of(ACTIVATIONS[self.experts.activation])
+        activation = first_name_of(ACTIVATIONS[self.stack.activation])
         return {"top_k": self.top_k, "activation": activation, **asdict(self.scoring)}
+
+    @property
+    def stack(self) -> Experts:
+        """The experts, inside any adapter that has been put around them."""
+        inside = self.experts.sublayers(include_self=True)
+        return next((each for each in inside if isinstance(each, Experts)), self.experts)
 
     @property
     def aux_loss(self) -> Tensor | None:
@@ -134,12 +143,12 @@ class MoELayer(MarkedLayer):
         with without_auto_cast():
             logits = widened(self.router(tokens))
             routing = self.scoring.route(logits, self.top_k, self.correction_bias, self.layout)
-            self._last = figures_of(routing, real, self.records_z_loss, self.layout)
-        if is_auto_casting() and self.experts.w1.dtype in HALF_TYPES:
-            tokens = cast(tokens, self.experts.w1.dtype)  # before they travel
-        mixed = self.experts(tokens, cast(routing.weights, tokens.dtype), routing.chosen)
-        if self.correction_bias is not None:
-            self._count_if_trained(mixed)
+            figures, zero = figures_of(routing, real, self.records_z_loss, self._pooled_over())
+            weights = routing.weights + zero
+        if is_auto_casting() and self.stack.w1.dtype in HALF_TYPES:
+            tokens = cast(tokens, self.stack.w1.dtype)  # before they travel
+        mixed = self.experts(tokens, cast(weights, tokens.dtype), routing.chosen)
+        self._record(figures, mixed)
         if hasattr(self, "shared_experts"):
             mixed = mixed + cast(self.shared_experts(tokens), mixed.dtype)
         return self.dropout((mixed if count else mixed[:0]).reshape(x.shape))
@@ -161,11 +170,24 @@ class MoELayer(MarkedLayer):
             group = replicas_of(next(trained, self.router.weight))
         self.correction.update(rate, group)
 
-    def _count_if_trained(self, mixed: Tensor) -> None:
-        count, loads = self.correction.count, self.tokens_per_expert
-        if self.training:
+    def _pooled_over(self) -> Layout | None:
+        """None where ranks may evaluate on their own, since nothing else makes them meet."""
+        layout = self.layout
+        is_together = self.training or paddle.is_grad_enabled() or recomputing.is_collecting()
+        is_cut = layout is not None and layout.tp * layout.ep * layout.expert_tp > 1
+        return layout if is_together or is_cut else None
+
+    def _record(self, figures: Figures, mixed: Tensor) -> None:
+        if is_replay := calls.in_replay():
+            after_this_backward(partial(setattr, self, "_last", self._last))
+        self._last = figures
+        recomputing.note(figures)
+        if self.correction_bias is None:
+            return
+        count, loads = self.correction.count, figures.tokens_per_expert
+        if self.training and not is_replay:
             count(loads)
-        elif not mixed.stop_gradient:
+        elif not self.training and not mixed.stop_gradient:
             mixed.register_hook(lambda _: count(loads))
 
     def _for_training(self, name: str, loss: Tensor | None) -> Tensor | None:
@@ -181,6 +203,6 @@ class MoELayer(MarkedLayer):
 
 def _refuse_backward(name: str, _: Tensor) -> None:
     raise RuntimeError(
-        f"{name} was computed without gradients, so it cannot train the router. Under recompute, "
-        "pass use_reentrant=False."
+        f"{name} was computed without gradients, so it cannot train the router. Use fleet's "
+        "recompute with an input that needs a gradient, or with use_reentrant=False."
     )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from paddle.distributed import get_world_size
+
 from paddle_moe import ops
 from paddle_moe._paddle.optimizers import ClipGradBase, ParamGroup
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment, loss_scaling
@@ -43,7 +45,7 @@ class Step:
     def __init__(self, state: State) -> None:
         self.state = state
         self._updates: list[Update] = []
-        self._unchecked = FIRST_STEPS
+        self._unchecked = FIRST_STEPS if get_world_size() > 1 else 0
 
     def take(self, job: Job, exchange: Exchange | None = None) -> None:
         """Takes a step. No weight changes until every part has been checked and judged.
@@ -125,9 +127,8 @@ class Step:
 
     def _check_copies(self, job: Job, parts: list[_Part], call: ClipCall) -> None:
         """Does a clip's check for a sharded model that has no clip of ours to do it."""
-        layouts = {spec_of(each).layout for each in job.parameters()} - {None}
         is_watched = any(attachment.clips_inside(part.clip) for part in parts)
-        if not is_watched and any(each.world_size > 1 for each in layouts):
+        if not is_watched and any(spec_of(each).layout for each in job.parameters()):
             every = Gradients([job.parameters()], ops.Source.PARAMETERS, call)
             Judge(Options(nonfinite="propagate")).verdict_for(every)
         self._unchecked -= 1

@@ -1,14 +1,11 @@
 """The one collective in which ranks tell each other, on every step, what only their hosts know."""
 
 from enum import IntFlag
-from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paddle_moe._paddle.streams import SideStream
-from paddle_moe.comm import collectives, process_groups
+from paddle_moe.comm import hosts
 
 NO_PLAN = 0
 _HEADER = 8  # bytes: the number of a plan, and flags
@@ -35,13 +32,8 @@ def make_room(size: int) -> None:
 
 def exchange(plan: int, flags: int, content: bytes) -> tuple[int, NDArray[np.uint8]] | None:
     """The flags that any rank has set, and each one's content. None if their plans differ."""
-    world = process_groups.world()
     header = np.array([plan, flags], np.int32).tobytes()
-    words: NDArray[Any] = np.frombuffer(header + content.ljust(_width, b"\0"), np.int32).copy()
-    if world.nranks > 1:
-        group, stream = _channel()
-        words = stream.round_trip(words, lambda own: collectives.all_gather_flat(own, group))
-    rows = words.reshape(world.nranks, -1)
+    rows = hosts.all_gather(np.frombuffer(header + content.ljust(_width, b"\0"), np.int32).copy())
     if plan == NO_PLAN or (rows[:, 0] != plan).any():
         return None
     return int(np.bitwise_or.reduce(rows[:, 1])), rows.view(np.uint8)[:, _HEADER:]
@@ -50,10 +42,3 @@ def exchange(plan: int, flags: int, content: bytes) -> tuple[int, NDArray[np.uin
 def ask_for_a_new_plan() -> None:
     """Takes part in the `exchange`, for a rank that has no plan."""
     exchange(NO_PLAN, 0, b"")
-
-
-@cache
-def _channel() -> tuple[collectives.Group, SideStream]:
-    """A group and a stream of its own, so that the host waits for hosts and not for backward."""
-    group = process_groups.split([tuple(process_groups.world().ranks)], "handshake")
-    return group, SideStream(collectives.wire_device(group))

@@ -14,7 +14,7 @@ from paddle_moe.sharding.policy import (
     SubModuleReplacementDescription,
     register_policy,
 )
-from paddle_moe.sharding.shards import split_parameter
+from paddle_moe.sharding.shards import split_experts, split_parameter
 
 __all__ = [
     "ColumnParallelLinear",
@@ -27,5 +27,6 @@ __all__ = [
     "VocabParallelEmbedding",
     "VocabParallelHead",
     "register_policy",
+    "split_experts",
     "split_parameter",
 ]

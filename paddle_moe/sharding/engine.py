@@ -21,6 +21,7 @@ from paddle_moe.sharding.earlier_optimizers import cut_state, retire
 from paddle_moe.sharding.hollow import is_hollow
 from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
 from paddle_moe.sharding.shards import assign_layout
+from paddle_moe.sharding.stages import is_here
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 _LAYOUT = "sharded_over"
@@ -50,8 +51,9 @@ def shard_model(
         changes = _Changes(layout)
         for path, layer in model.named_sublayers(include_self=True):
             kind = next((kind for kind in type(layer).__mro__ if kind in descriptions), None)
-            if kind is not None:
+            if kind is not None and changes.keeps(path):
                 changes.describe(path or type(model).__name__, layer, descriptions[kind])
+                changes.drop(path, descriptions[kind])
         changes.check(model)
     before = model.parameters()
     changes.apply()
@@ -103,6 +105,11 @@ class _Changes:
     # By id of the parameter: itself, and what it is to become.
     successors: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     covered: set[tuple[int, str]] = field(default_factory=set)  # (id of layer, name of parameter)
+    dropped: tuple[str, ...] = ()  # the paths of other stages' layers, each with a dot
+
+    def keeps(self, path: str) -> bool:
+        """Whether that layer stays on this pipeline stage."""
+        return not f"{path}.".startswith(self.dropped)
 
     def describe(self, path: str, layer: nn.Layer, description: ModulePolicyDescription) -> None:
         _checks.instance(
@@ -134,6 +141,10 @@ class _Changes:
                     self._succeed(f"{path}.{each.suffix}.{own_name}", old, own_name, parameter)
                     self.assignments.append((new, own_name, previous))
 
+    def drop(self, path: str, description: ModulePolicyDescription) -> None:
+        given = description.attribute_replacement.items()
+        self.dropped += tuple(f"{path}.{s}.".lstrip(".") for s, new in given if not is_here(new))
+
     def _succeed(self, path: str, owner: nn.Layer, name: str, new: Tensor) -> None:
         _checks.instance(f"The replacement of {path}", new, Tensor, "a parameter")
         old = getattr(owner, name)
@@ -146,7 +157,8 @@ class _Changes:
         data_parallel.require_unwrapped(self._cut())
         for path, layer in model.named_sublayers(include_self=True):
             for name, parameter in layer.named_parameters(include_sublayers=False):
-                if id(parameter) in self.successors and (id(layer), name) not in self.covered:
+                is_left = id(parameter) in self.successors and (id(layer), name) not in self.covered
+                if is_left and self.keeps(path):
                     raise ValueError(
                         f"{path}.{name} is tied to a weight that the policy cuts, but its own "
                         "layer would expect it whole. Replace that layer too."
@@ -160,7 +172,7 @@ class _Changes:
         for old, new in self.successors.values():
             take_over(old, new)
         for owner, name, old in self.replaced:
-            if isinstance(owner, nn.Layer):
+            if isinstance(owner, nn.Layer) and not isinstance(old, nn.Layer):
                 vars(owner).setdefault(_UNSHARDED, {})[name.lstrip("_")] = old
         for owner, name, value in self.assignments:
             if isinstance(value, nn.Layer) and not getattr(owner, name).training:

@@ -28,7 +28,15 @@ def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
     with collectives.failing_together(layout.world):
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
         state = model.state_dict()
-        shards = {name: known_shard(name, tensor, layout) for name, tensor in state.items()}
+        for name, tensor in state.items():
+            known_shard(name, tensor, layout)
+    return gathered(state, layout)
+
+
+@without_auto_cast()
+def gathered(state: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """The whole tensors. All ranks of this stage must call it."""
+    shards = {name: known_shard(name, tensor, layout) for name, tensor in state.items()}
     whole: dict[int, Tensor] = {}
     for name, tensor in state.items():
         if id(tensor) in whole:
@@ -50,10 +58,17 @@ def known_shard(name: str, tensor: Tensor, layout: Layout) -> Shard:
             f"'{name}' is a DistTensor. Use paddle.distributed.save_state_dict for those."
         )
     shard, is_cut = spec_of(tensor).shard, bool(_groups_that_cut(tensor, layout))
+    if shard is None and (spec := spec_of(tensor)).expert and spec.stacked and not spec.split:
+        each, rest = tensor.shape[0], tensor.shape[1:]
+        own = (layout.ep_rank * each, (layout.ep_rank + 1) * each)
+        shard = (
+            None if spec.all_experts else Shard.everything([each * layout.ep, *rest]).cut(0, [own])
+        )
     if shard is None and is_cut:
         raise ValueError(
             f"'{name}' is marked as differing between ranks, but nothing says which part of the "
-            "whole it is. Cut it with shard_model, or with paddle_moe.sharding.split_parameter."
+            "whole it is. Cut it with shard_model, or with paddle_moe.sharding's split_parameter "
+            "or split_experts."
         )
     if shard is not None and not is_cut and shard.shape != shard.whole_shape:
         raise ValueError(f"'{name}' was not sharded over {layout}. Pass the model's own layout.")

@@ -105,6 +105,34 @@ def split_parameter(
     return local
 
 
+def split_experts(
+    parameter: Tensor, layout: Layout, *, axis: int | None = None, parts: int = 1
+) -> Tensor:
+    """This rank's experts of a stack, as a new parameter, marked for the clip and for checkpoints.
+
+    `axis` is the intermediate dimension, if it has that, whose `parts` are cut over `expert_tp`.
+    """
+    _checks.instance("parameter", parameter, Tensor, "a parameter")
+    require_layout(layout)
+    if (count := parameter.shape[0]) % layout.ep:
+        raise ValueError(
+            f"ep={layout.ep} does not divide num_experts={count}. Use ep={_checks.divisors(count)}."
+        )
+    each = count // layout.ep
+    own = (layout.ep_rank * each, (layout.ep_rank + 1) * each)
+    shard = Shard.everything(parameter.shape).cut(0, [own])
+    if axis is not None:
+        if not 0 < abs(_checks.integer("axis", axis, least=-parameter.ndim)) < parameter.ndim:
+            raise ValueError(f"axis is {axis}. Use one from 1 to {parameter.ndim - 1}.")
+        cut = (parts, layout.expert_tp, layout.expert_tp_rank, None)
+        shard = shard.cut(axis, fused_ranges(parameter.shape[axis], *cut))
+    is_split = axis is not None and layout.expert_tp > 1
+    local = cut_parameter(parameter, shard, split=is_split, parts=parts)
+    local.is_expert, local.is_stacked, local.no_sync = True, True, layout.ep > 1
+    assign_layout(local, layout)
+    return local
+
+
 def assign_layout(parameter: Tensor, layout: Layout) -> None:
     """Records what it has been sharded over, which a clip with no layout then takes."""
     declare(parameter, layout=layout)

@@ -7,12 +7,13 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
-from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
 from paddle_moe.models import CausalLM, CausalLMConfig
 from support.decoders import (
     FAMILIES,
+    GRANITE_1B,
+    GRANITE_SENTENCE,
     fields_of,
     forward,
     load,
@@ -40,6 +41,18 @@ def test_smollm2_has_the_known_loss_and_norm(tp):
     loss.backward()
     assert (loss.item(), norm_of(model, layout)) == pytest.approx((4.79622, 27.1853), rel=1e-5)
     assert sum(int(each.size) for each in model.parameters()) < 134_515_008 / tp * 1.001
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+@pytest.mark.parametrize("ep", [1, pytest.param(2, marks=pytest.mark.ranks(2, "hub"))])
+@pytest.mark.xdist_group("2-hub-False")  # one at a time, for the memory
+def test_granite_has_the_known_loss_and_norm(ep):
+    """The figures are transformers', in float32."""
+    layout, batch = pm.Layout(ep=ep), paddle.to_tensor([GRANITE_SENTENCE])
+    model = load(GRANITE_1B, layout=layout)
+    loss = model.forward_backward([{"input_ids": batch, "labels": batch}]).loss
+    assert (loss.item(), norm_of(model, layout)) == pytest.approx((3.61401, 168.156), rel=2e-5)
 
 
 @pytest.mark.slow
@@ -163,13 +176,14 @@ def test_a_second_backward_is_refused(degrees):
 @pytest.mark.ranks(2)
 def test_layouts_that_do_not_fit_are_refused(shared_path):
     changes = {"num_attention_heads": 3, "num_key_value_heads": 1, "num_local_experts": 3}
+    changes |= {"num_hidden_layers": 1}
     pm.shard_model(tiny_decoder("mixtral", head_dim=4, **changes), pm.Layout()).save_pretrained(
         shared_path
     )
     for degrees, message in [
         ({"tp": 2}, "tp=2 does not divide num_attention_heads=3. Use tp=1 or 3."),
         ({"ep": 2}, "ep=2 does not divide num_experts=3"),
-        ({"pp": 2}, "pp=2"),
+        ({"pp": 2}, "pp=2 is more than the model's 1 layers"),
     ]:
         with pytest.raises(ValueError, match=message):
             load(shared_path, layout=pm.Layout(**degrees))
@@ -179,7 +193,7 @@ def test_layouts_that_do_not_fit_are_refused(shared_path):
 def test_our_attention_is_paddles(monkeypatch, batch):
     model = tiny_decoder("llama")
     expected = model(**batch()).logits
-    monkeypatch.setattr("paddle_moe.models.decoder.layers.HAS_ATTENTION", False)
+    monkeypatch.setattr("paddle_moe.models.attention.HAS_ATTENTION", False)
     np.testing.assert_allclose(values(model(**batch()).logits), values(expected), atol=1e-5)
 
 
@@ -204,18 +218,6 @@ def test_the_padding_token_is_read_but_not_trained():
         8
     ]
     assert bits(output.logits) == bits(tiny_decoder("llama", pad_token_id=None)(batch).logits)
-
-
-def test_blocks_can_be_recomputed():
-    whole, model = tiny_decoder("qwen3_moe"), tiny_decoder("qwen3_moe")
-    for block in model.layers:
-        block.forward = lambda *given, run=block.forward: recompute(
-            run, *given, preserve_rng_state=False, use_reentrant=False
-        )
-    for each in (whole, model):
-        output = each(**padded_batch())
-        (output.loss + output.aux_loss).backward()
-    assert_close(gradients_of(model), gradients_of(whole))
 
 
 def test_a_new_model_starts_as_its_config_says():

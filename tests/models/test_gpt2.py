@@ -94,8 +94,8 @@ def test_dropout_keeps_the_replicas_together():
 def test_layouts_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="tp=2 does not divide n_head=3. Use tp=1 or 3."):
         pm.shard_model(tiny_gpt2(n_head=3, n_embd=12), pm.Layout(tp=2))
-    with pytest.raises(ValueError, match="pp=2"):
-        pm.shard_model(tiny_gpt2(), pm.Layout(pp=2))
+    with pytest.raises(ValueError, match="only a GPT2LMHeadModel is cut into stages"):
+        pm.shard_model(tiny_gpt2().transformer, pm.Layout(pp=2))
 
 
 @pytest.mark.ranks(2)
@@ -258,8 +258,9 @@ def test_a_huge_width_is_refused_at_once(n_embd):
 
 def test_the_output_is_a_dataclass_and_a_dict_of_its_tensors():
     output = tiny_gpt2()(ids(), labels=ids())
-    assert list(output) == ["last_hidden_state", "loss", "logits"] and output["loss"] is output.loss
+    assert list(output) == ["last_hidden_state", "tokens", "loss", "logits"]
+    assert output["loss"] is output.loss
     without = dataclasses.replace(output, logits=None)
-    assert (without.logits, without.aux_loss, list(without)) == (None, None, list(output)[:2])
+    assert (without.logits, without.aux_loss, list(without)) == (None, None, list(output)[:3])
     doubled = paddle.utils.map_structure(lambda each: 2 * each, output)
     assert doubled.loss.item() == 2 * output.loss.item()

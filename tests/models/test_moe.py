@@ -3,7 +3,6 @@ import copy
 import numpy as np
 import paddle
 import pytest
-from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
 from paddle_moe.layout.spec import spec_of
@@ -170,15 +169,6 @@ def test_a_copy_keeps_its_marks_and_ties():
 def test_a_part_of_a_sharded_model_knows_that_it_is_sharded():
     with pytest.raises(ValueError, match="sharded or upcycled already"):
         pm.upcycle(pm.shard_model(tiny_gpt2(), pm.Layout()).transformer, 2, 1)
-
-
-def test_recompute_must_not_cut_off_the_router_silently():
-    layer, x = pm.MoELayer(4, 8, 2, 1), paddle.randn([6, 4])
-    x.stop_gradient = False
-    recompute(layer, x, preserve_rng_state=False)
-    assert layer.aux_loss.item() > 0
-    with pytest.raises((RuntimeError, OSError), match="use_reentrant=False"):
-        layer.aux_loss.backward()
 
 
 def test_upcycled_experts_have_the_models_names():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import shutil
 
 import numpy as np
 import paddle
@@ -11,7 +12,18 @@ import pytest
 import paddle_moe as pm
 from paddle_moe.models import CausalLMConfig
 from paddle_moe.models.decoder.families import FAMILIES as TABLE
-from support.decoders import FAMILIES, fields_of, forward, load, norm_of, padded_batch, plain_batch
+from support.decoders import (
+    FAMILIES,
+    GRANITE_1B,
+    GRANITE_SENTENCE,
+    fields_of,
+    forward,
+    load,
+    norm_of,
+    padded_batch,
+    plain_batch,
+)
+from support.models import ids, tiny_gpt2
 from support.ranks import on_every_rank
 from support.tensors import values
 
@@ -178,3 +190,35 @@ def test_the_benchmark_runs_beside_their_block(capsys):
 
     bench_moe.main(["--tokens", "8", "--rounds", "1", "--no-memory"])
     assert capsys.readouterr().out.count("| transformers, ") == 2
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
+def test_packed_logits(saved, tmp_path, family):
+    """transformers keeps documents apart by their positions, if it has no mask and no cache."""
+    import torch
+    import transformers
+
+    if family == "gpt2":
+        (model := tiny_gpt2()).save_pretrained(tmp_path)
+        expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    else:
+        model, expected = load(saved(family)[0]), saved(family)[1]
+    positions, row = [[0, 1, 2, 3, 0, 1, 2, 0, 1], [0, 0, 1, 2, 3, 4, 0, 1, 2]], ids(batch=2)
+    wanted = expected(
+        torch.tensor(row.numpy()), position_ids=torch.tensor(positions), use_cache=False
+    )
+    numbers = (paddle.to_tensor(positions) == 0).astype("int64").cumsum(1)
+    for output in (model(row, position_ids=paddle.to_tensor(positions)), model(row, numbers)):
+        np.testing.assert_allclose(values(output.logits), wanted.logits.detach(), atol=3e-5)
+
+
+@pytest.mark.pretrained
+def test_the_export_of_the_real_granite(tmp_path):
+    import torch
+
+    load(GRANITE_1B, dtype="bfloat16").save_pretrained(tmp_path)
+    sentence = torch.tensor([GRANITE_SENTENCE])
+    with torch.no_grad():
+        loss = reloaded(tmp_path)(sentence, labels=sentence).loss.item()
+    shutil.rmtree(tmp_path)
+    assert loss == pytest.approx(3.61401, rel=1e-5)

@@ -102,9 +102,10 @@ def test_a_rank_has_a_mishap_and_joins_a_collective_of_the_users(layout, mishap,
 
 
 def test_each_rank_leaves_out_another_of_two_equal_weights():
-    layers = [paddle.nn.Linear(2, 2) for _ in range(2)]
-    with pytest.raises(ValueError, match="list different parameters"):
-        pm.sync_gradients([mine(*layers).bias], pm.Layout())
+    with paddle.utils.unique_name.guard():  # as in a job whose ranks have built the same layers
+        layers = [paddle.nn.Linear(2, 2) for _ in range(2)]
+        with pytest.raises(ValueError, match="list different parameters"):
+            pm.sync_gradients([mine(*layers).bias], pm.Layout())
 
 
 def test_each_rank_scales_its_own_in_place(layout):

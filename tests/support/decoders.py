@@ -18,11 +18,17 @@ SIZES = {
 }
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_type": "llama3"}
 LLAMA3 |= {"original_max_position_embeddings": 32, "rope_theta": 50.0}
+GRANITE_1B = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_SENTENCE = [1318, 46612, 1118, 277, 328, 322, 19212, 30, 461, 810, 33768, 322, 7216, 24122]
+GRANITE_SENTENCE += [1597, 1531, 13408, 32]
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}
+GRANITE |= {"attention_multiplier": 0.2, "logits_scaling": 1.5}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3, "head_dim": 8, "pad_token_id": 7},
     "qwen3": {"head_dim": 6, "tie_word_embeddings": True},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 12},
+    "granitemoe": {"num_local_experts": 4, "tie_word_embeddings": True, **GRANITE},
     "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 12},
 }
 

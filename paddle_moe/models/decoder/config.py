@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,7 +11,15 @@ from typing import Any
 from paddle_moe import _checks
 from paddle_moe.files import tensor_files
 from paddle_moe.models.decoder import rotary
-from paddle_moe.models.decoder.families import CARRIED, FAMILIES, NEUTRAL, OF_THE_SOURCE, Family
+from paddle_moe.models.decoder.families import (
+    CARRIED,
+    FAMILIES,
+    NEUTRAL,
+    OF_THE_SOURCE,
+    SCALARS,
+    Family,
+)
+from paddle_moe.models.output import NO_ROUTER_LOGITS
 from paddle_moe.models.trainers import refusing_trainers
 from paddle_moe.moe.activations import ACTIVATIONS
 
@@ -60,6 +69,10 @@ class CausalLMConfig:
     moe_layer_start_index: int = 0
     moe_layer_end_index: int = -1
     mlp_only_layers: tuple[int, ...] = ()
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: float | None = None  # in the place of 1 / sqrt(head_dim)
+    logits_scaling: float = 1.0  # which divides
     # The fields that mean nothing here. They are written back as they came.
     other: dict[str, Any] = field(default_factory=dict, repr=False)
 
@@ -67,6 +80,8 @@ class CausalLMConfig:
         self._read(model_type, fields)
         spellings = _spellings(self.family).values()
         unset = [each[0] for each in spellings if fields.keys().isdisjoint(each)]
+        if unset and fields.get("output_router_logits"):
+            raise ValueError(NO_ROUTER_LOGITS)
         # With every field given, as by `to_dict`, none can have been misspelt.
         for name in sorted(self.other.keys() - CARRIED - NEUTRAL.keys()) if unset else ():
             meant = get_close_matches(name, unset, 1)
@@ -161,8 +176,10 @@ class CausalLMConfig:
 
 
 def _changed(fields: dict[str, Any], changes: dict[str, Any], family: Family) -> dict[str, Any]:
+    if changes.get("output_router_logits"):
+        raise ValueError(NO_ROUTER_LOGITS)
     groups = [*_spellings(family).values(), ("rope_parameters", "rope_scaling")]
-    known = {*fields, *NEUTRAL, *rotary.FIELDS, *(name for each in groups for name in each)}
+    known = {*fields, *NEUTRAL, *CARRIED, *rotary.FIELDS, *(n for each in groups for n in each)}
     if unknown := sorted(changes.keys() - (known - OF_THE_SOURCE)):
         raise ValueError(
             f"'{unknown[0]}' is neither an option nor a field that can be changed. "
@@ -230,6 +247,10 @@ def _checked(name: str, spelling: str, value: Any, earlier: dict[str, Any]) -> A
         return tuple(_checks.integer(spelling, each, least=0) for each in layers)
     if name == "pad_token_id" and value is not None:
         return _checks.integer(spelling, value, least=-earlier["vocab_size"])
+    if name in SCALARS:
+        if not 0 < (value := _checks.real(spelling, value)) < math.inf:
+            raise ValueError(f"{spelling} is {value}. It must be finite, and more than 0.")
+        return value
     if kind is int:
         return _checks.integer(spelling, value, least=_LEAST.get(name, 1))
     if kind is bool:

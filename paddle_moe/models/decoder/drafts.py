@@ -43,7 +43,7 @@ def commit(model: nn.Layer, written: list[Any], draft: Path, folder: Path) -> No
     homes = {key: name for key, name, _ in sorted(written)}
     parts = sorted(set(homes.values()) - {WEIGHTS})
     config = model.config.to_dict() | {"architectures": [model.config.family.architecture]}
-    config |= dict.fromkeys(("dtype", "torch_dtype"), dtype_name(model.embed_tokens.weight))
+    config |= dict.fromkeys(("dtype", "torch_dtype"), dtype_name(model.parameters()[0]))
     tensor_files.write_json(draft / CONFIG, config)
     if parts:
         total = sum(size for *_, size in written)

@@ -4,6 +4,7 @@ The files are dealt out among the ranks that hold their tensors. A rank puts one
 time, from its own part and those of the ranks that it shares the tensors with.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from math import prod
@@ -27,9 +28,11 @@ from paddle_moe.models.decoder.stored import HEAD, Stored, copy_block, part_held
 from paddle_moe.models.folders import WEIGHTS
 from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import layout_of
+from paddle_moe.sharding.stages import is_here
 
 FILE_BYTES = 1 << 30
 _FILES_A_RANK = 4  # at least, so that a file adds little to what the rank holds
+_TIE = f"the tie of {HEAD}"
 File = list[Stored]
 
 
@@ -49,7 +52,7 @@ def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) 
     with ExitStack() as stack:
         with collectives.patiently(world):
             _require_as_configured(model, make_reference)
-            stored = stored_tensors(model)
+            stored = [each for each in stored_tensors(model) if not spec_of(each.tensor).later_copy]
             if leads:
                 stack.enter_context(drafts.drafting(draft))
         draft = folder / collectives.all_gather_json(draft.name, world)[0]
@@ -74,6 +77,11 @@ def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Laye
     layers = reference.named_sublayers(include_self=True)
     described = {path for path, each in layers if hasattr(each, "adjustable_settings")}
     ours, theirs = (_traits(each, described) for each in (model, reference))
+    if elsewhere := tuple(f"{p}." for p, each in model.named_sublayers() if not is_here(each)):
+        theirs = {name: each for name, each in theirs.items() if not name.startswith(elsewhere)}
+        ends = [each for each in (model.embed_tokens, model.lm_head) if is_here(each)]
+        marks = (spec_of(each).is_tied for layer in ends for each in layer.parameters())
+        ours[_TIE] = any(marks) if ends else theirs[_TIE]
     if problems := _checks.listing(
         missing=[name for name in theirs if name not in ours],
         unexpected=[name for name in ours if name not in theirs],
@@ -88,7 +96,7 @@ def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Laye
 def _traits(model: nn.Layer, paths: set[str]) -> dict[str, Any]:
     state = model.state_dict()
     traits: dict[str, Any] = {name: part_held(each).whole_shape for name, each in state.items()}
-    traits[f"the tie of {HEAD}"] = state.get(HEAD) is state.get("embed_tokens.weight")
+    traits[_TIE] = state.get(HEAD) is state.get("embed_tokens.weight")
     for path, layer in model.named_sublayers(include_self=True):
         settings = getattr(layer, "adjustable_settings", {}) if path in paths else {}
         traits |= {f"{path}.{name}".lstrip("."): each for name, each in settings.items()}
@@ -100,19 +108,29 @@ def _teams(stored: list[Stored], layout: Layout | None) -> tuple[list[_Team], in
     if layout is None or layout.world_size == 1:
         files, alone = _files_of(stored, FILE_BYTES), process_groups.alone()
         return [_Team(alone.ranks, alone, files, 1)], len(files)
-    ep_ranks = collectives.all_gather_json(layout.ep_rank, layout.world)
-    same_experts = [rank for rank, each in enumerate(ep_ranks) if each == layout.ep_rank]
-    teams, count = [], 0
-    for is_expert, ranks, cutters, index, like_it in (
-        (False, layout.world.ranks, layout.tp_group, 0, 1),
-        (True, same_experts, layout.expert_tp_group, layout.ep_rank, layout.ep),
-    ):
-        own = [each for each in stored if spec_of(each.tensor).expert == is_expert]
+    teams, stage = [], layout.groups["stage"].ranks
+    same_experts, all_experts = layout.groups["expert_copies"].ranks, _one_copy_of_experts(layout)
+    kinds = {
+        (False, False): (stage, layout.tp_group),
+        (True, False): (same_experts, layout.expert_tp_group),
+        (True, True): (stage, all_experts),
+    }
+    for kind, (ranks, cutters) in kinds.items():
+        own = [each for each in stored if (spec_of(each.tensor).expert, each.is_stack) == kind]
         share = sum(map(_bytes_of, own)) // (len(ranks) * _FILES_A_RANK)
-        files = _files_of(own, min(share, FILE_BYTES))
-        teams.append(_Team(ranks, cutters, files, count + index * len(files) + 1))
-        count += like_it * len(files)
-    return teams, count
+        teams.append(_Team(ranks, cutters, _files_of(own, min(share, FILE_BYTES)), 0))
+    own_counts = [(kind, each.ranks[0], len(each.files)) for kind, each in enumerate(teams)]
+    counts = {tuple(c) for e in collectives.all_gather_json(own_counts, layout.world) for c in e}
+    firsts = [1 + sum(other[2] for other in counts if other < each) for each in own_counts]
+    numbered = [team._replace(first_number=n) for team, n in zip(teams, firsts, strict=True)]
+    return numbered, sum(each[2] for each in counts)
+
+
+def _one_copy_of_experts(layout: Layout) -> Group:
+    parts = defaultdict(list)
+    for rank, place in enumerate(layout.grid.places):
+        parts[place.pp, place.expert_dp].append(rank)
+    return process_groups.split(list(map(tuple, parts.values())))
 
 
 def _bytes_of(stored: Stored) -> int:
@@ -134,7 +152,8 @@ def _files_of(stored: list[Stored], limit: int) -> list[File]:
 def _write_files(team: _Team, count: int, draft: Path, world: Group) -> list[tuple[str, str, int]]:
     """Returns the key, the file and the size of each tensor that this rank has written."""
     gatherer, written = _Gatherer(team), []
-    for start in range(0, len(team.files), len(team.ranks)):
+    rounds = max(collectives.all_gather_json(-(-len(team.files) // len(team.ranks)), world))
+    for start in range(0, rounds * len(team.ranks), len(team.ranks)):
         arrays: dict[str, NDArray[Any]] = {}
         for index, writer in zip(range(start, len(team.files)), team.ranks, strict=False):
             is_mine = writer == paddle.distributed.get_rank()
@@ -178,7 +197,7 @@ class _Gatherer:
             self._exchange(stored, rows)
 
     def _is_cut(self, stored: Stored) -> bool:
-        return self._cutters.nranks > 1 and spec_of(stored.tensor).split
+        return self._cutters.nranks > 1 and (stored.is_stack or spec_of(stored.tensor).split)
 
     def _receive(self, stored: Stored, rows: slice, array: NDArray[Any]) -> None:
         whole_shape, contents = part_held(stored.tensor).whole_shape, self._exchange(stored, rows)

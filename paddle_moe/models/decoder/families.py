@@ -19,10 +19,13 @@ class Family:
     has_float32_router: bool = False
     moe_name: str = "mlp"
     expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    stack_names: tuple[str, ...] = ()  # in their place, if the files stack the experts
+    router_name: str = "gate"
     ignored_tensors: str = r".*\.rotary_emb\.inv_freq"
     upcycles_to: str | None = None
 
 
+SCALARS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
 _COMMON = {
     "hidden_size": 4096,
     "num_hidden_layers": 32,
@@ -88,6 +91,29 @@ FAMILIES = {
         },
         moe_name="block_sparse_moe",
         expert_names=("w1", "w3", "w2"),
+    ),
+    "granitemoe": Family(
+        architecture="GraniteMoeForCausalLM",
+        defaults=_COMMON
+        | {
+            "vocab_size": 32000,
+            "intermediate_size": 11008,
+            "num_key_value_heads": None,
+            "max_position_embeddings": 2048,
+            "rms_norm_eps": 1e-6,
+            "attention_bias": False,
+            "attention_dropout": 0.0,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+            **dict.fromkeys(SCALARS, 1.0),
+        },
+        spellings={
+            "num_experts": ("num_local_experts",),
+            "moe_intermediate_size": ("intermediate_size",),
+        },
+        moe_name="block_sparse_moe",
+        stack_names=("input_linear", "output_linear"),
+        router_name="router.layer",
     ),
     "qwen3_moe": Family(
         architecture="Qwen3MoeForCausalLM",
@@ -165,7 +191,7 @@ NEUTRAL: dict[str, Any] = {
     "quantization_config": None,
     "compression_config": None,
 }
-# Fields of transformers' configs that change nothing here, and go into an export.
+# Fields of transformers' configs that change nothing in a call, and go into an export.
 CARRIED = {
     *("use_cache", "pretraining_tp", "max_window_layers", "layer_types"),
     *("router_aux_loss_coef", "output_router_logits"),

@@ -8,10 +8,12 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe._paddle.operators import HAS_ATTENTION, rms_norm
-from paddle_moe._paddle.tensors import cast, widened
+from paddle_moe._paddle.operators import rms_norm
+from paddle_moe._paddle.tensors import cast, has_forward_hooks, widened
 from paddle_moe.comm import autograd
 from paddle_moe.layout.layout import Layout
+from paddle_moe.models.attention import attend
+from paddle_moe.models.batches import Batch
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.rotary import rotate
 from paddle_moe.moe.layer import MoELayer
@@ -20,17 +22,21 @@ from paddle_moe.moe.mlp import GatedMLP, linear
 
 @dataclass(frozen=True)
 class Context:
-    """What all layers know of a batch. With no mask, each token sees itself and all before it."""
+    """What all layers know of a batch."""
 
+    batch: Batch
     angles: tuple[Tensor, Tensor]
-    mask: Tensor | None = None
-    bias: Tensor | None = None  # for the scores
-    sees_any: Tensor | None = None  # 0 for padding that has no token before it
 
 
 def _entering(tensor: Tensor, layout: Layout | None) -> Tensor:
     """Has backward sum the gradients of what each tp rank applies to its own heads."""
     return tensor if layout is None else autograd.enter(tensor, layout.tp_group)
+
+
+def _is_plain(layer: nn.Layer) -> bool:
+    return (
+        type(layer) is nn.Linear and "forward" not in vars(layer) and not has_forward_hooks(layer)
+    )
 
 
 class RMSNorm(nn.Layer):
@@ -63,6 +69,7 @@ class Attention(nn.Layer):
             config.head_dim,
         )
         self.head_dim, self.rotates_neighbours = size, config.family.rotates_neighbours
+        self.scale = config.attention_multiplier or size**-0.5
         self.checkpoint_settings = {"head_dim": size, "rotates_neighbours": self.rotates_neighbours}
         options = (config.attention_bias, config.initializer_range)
         self.q_proj = linear(config.hidden_size, heads * size, *options)
@@ -77,30 +84,20 @@ class Attention(nn.Layer):
         self.copied_heads: tuple[int, ...] = ()  # those it uses, if it has all keys and values
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = _entering(x, self.layout)  # once for the three projections
-        projected = self.q_proj(x), self._shared(self.k_proj, x), self._shared(self.v_proj, x)
+        entered = _entering(x, self.layout)  # once for the three projections
+        shared = (self._shared(each, x, entered) for each in (self.k_proj, self.v_proj))
+        projected = self.q_proj(entered), *shared
         query, key, value = (each.reshape([*x.shape[:2], -1, self.head_dim]) for each in projected)
         if hasattr(self, "q_norm"):
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = (
             rotate(each, context.angles, self.rotates_neighbours) for each in (query, key)
         )
-        bias = None if context.bias is None else cast(context.bias, query.dtype)
-        # Its dropout would draw the same masks on tp ranks that are seeded alike.
-        if HAS_ATTENTION and not (self.training and self.dropout.p):
-            mixed = functional.scaled_dot_product_attention(
-                query, key, value, bias, is_causal=bias is None
-            )
-        else:
-            mixed = self._attend(query, key, value, bias)
-        mixed = mixed.reshape([*x.shape[:2], -1])
-        if context.sees_any is not None:
-            mixed = mixed * cast(context.sees_any, mixed.dtype)
-        return self.o_proj(mixed)
+        return self.o_proj(attend(query, key, value, context.batch, self.scale, self.dropout))
 
-    def _shared(self, projection: nn.Layer, x: Tensor) -> Tensor:
+    def _shared(self, projection: nn.Layer, x: Tensor, entered: Tensor) -> Tensor:
         if not self.copied_heads:
-            return projection(x)
+            return projection(entered)
 
         def own(whole: Tensor) -> Tensor:
             heads = paddle.split(
@@ -108,20 +105,10 @@ class Attention(nn.Layer):
             )
             return paddle.concat([heads[index] for index in self.copied_heads], -1)
 
+        if not _is_plain(projection):  # so an adapter runs, and gets whole gradients
+            return own(projection(x))
         bias = None if projection.bias is None else own(projection.bias)
-        return functional.linear(x, own(projection.weight), bias)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
-        batch, length, heads, size = query.shape
-        query, key, value = (each.transpose([0, 2, 1, 3]) for each in (query, key, value))
-        grouped = [batch, key.shape[1], -1]  # the queries that share a key head, as its rows
-        scores = paddle.matmul(query.reshape([*grouped, size]) * size**-0.5, key, transpose_y=True)
-        if bias is None:
-            bias = paddle.triu(paddle.full([length, length], float("-inf"), scores.dtype), 1)
-        scores = widened(scores.reshape([batch, heads, length, length]) + bias)
-        weights = self.dropout(cast(functional.softmax(scores), value.dtype))
-        mixed = paddle.matmul(weights.reshape([*grouped, length]), value)
-        return mixed.reshape([batch, heads, length, size]).transpose([0, 2, 1, 3])
+        return functional.linear(entered, own(projection.weight), bias)
 
 
 def dense_mlp(config: CausalLMConfig, inner: int) -> GatedMLP:
@@ -160,8 +147,14 @@ class Block(nn.Layer):
             self.mlp = sparse_mlp(config, z_loss)
         else:
             self.mlp = dense_mlp(config, config.intermediate_size)
+        self.residual_multiplier = config.residual_multiplier
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), context)
+        x = x + scaled(self.self_attn(self.input_layernorm(x), context), self.residual_multiplier)
         normed, is_sparse = self.post_attention_layernorm(x), isinstance(self.mlp, MoELayer)
-        return x + (self.mlp(normed, context.mask) if is_sparse else self.mlp(normed))
+        added = self.mlp(normed, context.batch.mask) if is_sparse else self.mlp(normed)
+        return x + scaled(added, self.residual_multiplier)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor

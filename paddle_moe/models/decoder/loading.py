@@ -15,10 +15,10 @@ from paddle import nn
 
 from paddle_moe import _checks
 from paddle_moe.comm import collectives
+from paddle_moe.comm.collectives import Group
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.layout.shard import Box
-from paddle_moe.layout.spec import spec_of
 from paddle_moe.models import folders
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.stored import (
@@ -26,6 +26,7 @@ from paddle_moe.models.decoder.stored import (
     HEAD,
     Stored,
     copy_block,
+    filling,
     part_held,
     stored_tensors,
 )
@@ -52,7 +53,7 @@ def load(
         require_layout(layout)
     world = world_of(layout)
     with collectives.patiently(world):
-        dtype, progress = _name_of(request.dtype), _checks.flag("progress", request.progress)
+        dtype, progress = name_of_dtype(request.dtype), _checks.flag("progress", request.progress)
         read_config = partial(CausalLMConfig.from_json_file, **request.changes)
         folder, config = folders.locate(request.name_or_path, request.revision, read_config)
         files = WeightFiles(folder)
@@ -60,11 +61,7 @@ def load(
         model = hollow.build(lambda: make(config), dtype)
         files.require_fit(model)
         identity = [config.to_dict(), dtype, files.fingerprint()]
-    if len(kinds := collectives.all_gather_distinct(identity, world)) > 1:
-        raise ValueError(
-            f"Ranks {kinds[0][0][0]} and {kinds[1][0][0]} load different models, or with different "
-            "options. Give every rank the same files and arguments."
-        )
+    require_same(identity, world)
     if layout is not None:
         shard_model(model, layout)
     with collectives.patiently(world):
@@ -73,7 +70,15 @@ def load(
     return model
 
 
-def _name_of(dtype: Any) -> str:
+def require_same(identity: object, world: Group) -> None:
+    if len(kinds := collectives.all_gather_distinct(identity, world)) > 1:
+        raise ValueError(
+            f"Ranks {kinds[0][0][0]} and {kinds[1][0][0]} load different models, or with different "
+            "options. Give every rank the same files and arguments."
+        )
+
+
+def name_of_dtype(dtype: Any) -> str:
     known = (
         name for name in _DTYPES if not isinstance(dtype, str) and dtype is getattr(paddle, name)
     )
@@ -96,12 +101,7 @@ def _fill(model: nn.Layer, files: WeightFiles, shows_progress: bool) -> None:
         stack.enter_context(bar)
         for _, group in groupby(stored, lambda each: id(each.tensor)):
             parts = list(group)
-            tensor = parts[0].tensor
-            is_wide = config.family.has_float32_router and spec_of(tensor).gate
-            is_wide = is_wide and tensor.element_size() < 4
-            with hollow.filling(tensor, "float32" if is_wide else None) as local:
-                if local.shape != part_held(tensor).shape:  # the vocabulary's padding
-                    local[...] = 0
+            with filling(parts[0].tensor, config.family) as local:
                 for each, there, block in _blocks(parts, local):
                     values = files.read(each.key, there)
                     copy_block(block, values)

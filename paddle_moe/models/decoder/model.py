@@ -9,38 +9,69 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe._paddle.tensors import widened
-from paddle_moe.layout.layout import Layout
+from paddle_moe._paddle.tensors import is_lazy, widened
+from paddle_moe.comm import collectives
+from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.models.batches import require_batch, require_positions, visible_tokens
-from paddle_moe.models.decoder import export, loading
+from paddle_moe.models.batches import Batch
+from paddle_moe.models.decoder import export, initial, loading
 from paddle_moe.models.decoder.config import CausalLMConfig
-from paddle_moe.models.decoder.layers import Block, Context, RMSNorm
+from paddle_moe.models.decoder.families import SCALARS
+from paddle_moe.models.decoder.layers import Block, Context, RMSNorm, scaled
 from paddle_moe.models.decoder.rotary import Rotary
-from paddle_moe.models.head import LMHead, predict
-from paddle_moe.models.output import GPT2Output, output_of
+from paddle_moe.models.head import LMHead
+from paddle_moe.models.language_model import LanguageModel, through_blocks
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import normal
+from paddle_moe.sharding import hollow
 from paddle_moe.sharding.bounds import require_in_vocabulary
 from paddle_moe.sharding.embedding import Embedding
-from paddle_moe.sharding.marked import MarkedLayer
+from paddle_moe.sharding.engine import shard_model
 
 _Self = TypeVar("_Self", bound="CausalLM")
 
 
-class CausalLM(MarkedLayer):
-    """A Llama, Qwen3, Mixtral, Qwen3-MoE or ERNIE 4.5 MoE.
+class CausalLM(LanguageModel):
+    """A Llama, Qwen3, Mixtral, Qwen3-MoE, ERNIE 4.5 MoE or Granite MoE.
 
-    It is called as `GPT2LMHeadModel` is, and gives the same fields. With `z_loss`, its MoE layers
-    work that out too.
+    A new one has the same weights on every layout, for one `paddle.seed` on rank 0.
+
+    Args:
+        config: Its family and sizes.
+        layout: Every rank must make it, and builds only its own part.
+        dtype: That of the weights, by default Paddle's.
+        recompute: Whether to keep only each block's input, and run the block again in backward.
+        z_loss: Whether its MoE layers work that out too.
     """
 
-    def __init__(self, config: CausalLMConfig, *, z_loss: bool = False) -> None:
+    def __init__(
+        self,
+        config: CausalLMConfig,
+        *,
+        layout: Layout | None = None,
+        dtype: Any = None,
+        recompute: bool = False,
+        z_loss: bool = False,
+    ) -> None:
         super().__init__()
-        _checks.instance("config", config, CausalLMConfig, "a CausalLMConfig")
-        self.config, self.records_z_loss = config, _checks.flag("z_loss", z_loss)
+        if layout is not None:
+            require_layout(layout)
+        is_left_hollow = is_lazy()  # for the caller to fill
+        with collectives.failing_together(world_of(layout)):
+            _checks.instance("config", config, CausalLMConfig, "a CausalLMConfig")
+            self.config, self.records_z_loss = config, _checks.flag("z_loss", z_loss)
+            self.recompute = _checks.flag("recompute", recompute)
+            dtype = loading.name_of_dtype(paddle.get_default_dtype() if dtype is None else dtype)
+            self._add_layers() if is_left_hollow else hollow.build(self._add_layers, dtype)
+        if layout is not None:
+            loading.require_same([config.to_dict(), dtype], layout.world)
+            shard_model(self, layout)
+        if not is_left_hollow:
+            initial.fill(self, world_of(layout))
+
+    def _add_layers(self: _Self) -> _Self:
+        config, z_loss = self.config, self.records_z_loss
         deviation, shape = config.initializer_range, (config.vocab_size, config.hidden_size)
         self.embed_tokens = Embedding(*shape, weight_attr=normal(deviation))
         blocks = [Block(config, index, z_loss) for index in range(config.num_hidden_layers)]
@@ -50,6 +81,7 @@ class CausalLM(MarkedLayer):
         self.lm_head = LMHead(self.embed_tokens.weight, tied, deviation, config.head_bias)
         self._rotary = Rotary(config.rope_parameters, config.head_dim)
         remember_names(self)
+        return self
 
     @classmethod
     def from_pretrained(
@@ -60,6 +92,7 @@ class CausalLM(MarkedLayer):
         dtype: Any = "float32",
         revision: str | None = None,
         progress: bool = True,
+        recompute: bool = False,
         z_loss: bool = False,
         **changes: Any,
     ) -> _Self:
@@ -68,7 +101,8 @@ class CausalLM(MarkedLayer):
         With a `layout`, every rank must call it, and reads only its own part of the sharded model.
         `changes` override fields of the config, as in `attention_dropout=0.1`.
         """
-        options = {"z_loss": True} if _checks.flag("z_loss", z_loss) else {}
+        options: dict[str, Any] = {"z_loss": True} if _checks.flag("z_loss", z_loss) else {}
+        options |= {"recompute": True} if _checks.flag("recompute", recompute) else {}
         request = loading.Request(name_or_path, revision, changes, dtype, progress)
         return loading.load(lambda config: cls(config, **options), request, layout)
 
@@ -90,31 +124,31 @@ class CausalLM(MarkedLayer):
 
     @property
     def adjustable_settings(self) -> dict[str, Any]:
-        return {**self._rotary.parameters, "pad_token_id": self.config.pad_token_id}
+        config = self.config
+        scalars = {
+            name: getattr(config, name) for name in SCALARS if name in config.family.defaults
+        }
+        return {**self._rotary.parameters, "pad_token_id": config.pad_token_id, **scalars}
 
-    def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        labels: Tensor | None = None,
-        *,
-        position_ids: Tensor | None = None,
-        return_logits: bool = True,
-    ) -> GPT2Output:
-        """Runs the model. Without `position_ids`, positions count from the left, padding too."""
-        require_batch("input_ids", input_ids, like=input_ids)
-        if labels is not None:
-            require_batch("labels", labels, like=input_ids)
-        if position_ids is None:
-            position_ids = paddle.arange(input_ids.shape[1]).unsqueeze(0)
-        require_positions(position_ids, input_ids)
-        x = self._embed(input_ids)
-        angles = self._rotary.angles(position_ids, "float64" if x.element_size() > 4 else "float32")
-        context = Context(angles, attention_mask, *_masks(input_ids, attention_mask))
-        for block in self.layers:
-            x = block(x, context)
-        output = output_of(self.norm(x), (block.mlp for block in self.layers))
-        return predict(self, output, labels, return_logits)
+    @property
+    def blocks(self) -> nn.LayerList:
+        return self.layers
+
+    @property
+    def hidden_size(self) -> int:
+        return self.config.hidden_size
+
+    def batch_of(self, *tensors: Tensor | None, **named: Tensor) -> Batch:
+        return Batch(*tensors, **named, padding_sees_itself=False)
+
+    def hidden_states(self, batch: Batch, x: Tensor | None) -> Tensor:
+        x = scaled(self._embed(batch.ids), self.config.embedding_multiplier) if x is None else x
+        wide = "float64" if x.element_size() > 4 else "float32"
+        context = Context(batch, self._rotary.angles(batch.positions, wide))
+        return self.norm(through_blocks(self.layers, x, context, self.recompute))
+
+    def logits_of(self, hidden_states: Tensor) -> Tensor:
+        return self.lm_head(scaled(hidden_states, 1 / self.config.logits_scaling))
 
     def update_balance(self, rate: float = 0.001) -> None:
         """Calls that of every MoE layer that has a correction bias, as ERNIE's do, if any."""
@@ -131,13 +165,3 @@ class CausalLM(MarkedLayer):
         # Its row gets no gradient from here. Paddle's padding_idx would also read it as zeros.
         is_padding = (ids == padding % self.config.vocab_size).unsqueeze(-1).expand(x.shape)
         return paddle.where(is_padding, x.detach(), x)
-
-
-def _masks(input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, ...]:
-    if attention_mask is None:
-        return ()
-    with without_auto_cast():
-        visible = visible_tokens(input_ids, attention_mask)
-        sees_any = visible.max(-1, keepdim=True)
-        # No row of the softmax may be empty, even where its result is then dropped.
-        return paddle.log(visible + (1 - sees_any)), sees_any.squeeze(1)

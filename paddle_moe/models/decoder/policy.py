@@ -16,21 +16,21 @@ from paddle_moe.sharding import (
     VocabParallelHead,
     register_policy,
     split_parameter,
+    stages,
 )
 from paddle_moe.sharding import SubModuleReplacementDescription as Replace
 
 
 @register_policy(CausalLM)
 class CausalLMPolicy(Policy):
-    """The vocabulary, the heads and the MLPs are split over `tp`.
+    """The vocabulary, the heads and the MLPs are split over `tp`, and the blocks over `pp`.
 
     Where `tp` does not divide the key and value heads, every rank has a copy of them all.
     """
 
     def preprocess(self) -> None:
-        tp, pp, heads = self.layout.tp, self.layout.pp, self.model.config.num_attention_heads
-        if pp > 1:
-            raise ValueError(f"pp={pp}, but CausalLM is not cut into stages. Use pp=1.")
+        tp, heads = self.layout.tp, self.model.config.num_attention_heads
+        self._is_tied = stages.are_tied(self.model.embed_tokens, self.model.lm_head)
         if heads % tp:
             raise ValueError(
                 f"tp={tp} does not divide num_attention_heads={heads}. "
@@ -38,17 +38,21 @@ class CausalLMPolicy(Policy):
             )
 
     def module_policy(self) -> Descriptions:
+        blocks = [f"layers.{index}" for index in range(len(self.model.layers))]
+        others = stages.of_other_stages(self.layout, ["embed_tokens"], blocks, ["norm", "lm_head"])
         if self.layout.tp == 1:
-            return {}
-        vocabulary = [
-            Replace("embed_tokens", VocabParallelEmbedding),
-            Replace("lm_head", VocabParallelHead),
-        ]
+            return {CausalLM: ModulePolicyDescription(dict(others))}
+        parallel = {"embed_tokens": VocabParallelEmbedding, "lm_head": VocabParallelHead}
+        vocabulary = [Replace(name, kind) for name, kind in parallel.items() if name not in others]
         return {
-            CausalLM: ModulePolicyDescription(sub_module_replacement=vocabulary),
+            CausalLM: ModulePolicyDescription(dict(others), {}, vocabulary),
             Attention: self._attention(),
             **mlp_descriptions(),
         }
+
+    def postprocess(self) -> None:
+        if self._is_tied and self.layout.pp > 1:
+            stages.tie_ends(self.layout, self.model.embed_tokens, self.model.lm_head)
 
     def _attention(self) -> ModulePolicyDescription:
         config, layout = self.model.config, self.layout

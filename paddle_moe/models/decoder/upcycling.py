@@ -12,9 +12,11 @@ from paddle_moe.models.decoder.layers import sparse_mlp
 from paddle_moe.models.decoder.model import CausalLM
 from paddle_moe.models.decoder.stored import part_held
 from paddle_moe.moe.mlp import GatedMLP
+from paddle_moe.moe.policy import MoEPolicy
 from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import layout_of, shard_model
-from paddle_moe.sharding.gather import gather_state_dict
+from paddle_moe.sharding.gather import gathered
+from paddle_moe.sharding.stages import is_here
 
 _SOURCES = {"w1": "up_proj.weight", "w2": "down_proj.weight"}
 
@@ -27,7 +29,8 @@ def upcycle_decoder(
     world = world_of(layout)
     with collectives.failing_together(world):
         config = upcycled(model.config, num_experts, top_k, every)
-        blocks = [block for index, block in enumerate(model.layers) if config.is_sparse(index)]
+        chosen = [block for index, block in enumerate(model.layers) if config.is_sparse(index)]
+        blocks = list(filter(is_here, chosen))
         for mlp in (each.mlp for each in blocks):
             is_plain = isinstance(mlp, GatedMLP) and mlp.activation == config.hidden_act
             if not is_plain or set(mlp.state_dict()) != set(_SOURCES.values()):
@@ -37,16 +40,20 @@ def upcycle_decoder(
     z_loss = z_loss or model.records_z_loss
     layers = hollow.build(
         lambda: nn.LayerList([sparse_mlp(config, z_loss) for _ in blocks]),
-        dtype_name(blocks[0].mlp.up_proj.weight),
+        dtype_name(blocks[0].mlp.up_proj.weight) if blocks else "float32",
     )
     if layout is not None:
-        shard_model(layers, layout)
+        shard_model(layers, layout, MoEPolicy)
     random = np.random.default_rng(seed)
-    for block, layer in zip(blocks, layers, strict=True):
+    successors = dict(zip(map(id, blocks), layers, strict=True))
+    for block in chosen:
+        drawn = random.normal(0.0, config.initializer_range, (config.hidden_size, num_experts))
+        if (layer := successors.get(id(block))) is None:
+            continue
         own = block.mlp.state_dict()
-        dense = own if layout is None else gather_state_dict(block.mlp, layout)
+        dense = own if layout is None else gathered(own, layout)
         with hollow.filling(layer.router.weight) as router:
-            router[...] = random.normal(0.0, config.initializer_range, router.shape)
+            router[...] = drawn
         for name, source in _SOURCES.items():
             stacked = getattr(layer.experts, name)
             shard = part_held(stacked)

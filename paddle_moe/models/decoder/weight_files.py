@@ -49,7 +49,8 @@ class WeightFiles:
 
     def require_room_for(self, config: CausalLMConfig) -> None:
         """Refuses far too few tensors, since listing what is missing would take for ever."""
-        if max(config.num_hidden_layers, config.num_experts) > max(len(self.entries), 256):
+        experts = 0 if config.family.stack_names else config.num_experts
+        if max(config.num_hidden_layers, experts) > max(len(self.entries), 256):
             raise self._misfit(f"They are {len(self.entries)}, too few for its layers and experts.")
 
     def require_fit(self, model: nn.Layer) -> None:

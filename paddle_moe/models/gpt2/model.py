@@ -4,15 +4,16 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, nn
-from paddle.nn import functional
 
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.layout.names import remember_names
-from paddle_moe.models.batches import require_batch, require_positions, visible_tokens
+from paddle_moe.models import adapters
+from paddle_moe.models.attention import attend
+from paddle_moe.models.batches import Batch
 from paddle_moe.models.gpt2.config import GPT2Config
 from paddle_moe.models.gpt2.pretrained import Pretrained
-from paddle_moe.models.head import LMHead, predict
-from paddle_moe.models.output import GPT2Output, output_of
+from paddle_moe.models.head import LMHead
+from paddle_moe.models.language_model import LanguageModel, through_blocks
+from paddle_moe.models.output import GPT2Output, moe_layers, output_of
 from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import normal
@@ -37,7 +38,6 @@ class GPT2Attention(nn.Layer):
     def __init__(self, config: GPT2Config, index: int) -> None:
         super().__init__()
         self.num_heads, self.head_dim = config.n_head, config.n_embd // config.n_head
-        self.split_size = config.n_embd
         self.checkpoint_settings = {"n_head": config.n_head}  # which no shape gives away
         self.scale = self.head_dim**-0.5 if config.scale_attn_weights else 1.0
         self.scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
@@ -50,14 +50,11 @@ class GPT2Attention(nn.Layer):
     def adjustable_settings(self) -> dict[str, Any]:
         return {"scale": self.scale}
 
-    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
-        batch, length, _ = x.shape
-        heads = self.c_attn(x).reshape([batch, length, 3, self.num_heads, self.head_dim])
-        query, key, value = paddle.unbind(heads.transpose([2, 0, 3, 1, 4]))
-        scores = paddle.matmul(query * self.scale, key, transpose_y=True)
-        weights = self.attn_dropout(functional.softmax(scores + bias.astype(scores.dtype)))
-        mixed = paddle.matmul(weights, value).transpose([0, 2, 1, 3])
-        return self.resid_dropout(self.c_proj(mixed.reshape([batch, length, self.split_size])))
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        heads = self.c_attn(x).reshape([*x.shape[:2], 3, self.num_heads, self.head_dim])
+        query, key, value = paddle.unbind(heads, 2)
+        mixed = attend(query, key, value, batch, self.scale, self.attn_dropout)
+        return self.resid_dropout(self.c_proj(mixed))
 
 
 class GPT2MLP(nn.Layer):
@@ -82,10 +79,10 @@ class GPT2Block(nn.Layer):
         self.ln_1, self.attn = _layer_norm(config), GPT2Attention(config, index)
         self.ln_2, self.mlp = _layer_norm(config), GPT2MLP(config)
 
-    def forward(self, x: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-        x = x + self.attn(self.ln_1(x), bias)
-        normed = self.ln_2(x)
-        return x + (self.mlp(normed, mask) if isinstance(self.mlp, MoELayer) else self.mlp(normed))
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x + self.attn(self.ln_1(x), batch)
+        normed, is_sparse = self.ln_2(x), isinstance(self.mlp, MoELayer)
+        return x + (self.mlp(normed, batch.mask) if is_sparse else self.mlp(normed))
 
 
 class GPT2Model(Pretrained):
@@ -98,40 +95,32 @@ class GPT2Model(Pretrained):
         self.wpe = Embedding(config.n_positions, config.n_embd, weight_attr=normal(start))
         self.drop = nn.Dropout(config.embd_pdrop)
         self.h = nn.LayerList([GPT2Block(config, index) for index in range(config.n_layer)])
-        self.ln_f = _layer_norm(config)
+        self.ln_f, self.recompute = _layer_norm(config), False
         remember_names(self)
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | Batch,
         attention_mask: Tensor | None = None,
         *,
         position_ids: Tensor | None = None,
+        entering: Tensor | None = None,
     ) -> GPT2Output:
-        """Runs the model. Without `position_ids`, positions count from the left, padding too."""
-        require_batch("input_ids", input_ids, like=input_ids)
-        length = input_ids.shape[1]
-        positions = _positions(position_ids, input_ids, self.config.n_positions)
-        if isinstance(self.wte, nn.Embedding):  # a parallel one checks for itself
-            require_in_vocabulary("The ids", input_ids, self.config.vocab_size)
-        with without_auto_cast():
-            visible = visible_tokens(input_ids, attention_mask)
-            if attention_mask is not None:  # padding sees itself, so no row of the softmax is empty
-                visible = paddle.maximum(visible, paddle.eye(length, dtype="float32"))
-            bias = paddle.log(visible)
-        x = self.drop(self.wte(input_ids) + self.wpe(positions))
-        for block in self.h:
-            x = block(x, bias, attention_mask)
-        return output_of(self.ln_f(x), (block.mlp for block in self.h))
+        """Runs the model. A language model passes its batch, and what the stage before has sent."""
+        if not isinstance(batch := input_ids, Batch):
+            adapters.require_fit(self)
+            batch = _batch_of(self.config, input_ids, attention_mask, None, position_ids)
+        x = entering
+        if x is None:
+            if isinstance(self.wte, nn.Embedding):  # a parallel one checks for itself
+                require_in_vocabulary("The ids", batch.ids, self.config.vocab_size)
+            x = self.drop(self.wte(batch.ids) + self.wpe(batch.positions))
+        x = self.ln_f(through_blocks(self.h, x, batch, self.recompute))
+        return output_of(x, [] if batch is input_ids else moe_layers(self.h))
 
 
-class GPT2LMHeadModel(Pretrained):
-    """GPT-2 as a language model.
-
-    Labels are shifted inside, and -100 is ignored. On a sharded model, while gradients are being
-    recorded, `loss` is weighted so that its average over `dp` is the mean over all counted tokens.
-    `return_logits=False` saves gathering the logits from the `tp` ranks.
-    """
+class GPT2LMHeadModel(Pretrained, LanguageModel):
+    """GPT-2 as a language model. With `recompute` set, it keeps only each block's input."""
 
     def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)
@@ -141,35 +130,44 @@ class GPT2LMHeadModel(Pretrained):
         )
         remember_names(self)
 
-    def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        labels: Tensor | None = None,
-        *,
-        position_ids: Tensor | None = None,
-        return_logits: bool = True,
-    ) -> GPT2Output:
-        output = self.transformer(input_ids, attention_mask, position_ids=position_ids)
-        if labels is not None:
-            require_batch("labels", labels, like=input_ids)
-        return predict(self, output, labels, return_logits)
+    @property
+    def recompute(self) -> bool:
+        return self.transformer.recompute
+
+    @recompute.setter
+    def recompute(self, is_on: bool) -> None:
+        self.transformer.recompute = is_on
+
+    @property
+    def blocks(self) -> nn.LayerList:
+        return self.transformer.h
+
+    @property
+    def hidden_size(self) -> int:
+        return self.config.n_embd
+
+    def batch_of(self, *tensors: Tensor | None, **named: Tensor) -> Batch:
+        return _batch_of(self.config, *tensors, **named)
+
+    def hidden_states(self, batch: Batch, x: Tensor | None) -> Tensor:
+        return self.transformer(batch, entering=x).last_hidden_state
+
+    def logits_of(self, hidden_states: Tensor) -> Tensor:
+        return self.lm_head(hidden_states)
 
 
-def _positions(position_ids: Tensor | None, input_ids: Tensor, n_positions: int) -> Tensor:
-    if position_ids is None:
-        if (length := input_ids.shape[1]) > n_positions:
-            raise ValueError(
-                f"The sequences have {length} tokens, but n_positions={n_positions}. "
-                "Cut them shorter."
-            )
-        return paddle.arange(length)
-    require_positions(position_ids, input_ids)
-    remedy = f"Give every token, padding too, a position from 0 to {n_positions - 1}."
-    require_below(
-        "position_ids",
-        position_ids,
-        n_positions,
-        lambda bad: f"{bad}, but n_positions={n_positions}. {remedy}",
-    )
-    return position_ids
+def _batch_of(config: GPT2Config, *tensors: Tensor | None, **named: Tensor) -> Batch:
+    batch, limit = Batch(*tensors, **named, padding_sees_itself=True), config.n_positions
+    if batch.ends is not None:
+        remedy = f"Give every token, padding too, a position from 0 to {limit - 1}."
+        require_below(
+            "position_ids",
+            batch.positions,
+            limit,
+            lambda bad: f"{bad}, but n_positions={limit}. {remedy}",
+        )
+    elif (length := batch.ids.shape[1]) > limit:
+        raise ValueError(
+            f"The sequences have {length} tokens, but n_positions={limit}. Cut them shorter."
+        )
+    return batch

@@ -12,6 +12,7 @@ from paddle_moe.sharding import (
     VocabParallelEmbedding,
     VocabParallelHead,
     register_policy,
+    stages,
 )
 from paddle_moe.sharding import SubModuleReplacementDescription as Replace
 
@@ -21,8 +22,11 @@ class GPT2Policy(Policy):
 
     def preprocess(self) -> None:
         tp, heads = self.layout.tp, self.model.config.n_head
-        if self.layout.pp > 1:
-            raise ValueError(f"pp={self.layout.pp}, but GPT-2 is not cut into stages. Use pp=1.")
+        if self.layout.pp > 1 and not isinstance(self.model, GPT2LMHeadModel):
+            raise ValueError(
+                f"pp={self.layout.pp}, but only a GPT2LMHeadModel is cut into stages. Use that, or "
+                "pp=1."
+            )
         if heads % tp:
             raise ValueError(
                 f"tp={tp} does not divide n_head={heads}. Use tp={_checks.divisors(heads)}."
@@ -30,21 +34,18 @@ class GPT2Policy(Policy):
 
     def module_policy(self) -> Descriptions:
         tp, config = self.layout.tp, self.model.config
+        blocks = [f"h.{index}" for index in range(config.n_layer)]
+        elsewhere = stages.of_other_stages(self.layout, ["wte", "wpe"], blocks, ["ln_f"])
         if tp == 1:
-            return {}
+            return {GPT2Model: ModulePolicyDescription(dict(elsewhere))}
         whole_heads = {"granularity": config.n_embd // config.n_head}
+        embedding = [Replace("wte", VocabParallelEmbedding), Replace("drop", ParallelDropout)]
         return {
             GPT2Model: ModulePolicyDescription(
-                sub_module_replacement=[
-                    Replace("wte", VocabParallelEmbedding),
-                    Replace("drop", ParallelDropout),
-                ]
+                dict(elsewhere), {}, [] if "wte" in elsewhere else embedding
             ),
             GPT2Attention: ModulePolicyDescription(
-                attribute_replacement={
-                    "num_heads": config.n_head // tp,
-                    "split_size": config.n_embd // tp,
-                },
+                attribute_replacement={"num_heads": config.n_head // tp},
                 sub_module_replacement=[
                     Replace("c_attn", ColumnParallelLinear, {"parts": 3, **whole_heads}),
                     Replace("c_proj", RowParallelLinear, whole_heads),
@@ -73,7 +74,17 @@ class GPT2LMHeadModelPolicy(GPT2Policy):
 
     def module_policy(self) -> Descriptions:
         descriptions = super().module_policy()
-        if self.layout.tp > 1:
+        if stages.stage_of(self.layout)[1]:
+            descriptions[GPT2LMHeadModel] = ModulePolicyDescription({"lm_head": stages.Elsewhere()})
+        elif self.layout.tp > 1:
             head = [Replace("lm_head", VocabParallelHead)]
             descriptions[GPT2LMHeadModel] = ModulePolicyDescription(sub_module_replacement=head)
         return descriptions
+
+    def preprocess(self) -> None:
+        super().preprocess()
+        self._is_tied = stages.are_tied(self.model.transformer.wte, self.model.lm_head)
+
+    def postprocess(self) -> None:
+        if self._is_tied and self.layout.pp > 1:
+            stages.tie_ends(self.layout, self.model.transformer.wte, self.model.lm_head)

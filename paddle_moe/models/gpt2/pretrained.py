@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from paddle import Tensor
+from numpy.typing import NDArray
 
 from paddle_moe import _checks
 from paddle_moe.comm import collectives
+from paddle_moe.comm.collectives import Group
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import world_of
 from paddle_moe.models.folders import CONFIG, WEIGHTS, locate, weight_files
@@ -55,20 +56,34 @@ class Pretrained(MarkedLayer):
             raise ValueError("transformers has no GPT-2 with MoE layers. Use save_checkpoint.")
         layout = layout_of(self)
         state = self.state_dict() if layout is None else gather_state_dict(self, layout)
-        with collectives.failing_together(world_of(layout)):
-            if layout is None or layout.rank == 0:
-                self._write(Path(folder).expanduser(), state)
-
-    def _write(self, folder: Path, state: dict[str, Tensor]) -> None:
         names = [name for name in state if name != _HEAD or not self.config.tie_word_embeddings]
         arrays = {name: tensor_files.to_array(state[name]) for name in names}
+        if layout is not None and layout.pp > 1 and 0 in layout.pp_group.ranks:
+            arrays = _of_all_stages(arrays, layout.pp_group)
+        with collectives.patiently(world_of(layout)):
+            if layout is None or layout.rank == 0:
+                self._write(Path(folder).expanduser(), arrays)
+
+    def _write(self, folder: Path, arrays: dict[str, NDArray[Any]]) -> None:
         config = self.config.to_dict() | {"architectures": [type(self).__name__]}
-        config |= dict.fromkeys(("dtype", "torch_dtype"), arrays[names[0]].dtype.name)
+        config |= dict.fromkeys(("dtype", "torch_dtype"), next(iter(arrays.values())).dtype.name)
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f".{WEIGHTS}.{os.getpid()}.draft"
         tensor_files.write(draft, arrays)
         draft.replace(folder / WEIGHTS)
         tensor_files.write_json(folder / CONFIG, config)
+
+
+def _of_all_stages(arrays: dict[str, NDArray[Any]], group: Group) -> dict[str, NDArray[Any]]:
+    listing = [(name, each.dtype.name, each.shape) for name, each in arrays.items()]
+    contents = collectives.all_gather_bytes(b"".join(e.tobytes() for e in arrays.values()), group)
+    found = {}
+    for rows, content in zip(collectives.all_gather_json(listing, group), contents, strict=True):
+        offset = 0
+        for name, dtype, shape in rows:
+            found[name] = np.ndarray(shape, dtype, content, offset)
+            offset += found[name].nbytes
+    return found
 
 
 def _load(folder: Path, model: Pretrained) -> None:

@@ -16,9 +16,10 @@ from support.stand_ins import native  # noqa: E402
 
 native.load_before_paddle()
 
-from support.stand_ins import accelerator, half_types, nccl  # noqa: E402
+from support.stand_ins import accelerator, flashmask, half_types, nccl  # noqa: E402
 
 half_types.enable()
 accelerator.enable()
+flashmask.enable()
 with nccl.enabled():
     runpy.run_path(sys.argv[0], run_name="__main__")

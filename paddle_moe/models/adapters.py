@@ -1,0 +1,81 @@
+"""Refuses weights that were added to a sharded model where their gradients would be wrong."""
+
+from paddle import Tensor, nn
+
+from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.moe.layer import MoELayer
+from paddle_moe.sharding.engine import layout_of
+from paddle_moe.sharding.layers import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    VocabParallelHead,
+)
+
+# An adapter around one of these would lie outside the collective that it makes.
+_COMMUNICATING = (ColumnParallelLinear, RowParallelLinear, VocabParallelHead)
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+_OTHER_PLACES = ("o_proj", "up_proj", "down_proj", "c_attn", "c_fc", "c_proj", "lm_head")
+
+
+def require_fit(model: nn.Layer) -> None:
+    layout = layout_of(model)
+    if layout is None or layout.tp * layout.ep == 1:
+        return
+    for path, layer in model.named_sublayers(include_self=True):
+        if isinstance(layer, MoELayer) and layout.ep > 1:
+            _check_experts(f"{path}.experts", layer, layout)
+        for name, child in layer.named_children() if layout.tp > 1 else ():
+            where = f"{path}.{name}".lstrip(".")
+            if name in _PROJECTIONS and hasattr(layer, "copied_heads"):
+                _check_projection(where, child, is_whole=name != "q_proj" and layer.copied_heads)
+            elif name in _OTHER_PLACES:
+                _check_untouched(where, child, layout)
+
+
+def _trained(layer: nn.Layer) -> list[tuple[str, Tensor]]:
+    return [(name, each) for name, each in layer.named_parameters() if not each.stop_gradient]
+
+
+def _check_projection(path: str, projection: nn.Layer, is_whole: bool) -> None:
+    for name, parameter in _trained(projection):
+        spec = spec_of(parameter)
+        is_partial = spec.split or spec.sequence_parallel
+        if is_whole and is_partial:
+            raise ValueError(
+                f"{path}.{name} is marked as split or sequence_parallel, but tp does not divide "
+                "the key heads, so every rank has all of it. Leave it whole and unmarked."
+            )
+        if not is_whole and not is_partial:
+            raise ValueError(
+                f"{path}.{name} serves only this rank's heads. If it has a column for each output, "
+                "cut it with paddle_moe.sharding.split_parameter(weight, layout, granularity="
+                "head_dim). Otherwise set its sequence_parallel to True, which sums its gradient."
+            )
+
+
+def _check_untouched(path: str, layer: nn.Layer, layout: Layout) -> None:
+    inside = [
+        each for each in layer.sublayers(include_self=True) if isinstance(each, _COMMUNICATING)
+    ]
+    known = {id(getattr(each, name, None)) for each in inside for name in ("weight", "bias")}
+    is_added = inside and any(id(each) not in known for each in layer.parameters())
+    if is_added or any(
+        isinstance(each, VocabParallelHead) and each is not layer for each in inside
+    ):
+        raise ValueError(
+            f"{path} has an adapter, which under tp={layout.tp} would see only this rank's part. "
+            "Adapt q_proj, k_proj, v_proj or the experts, or use tp=1."
+        )
+
+
+def _check_experts(path: str, layer: MoELayer, layout: Layout) -> None:
+    own, in_stack = layer.num_experts // layout.ep, set(map(id, layer.stack.parameters()))
+    for name, parameter in _trained(layer.experts):
+        is_by_expert = id(parameter) in in_stack or (parameter.ndim == 3 and len(parameter) == own)
+        if is_by_expert and not spec_of(parameter).expert:
+            raise ValueError(
+                f"{path}.{name} is not marked as an expert's, so its gradient would be mixed with "
+                "those of other ranks' experts. Make it for all experts, and cut it with "
+                "paddle_moe.sharding.split_experts."
+            )

@@ -1,0 +1,172 @@
+"""What GPT-2 and the decoder share: a call, a step and an evaluation, on any layout."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed.fleet.utils import recompute
+
+from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import cast, is_float, widened
+from paddle_moe.comm import collectives
+from paddle_moe.layout.layout import Layout
+from paddle_moe.models import adapters, pipeline
+from paddle_moe.models.batches import Batch
+from paddle_moe.models.head import summed_loss, whole_logits
+from paddle_moe.models.output import NO_ROUTER_LOGITS, GPT2Output, StepResult, moe_layers, output_of
+from paddle_moe.models.steps import Step, Training
+from paddle_moe.sharding.bounds import require_in_vocabulary
+from paddle_moe.sharding.engine import layout_of
+from paddle_moe.sharding.layers import IGNORED_LABEL, VocabParallelHead
+from paddle_moe.sharding.marked import MarkedLayer
+from paddle_moe.sharding.stages import is_here, rank_of_stage
+
+Batches = Iterable[Mapping[str, Tensor]]
+
+
+class LanguageModel(MarkedLayer):
+    """A subclass has `config` and `lm_head`, and gives the five members that raise here."""
+
+    @property
+    def blocks(self) -> nn.LayerList:
+        raise NotImplementedError
+
+    @property
+    def hidden_size(self) -> int:
+        raise NotImplementedError
+
+    def batch_of(self, *tensors: Tensor | None, **named: Tensor) -> Batch:
+        raise NotImplementedError
+
+    def hidden_states(self, batch: Batch, x: Tensor | None) -> Tensor:
+        """Runs this stage up to the head, on what the stage before has sent."""
+        raise NotImplementedError
+
+    def logits_of(self, hidden_states: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        return_logits: bool = True,
+        output_router_logits: bool = False,
+    ) -> GPT2Output:
+        """Runs the model. Labels are shifted inside, and -100 is ignored.
+
+        On a sharded model, while gradients are recorded, `loss` is weighted so that its average
+        over `dp` is the mean over all counted tokens. `return_logits=False` saves gathering the
+        logits from the `tp` ranks.
+        """
+        if output_router_logits:
+            raise ValueError(NO_ROUTER_LOGITS)
+        adapters.require_fit(self)
+        batch, layout = (
+            self.batch_of(input_ids, attention_mask, labels, position_ids),
+            layout_of(self),
+        )
+        if layout is None or layout.pp == 1:
+            return self._predict(batch, None, return_logits)
+        if paddle.is_grad_enabled():
+            raise RuntimeError(
+                f"With pp={layout.pp}, backward() could not reach the other stages. Train with "
+                "model.forward_backward, or call the model under paddle.no_grad()."
+            )
+        return self._through_stages(batch, layout, return_logits)
+
+    def forward_backward(
+        self,
+        batches: Batches,
+        *,
+        optimizer: Any = None,
+        scaler: paddle.amp.GradScaler | None = None,
+        aux_loss_coef: float | None = None,
+        z_loss_coef: float = 0.0,
+    ) -> StepResult:
+        """Adds a step's gradient: that of the mean loss over all tokens, plus the routers' losses.
+
+        Every rank must call it. Then call `optimizer.step()`.
+
+        Args:
+            batches: This rank's micro-batches, each a dict with `input_ids`, `labels`, and perhaps
+                `attention_mask` and `position_ids`. They may have any shapes and number.
+            optimizer: A DistributedOptimizer starts to reduce only in the last backward. For
+                another, the gradients go through `sync_gradients`.
+            scaler: Scales the loss.
+            aux_loss_coef: By default the config's `router_aux_loss_coef` times `top_k`.
+            z_loss_coef: The weight of the routers' z-loss.
+        """
+        return Step(self, batches, Training(optimizer, scaler, aux_loss_coef, z_loss_coef)).train()
+
+    def evaluate(self, batches: Batches) -> StepResult:
+        """Gives what `forward_backward` gives, in eval mode and without gradients."""
+        return Step(self, batches, None).evaluate()
+
+    def stream_dtype(self) -> Any:
+        """The type between two blocks: the narrowest, since routers and adapters may be wider."""
+        return min(filter(is_float, self.parameters()), key=Tensor.element_size).dtype
+
+    def links(self) -> pipeline.Links:
+        return pipeline.Links(layout_of(self), self.stream_dtype())
+
+    def _predict(self, batch: Batch, x: Tensor | None, return_logits: bool) -> GPT2Output:
+        head, layout = self.lm_head, layout_of(self)
+        output = output_of(self.hidden_states(batch, x), moe_layers(self.blocks))
+        logits = self.logits_of(output.last_hidden_state) if is_here(head) else None
+        if batch.targets is not None:
+            with without_auto_cast():
+                is_counted = (batch.targets != IGNORED_LABEL).astype("int64")
+                output.tokens = is_counted.sum()
+                if not isinstance(head, VocabParallelHead):  # which checks for itself
+                    known = batch.targets * is_counted
+                    require_in_vocabulary("The labels", known, self.config.vocab_size)
+                if logits is not None:
+                    output.loss = _mean(
+                        summed_loss(head, logits, batch.targets), output.tokens, layout
+                    )
+        if return_logits and logits is not None:
+            output.logits = whole_logits(head, logits)
+        return output
+
+    def _through_stages(self, batch: Batch, layout: Layout, return_logits: bool) -> GPT2Output:
+        """The last stage's results, on all of them."""
+        links, shape, dtype = self.links(), batch.ids.shape, self.stream_dtype()
+        entering = links.receive(pipeline.BEFORE, [*shape, self.hidden_size])
+        output = self._predict(batch, entering, return_logits)
+        links.send(pipeline.AFTER, output.last_hidden_state)
+        with without_auto_cast():
+            results = {"last_hidden_state": cast(output.last_hidden_state, dtype)}
+            if return_logits:
+                results["logits"] = paddle.empty([*shape, self.config.vocab_size], dtype)
+            if batch.targets is not None:
+                results["loss"] = widened(paddle.zeros([], dtype))
+            for name, like in results.items():
+                own = cast(output.get(name, like), like.dtype).flatten()
+                last = collectives.broadcast(
+                    own, layout.pp_group, rank_of_stage(layout, layout.pp - 1)
+                )
+                setattr(output, name, last.reshape(like.shape))
+        return output
+
+
+def through_blocks(blocks: nn.LayerList, x: Tensor, context: object, recomputes: bool) -> Tensor:
+    for block in filter(is_here, blocks):
+        if not recomputes or not paddle.is_grad_enabled():
+            x = block(x, context)
+            continue
+        if x.stop_gradient and not all(each.stop_gradient for each in block.parameters()):
+            x = x.detach()
+            x.stop_gradient = False  # or Paddle would give the block's weights no gradient
+        x = block(x, context) if x.stop_gradient else recompute(block, x, context)
+    return x
+
+
+def _mean(total: Tensor, tokens: Tensor, layout: Layout | None) -> Tensor:
+    count = tokens.astype(total.dtype)
+    if layout is not None and paddle.is_grad_enabled():
+        count = collectives.all_reduce(count.reshape([1]), layout.dp_group).sum() / layout.dp
+    return total / paddle.where(count > 0, count, paddle.ones_like(count))
