@@ -1,6 +1,9 @@
 """Fleet's topology, DataParallel, and the process groups under them."""
 
+import socket
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -26,12 +29,15 @@ def expert_mesh(topology: Any) -> Any | None:
 
 
 def tcp_store(host: str, port: int, *, serve: bool) -> Any:
-    return core.TCPStore(host, port, serve, 0)
-
-
-def global_store() -> Any:
-    """The one that `init_parallel_env` has connected every rank to."""
-    return core.create_or_get_global_tcp_store()
+    """Paddle sends a request in several small writes, which TCP would hold back for 40 ms."""
+    store = core.TCPStore(host, port, serve, 0)
+    for descriptor in filter(Path.is_socket, list(Path("/proc/self/fd").iterdir())):
+        # With this type, Python leaves the blocking mode alone, which the copy has in common.
+        kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+        with suppress(OSError), socket.fromfd(int(descriptor.name), socket.AF_INET, kind) as copy:
+            if copy.getpeername()[1:2] == (port,):
+                copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return store
 
 
 def gloo_backend(store: Any, ranks: Sequence[int], group_id: int) -> Any:

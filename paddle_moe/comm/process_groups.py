@@ -55,14 +55,19 @@ def split(parts: Sequence[tuple[int, ...]], purpose: str = "") -> Group:
 
 def _new_gloo_group(ranks: tuple[int, ...]) -> Group:
     """Groups from `new_group` share one store and race for its keys, so each gets its own."""
-    rank = ranks.index(dist.get_rank())
-    host = dist.ParallelEnv().trainer_endpoints[ranks[0]].rpartition(":")[0]
-    store, port = _serve_store(host) if rank == 0 else (None, 0)
-    port = all_gather_json(port, world())[ranks[0]]
-    _stores.append(store or tcp_store(host, port, serve=False))
+    _stores.append(new_store(ranks))
     group_id = next(_ids)
     backend = gloo_backend(_stores[-1], ranks, group_id)
-    return Group(rank, group_id, list(ranks), pg=backend, name=f"paddle_moe_{group_id}")
+    name = f"paddle_moe_{group_id}"
+    return Group(ranks.index(dist.get_rank()), group_id, list(ranks), pg=backend, name=name)
+
+
+def new_store(ranks: tuple[int, ...]) -> Any:
+    """A key-value store that the first of these ranks serves. Every rank must call it."""
+    host = dist.ParallelEnv().trainer_endpoints[ranks[0]].rpartition(":")[0]
+    store, port = _serve_store(host) if dist.get_rank() == ranks[0] else (None, 0)
+    port = all_gather_json(port, world())[ranks[0]]
+    return store or tcp_store(host, port, serve=False)
 
 
 def _serve_store(host: str, attempts: int = 5) -> tuple[Any, int]:

@@ -43,8 +43,7 @@ class Overlap:
         self, plan: Plan, buckets: list[FlatBucket], prepare: Callable[[int], object]
     ) -> None:
         self._buckets, self._prepare = buckets, prepare
-        stage = plan.layout.groups["stage"]
-        self._roll_call = RollCall(f"overlap {plan.number} {stage.ranks[0]}", stage.nranks)
+        self._roll_call = RollCall(str(plan.number), plan.layout)
         self._stream = SideStream(buckets[0].device if buckets else HOST)
         self._learnt: list[tuple[float, int]] = []  # the window and the index of each bucket
         self._expected = [len(each.spans) for each in buckets]

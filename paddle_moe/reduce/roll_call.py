@@ -2,12 +2,15 @@
 
 A rank that leaves out backward would start its buckets only at the step, after collectives of the
 user's that the others make after theirs, and NCCL would hang. So buckets start early only if all
-ranks have entered backward. They are counted in Paddle's store, where asking holds up no one.
+ranks have entered backward. They are counted in a TCP store, where asking holds up no one.
 """
 
 import time
+from functools import cache
+from typing import Any
 
-from paddle_moe._paddle.fleet import global_store
+from paddle_moe.comm import process_groups
+from paddle_moe.layout.layout import Layout
 
 PATIENCE = 2.0  # seconds, after which a rank that is late only costs the step its overlap
 
@@ -15,8 +18,11 @@ PATIENCE = 2.0  # seconds, after which a rank that is late only costs the step i
 class RollCall:
     """One number in the store: 1 for each rank that is here, and more than all those for a veto."""
 
-    def __init__(self, name: str, size: int) -> None:
-        self._name, self._size, self._veto = name, size, size + 1
+    def __init__(self, name: str, layout: Layout) -> None:
+        """Every rank must make it. It counts those of its own stage."""
+        self._name, self._store = name, _store_of(tuple(layout.grid.parts("stage")), layout.rank)
+        self._size = layout.grid.degree("stage")
+        self._veto = self._size + 1
         self._step = self._added = self._seen = 0
         self._outcome: bool | None = None
 
@@ -49,5 +55,10 @@ class RollCall:
 
     def _add(self, amount: int) -> int:
         self._added += amount
-        self._seen = global_store().add(f"paddle_moe/{self._name}/{self._step % 2}", amount)
+        self._seen = self._store.add(f"{self._name}/{self._step % 2}", amount)
         return self._seen
+
+
+@cache
+def _store_of(stages: tuple[tuple[int, ...], ...], rank: int) -> Any:
+    return process_groups.new_store(next(each for each in stages if rank in each))

@@ -1,5 +1,6 @@
 """How DistributedOptimizer gathers, reduces and clears the gradients of a step."""
 
+import gc
 import sys
 
 import numpy as np
@@ -198,12 +199,14 @@ def test_a_steady_step_runs_no_python_for_each_tensor(call, degrees, monkeypatch
         for step in range(4):
             sum(each.sum() for each in weights[: count if step == 0 else count // 2]).backward()
             lines.clear()
+            gc.disable()  # or it may run finalizers inside the call
             sys.settrace(trace)
             try:
                 optimizer.step() if call == "step" else pm.sync_gradients(weights, layout)
                 call != "step" or optimizer.clear_grad()
             finally:
                 sys.settrace(None)
+                gc.enable()
             if call != "step":
                 pm.optimizer.SGD(0.1, weights).step()
                 optimizer.clear_grad()
