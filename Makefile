@@ -39,6 +39,7 @@ bench: $(VENV)/with-bench
 	$(if $(ARGS),,$(BIN)/python tools/bench_limits.py)
 	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_reduce.py)
 	$(if $(ARGS),,$(BIN)/python tools/bench_checkpoint.py)
+	$(if $(ARGS),,$(BIN)/python tools/bench_bookkeeping.py)
 	$(if $(ARGS),,$(BIN)/python tools/bench_moe.py)
 	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_loading.py --tp 2)
 	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_recipe.py)

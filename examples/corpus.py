@@ -1,6 +1,7 @@
 """A text file as tokens. It is read piece by piece, so the ids are all the memory that it takes."""
 
 import io
+import json
 import re
 from array import array
 from collections.abc import Iterator
@@ -24,7 +25,12 @@ class Vocabulary:
         if folder is not None:
             if not (file := folder / "tokenizer.json").is_file():
                 raise FileNotFoundError(f"{file} is missing. Copy in the model's tokenizer.json.")
-            self.tokenizer = Tokenizer.from_file(str(file))
+            if (content := file.read_bytes()).startswith(b"version https://git-lfs"):
+                raise ValueError(f"{file} is a Git LFS pointer. Run 'git lfs pull' in its folder.")
+            try:
+                self.tokenizer = Tokenizer.from_str(json.dumps(json.loads(content)))
+            except Exception as error:  # the library raises no narrower class
+                raise ValueError(f"{file} is no tokenizer ({error}). Copy it again.") from None
             self.tokenizer.no_truncation()
             self.tokenizer.no_padding()
             self.size = max(self.tokenizer.get_vocab().values()) + 1

@@ -8,7 +8,6 @@ python examples/train.py book.txt --pretrained HuggingFaceTB/SmolLM2-135M-Instru
 
 import argparse
 import json
-import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -39,8 +38,6 @@ DTYPES = ("float32", "bfloat16", "float16")
 BALANCE_WEIGHT = 0.01
 WARMUP_STEPS = 10
 HELD_OUT_SHARE, HELD_OUT_BATCHES = 0.05, 4  # the end of the text, and how much of that is read
-BESIDE_THE_MODEL = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-BESIDE_THE_MODEL += ("chat_template.jinja", "generation_config.json")
 RULES = {name.lower(): getattr(pm.adaptive, name)() for name in pm.adaptive.__all__}
 
 
@@ -100,7 +97,7 @@ def small_files(options: argparse.Namespace) -> Path:
     """The folder with the pretrained model's config and tokenizer."""
     if (folder := Path(options.pretrained).expanduser()).is_dir():
         return folder
-    names = ["config.json", *BESIDE_THE_MODEL]
+    names = ["config.json", "tokenizer.json"]
     try:
         found = snapshot_download(
             options.pretrained, revision=options.revision, allow_patterns=names
@@ -213,21 +210,16 @@ class Trainer:
             raise ValueError("A dense model has no routers. Leave out --z-loss.")
         return model
 
-    def export(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
-        if self.layout.rank == 0 and self.source and not self.source.samefile(folder):
-            for name in (each for each in BESIDE_THE_MODEL if (self.source / each).exists()):
-                shutil.copyfile(self.source / name, folder / name)
-
-    def save(self, folder: Path) -> None:
-        scaler = {name: np.asarray(x).tolist() for name, x in self.scaler.state_dict().items()}
-        extras = {"step": self.step, "scaler": scaler}
-        pm.save_checkpoint(folder, self.model, self.optimizer, extras=extras)
+    def save(self, folder: Path) -> Any:
+        """Returns a future. Training goes on while the files are written."""
+        options = {"scaler": self.scaler, "extras": {"step": self.step}, "wait": False}
+        return pm.save_checkpoint(folder, self.model, self.optimizer, **options)
 
     def load(self, folder: Path) -> None:
-        extras = pm.load_checkpoint(folder, self.model, self.optimizer)
+        extras = pm.load_checkpoint(folder, self.model, self.optimizer, scaler=self.scaler)
         self.step = extras["step"]
-        self.scaler.load_state_dict(extras.get("scaler", {}))
+        if extras.get("scaler"):  # where checkpoints of format version 2 have it
+            self.scaler.load_state_dict(extras["scaler"])
 
     def run(self) -> Iterator[Record | None]:
         """Yields after each step, while the gradients are still there: None if it is not logged."""
@@ -324,8 +316,24 @@ def as_json(record: Record) -> str:
     return json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))
 
 
+def read_log(log: Path, last_step: int) -> list[Record]:
+    """A run that was cut short has logged steps past its checkpoint, the last perhaps in part."""
+    lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line) if line.strip() else {"step": last_step + 1}
+            records += [record] if record["step"] <= last_step else []
+        except (ValueError, TypeError, KeyError):
+            if line.endswith((b"\n", b"\r")):
+                raise ValueError(
+                    f"Line {number} of {log} is no record. Delete that line."
+                ) from None
+    return records
+
+
 def is_taken(export: Path, resumes: bool) -> bool:
-    """Another model's tokenizer must not stay beside this one's weights."""
+    """A resumed run replaces the model that it finds there, whole."""
     return export.is_file() or (export.is_dir() and any(export.iterdir()) and not resumes)
 
 
@@ -347,13 +355,12 @@ def main(options: argparse.Namespace) -> None:
     if shows_samples:
         say(f"Before: {trainer.sample()!r}")
 
-    if leads:  # a run that was cut short has logged steps past its checkpoint
+    if leads:
         options.out.mkdir(parents=True, exist_ok=True)
-        earlier = log.read_text().splitlines(keepends=True) if log.exists() else []
-        whole = (line for line in earlier if line.endswith("\n"))
-        log.write_text("".join(line for line in whole if json.loads(line)["step"] <= trainer.step))
+        log.write_text("".join(f"{as_json(each)}\n" for each in read_log(log, trainer.step)))
     hidden = options.quiet or not leads
     progress = tqdm(trainer.run(), total=options.steps, initial=trainer.step, disable=hidden)
+    saving = None
     for record in progress:
         if record and leads:
             figures = {name: f"{record[name]:.3f}" for name in ("loss", "norm")}
@@ -361,14 +368,16 @@ def main(options: argparse.Namespace) -> None:
             with log.open("a") as file:
                 print(as_json(record), file=file)
         if trainer.is_due_to_save:
-            trainer.save(checkpoint)
+            saving = trainer.save(checkpoint)
+    if saving is not None:
+        saving.result()
 
     if options.export:
-        trainer.export(options.export)
+        trainer.model.save_pretrained(options.export)
         say(f"Exported the model to {options.export}.")
     if shows_samples:
         say(f"After: {trainer.sample()!r}")
-    if leads and (records := list(map(json.loads, log.read_text().splitlines()))):
+    if leads and (records := read_log(log, trainer.step)):
         draw(records, options.clip, chart)
         first, last = records[0], records[-1]
         say(f"Loss {first['loss'] or np.nan:.4f} at step {first['step']}, ", end="")

@@ -37,6 +37,12 @@ def integer(name: str, value: object, *, least: int = 1) -> int:
     return int(value)
 
 
+def at_most(name: str, value: int, most: int) -> int:
+    if value > most:
+        raise ValueError(f"{name} is {value}. It must be {most} or less.")
+    return value
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_ | numbers.Integral):
         raise TypeError(f"{name} must be True or False, not {type(value).__name__}.")

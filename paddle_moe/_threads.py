@@ -9,10 +9,7 @@ _MOST = 1024
 
 
 def checked(name: str, count: object) -> int:
-    number = _checks.integer(name, count)
-    if number > _MOST:
-        raise ValueError(f"{name} is {number}. It must be {_MOST} or less.")
-    return number
+    return _checks.at_most(name, _checks.integer(name, count), _MOST)
 
 
 def default_count() -> int:

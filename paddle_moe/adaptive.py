@@ -70,8 +70,7 @@ class SkipSpikes:
 
     def __post_init__(self) -> None:
         _settle_count(self, "window", least=2)
-        if self.window > _LONGEST_WINDOW:
-            raise ValueError(f"window is {self.window}. It must be {_LONGEST_WINDOW} or less.")
+        _checks.at_most("window", self.window, _LONGEST_WINDOW)
         _settle(self, "sigmas", 0, math.inf, is_open=True)
 
 

@@ -17,7 +17,7 @@ import launch
 import paddle_moe as pm
 import train
 from support import ranks
-from support.decoders import fields_of
+from support.decoders import fields_of, load, tiny_decoder
 from support.models import TINY
 from support.tensors import needs_paddle_3, values
 
@@ -91,7 +91,8 @@ def test_resuming_follows_the_uninterrupted_run(shared_path):
     for record in whole.run():
         records.append(record)
         if whole.step == 4:
-            whole.save(shared_path / "checkpoint")
+            saving = whole.save(shared_path / "checkpoint")
+    saving.result()
     resumed = trainer(shared_path, "--ep 2")
     resumed.load(shared_path / "checkpoint")
     assert_follows(list(resumed.run()), records[4:])
@@ -213,6 +214,30 @@ def test_a_packed_recomputed_pipeline_follows_the_plain_layout(shared_path):
     assert unpacked[0]["loss"] != pytest.approx(plain[0]["loss"], rel=1e-4)
 
 
+def test_a_log_that_an_editor_or_a_kill_has_touched(tmp_path):
+    (log := tmp_path / "log.jsonl").write_text(
+        '{"step": 1}\n\n{"step": 2}\n \n{"step": 3}\n{"ste', "utf-8-sig", newline="\r\n"
+    )
+    assert train.read_log(log, 2) == [{"step": 1}, {"step": 2}]
+    log.write_text('{"step": 1}\nnotes\n')
+    with pytest.raises(ValueError, match="Line 2 of .* is no record"):
+        train.read_log(log, 2)
+
+
+def test_a_tokenizer_that_is_a_git_lfs_pointer(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="tokenizer.json is a Git LFS pointer"):
+        Vocabulary(tmp_path)
+
+
+def test_a_resumed_export_replaces_another_model_whole(tmp_path):
+    (other := tiny_decoder("qwen3")).companions = {"tokenizer.json": b"another's"}
+    other.save_pretrained(export := tmp_path / "export")
+    for more in ("--steps 1", f"--steps 2 --resume --export {export}"):
+        train.main(decoder_arguments(tmp_path, "llama", f"--quiet {more}"))
+    assert load(export).config.model_type == "mixtral" and load(export).companions == {}
+
+
 def test_exact_and_adaptive(tmp_path):
     options = "--exact --adaptive SkipSpikes adagc zclip --clip inf --steps"
     for more in ("20", "30 --resume"):
@@ -304,7 +329,7 @@ def test_smollm2_as_the_docs_take_it_through_the_example(shared_path, monkeypatc
     options = train.parse(f"{text} {command} --steps 2 --batch 2 --length 16".split())
     job = train.Trainer(options)
     first, second = (record["loss"] for record in job.run())
-    job.export(options.export)
+    job.model.save_pretrained(options.export)
     config = json.loads((options.export / "config.json").read_text())
     assert second < first and config["architectures"] == ["MixtralForCausalLM"]
     assert dist.get_rank() or (options.export / "tokenizer.json").exists()

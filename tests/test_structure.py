@@ -33,6 +33,7 @@ MAY_IMPORT = {
     "clip": {*BASE, "reduce", "adaptive"},
     "optimizer": {*BASE, "reduce", "clip"},
     "paddleformers": {*BASE, "clip", "optimizer"},
+    "files": {"comm"},
     "sharding": {*BASE, "files"},
     "moe": {*BASE, "reduce", "sharding"},
     "models": {*BASE, "files", "reduce", "sharding", "moe"},

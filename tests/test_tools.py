@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import bench_bookkeeping
 import paddle
 import pytest
 
@@ -120,6 +121,11 @@ def test_comparing_runs(tmp_path, capsys, parts_at):
         assert f"first {parts_at - 1} of 10" in capsys.readouterr().out
 
 
+def test_the_simulated_bookkeeping_makes_a_whole_checkpoint(capsys):
+    bench_bookkeeping.main(["--ranks", "16", "--layers", "1"])
+    assert "| 16 | " in capsys.readouterr().out
+
+
 def test_the_benchmarks_of_the_models_run(tmp_path, capsys):
     bench_moe.main(["--tokens", "4", "--rounds", "1", "--no-memory", "--bias", "--transformers"])
     sizes = {"tp": 1, "ep": 1, "layers": 1, "hidden": 64}
@@ -132,7 +138,7 @@ def test_the_benchmarks_of_the_models_run(tmp_path, capsys):
 def test_the_benchmark_of_the_recipe_runs():
     options = ["--hidden", "128", "--rounds", "1"]
     result = run(sys.executable, launch.__file__, "2", "tools/bench_recipe.py", *options)
-    assert (result.stdout.count("| Peak "), result.stdout.count("by hand")) == (6, 2), result.stdout
+    assert (result.stdout.count("| Peak "), result.stdout.count("by hand")) == (5, 2), result.stdout
 
 
 @pytest.mark.slow

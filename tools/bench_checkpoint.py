@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import paddle
 from safetensors.numpy import load_file, save_file
@@ -60,6 +61,17 @@ def main(folder: Path, layers: int, rounds: int) -> None:
         return fresh
 
     bare_load = partial(load_file, file)
+
+    def stall_and_copy() -> tuple[float, float]:
+        start = time.perf_counter()
+        saving: Any = pm.save_checkpoint(folder, model, optimizer, wait=False)
+        stall = time.perf_counter() - start
+        saving.result()
+        start, copies = time.perf_counter(), [each.copy() for each in arrays.values()]
+        copy = time.perf_counter() - start
+        del copies
+        return stall, copy
+
     rows = {
         "save": (partial(pm.save_checkpoint, folder, model, optimizer), bare_save),
         "load, into a new optimizer": (load_afresh, bare_load),
@@ -81,6 +93,9 @@ def main(folder: Path, layers: int, rounds: int) -> None:
             f"{median(ours):.2f} s | {median(bare):.2f} s | {ratio:.2f} | {max(peaks) / size:.2f}"
         )
         print(f"| {name} | {cells} |")
+    stalls, copies = zip(*(stall_and_copy() for _ in range(rounds)), strict=True)
+    ratio = median(a / b for a, b in zip(stalls, copies, strict=True))
+    print(f"\nwait=False stalls for {median(stalls):.2f} s: {ratio:.2f} times a bare copy.")
 
 
 if __name__ == "__main__":

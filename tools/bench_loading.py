@@ -22,7 +22,7 @@ import paddle_moe as pm
 from bench_checkpoint import resident
 from paddle_moe.comm.collectives import all_gather_json, patiently
 from paddle_moe.models import CausalLM, CausalLMConfig
-from paddle_moe.models.decoder.stored import stored_tensors
+from paddle_moe.models.files.stored import stored_tensors
 
 
 def measured(call: Callable[[], Any]) -> tuple[Any, float, int]:

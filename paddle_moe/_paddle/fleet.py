@@ -1,10 +1,11 @@
 """Fleet's topology, DataParallel, and the process groups under them."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.base import core
@@ -21,6 +22,36 @@ def fleet_keeps_gradients_in_buffers() -> bool:
         return False
     zero = paddle.distributed.fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
     return bool(zero.split_param or zero.tensor_fusion)
+
+
+class FleetSlice(NamedTuple):
+    """What `split_param` steps of a parameter on this rank."""
+
+    whole: paddle.Tensor
+    flat: paddle.Tensor  # which the optimizer inside has, and which may run on into padding
+    span: range
+    fill: Callable[[], None]  # gives `flat` its memory, which fleet does only in a step
+
+
+def slices_of(optimizer: Any) -> list[FleetSlice]:
+    """Empty, unless it is fleet's optimizer for `split_param`."""
+    if "_slice_params" not in vars(optimizer):
+        return []
+    optimizer._collect_comm_buffers()
+    buffers = optimizer._comm_buffer_list
+    views = {
+        name: view for each in buffers for name, view in each._sharding_param_grad_view.items()
+    }
+    found = []
+    for whole in (each for each in optimizer._parameter_list if each.name in views):
+        view, flat = views[whole.name], optimizer._slice_params[whole.name]
+        span = range(
+            view._param_begin - view._index, min(view._param_end - view._index, int(whole.size))
+        )
+        found.append(
+            FleetSlice(whole, flat, span or range(0), partial(view.fill_slice_param, flat))
+        )
+    return found
 
 
 def expert_mesh(topology: Any) -> Any | None:

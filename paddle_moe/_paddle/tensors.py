@@ -322,8 +322,10 @@ class MayKeepFloat32(paddle.nn.Layer):
     def keep_float32(self) -> None:
         """Makes `Layer.to` and `amp.decorate` give it float32 in place of a half type."""
         self._keeps_float32 = True
-        if any(each.dtype in HALF_TYPES and not is_freed(each) for each in self.parameters()):
-            self.to(dtype="float32")
+        for each in (each for each in self.parameters() if each.dtype in HALF_TYPES):
+            share_values(
+                each, paddle.empty(each.shape, "float32") if is_freed(each) else widened(each)
+            )
 
     def _apply(self, func: Any, device: Any, dtype: Any, *others: Any, **options: Any) -> None:
         if self._keeps_float32 and dtype is not None and _as_dtype(dtype) in HALF_TYPES:

@@ -11,7 +11,7 @@ from paddle import nn
 from paddle_moe import _checks
 from paddle_moe._paddle.declarations import wrappers_and_model
 from paddle_moe._paddle.optimizers import scheduler_of
-from paddle_moe.checkpoint import keepers, optimizers, settings, weights
+from paddle_moe.checkpoint import keepers, optimizers, pending, settings, weights
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.layout.layout import Layout, common_layout, require_layout
 from paddle_moe.layout.names import remember_names
@@ -37,10 +37,14 @@ class Job:
     is_scheduler_given: bool
 
 
-def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler: Any) -> Job:
+def find_job(
+    path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler: Any, scaler: Any
+) -> Job:
     """Finds all that has state in a call's arguments. Every rank must call it."""
     world = process_groups.world()
-    with collectives.failing_together(world):
+    with collectives.patiently(world):
+        pending.finish()
+        _checks.instance("scaler", scaler, paddle.amp.AmpScaler | None, "a GradScaler")
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"path must name a folder, but is a {type(path).__name__}.")
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
@@ -58,6 +62,7 @@ def find_job(path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler:
         # Schedulers come last, since an optimizer's set_state_dict sets its scheduler too.
         kept = [*keepers.of_layers(model, wrappers, held), *keepers.of_optimizers(parts)]
         kept += keepers.of_clips(stepping, held)
+        kept += [] if scaler is None else [keepers.of_scaler(scaler)]
         kept += [each for item in schedulers.items() for each in keepers.of_scheduler(*item)]
         job = Job(
             Path(path).expanduser(),

@@ -19,6 +19,7 @@ from paddle_moe._paddle.optimizers import (
 )
 from paddle_moe._paddle.tensors import is_freed
 from paddle_moe.checkpoint import clips, values, weights
+from paddle_moe.layout.names import live_entries, registered_tensors
 
 Tree = dict[Any, Any]
 _SETTERS = ("set_state_dict", "load_state_dict")
@@ -55,6 +56,26 @@ def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
         # An inner one is often in the outer one's state as well.
         yield Keeper(path, each, each.state_dict, each.set_state_dict, True, each is not scheduler)
         yield from _of_attributes(path, each, may_differ=True)
+
+
+def of_scaler(scaler: Any) -> Keeper:
+    """Only the scale and its counts are loaded, so that the scaler's present arguments hold."""
+
+    def get() -> Tree:
+        state = scaler.state_dict()  # which is empty if it is turned off
+        return {name: state[name] for name in ("scale", "incr_count", "decr_count") if state}
+
+    def put(saved: Tree) -> None:
+        own = scaler.state_dict() | saved
+        for count, every in (
+            ("incr_count", "incr_every_n_steps"),
+            ("decr_count", "decr_every_n_nan_or_inf"),
+        ):
+            if every in own:  # Paddle acts only when the two are equal
+                own[count] = min(own[count], own[every] - 1)
+        scaler.load_state_dict(own)
+
+    return Keeper("scaler", scaler, get, put)
 
 
 def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Keeper]:
@@ -109,13 +130,13 @@ def of_layers(
     model: nn.Layer, wrappers: list[nn.Layer], saved: list[weights.Weight]
 ) -> Iterator[Keeper]:
     """Keepers for what layers hold beside weights. Paddle never asks a sublayer for that."""
-    tensors, live = [each.tensor for each in saved], weights.live_entries(model).keys()
+    tensors, live = [each.tensor for each in saved], live_entries(model).keys()
     ids = set(map(id, tensors))
     for path, layer in model.named_sublayers(include_self=True):
         if not path:
             yield _of_the_rest("model", layer, lambda: tensors, live)
         elif has_own(layer, "state_dict"):
-            own = weights.registered_tensors(layer)
+            own = registered_tensors(layer)
             names = [name for name, tensor in own.items() if id(tensor) in ids]
             yield _of_the_rest(f"model.{path}", layer, lambda: tensors, names)
     for each in wrappers:

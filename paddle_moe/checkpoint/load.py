@@ -9,14 +9,12 @@ from paddle import nn
 
 from paddle_moe import _warnings
 from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe.checkpoint import manifest, values, version_1
+from paddle_moe.checkpoint import manifest, random_state, values, version_1
 from paddle_moe.checkpoint.job import OWN_SCHEDULER, Job, find_job
 from paddle_moe.checkpoint.pieces import Reader
 from paddle_moe.checkpoint.restoring import Restoration
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
-
-_ATTEMPTS = 5  # while another job's saves replace the checkpoint under us
 
 
 @without_auto_cast()
@@ -27,30 +25,18 @@ def load_checkpoint(
     layout: Layout | None = None,
     *,
     scheduler: Any = None,
+    scaler: Any = None,
 ) -> dict[str, Any]:
     """Loads what `save_checkpoint` saved on any layout, and returns its extras.
 
     Every rank must call it, with its model sharded already. Without `optimizer`, only the weights
-    are loaded. If anything is missing or does not fit, all ranks raise and nothing has changed.
-    Settings that may have been changed on purpose, such as `top_k`, are warned of.
+    are loaded, and no random state. If anything is missing or does not fit, all ranks raise and
+    nothing has changed. Settings that may have been changed on purpose are warned of.
     """
-    job = find_job(path, model, optimizer, layout, scheduler)
-    for _ in range(_ATTEMPTS - 1):
-        before = _identity(job)
-        try:
-            return _load(job)
-        except (FileNotFoundError, ValueError):
-            if not any(collectives.all_gather_json(_identity(job) != before, job.layout.world)):
-                raise
-    return _load(job)
-
-
-def _identity(job: Job) -> tuple[int, int] | None:
-    try:
-        status = (job.folder / manifest.NAME).stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
+    job = find_job(path, model, optimizer, layout, scheduler, scaler)
+    return manifest.folder_at(job.folder).read(
+        lambda: _load(job), job.layout.world, may_repeat=False
+    )
 
 
 def _load(job: Job) -> dict[str, Any]:
@@ -66,24 +52,29 @@ def _load(job: Job) -> dict[str, Any]:
             )
     own = [name for each in job.weights for name in each.names]
     own_labels = [each.label for each in job.steppers] + [each.label for each in job.keepers]
-    own_labels += job.layers
     for stepper in job.steppers:
         own_labels += [
             f"{stepper.label}/{n}" for weight, _ in stepper.stepped for n in weight.names
         ]
-    everyone = [each for _, each in collectives.all_gather_distinct([own, own_labels], world)]
-    names, labels = ({name for each in everyone for name in each[at]} for at in (0, 1))
-
+    names, labels = (
+        {name for _, each in collectives.all_gather_distinct(listed, world) for name in each}
+        for listed in (own, own_labels)
+    )
+    labels |= {
+        layer for _, each in collectives.all_gather_distinct(job.layers, world) for layer in each
+    }
+    streams = collectives.all_gather_json(random_state.digests(random_state.current()), world)
     with ExitStack() as undo:
-        with collectives.patiently(world), ExitStack() as files:
+        with collectives.patiently(world):
             if content["version"] == 1:
                 version_1.fit_to(job, content, names)
             if OWN_SCHEDULER in content["schedulers"] and not job.is_scheduler_given:
                 _take_the_optimizers_scheduler(content)
-            reader = Reader(job.folder, content, files)
+            reader = Reader(job.folder, content)
             reader.check_files(slice(job.layout.rank, None, job.layout.world_size))
             restoration = Restoration(job, content, reader, undo)
             restoration.prepare(names)
+            restoration.prepare_random_state(random_state.pattern(streams, job.layout.grid))
             extras = values.plain(content["extras"])
         doubts = restoration.doubts + _unclaimed(content, labels)
         found = collectives.all_gather_distinct(doubts, world)

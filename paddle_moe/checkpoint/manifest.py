@@ -7,9 +7,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from paddle_moe.files import tensor_files
+from paddle_moe.files.folder import Folder
 
 FORMAT = "paddle_moe checkpoint"
-VERSION = 2
+VERSION = 3
 NAME = "checkpoint.json"
 Manifest = dict[str, Any]
 
@@ -21,6 +22,9 @@ _COMMON = {
     "files": {str: int},
     "tensors": {str: {"dtype": str, "shape": [int], "pieces": [_PIECE]}},
 }
+_DATA_FILES = (
+    r"rank-\d{5,}\.(safetensors|json)|pieces\.safetensors|checkpoint\.(json|draft)|\.tmp\w{6}"
+)
 _FIELDS: dict[int, dict[str, Any]] = {
     1: {
         "optimizer": (None, _OPTIMIZER),
@@ -38,6 +42,31 @@ _FIELDS: dict[int, dict[str, Any]] = {
         "adjustable": {str: [dict]},
     },
 }
+_FIELDS[3] = _FIELDS[2] | {
+    "tensors": {str: {"dtype": str, "shape": [int], "crc32": int}},
+    "pieces": str,
+    "unknown_orders": {str: int},
+    "random": {str: {str: bool}},
+}
+
+
+def folder_at(path: Path) -> Folder:
+    return Folder(path, NAME, ".checkpoint.lock", "data-", _DATA_FILES)  # .tmp: safetensors' own
+
+
+def require_ours(path: Path) -> None:
+    """Refuses to replace another program's file of that name."""
+    text = path.read_bytes() if path.exists() else b""
+    try:
+        content = json.loads(text)
+        is_ours = isinstance(content, dict) and content.get("format") == FORMAT
+    except (ValueError, RecursionError):  # one that was cut short
+        start = text.replace(b"\0", b"").strip()[:100]
+        is_ours = FORMAT.encode() in start or json.dumps(
+            {"format": FORMAT}, indent=1
+        ).encode().startswith(start)
+    if not is_ours:
+        raise FileExistsError(f"{path} is not a paddle_moe checkpoint. Save to another folder.")
 
 
 def piece_name(key: str, start: list[int]) -> str:
@@ -70,7 +99,7 @@ def read(path: Path) -> Manifest:
         problem = "it is nested too deeply"
     if problem:
         raise damaged(path, problem)
-    return upgraded
+    return upgraded if version == VERSION else _from_version_2(upgraded)
 
 
 def damaged(path: Path, problem: str) -> ValueError:
@@ -86,18 +115,20 @@ def _problem(manifest: Manifest) -> str:
     for name in manifest["files"]:
         if (file := PurePosixPath(name)).is_absolute() or ".." in file.parts or "\0" in name:
             return f"it names the file {name!r}, which is outside the checkpoint's folder"
-    for key, entry in manifest["tensors"].items():
+    if version > 2 and manifest["pieces"] not in manifest["files"]:
+        return "its table of pieces is not one of its files"
+    for key, entry in manifest["tensors"].items() if version < 3 else ():
         for piece in entry["pieces"]:
             if piece["file"] not in manifest["files"]:
                 return f"'{key}' names the file {piece['file']!r}, which is not one of its files"
-        if not is_whole(key, entry):
+        if not _is_whole(key, entry) or any(not 0 <= e["crc32"] < 2**32 for e in entry["pieces"]):
             return f"it does not list all of '{key}', once"
     if (version > 1 or "digest" in manifest) and manifest["digest"] != digest_of(manifest):
         return "its content has changed since the save"
     return ""
 
 
-def is_whole(key: str, entry: dict[str, Any]) -> bool:
+def _is_whole(key: str, entry: dict[str, Any]) -> bool:
     shape, pieces = entry["shape"], entry["pieces"]
     for piece in pieces:
         start, sizes = piece["start"], piece["shape"]
@@ -128,8 +159,17 @@ def _misfit(value: Any, form: Any, where: str) -> str:
     return next(filter(None, (_misfit(*each) for each in inner)), "")
 
 
+def _from_version_2(old: Manifest) -> Manifest:
+    """Keeps each tensor's pieces in the manifest, as the rows of a table, under its first key."""
+    numbers = {name: number for number, name in enumerate(sorted(old["files"]))}
+    for key, entry in old["tensors"].items():
+        rows = [[*e["start"], *e["shape"], e["crc32"], numbers[e["file"]]] for e in entry["pieces"]]
+        entry |= {"rows": rows, "stored_as": key}
+    return old | {"unknown_orders": {}, "random": {}}
+
+
 def _from_version_1(old: Manifest) -> Manifest:
-    """Converts a manifest of version 1, whose tensors are listed as today's are."""
+    """Converts a manifest of version 1, whose tensors are listed as in version 2."""
     optimizer, scheduler = old["optimizer"], old["scheduler"]
     state = scheduler and [{"ranks": [0], "value": _escaped(scheduler["state"])}]
     return old | {

@@ -1,82 +1,83 @@
-"""How all ranks' lists of what they hold become one manifest.
-
-The first rank that holds a piece writes it. So nothing rests on a guess of how a wrapper has dealt
-out the optimizer's state.
-"""
+"""How the ranks' reports of what they have written become one manifest, on the first rank."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from math import prod
 from typing import Any
 
-from paddle_moe.checkpoint import manifest
+import numpy as np
 
-Reports = list[tuple[list[int], Any]]  # each distinct one, after the ranks that give it
+from paddle_moe.checkpoint import manifest, random_state
+from paddle_moe.checkpoint.pieces import Table, checksum
+from paddle_moe.layout.grid import Grid
+
+_BY_LABEL = ("optimizers", "schedulers", "state", "settings", "adjustable")
 
 
-def writers(piece_names: Reports) -> dict[str, int]:
-    return {name: ranks[0] for ranks, names in reversed(piece_names) for name in names}
-
-
-def merge(reports: Reports, files: dict[str, str]) -> tuple[manifest.Manifest, list[str]]:
-    """Takes each piece's file. Also returns the tensors whose copies differ."""
-    tensors, differing = _tensors(reports, files)
-    state = {
-        label: [{"ranks": sorted(ranks), "value": value} for ranks, value in variants]
-        for label, variants in _variants(reports, "state").items()
-    }
-    ties = {frozenset(names): names for _, each in reversed(reports) for names in each["tied"]}
-    content: manifest.Manifest = {"tied": sorted(ties.values()), "state": state}
+def merge(reports: Iterable[Any], grid: Grid) -> tuple[manifest.Manifest, dict[str, Table]]:
+    """Takes them in the order of the ranks. A piece's file is numbered by its rank, plus 1."""
+    variants: dict[str, dict[str, list[Any]]] = {field: defaultdict(list) for field in _BY_LABEL}
+    kinds: dict[str, tuple[str, list[int]]] = {}
+    rows: dict[str, list[Table]] = defaultdict(list)
+    ties: dict[frozenset[str], list[str]] = {}
+    orders, streams = dict[str, int](), []
+    for rank, report in enumerate(reports):
+        for field, label, value in ((f, *item) for f in _BY_LABEL for item in report[f].items()):
+            known = variants[field][label]
+            if (same := next((each for each in known if each["value"] == value), None)) is None:
+                known.append(same := {"ranks": [], "value": value})
+            same["ranks"].append(rank)
+        for key, (dtype, shape, listed) in report["tensors"].items():
+            if kinds.setdefault(key, (dtype, list(shape))) != (dtype, list(shape)):
+                raise _conflict(key, rank)
+            own = np.array([[*each, rank + 1] for each in listed], np.int64)
+            rows[key].append(own.reshape(-1, 2 * len(shape) + 2))
+        ties = {frozenset(names): names for names in report["tied"]} | ties
+        orders |= report["unknown_orders"]
+        streams.append(report["random"])
+    content: manifest.Manifest = {"tied": sorted(ties.values()), "state": variants["state"]}
     for field in ("optimizers", "schedulers"):
-        content[field] = {}
-        for label, ((ranks, kind), *others) in _variants(reports, field).items():
-            if others:
-                raise ValueError(
-                    f"The {label} is {kind} on rank {ranks[0]}, but {others[0][1]} on rank "
-                    f"{others[0][0][0]}. Pass the same kind on every rank."
-                )
-            content[field][label] = kind
+        content[field] = {label: _only(label, each) for label, each in variants[field].items()}
     for field in ("settings", "adjustable"):
-        found = _variants(reports, field).items()
-        content[field] = {label: [value for _, value in variants] for label, variants in found}
-    return content | {"tensors": tensors}, differing
+        content[field] = {k: [e["value"] for e in each] for k, each in variants[field].items()}
+    tables = {key: _table(key, kinds[key][1], np.concatenate(rows.pop(key))) for key in kinds}
+    content["tensors"] = {
+        key: {"dtype": dtype, "shape": shape, "crc32": checksum(tables[key])}
+        for key, (dtype, shape) in kinds.items()
+    }
+    return content | {
+        "unknown_orders": orders,
+        "random": random_state.pattern(streams, grid),
+    }, tables
 
 
-def _variants(reports: Reports, field: str) -> dict[str, Reports]:
-    found: dict[str, Reports] = defaultdict(list)
-    for ranks, report in reports:
-        for label, value in report[field].items():
-            if same := [earlier for earlier, known in found[label] if known == value]:
-                same[0].extend(ranks)
-            else:
-                found[label].append((list(ranks), value))
-    return found
+def _only(label: str, variants: list[Any]) -> Any:
+    first, *others = variants
+    if others:
+        raise ValueError(
+            f"The {label} is {first['value']} on rank {first['ranks'][0]}, but "
+            f"{others[0]['value']} on rank {others[0]['ranks'][0]}. Pass the same kind on all."
+        )
+    return first["value"]
 
 
-def _tensors(reports: Reports, files: dict[str, str]) -> tuple[dict[str, Any], list[str]]:
-    tensors: dict[str, Any] = {}
-    first: dict[str, tuple[int, Any, int]] = {}  # by name: a rank, its piece, its set of copies
-    differing: dict[str, None] = {}
-    for (rank, *_), report in reports:
-        local = {f"model/{name}" for name in report["local"]}
-        for key, entry in report["tensors"].items():
-            merged, copies = tensors.setdefault(key, entry | {"pieces": []}), report["copies"][key]
-            is_alike = (entry["dtype"], entry["shape"]) == (merged["dtype"], merged["shape"])
-            for piece in entry["pieces"]:
-                if (name := piece["name"]) not in first:
-                    first[name] = rank, piece, copies
-                    merged["pieces"].append({"file": files[name], **piece})
-                _, known, known_copies = first[name]
-                if not is_alike or (piece != known and copies != known_copies):
-                    raise ValueError(
-                        f"Two ranks hold different values for '{key}', one of them rank {rank}. "
-                        "Give each pipeline stage's layers names of their own. State that is cut "
-                        "in another way than its weight needs checkpoint_axes on its optimizer."
-                    )
-                if piece != known and key not in local:
-                    differing[key] = None
-    for key, entry in tensors.items():
-        if not manifest.is_whole(key, entry):
-            raise ValueError(
-                f"The ranks' parts of '{key}' do not make up the whole. Shard it over one layout, "
-                "and step a split weight on all of its ranks."
-            )
-    return tensors, list(differing)
+def _table(key: str, shape: list[int], rows: Table) -> Table:
+    """Stages that share a weight have each written it."""
+    ndim = len(shape)
+    rows = rows[np.sort(np.unique(rows[:, :-1], axis=0, return_index=True)[1])]
+    if len({tuple(start) for start in rows[:, :ndim].tolist()}) < len(rows):
+        raise _conflict(key, int(rows[-1, -1]) - 1)
+    if rows[:, ndim:-2].prod(1).sum() != prod(shape):
+        raise ValueError(
+            f"The ranks' parts of '{key}' do not make up the whole. Shard it over one layout, and "
+            "step a split weight on all of its ranks."
+        )
+    return rows
+
+
+def _conflict(key: str, rank: int) -> ValueError:
+    return ValueError(
+        f"Two ranks hold different values for '{key}', one of them rank {rank}. Give each pipeline "
+        "stage's layers names of their own. State that is cut in another way than its weight needs "
+        "checkpoint_axes on its optimizer."
+    )

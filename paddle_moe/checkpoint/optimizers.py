@@ -17,6 +17,7 @@ from paddle_moe._paddle.declarations import (
     members,
     stock_class,
 )
+from paddle_moe._paddle.fleet import slices_of
 from paddle_moe._paddle.optimizers import (
     Optimizer,
     ParamGroup,
@@ -30,6 +31,7 @@ from paddle_moe._paddle.optimizers import (
 from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.files import tensor_files
 from paddle_moe.interop import notices
+from paddle_moe.interop.split_param import SplitState
 from paddle_moe.interop.state import OptimizerState, let_weight_lead, state_of
 from paddle_moe.layout.names import name_of
 from paddle_moe.layout.shard import Shard, boxes_of_span
@@ -59,6 +61,7 @@ class Stepper:
     label: str
     optimizer: Optimizer
     stepped: list[tuple[Weight, ParamGroup]]
+    kept: OptimizerState
 
     @property
     def kind(self) -> str:
@@ -66,10 +69,6 @@ class Stepper:
         stock = stock_class(self.optimizer) or type(self.optimizer)
         is_new_rule = stock is Optimizer and hasattr(self.optimizer, "rule_state")
         return type(self.optimizer).__name__ if is_new_rule else stock.__name__
-
-    @property
-    def kept(self) -> OptimizerState:
-        return state_of(self.optimizer)
 
     def describe(self) -> dict[str, Any]:
         has_maximum = arguments_of(self.optimizer).get("amsgrad")
@@ -160,18 +159,23 @@ def require_declared_state(parts: list[Any]) -> None:
 
 def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
     by_id = {id(each.tensor): each for each in weights}
+    slices = [each for part in parts for each in slices_of(part)]
     for index, optimizer in enumerate(filter(has_accumulators, parts)):
         notices.deliver(optimizer)
-        stepped = {}
-        for parameter, group in stepped_parameters(optimizer):
+        stepped, kept, listed = {}, state_of(optimizer), stepped_parameters(optimizer)
+        if slices:
+            kept, listed = SplitState(kept, slices), [(each.whole, {}) for each in slices]
+        for parameter, group in listed:
             if id(parameter) not in by_id:
                 raise ValueError(
                     f"The optimizer steps '{name_of(parameter)}', which is not in the model's "
-                    "state_dict. Pass the layer that holds it, and turn off fleet's split_param "
-                    "and tensor_fusion."
+                    "state_dict. Pass the layer that holds it, and what "
+                    "fleet.distributed_optimizer has returned. Turn off fleet's tensor_fusion."
                 )
             stepped[id(parameter)] = by_id[id(parameter)], group
-        yield Stepper(f"optimizer{index + 1 if index else ''}", optimizer, list(stepped.values()))
+        yield Stepper(
+            f"optimizer{index + 1 if index else ''}", optimizer, list(stepped.values()), kept
+        )
 
 
 def renew_copies(loaded: list[Tensor], but_in: list[Optimizer]) -> None:

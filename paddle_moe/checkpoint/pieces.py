@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe.checkpoint import manifest
-from paddle_moe.checkpoint.data_file import DataFile
 from paddle_moe.files import tensor_files
+from paddle_moe.files.reader import TensorFile
 from paddle_moe.layout.shard import Box, Shard
+
+Table = NDArray[np.int64]  # a row a piece: its start, its shape, its checksum and its file's number
 
 
 def checksum(array: NDArray[Any]) -> int:
@@ -38,27 +39,19 @@ def blocks(shard: Shard, by_expert: bool) -> Iterator[tuple[list[int], Box]]:
 class Reader:
     """Gives any part of a saved tensor, checked against its checksums. Threads may share it."""
 
-    def __init__(self, folder: Path, content: manifest.Manifest, files: ExitStack) -> None:
-        tensor_files.optional("ml_dtypes")
+    def __init__(self, folder: Path, content: manifest.Manifest) -> None:
         self.path, self.tensors = folder / manifest.NAME, content["tensors"]
-        self._folder, self._sizes, self._stack = folder, content["files"], files
-        self._opened: dict[str, DataFile] = {}
+        self._folder, self._sizes, self._names = folder, content["files"], sorted(content["files"])
+        self._tables = content["pieces"] if content["version"] > 2 else None
+        self._opened: dict[str, TensorFile] = {}
         self._lock = threading.Lock()
 
     def check_files(self, share: slice) -> None:
-        """Checks the files' sizes, and that the manifest lists all that this rank's share holds."""
-        for name, size in self._sizes.items():
-            file = self._folder / name
-            if not file.is_file():
-                raise FileNotFoundError(f"{file} is missing. Copy the whole checkpoint folder.")
-            if file.stat().st_size != size:
-                raise ValueError(
-                    f"{file} has {file.stat().st_size} bytes, not {size}: it is truncated, or from "
-                    "another checkpoint. Copy it again."
-                )
-        listed = {piece["name"] for entry in self.tensors.values() for piece in entry["pieces"]}
-        for name in sorted(self._sizes)[share]:
-            if unlisted := self._open(name).header.keys() - listed:
+        """Checks this rank's share of the files: their sizes, and that nothing in them is lost."""
+        listed = {e["name"] for entry in self.tensors.values() for e in entry.get("pieces", ())}
+        for name in self._names[share]:
+            file = self._open(name)
+            if self._tables is None and (unlisted := file.entries.keys() - listed):
                 raise manifest.damaged(self.path, f"it lacks '{min(unlisted)}', which {name} holds")
 
     def whole(self, key: str) -> NDArray[Any]:
@@ -83,11 +76,11 @@ class Reader:
     def read(self, key: str, shard: Shard, local_shape: list[int]) -> NDArray[Any]:
         """A new array. What lies past the shard is zero."""
         entry, local, filled = self.tensors[key], None, 0
-        for piece in entry["pieces"]:
-            block = None
-            spans = zip(piece["start"], piece["shape"], strict=True)
+        for row in self.pieces_for(key, shard):
+            block, ndim = None, len(entry["shape"])
+            spans = zip(row[:ndim], row[ndim:-2], strict=True)
             for source, target in shard.overlaps(tuple(slice(a, a + n) for a, n in spans)):
-                block = self._block(piece, entry["dtype"]) if block is None else block
+                block = self._block(key, row) if block is None else block
                 filled += block[source].size
                 if list(block.shape) == list(block[source].shape) == list(local_shape):
                     return block
@@ -97,17 +90,48 @@ class Reader:
             raise manifest.damaged(self.path, f"it does not list all of '{key}'")
         return np.zeros(local_shape, entry["dtype"]) if local is None else local
 
-    def _open(self, name: str) -> DataFile:
+    def pieces_for(self, key: str, shard: Shard) -> list[list[int]]:
+        """The rows of the tensor's table whose pieces have some of the shard."""
+        entry, ndim = self.tensors[key], len(shard.ranges)
+        if self._tables is None:
+            table = np.array(entry["rows"], np.int64).reshape(-1, 2 * ndim + 2)
+        elif (table := self._open(self._tables).checked(key, None, entry["crc32"])) is None:
+            raise self._altered(self._tables, key)
+        for axis, ranges in enumerate(shard.ranges):
+            starts, sizes = table[:, axis], table[:, ndim + axis]
+            is_needed = np.zeros(len(table), bool)
+            for start, stop in ranges:
+                is_needed |= (starts < stop) & (starts + sizes > start)
+            table = table[is_needed]
+        return table.tolist()
+
+    def _open(self, name: str) -> TensorFile:
         with self._lock:
             if name not in self._opened:
-                path = self._folder / name
-                self._opened[name] = DataFile(path, self._stack.enter_context(path.open("rb")))
+                if not (path := self._folder / name).is_file():
+                    raise FileNotFoundError(f"{path} is missing. Copy the whole checkpoint folder.")
+                if (size := path.stat().st_size) != self._sizes[name]:
+                    with path.open("rb") as file:
+                        tensor_files.require_content(path, file.read(64))
+                    raise ValueError(
+                        f"{path} has {size} bytes, not {self._sizes[name]}: it is truncated, or "
+                        "from another checkpoint. Copy it again."
+                    )
+                self._opened[name] = TensorFile(path)
             return self._opened[name]
 
-    def _block(self, piece: dict[str, Any], dtype: str) -> NDArray[Any]:
-        if (block := self._open(piece["file"]).read(piece, dtype)) is None:
-            raise ValueError(
-                f"{self._folder / piece['file']} does not hold the '{piece['name']}' that "
-                f"{manifest.NAME} lists: one is damaged, or from another checkpoint. Copy it again."
-            )
+    def _block(self, key: str, row: list[int]) -> NDArray[Any]:
+        entry, (*place, crc, file) = self.tensors[key], row
+        start, shape = place[: len(place) // 2], tuple(place[len(place) // 2 :])
+        name = manifest.piece_name(entry.get("stored_as", key), start)
+        if (
+            block := self._open(self._names[file]).checked(name, (entry["dtype"], shape), crc)
+        ) is None:
+            raise self._altered(self._names[file], name)
         return block
+
+    def _altered(self, file: str, name: str) -> ValueError:
+        return ValueError(
+            f"{self._folder / file} does not hold the '{name}' that {manifest.NAME} lists: one is "
+            "damaged, or from another checkpoint. Copy it again."
+        )

@@ -19,7 +19,7 @@ from paddle_moe._paddle.optimizers import (
     take_pending_state,
 )
 from paddle_moe._paddle.tensors import adopt, dtype_name
-from paddle_moe.checkpoint import manifest, optimizers, settings, values
+from paddle_moe.checkpoint import manifest, optimizers, random_state, schedulers, settings, values
 from paddle_moe.checkpoint.job import Job
 from paddle_moe.checkpoint.keepers import Keeper, Tree
 from paddle_moe.checkpoint.optimizers import Held, Stepper
@@ -29,6 +29,7 @@ from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import signature
 from paddle_moe.layout.spec import spec_of
 
+_HALF = ("float16", "bfloat16")
 _THREADS = 2  # one reads while the other checks
 
 
@@ -44,6 +45,8 @@ class Restoration:
             owner, _, field = key.rpartition("/")
             self._fields[owner].append(field)
         self._copies: list[tuple[Tensor, NDArray[Any]]] = []
+        self._random: tuple[random_state.States, random_state.Pattern | None] = {}, None
+        self._has_masters = any("master" in fields for fields in self._fields.values())
         self.doubts: list[str] = []
 
     def prepare(self, names: set[str]) -> None:
@@ -58,6 +61,7 @@ class Restoration:
             for name in self._saved_names(weight):
                 dtype = None if self._is_widened(weight) else dtype_name(weight.tensor)
                 self._reader.require_fit(f"model/{name}", weight.shard, dtype)
+                self._require_same_order(name, weight)
         with ThreadPoolExecutor(_THREADS) as self._threads:
             try:
                 weights = [self._threads.submit(self._read_weight, each) for each in job.weights]
@@ -69,6 +73,14 @@ class Restoration:
                 self._threads.shutdown(cancel_futures=True)
         self._states = [(each, self._state_for(each)) for each in job.keepers]
         self._loaded = [each.optimizer for each in steppers]
+
+    def prepare_random_state(self, own_pattern: random_state.Pattern) -> None:
+        layout, saved = self._job.layout, self._content["random"]
+        if saved and self._job.steppers:
+            is_same = self._content["layout"] == signature(layout)
+            array = self._reader.whole(random_state.key_of(layout.rank if is_same else 0))
+            pattern = {name: own | saved.get(name, {}) for name, own in own_pattern.items()}
+            self._random = random_state.from_array(array), None if is_same else pattern
 
     def put_states(self) -> None:
         """Users' setters may fail, so this can still be undone."""
@@ -82,8 +94,16 @@ class Restoration:
                 raise ValueError(
                     f"{keeper.label} does not take its state from {self._path}: {error!r}."
                 ) from error
+        saved = self._content["adjustable"]
+        for label, scheduler in self._job.schedulers.items():
+            if label in self._content["state"]:
+                every = self._job.adjustable_settings.items()
+                own = {path: each for path, each in every if f"{path}.".startswith(f"{label}.")}
+                base = values.plain(saved.get(label, [{}]))[0].get("base_lr")
+                schedulers.follow_arguments(scheduler, bool(settings.changes(own, saved)), base)
 
     def finish(self) -> None:
+        random_state.restore(*self._random, self._job.layout)
         loaded = [each.tensor for each in self._job.weights]
         optimizers.renew_copies(loaded, but_in=self._loaded)
         while self._copies:
@@ -114,18 +134,24 @@ class Restoration:
             if others := [name for name in tied if name in names and name not in weight.names]:
                 self.doubts.append(f"{' and '.join(sorted([weight.name, others[0]]))} were tied")
 
+    def _require_same_order(self, name: str, weight: Weight) -> None:
+        saved = self._content["unknown_orders"].get(name, 0)
+        if saved != weight.unknown_order:
+            raise ValueError(
+                f"'{name}' is cut by fleet's layers at tp={saved or weight.unknown_order}, and may "
+                "hold fused parts in an order that differs at another tp. Load at the tp that "
+                f"saved {self._path}, or say how many parts it has with "
+                "paddle_moe.sharding.declare_parts, in the job that saves and in this one."
+            )
+
     def _is_widened(self, weight: Weight) -> bool:
-        """Whether it is a float32 router that was saved in a half type."""
+        """Whether it is float32 and was saved in a half type: a router, or beside masters."""
         saved = self._reader.tensors[f"model/{self._saved_names(weight)[0]}"]["dtype"]
-        is_wide = spec_of(weight.tensor).gate and dtype_name(weight.tensor) == "float32"
-        return is_wide and saved in ("float16", "bfloat16")
+        may_widen = self._has_masters or spec_of(weight.tensor).gate
+        return may_widen and dtype_name(weight.tensor) == "float32" and saved in _HALF
 
     def _read_weight(self, weight: Weight) -> NDArray[Any]:
         first, *others = self._saved_names(weight)
-        if self._is_widened(weight):
-            keys = (f"optimizer/{first}/master", f"model/{first}")
-            key = next(each for each in keys if each in self._reader.tensors)
-            return self._reader.read(key, weight.shard, weight.tensor.shape).astype(np.float32)
         array = self._reader.read(f"model/{first}", weight.shard, weight.tensor.shape)
         for name in others:
             other = self._reader.read(f"model/{name}", weight.shard, weight.tensor.shape)
@@ -134,7 +160,16 @@ class Restoration:
                     f"'{first}' and '{name}' are tied in the model, but differ in {self._path}, so "
                     "one would be lost. Load into a model that does not tie them."
                 )
-        return array
+        if not self._is_widened(weight):
+            return array
+        masters = (
+            f"optimizer/{name}/master" for name in (first, *others, *self._ties.get(first, ()))
+        )
+        if (key := next((each for each in masters if each in self._reader.tensors), None)) is None:
+            return array.astype(np.float32)
+        master = self._reader.read(key, weight.shard, weight.tensor.shape)
+        # The weight leads, if it was set by hand after the last step.
+        return np.where(master.astype(array.dtype) == array, master, array.astype(np.float32))
 
     def _check_schedulers(self) -> None:
         saved = self._content["schedulers"]
@@ -211,7 +246,11 @@ class Restoration:
             held = state[field]
             self._reader.require_fit(key, held.shard, None)
             reads.append(
-                (held.tensor, field not in had, self._threads.submit(self._read, key, held))
+                (
+                    held.tensor,
+                    field not in had and not stepper.kept.gives_views,
+                    self._threads.submit(self._read, key, held),
+                )
             )
         return reads
 

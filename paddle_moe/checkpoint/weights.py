@@ -1,7 +1,6 @@
 """A model's tensors: their names, ties included, and which part of each this rank has."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from paddle import Tensor, nn
 
@@ -9,9 +8,10 @@ from paddle_moe._paddle.declarations import batch_statistics
 from paddle_moe.comm import collectives
 from paddle_moe.layout import ties
 from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.names import live_entries
 from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.sharding.gather import known_shard
+from paddle_moe.sharding.gather import has_unknown_order, known_shard
 
 ON_STAGE = " on stage "
 
@@ -21,6 +21,7 @@ class Weight:
     names: list[str]  # this rank's come first
     tensor: Tensor
     shard: Shard
+    unknown_order: int = 0  # the tp at which it is cut, if its whole may be out of order
     is_tied_to_another_stage: bool = False
 
     @property
@@ -28,28 +29,14 @@ class Weight:
         return self.names[0]
 
 
-def registered_tensors(layer: nn.Layer) -> dict[str, Tensor]:
-    return {
-        f"{path}.{name}".lstrip("."): tensor
-        for path, each in layer.named_sublayers(include_self=True)
-        for listing in (each.named_parameters, each.named_buffers)
-        for name, tensor in listing(include_sublayers=False)
-    }
-
-
-def live_entries(model: nn.Layer) -> dict[str, Any]:
-    """The entries of a model's `state_dict` that are its own tensors, and not made for the call."""
-    first, second, registered = model.state_dict(), model.state_dict(), registered_tensors(model)
-    # A hook of Paddle's, for one, gives copies in another type.
-    found = {n: each if each is second.get(n) else registered.get(n) for n, each in first.items()}
-    return {name: each for name, each in found.items() if isinstance(each, Tensor)}
-
-
 def weights_of(model: nn.Layer, layout: Layout) -> list[Weight]:
     weights: dict[int, Weight] = {}
     for name, tensor in live_entries(model).items():
         if id(tensor) not in weights:
-            weights[id(tensor)] = Weight([], tensor, known_shard(name, tensor, layout))
+            shard = known_shard(name, tensor, layout, takes_any_order=True)
+            weights[id(tensor)] = Weight(
+                [], tensor, shard, layout.tp * has_unknown_order(tensor, layout)
+            )
         weights[id(tensor)].names.append(name)
     return list(weights.values())
 

@@ -8,7 +8,7 @@ from paddle_moe.clip.gradients import Gradients
 from paddle_moe.clip.options import Options
 from paddle_moe.clip.ownership import Ownership
 from paddle_moe.comm import collectives
-from paddle_moe.interop import calls, data_parallel, marks
+from paddle_moe.interop import calls, data_parallel
 from paddle_moe.layout.replicas import fingerprint_of
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.reduce import tracking
@@ -58,7 +58,7 @@ def require_true_shards(ownership: Ownership, gradients: Gradients) -> None:
     own = {}
     for parameter, gradient in (pair for pairs in gradients.pairs() for pair in pairs):
         spec = spec_of(parameter)
-        is_by_hand = spec.split and spec.layout is None and not marks.is_cut_by_fleet(parameter)
+        is_by_hand = spec.split and spec.layout is None and spec.split_axis is None
         if (
             is_by_hand
             and has_float_values(parameter)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from hashlib import sha256
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -162,15 +163,20 @@ def all_gather_distinct(value: Any, group: Group) -> list[tuple[list[int], Any]]
     """Each distinct value once, after the ranks that have it. For what many have alike."""
     text, me = json.dumps(value).encode(), group.ranks[max(group.rank, 0)]
     ranks_by_digest: dict[bytes, list[int]] = {}
-    for rank, digest in zip(
-        group.ranks, all_gather_bytes(sha256(text).digest(), group), strict=True
-    ):
+    own = json.dumps([len(text), sha256(text).hexdigest()[:32]]).encode()
+    for rank, digest in zip(group.ranks, all_gather_bytes(own, group), strict=True):
         ranks_by_digest.setdefault(digest, []).append(rank)
     sets = list(ranks_by_digest.values())
     if len(sets) == 1:
         return [(sets[0], json.loads(text))]
-    texts = all_gather_bytes(text if any(ranks[0] == me for ranks in sets) else b"", group)
-    return [(ranks, json.loads(texts[group.ranks.index(ranks[0])])) for ranks in sets]
+    # A sum with zeros, so that no rank receives more than the distinct values.
+    ends = list(accumulate(-(-json.loads(each)[0] // 4) for each in ranks_by_digest))
+    words, spans = np.zeros(ends[-1], np.int32), list(pairwise([0, *ends]))
+    for ranks, (start, stop) in zip(sets, spans, strict=True):
+        if ranks[0] == me:
+            words[start:stop] = np.frombuffer(text.ljust(4 * (stop - start)), np.int32)
+    words = all_reduce(paddle.to_tensor(words), group).numpy()
+    return [(r, json.loads(words[a:b].tobytes())) for r, (a, b) in zip(sets, spans, strict=True)]
 
 
 @contextmanager
@@ -182,12 +188,19 @@ def failing_together(group: Group) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        kind = next((k for k in _SHARED_ERRORS.values() if isinstance(error, k)), RuntimeError)
-        all_gather_json([kind.__name__, str(error)], group)
+        all_gather_json(packed_error(error), group)
         raise
-    for rank, failure in zip(group.ranks, all_gather_json(None, group), strict=True):
-        if failure:
-            raise _SHARED_ERRORS.get(failure[0], RuntimeError)(f"On rank {rank}: {failure[1]}")
+    for failure in filter(None, all_gather_json(None, group)):
+        raise unpacked_error(*failure)
+
+
+def packed_error(error: BaseException) -> tuple[str, str]:
+    kind = next((k for k in _SHARED_ERRORS.values() if isinstance(error, k)), RuntimeError)
+    return kind.__name__, f"On rank {dist.get_rank()}: {str(error) or type(error).__name__}"
+
+
+def unpacked_error(kind: str, text: str) -> Exception:
+    return _SHARED_ERRORS.get(kind, RuntimeError)(text)
 
 
 def raise_together(error: Exception | None, group: Group) -> None:

@@ -1,1 +1,1 @@
-"""Reading and writing safetensors and JSON."""
+"""safetensors, JSON, and the folder whose content is replaced all at once."""

@@ -3,8 +3,6 @@
 import importlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -54,14 +52,14 @@ def assign(tensor: Tensor, array: NDArray[Any]) -> None:
         np.copyto(view(tensor), array)
 
 
-def write(path: Path, arrays: dict[str, NDArray[Any]]) -> None:
+def write(path: Path, arrays: dict[str, NDArray[Any]], **metadata: str) -> None:
     """The file is on the disk when this returns."""
     library = optional("safetensors.numpy")
     packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     path.touch()
     mode = path.stat().st_mode  # as the umask has it, where safetensors takes 0600
     try:
-        library.save_file(packed, path, metadata={"format": "pt"})  # which transformers asks for
+        library.save_file(packed, path, metadata={"format": "pt"} | metadata)  # for transformers
     except optional("safetensors").SafetensorError as error:
         path.unlink()
         raise OSError(f"Could not write {path}: {error}") from error
@@ -77,22 +75,18 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    optional("ml_dtypes")
-    library = optional("safetensors")
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing. Copy or download it again.")
-    try:
-        with library.safe_open(path, framework="np") as file:
-            yield file
-    except library.SafetensorError as error:
-        raise ValueError(f"{path} is damaged ({error}). Copy or download it again.") from error
+def require_content(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(
+            f"{path} is a Git LFS pointer, and not the file itself. Run 'git lfs pull' in its "
+            "folder, or load the model by its name on the hub."
+        )
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    require_content(path, text := path.read_bytes())
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
@@ -100,11 +94,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def write_json(path: Path, content: dict[str, Any], draft: Path | None = None) -> None:
-    """Writes the whole file, or nothing."""
-    draft = draft or path.with_name(f".{path.name}.draft")
-    text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # for lone surrogates
-    flush(draft)
-    draft.replace(path)
-    flush(path.parent)
+def write_json(path: Path, content: dict[str, Any], compact: bool = False) -> None:
+    text = json.dumps(content, indent=None if compact else 1, ensure_ascii=False) + "\n"
+    write_bytes(path, text.encode(errors="backslashreplace"))  # for lone surrogates
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    path.write_bytes(content)
+    flush(path)

@@ -11,6 +11,7 @@ class Marks(TypedDict):
     """The fields of a `Spec` that follow from them."""
 
     split: bool
+    split_axis: int | None
     expert: bool
     expert_over_tp: bool
     expert_group: str
@@ -42,6 +43,7 @@ def read(parameter: object) -> Marks:
     expert_over_tp = has("mp_moe") and not expert
     return Marks(
         split=has("is_distributed") or expert_over_tp,
+        split_axis=getattr(parameter, "split_axis", None),
         expert=expert,
         expert_over_tp=expert_over_tp,
         expert_group=str(getattr(parameter, "group_name", None) or "expert"),
@@ -63,10 +65,6 @@ def read(parameter: object) -> Marks:
 def ranks_of_color(parameter: object) -> list[int] | None:
     """The ranks that fleet's `split_param` slices it over, if it has a group of its own."""
     return getattr(_color(parameter).get("group"), "ranks", None)
-
-
-def is_cut_by_fleet(parameter: object) -> bool:
-    return hasattr(parameter, "split_axis")
 
 
 def _color(parameter: object) -> dict[str, Any]:

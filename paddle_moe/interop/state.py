@@ -38,7 +38,11 @@ class OptimizerState(Protocol):
 
     @property
     def is_distributed(self) -> bool:
-        """Whether a DistributedOptimizer has dealt it out."""
+        """Whether ranks have slices of it, by a DistributedOptimizer or fleet's `split_param`."""
+
+    @property
+    def gives_views(self) -> bool:
+        """Whether its tensors must keep their memory, as they are parts of others."""
 
     def tensors(
         self, parameter: Tensor, shape: Sequence[int] | None = None
@@ -70,7 +74,7 @@ class PaddleState:
     A class may say otherwise in `checkpoint_axes`.
     """
 
-    is_distributed = False
+    is_distributed = gives_views = False
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer

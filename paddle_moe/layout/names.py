@@ -1,4 +1,4 @@
-"""Reads the `parameters` argument of the public functions, and keeps the names that it gives."""
+"""Finds the tensors of a model, or of a `parameters` argument, and keeps their names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +31,23 @@ def remember_names(model: paddle.nn.Layer) -> None:
     """Keeps the model's names for messages: 'h.3.mlp.experts.w1', and not 'experts_1.w_0'."""
     for name, parameter in model.named_parameters():
         _remember_name(parameter, name)
+
+
+def registered_tensors(layer: paddle.nn.Layer) -> dict[str, Tensor]:
+    return {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, each in layer.named_sublayers(include_self=True)
+        for listing in (each.named_parameters, each.named_buffers)
+        for name, tensor in listing(include_sublayers=False)
+    }
+
+
+def live_entries(model: paddle.nn.Layer) -> dict[str, Any]:
+    """The entries of a model's `state_dict` that are its own tensors, and not made for the call."""
+    first, second, registered = model.state_dict(), model.state_dict(), registered_tensors(model)
+    # A hook of Paddle's, for one, gives copies in another type.
+    found = {n: each if each is second.get(n) else registered.get(n) for n, each in first.items()}
+    return {name: each for name, each in found.items() if isinstance(each, Tensor)}
 
 
 def name_of(parameter: Any) -> str:

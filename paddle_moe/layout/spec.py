@@ -17,7 +17,7 @@ _DECLARED = "declared_spec"
 
 class _Declared(TypedDict, total=False):
     shard: Shard
-    parts: int
+    parts: int | None
     bias: bool
     layout: Any
 
@@ -27,6 +27,7 @@ class Spec:
     name: str = field(compare=False)
     shape: tuple[int, ...]  # of the whole, unsharded weight
     split: bool  # over tp, or over expert_tp on an expert
+    split_axis: int | None  # if one of fleet's layers has cut it
     expert: bool
     expert_over_tp: bool  # whole experts on the ranks of tp, which is a dense split in all but name
     expert_group: str
@@ -44,7 +45,7 @@ class Spec:
     clipped: bool
     # Only our own layers know these.
     shard: Shard | None = None  # this rank's part
-    parts: int = 1  # fused side by side, as gate and up are
+    parts: int | None = None  # fused side by side on its last axis, as gate and up are
     bias: bool = False
     layout: Any = None  # the Layout that it was sharded over
 

@@ -11,6 +11,8 @@ from paddle_moe.sharding.layers import (
     RowParallelLinear,
     VocabParallelHead,
 )
+from paddle_moe.sharding.marked import MarkedLayer
+from paddle_moe.sharding.stages import Elsewhere
 
 # An adapter around one of these would lie outside the collective that it makes.
 _COMMUNICATING = (ColumnParallelLinear, RowParallelLinear, VocabParallelHead)
@@ -20,17 +22,28 @@ _OTHER_PLACES = ("o_proj", "up_proj", "down_proj", "c_attn", "c_fc", "c_proj", "
 
 def require_fit(model: nn.Layer) -> None:
     layout = layout_of(model)
-    if layout is None or layout.tp * layout.ep == 1:
+    if layout is None or layout.tp * layout.ep * layout.pp == 1:
         return
     for path, layer in model.named_sublayers(include_self=True):
+        if layout.pp > 1 and path and not isinstance(layer, nn.LayerList | MarkedLayer):
+            _check_stage(path, layer)
         if isinstance(layer, MoELayer) and layout.ep > 1:
-            _check_experts(f"{path}.experts", layer, layout)
+            _check_experts(f"{path}.experts", layer)
         for name, child in layer.named_children() if layout.tp > 1 else ():
             where = f"{path}.{name}".lstrip(".")
             if name in _PROJECTIONS and hasattr(layer, "copied_heads"):
                 _check_projection(where, child, is_whole=name != "q_proj" and layer.copied_heads)
             elif name in _OTHER_PLACES:
                 _check_untouched(where, child, layout)
+
+
+def _check_stage(path: str, layer: nn.Layer) -> None:
+    is_wrapper = any(isinstance(each, Elsewhere) for each in layer.children())
+    if is_wrapper and not all(spec_of(each).is_tied for each in layer.parameters()):
+        raise ValueError(
+            f"{path} has an adapter, though its layer is on another stage. Adapt only the layers "
+            "for which paddle_moe.sharding.is_here is true."
+        )
 
 
 def _trained(layer: nn.Layer) -> list[tuple[str, Tensor]]:
@@ -69,13 +82,12 @@ def _check_untouched(path: str, layer: nn.Layer, layout: Layout) -> None:
         )
 
 
-def _check_experts(path: str, layer: MoELayer, layout: Layout) -> None:
-    own, in_stack = layer.num_experts // layout.ep, set(map(id, layer.stack.parameters()))
+def _check_experts(path: str, layer: MoELayer) -> None:
     for name, parameter in _trained(layer.experts):
-        is_by_expert = id(parameter) in in_stack or (parameter.ndim == 3 and len(parameter) == own)
-        if is_by_expert and not spec_of(parameter).expert:
+        has_all = parameter.ndim == 3 and len(parameter) == layer.num_experts
+        if not has_all and not spec_of(parameter).expert:
             raise ValueError(
                 f"{path}.{name} is not marked as an expert's, so its gradient would be mixed with "
                 "those of other ranks' experts. Make it for all experts, and cut it with "
-                "paddle_moe.sharding.split_experts."
+                "paddle_moe.sharding.split_experts. Put one that all share around the MoELayer."
             )

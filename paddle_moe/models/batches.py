@@ -58,6 +58,11 @@ class Batch:
                 self._bias = paddle.log(paddle.tril(is_seen.astype("float32")))
         return self._bias
 
+    def places_and_ends(self) -> Tensor:
+        """A number for each token, which its position and its document's end decide."""
+        own = self.positions.astype("int64").expand(self.ids.shape)
+        return (own if self.ends is None else own + 31 * self.ends).flatten()
+
     def _find_documents(self, given: Tensor | None, padding_sees_itself: bool) -> Tensor:
         """Returns which tokens start a document, other than their row's first."""
         shape, length = self.ids.shape, self.ids.shape[1]

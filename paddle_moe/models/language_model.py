@@ -1,5 +1,6 @@
 """What GPT-2 and the decoder share: a call, a step and an evaluation, on any layout."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe._paddle.tensors import cast, is_float, widened
+from paddle_moe._paddle.tensors import cast, widened
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
 from paddle_moe.models import adapters, pipeline
@@ -107,8 +108,8 @@ class LanguageModel(MarkedLayer):
         return Step(self, batches, None).evaluate()
 
     def stream_dtype(self) -> Any:
-        """The type between two blocks: the narrowest, since routers and adapters may be wider."""
-        return min(filter(is_float, self.parameters()), key=Tensor.element_size).dtype
+        """The type between two blocks: the largest weight's, since a few small ones may differ."""
+        return max(self.blocks.parameters(), key=lambda each: math.prod(each.shape)).dtype
 
     def links(self) -> pipeline.Links:
         return pipeline.Links(layout_of(self), self.stream_dtype())

@@ -12,6 +12,7 @@ from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.comm import collectives, hosts
 from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.ties import PARTLY_FROZEN
 from paddle_moe.models.batches import Batch
 from paddle_moe.sharding.bounds import require_below, require_in_vocabulary
 from paddle_moe.sharding.layers import IGNORED_LABEL
@@ -30,6 +31,7 @@ class Report(NamedTuple):
     moe_layers: int = 0
     z_layers: int = 0
     experts: int = 0
+    tie: int = 0  # 1 for a tied weight that is trained, and 2 for a frozen one
 
 
 def checksum(value: object) -> int:
@@ -71,6 +73,8 @@ def agree(own: Report | Exception, layout: Layout | None) -> list[Report]:
         raise ValueError("batches is empty on every rank. Pass one micro-batch or more.")
     if layout is None:
         return every
+    if len({each.tie for each in every} - {0}) > 1:
+        raise ValueError(PARTLY_FROZEN)
     first_of_replica: dict[int, int] = {}
     for rank, (place, each) in enumerate(zip(layout.grid.places, every, strict=True)):
         if each.settings != every[0].settings:
@@ -95,7 +99,8 @@ def counted_tokens(batches: list[Batch], vocab_size: int, layout: Layout | None)
     labels, count = targets * is_counted, is_counted.sum().reshape([1])
     extremes = paddle.stack([-ids.min(), ids.max(), -labels.min(), labels.max()])
     if layout is not None and layout.world_size > 1:
-        mark = ((ids + 31 * targets) * paddle.arange(1, ids.shape[0] + 1)).sum()
+        shapes = paddle.concat([each.places_and_ends() for each in batches])
+        mark = ((ids + 31 * targets + 977 * shapes) * paddle.arange(1, ids.shape[0] + 1)).sum()
         marks = paddle.stack([mark, -mark])
         for group in (layout.tp_group, layout.pp_group):
             marks = collectives.all_reduce(marks, group, largest=True)

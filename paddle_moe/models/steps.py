@@ -4,6 +4,8 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import paddle
@@ -13,6 +15,7 @@ from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.tensors import cast, has_forward_hooks
 from paddle_moe.comm import collectives
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.models import adapters, micro_batches, pipeline
 from paddle_moe.models.batches import Batch
 from paddle_moe.models.head import summed_loss
@@ -20,6 +23,7 @@ from paddle_moe.models.micro_batches import Report, checksum
 from paddle_moe.models.output import StepResult, moe_layers
 from paddle_moe.moe import recomputing
 from paddle_moe.reduce.sync import sync_gradients
+from paddle_moe.sharding import bounds
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.stages import is_here, stage_of
 
@@ -52,7 +56,8 @@ class Step:
         fillers = range(self._count - len(self._batches))
         self._batches += [micro_batches.filler(model.batch_of) for _ in fillers]
         vocab_size, self._links = model.config.vocab_size, model.links()
-        self._tokens = micro_batches.counted_tokens(self._batches, vocab_size, self._layout)
+        with paddle.set_grad_enabled(training is not None):  # or the checks are read at once
+            self._tokens = micro_batches.counted_tokens(self._batches, vocab_size, self._layout)
         self._shapes = [[*each.ids.shape, model.hidden_size] for each in self._batches]
         self._waiting, self._batches = deque(self._batches), []  # so each is freed in its turn
         self._moe_layers = sum(each.moe_layers for each in self._stages)
@@ -65,7 +70,7 @@ class Step:
         with without_auto_cast():
             dp = 1 if self._layout is None else self._layout.dp  # which the reduction divides by
             self._weight = dp / self._tokens.clip(min=1).astype("float64")
-        with paddle.enable_grad(), self._recording_z_loss():
+        with paddle.enable_grad(), self._recording_z_loss(), bounds.checked_already():
             pipeline.run(self._links, self._shapes, self._forward_with_loss, self._backward)
         if optimizer is not None and self._layout is not None and not hasattr(optimizer, "no_sync"):
             sync_gradients(self._model.parameters(), self._layout)
@@ -73,7 +78,7 @@ class Step:
 
     @paddle.no_grad()
     def evaluate(self) -> StepResult:
-        with ExitStack() as modes, recomputing.collecting():
+        with ExitStack() as modes, recomputing.collecting(), bounds.checked_already():
             for layer in self._model.sublayers(include_self=True):
                 modes.callback(setattr, layer, "training", layer.training)
                 layer.training = False
@@ -85,7 +90,8 @@ class Step:
     def _read(self, given: Any) -> Report:
         model, sparse, settings = self._model, self._sparse, None
         own = next(each for each in type(model).__mro__ if "forward" in vars(each))
-        if not own.__module__.startswith("paddle_moe.") or has_forward_hooks(model):
+        is_replaced = isinstance(vars(model).get("forward"), FunctionType | MethodType | partial)
+        if not own.__module__.startswith("paddle_moe.") or is_replaced or has_forward_hooks(model):
             raise TypeError(
                 f"This {type(model).__name__} has a forward or hooks of its own, which a step over "
                 "micro-batches would not run. Put those on its layers, or call the model itself."
@@ -102,6 +108,10 @@ class Step:
             moe_layers=len(sparse),
             z_layers=sum(each.records_z_loss or self._z_coefficient > 0 for each in sparse),
             experts=max((each.num_experts for each in sparse), default=0),
+            tie=max(
+                (1 + p.stop_gradient for p in model.lm_head.parameters() if spec_of(p).is_tied),
+                default=0,
+            ),
         )
 
     def _read_training(self, training: Training) -> tuple[object, ...]:

@@ -1,22 +1,43 @@
 """Turns a dense model into a mixture of experts."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
+from paddle import nn
 
 from paddle_moe import _checks
+from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.comm import collectives
-from paddle_moe.layout.layout import world_of
-from paddle_moe.layout.names import remember_names
+from paddle_moe.files import tensor_files
+from paddle_moe.layout.layout import Layout, world_of
+from paddle_moe.layout.names import live_entries, remember_names
+from paddle_moe.models.decoder.config import upcycled
+from paddle_moe.models.decoder.layers import sparse_mlp
 from paddle_moe.models.decoder.model import CausalLM
-from paddle_moe.models.decoder.upcycling import upcycle_decoder
-from paddle_moe.models.gpt2.model import GPT2MLP, GPT2Block, GPT2LMHeadModel, GPT2Model
+from paddle_moe.models.files.stored import part_held
+from paddle_moe.models.gpt2.model import GPT2MLP, GPT2LMHeadModel, GPT2Model
 from paddle_moe.moe.layer import MoELayer
-from paddle_moe.moe.upcycling import start_from_dense
+from paddle_moe.moe.mlp import GatedMLP
+from paddle_moe.moe.policy import MoEPolicy
+from paddle_moe.sharding import hollow
 from paddle_moe.sharding.earlier_optimizers import retire
-from paddle_moe.sharding.engine import layout_of
+from paddle_moe.sharding.engine import layout_of, shard_model
+from paddle_moe.sharding.gather import gathered
+from paddle_moe.sharding.stages import is_here
 
 _Model = TypeVar("_Model", GPT2Model, GPT2LMHeadModel, CausalLM)
+
+
+class _Recipe(NamedTuple):
+    config: Any  # that the model has afterwards
+    blocks: nn.LayerList
+    hidden_size: int
+    sources: dict[str, str]  # for each of the experts' weights, the dense MLP's
+    is_plain: Callable[[nn.Layer], bool]
+    make: Callable[[nn.Layer], MoELayer]  # takes the dense MLP
 
 
 def upcycle(
@@ -33,54 +54,98 @@ def upcycle(
     Each expert starts as a copy of the MLP, so the logits stay the same until it is trained. The
     routers start from `seed`, and so alike on all ranks. Call it before making the optimizer.
 
-    A Llama becomes a Mixtral, and a Qwen3 a Qwen3-MoE. Those may be sharded already, and then every
-    rank must call it. A GPT-2 must not be.
+    A Llama becomes a Mixtral, and a Qwen3 a Qwen3-MoE. The model may be sharded already. Then every
+    rank must call it, gathers one dense MLP at a time, and builds only its own part of the experts.
     """
     if not isinstance(model, GPT2Model | GPT2LMHeadModel | CausalLM):
         raise TypeError(
             f"model must be one of paddle_moe's GPT-2s or a CausalLM, not {type(model).__name__}."
         )
-    blocks = [layer for layer in model.sublayers() if isinstance(layer, GPT2Block)]
-    layout = layout_of(model) if isinstance(model, CausalLM) else None
+    layout, before = layout_of(model), model.parameters()
     with collectives.failing_together(world_of(layout)):
-        count = len(model.layers if isinstance(model, CausalLM) else blocks)
-        if (every := _checks.integer("every", every)) > count:
-            raise ValueError(f"every={every} is more than the {count} layers. Lower it.")
         if _checks.integer("num_experts", num_experts) < _checks.integer("top_k", top_k):
             raise ValueError(f"top_k={top_k} is more than num_experts={num_experts}. Lower it.")
-        seed, z_loss = _checks.integer("seed", seed, least=0), _checks.flag("z_loss", z_loss)
-    before = model.parameters()
+        every, seed = _checks.integer("every", every), _checks.integer("seed", seed, least=0)
+        z_loss = _checks.flag("z_loss", z_loss) or getattr(model, "records_z_loss", False)
+        find = _of_decoder if isinstance(model, CausalLM) else _of_gpt2
+        recipe = find(model, int(num_experts), int(top_k), every, z_loss)
+        if every > len(recipe.blocks):
+            raise ValueError(
+                f"every={every} is more than the {len(recipe.blocks)} layers. Lower it."
+            )
+        chosen = list(recipe.blocks)[every - 1 :: every]
+        own = list(filter(is_here, chosen))
+        for mlp in (each.mlp for each in own):
+            if not recipe.is_plain(mlp) or set(mlp.state_dict()) != set(recipe.sources.values()):
+                raise ValueError("An MLP has been changed. Upcycle first, and then change it.")
+    arguments = [int(num_experts), int(top_k), every, seed, z_loss]
+    if len(collectives.all_gather_distinct(arguments, world_of(layout))) > 1:
+        raise ValueError("The ranks upcycle in different ways. Give all the same arguments.")
+    dtype = dtype_name(own[0].mlp.parameters()[0]) if own else "float32"
+    layers = hollow.build(lambda: nn.LayerList([recipe.make(each.mlp) for each in own]), dtype)
+    if layout is not None:
+        shard_model(layers, layout, MoEPolicy)
+    random, successors = np.random.default_rng(seed), dict(zip(map(id, own), layers, strict=True))
+    for block in chosen:
+        router = random.normal(
+            0.0, recipe.config.initializer_range, (recipe.hidden_size, num_experts)
+        )
+        if is_here(block):
+            _fill(successors[id(block)], router, block.mlp, recipe.sources, layout)
+    for block, layer in zip(own, layers, strict=True):
+        if not block.mlp.training:
+            layer.eval()
+        block.mlp = layer
     if isinstance(model, CausalLM):
-        upcycle_decoder(model, num_experts, top_k, every, seed, z_loss)
-    else:
-        _upcycle_gpt2(model, blocks, num_experts, top_k, every, seed, z_loss)
+        model.config, model.records_z_loss = recipe.config, z_loss
     remember_names(model)
     retire(before, model.parameters(), "upcycle")
     return model
 
 
-def _upcycle_gpt2(
-    model: GPT2Model | GPT2LMHeadModel,
-    blocks: list[GPT2Block],
-    num_experts: int,
-    top_k: int,
-    every: int,
-    seed: int,
-    z_loss: bool,
+def _of_decoder(model: Any, num_experts: int, top_k: int, every: int, z_loss: bool) -> _Recipe:
+    config = upcycled(model.config, num_experts, top_k, every)
+    return _Recipe(
+        config,
+        model.layers,
+        config.hidden_size,
+        {"w1": "up_proj.weight", "w2": "down_proj.weight"},
+        lambda mlp: isinstance(mlp, GatedMLP) and mlp.activation == config.hidden_act,
+        lambda _: sparse_mlp(config, z_loss),
+    )
+
+
+def _of_gpt2(model: Any, num_experts: int, top_k: int, every: int, z_loss: bool) -> _Recipe:
+    if any(isinstance(each, MoELayer) for each in model.sublayers()):
+        raise ValueError("The model is upcycled already. Upcycle it only once.")
+    config = model.config
+    make = partial(MoELayer, config.n_embd, config.inner_size, num_experts, top_k, z_loss=z_loss)
+    return _Recipe(
+        config,
+        getattr(model, "transformer", model).h,
+        config.n_embd,
+        {"w1": "c_fc.weight", "b1": "c_fc.bias", "w2": "c_proj.weight", "b2": "c_proj.bias"},
+        lambda mlp: isinstance(mlp, GPT2MLP),
+        lambda mlp: make(activation=config.activation_function, dropout=mlp.dropout.p),
+    )
+
+
+def _fill(
+    layer: MoELayer,
+    router: NDArray[Any],
+    mlp: nn.Layer,
+    sources: dict[str, str],
+    layout: Layout | None,
 ) -> None:
-    if layout_of(model) is not None or not all(isinstance(each.mlp, GPT2MLP) for each in blocks):
-        raise ValueError("The model is sharded or upcycled already. Upcycle once, and then shard.")
-    config, random = model.config, np.random.default_rng(seed)
-    for block in blocks[every - 1 :: every]:
-        dense = block.mlp
-        options = {"activation": config.activation_function, "dropout": dense.dropout.p}
-        sparse = MoELayer(
-            config.n_embd, config.inner_size, num_experts, top_k, z_loss=z_loss, **options
-        )
-        router = random.normal(0.0, config.initializer_range, sparse.router.weight.shape)
-        sources = {"w1": dense.c_fc.weight, "b1": dense.c_fc.bias}
-        sources |= {"w2": dense.c_proj.weight, "b2": dense.c_proj.bias}
-        start_from_dense(sparse, sources, router)
-        if not dense.training:
-            sparse.eval()
-        block.mlp = sparse
+    own = live_entries(mlp)
+    dense = own if layout is None else gathered(own, layout)
+    with hollow.filling(layer.router.weight) as values:
+        values[...] = router
+    for name, source in sources.items():
+        stacked = getattr(layer.experts, name)
+        shard = part_held(stacked)
+        copies = np.broadcast_to(tensor_files.view(dense[source]), shard.whole_shape)
+        with hollow.filling(stacked) as local:
+            for there, here in shard.boxes():
+                local[here] = copies[there]
+        stacked.stop_gradient = own[source].stop_gradient

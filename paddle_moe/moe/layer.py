@@ -1,6 +1,8 @@
 """The mixture-of-experts layer."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -84,6 +86,7 @@ class MoELayer(MarkedLayer):
             self.shared_experts = kind(self.hidden_size, shared, activation, bias, deviation)
         self.layout: Layout | None = None
         self._last = Figures()
+        self._outer_mask: list[Tensor] = []  # past a wrapper that does not hand one on
         recomputing.watch()
 
     @property
@@ -120,6 +123,7 @@ class MoELayer(MarkedLayer):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Tokens whose `mask` is 0 are left out of the router's losses and of all counts."""
+        mask = self._outer_mask[-1] if mask is None and self._outer_mask else mask
         for name, tensor in [("x", x)] if mask is None else [("x", x), ("mask", mask)]:
             _checks.instance(name, tensor, Tensor, "a paddle.Tensor")
             _checks.has_storage(name, tensor)
@@ -153,6 +157,15 @@ class MoELayer(MarkedLayer):
             mixed = mixed + cast(self.shared_experts(tokens), mixed.dtype)
         return self.dropout((mixed if count else mixed[:0]).reshape(x.shape))
 
+    @contextmanager
+    def masking(self, mask: Tensor) -> Iterator[None]:
+        """A context in which a call without a mask takes this one."""
+        self._outer_mask.append(mask)
+        try:
+            yield
+        finally:
+            self._outer_mask.pop()
+
     def update_balance(self, rate: float = 0.001) -> None:
         """Moves the correction bias by `rate`: up for experts with under the mean load, else down.
 
@@ -167,7 +180,7 @@ class MoELayer(MarkedLayer):
         group = process_groups.alone()
         if self.layout is None:  # so its counts are only this rank's
             trained = (each for each in self.parameters() if not each.stop_gradient)
-            group = replicas_of(next(trained, self.router.weight))
+            group = replicas_of(next(trained, self.parameters()[0]))
         self.correction.update(rate, group)
 
     def _pooled_over(self) -> Layout | None:
@@ -191,14 +204,28 @@ class MoELayer(MarkedLayer):
             mixed.register_hook(lambda _: count(loads))
 
     def _for_training(self, name: str, loss: Tensor | None) -> Tensor | None:
-        learning = (
-            self.training and paddle.is_grad_enabled() and not self.router.weight.stop_gradient
-        )
-        if learning and loss is not None and loss.stop_gradient:
-            loss = loss.clone()  # which may be logged, but not trained on
+        is_cut_off = loss is not None and loss.stop_gradient and paddle.is_grad_enabled()
+        if (
+            is_cut_off
+            and self.training
+            and not all(e.stop_gradient for e in self.router.parameters())
+        ):
+            loss = paddle.assign(loss)  # which may be logged, but not trained on
             loss.stop_gradient = False
             loss.register_hook(partial(_refuse_backward, name))
         return loss
+
+
+def through(mlp: nn.Layer, x: Tensor, mask: Tensor | None) -> Tensor:
+    """Calls a block's MLP, and gives the mask to any MoE layer that it is or holds."""
+    if isinstance(mlp, MoELayer):
+        return mlp(x, mask)
+    if mask is None:
+        return mlp(x)
+    with ExitStack() as masks:
+        for layer in (each for each in mlp.sublayers() if isinstance(each, MoELayer)):
+            masks.enter_context(layer.masking(mask))
+        return mlp(x)
 
 
 def _refuse_backward(name: str, _: Tensor) -> None:

@@ -130,7 +130,9 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
         """The state, under ZeRO of this rank's slices. `save_checkpoint` suits any layout."""
         inner = self._inner_opt
         spans = {name: [each.start, each.stop] for name, each in inner.rule_state.spans.items()}
-        return inner.state_dict() | ({"slices": spans} if spans else {})
+        names = [each.name for _, own in inner.rule_state.sliced for each in own]
+        slicing = {"slices": spans, "sliced": {"owner": inner.rule_state.owner, "names": names}}
+        return inner.state_dict() | (slicing if spans else {})
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes what this rank's `state_dict` has given, or what a plain optimizer's has."""

@@ -12,13 +12,13 @@ from paddle_moe import ops
 from paddle_moe._paddle.tensors import flat_view, is_float
 from paddle_moe.clip import loss_scaling
 from paddle_moe.clip.gradients import Gradients, Pair
-from paddle_moe.comm import collectives
-from paddle_moe.layout.layout import Layout
+from paddle_moe.comm import collectives, process_groups
+from paddle_moe.layout.layout import Layout, signature
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer import zero
 from paddle_moe.optimizer.job import Job
 from paddle_moe.optimizer.rules.rule import Extent
-from paddle_moe.optimizer.state import Sliced, State
+from paddle_moe.optimizer.state import State
 from paddle_moe.reduce.flat import Flat
 from paddle_moe.reduce.handshake import Flag
 from paddle_moe.reduce.plan import Plan
@@ -35,6 +35,7 @@ class Exchange:
         self.are_slices = layout.sharding > 1 and state.rule.smallest_piece is Extent.ELEMENT
         grid = layout.grid if self.are_slices else layout.grid.without_zero()
         self._make_storage = partial(Flat, grid=grid, widens=widens, overlaps=overlaps)
+        self._zero_groups = {e: process_groups.split(grid.zero_parts(e)) for e in (False, True)}
         self._release: weakref.finalize[Any, Any] | None = None
         self._is_paused = self._is_reduced = False
         self._signature: tuple[object, ...] = ()
@@ -126,7 +127,7 @@ class Exchange:
         self.pause(self._is_paused)
 
         spans: dict[str, range] = {}
-        sliced: dict[bool, Sliced] = {}
+        sliced: list[Tensor] = []
         self._pairs: list[Pair | None] = [None] * len(parameters)
         for bucket in reducer.storage.buckets:
             for position, begin, count, offset in bucket.own_elements().values():
@@ -135,15 +136,13 @@ class Exchange:
                     spans[parameter.name] = range(begin, begin + count)
                 if count and self.are_slices:
                     self._pairs[position] = parameter, flat_view(bucket.tensor, place)
-                if bucket.zero_group.nranks > 1:
-                    kind = plan.specs[position].expert
-                    sliced.setdefault(kind, Sliced(bucket.zero_group, [])).parameters.append(
-                        parameter
-                    )
+                sliced.append(parameter)
         self._is_own = np.array([each is not None for each in self._pairs], bool)
         if any(collectives.all_gather_json(state.spans != spans, self.layout.world)):
             zero.slice_anew(state, parameters, spans)
-        state.sliced, state.is_distributed = [sliced[kind] for kind in sorted(sliced)], True
+        state.zero_groups, state.is_distributed = self._zero_groups, True
+        state.owner = f"rank {self.layout.rank} of {signature(self.layout)}"
+        state.note_sliced(sliced)
         self._spans: object = state.spans
         return reducer
 

@@ -41,15 +41,27 @@ class Sliced(NamedTuple):
 class State:
     """Makes, slices, casts and renames a rule's fields. They lie in `tables`, for fleet to find."""
 
+    gives_views = False
+
     def __init__(self, rule: Rule, tables: StateTables) -> None:
         self.rule, self.tables = rule, tables
         self.spans: Mapping[str, range] = {}  # a new one whenever ZeRO slices anew
         self.sliced: list[Sliced] = []
+        self.zero_groups: dict[bool, Group] = {}  # by whether a parameter is an expert's
+        self.owner = ""  # the rank and the layout that the slices are for
         self.waiting: dict[str, Fields] = {}  # by name: loaded, for state that is yet to be made
         self.is_distributed = self.has_grown = False
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"sliced": []}  # groups belong to their ranks
+        return vars(self) | {"sliced": [], "zero_groups": {}}  # groups belong to their ranks
+
+    def note_sliced(self, parameters: list[Tensor]) -> None:
+        """Takes the parameters whose state the ranks have between them, alike on all."""
+        self.sliced = [
+            Sliced(group, own)
+            for kind, group in sorted(self.zero_groups.items())
+            if group.nranks > 1 and (own := [p for p in parameters if spec_of(p).expert == kind])
+        ]
 
     def of(self, parameter: Tensor) -> Fields:
         return {field: held[key] for field, (held, key) in self.tables.entries(parameter).items()}

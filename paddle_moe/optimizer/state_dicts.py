@@ -17,7 +17,7 @@ from paddle_moe._paddle.tensors import copy_of, is_freed
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.state import Fields, State, require_size
 
-_NO_TENSORS = ("master_weights", "LR_Scheduler", "slices")
+_NO_TENSORS = ("master_weights", "LR_Scheduler", "slices", "sliced")
 
 
 def to_state_dict(state: State) -> dict[str, Any]:
@@ -35,7 +35,8 @@ class Loading:
         self._state, self._parameters = state, {each.name: each for each in parameters}
         self._spans = spans or state.spans
         self._moved = {name for name, _ in self._spans.items() ^ state.spans.items()}
-        if self._moved and not self._are_regrouped_experts():
+        self._sliced = self._sliced_by_this_rank(saved.get("sliced"))
+        if self._moved and self._sliced is None and not self._are_regrouped_experts():
             raise ValueError(
                 "The state_dict has the slices of another rank, layout or model. Give each rank "
                 "its own, or use save_checkpoint and load_checkpoint, which move them."
@@ -64,6 +65,8 @@ class Loading:
         for name in self._moved:  # which the next step slices anew
             state.drop(self._parameters[name])
             state.spans = self._spans
+        if self._moved and self._sliced is not None:
+            state.note_sliced(self._sliced)
         needed = {each.name for each in state.rule.fields} or {"master"}
         for name, values in self._found.items():
             parameter = self._parameters.get(name)
@@ -78,6 +81,13 @@ class Loading:
             is_stale = master is not None and "master" not in self._found.get(name, {})
             if is_stale and not parameter.is_dist() and not is_freed(parameter):
                 state.write(parameter, {"master": state.stepped_part(parameter)})
+
+    def _sliced_by_this_rank(self, saved: Any) -> list[Tensor] | None:
+        """The parameters that were sliced then, if this rank has saved it. Some may be frozen."""
+        is_own = saved is not None and saved["owner"] == self._state.owner
+        if not is_own or not self._parameters.keys() >= set(saved["names"]):
+            return None
+        return [self._parameters[name] for name in saved["names"]]
 
     def _are_regrouped_experts(self) -> bool:
         """Whether only experts lie otherwise, as when their biases were saved in their group."""

@@ -54,7 +54,7 @@ def require_sound(plan: Plan) -> None:
     for position, stages in plan.ties:
         copy = [] if position is None else [own[position]]
         problems.append(_summed_already(copy, layout.pp_group, stages))
-    problem = next(filter(None, problems), None)
+    problem = next(filter(None, [*problems, _parted_tie(plan)]), None)
     collectives.raise_together(ValueError(problem) if problem else None, layout.world)
     for batch in plan.sums.values():
         for place, position in enumerate(batch.positions):
@@ -64,7 +64,7 @@ def require_sound(plan: Plan) -> None:
 
 def require_close(plan: Plan) -> None:
     """Refuses copies that have drifted by more than rounding. Every rank must call it."""
-    problem = None
+    problem = ValueError(text) if (text := _parted_tie(plan)) else None
     for batch in (each for each in plan.sums.values() if each.group.nranks > 1):
         own = _squares_of([plan.parameters[at] for at in batch.positions])
         (_, first), *others = collectives.all_gather_distinct(own, batch.group)
@@ -78,6 +78,23 @@ def require_close(plan: Plan) -> None:
                     "learning rate. Then go on from a checkpoint."
                 )
     collectives.raise_together(problem, plan.layout.world)
+
+
+def _parted_tie(plan: Plan) -> str:
+    if not plan.ties:
+        return ""
+    own = [None if at is None else _squares_of([plan.parameters[at]])[0] for at, _ in plan.ties]
+    on_stages = zip(*collectives.all_gather_json(own, plan.layout.pp_group), strict=True)
+    for (position, stages), squares in zip(plan.ties, on_stages, strict=True):
+        copies = [squares[stage] for stage in stages]
+        if position is not None and not np.allclose(
+            copies, copies[0], agreement.TOLERANCE, 0, True
+        ):
+            return (
+                f"The copies of the tied parameter '{plan.specs[position].name}' differ between "
+                f"the stages {stages}. Set or load it on all of them, and give all one rate."
+            )
+    return ""
 
 
 def _squares_of(parameters: list[Tensor]) -> list[float]:

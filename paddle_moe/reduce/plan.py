@@ -68,7 +68,8 @@ class Plan:
     ) -> None:
         self.number, self.layout = next(_numbers), layout
         with collectives.failing_together(layout.world):
-            trainable = {id(p): p for _, p in named(given) if not p.stop_gradient}
+            listed = [each for _, each in named(given)]
+            trainable = {id(each): each for each in listed if not each.stop_gradient}
             self.parameters = ops.ParameterList(given)
             positions = {
                 id(self.parameters[position]): position for position in reversed(range(len(given)))
@@ -81,7 +82,10 @@ class Plan:
         self.is_member = np.zeros(len(given), bool)
         self.is_member[list(self.specs)] = True
 
-        ties = find_ties([p for p in trainable.values() if not spec_of(p).fleets_sums], layout)
+        ties = find_ties(
+            [p for p in listed if layout.pp > 1 and not spec_of(p).fleets_sums], layout
+        )
+        ties = [each for each in ties if not each.is_frozen]
         self.ties = [(positions.get(id(each.parameter)), each.stages) for each in ties]
         self.stages = {
             position: len(stages) for position, stages in self.ties if position is not None

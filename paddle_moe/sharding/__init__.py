@@ -14,7 +14,8 @@ from paddle_moe.sharding.policy import (
     SubModuleReplacementDescription,
     register_policy,
 )
-from paddle_moe.sharding.shards import split_experts, split_parameter
+from paddle_moe.sharding.shards import declare_parts, split_experts, split_parameter
+from paddle_moe.sharding.stages import is_here
 
 __all__ = [
     "ColumnParallelLinear",
@@ -26,6 +27,8 @@ __all__ = [
     "VocabParallelCrossEntropy",
     "VocabParallelEmbedding",
     "VocabParallelHead",
+    "declare_parts",
+    "is_here",
     "register_policy",
     "split_experts",
     "split_parameter",

@@ -1,6 +1,7 @@
 """Checks that ids are in range, without making a training step wait for a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import paddle
 from paddle import Tensor
@@ -11,12 +12,25 @@ from paddle_moe.comm.late import Late
 
 Complaint = Callable[[int], str]
 _waiting: dict[str, Late[tuple[ops.Download, int, Complaint]]] = {}
+_pauses: list[None] = []
+
+
+@contextmanager
+def checked_already() -> Iterator[None]:
+    """A context with no checks, for a caller that has made them on all ranks together."""
+    _pauses.append(None)
+    try:
+        yield
+    finally:
+        _pauses.pop()
 
 
 def require_below(name: str, ids: Tensor, bound: int, complaint: Complaint) -> None:
     """Refuses ids out of range. On a GPU with gradients on, later checks raise some calls late."""
-    at_once = name not in _waiting or not paddle.is_grad_enabled()
-    waiting = _waiting.setdefault(name, Late())
+    if _pauses:
+        return
+    key = name if paddle.is_grad_enabled() else ""
+    at_once, waiting = not key or key not in _waiting, _waiting.setdefault(key, Late())
     ends = paddle.stack([ids.min(), ids.max()]).astype("float64")
     check = ops.Download(ends), bound, complaint
     for download, bound, complaint in waiting.put(check, device_of(ids), at_once):

@@ -21,7 +21,7 @@ from paddle_moe.sharding.earlier_optimizers import cut_state, retire
 from paddle_moe.sharding.hollow import is_hollow
 from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
 from paddle_moe.sharding.shards import assign_layout
-from paddle_moe.sharding.stages import is_here
+from paddle_moe.sharding.stages import Elsewhere
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 _LAYOUT = "sharded_over"
@@ -143,7 +143,9 @@ class _Changes:
 
     def drop(self, path: str, description: ModulePolicyDescription) -> None:
         given = description.attribute_replacement.items()
-        self.dropped += tuple(f"{path}.{s}.".lstrip(".") for s, new in given if not is_here(new))
+        self.dropped += tuple(
+            f"{path}.{s}.".lstrip(".") for s, new in given if isinstance(new, Elsewhere)
+        )
 
     def _succeed(self, path: str, owner: nn.Layer, name: str, new: Tensor) -> None:
         _checks.instance(f"The replacement of {path}", new, Tensor, "a parameter")

@@ -12,8 +12,10 @@ from paddle_moe._paddle.tensors import from_numpy
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout, require_layout
+from paddle_moe.layout.names import live_entries
 from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import spec_of
+from paddle_moe.sharding.shards import fused_ranges
 
 _Piece = tuple[Shard, NDArray[Any]]
 
@@ -27,7 +29,7 @@ def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
     require_layout(layout)
     with collectives.failing_together(layout.world):
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
-        state = model.state_dict()
+        state = model.state_dict() | live_entries(model)
         for name, tensor in state.items():
             known_shard(name, tensor, layout)
     return gathered(state, layout)
@@ -51,19 +53,40 @@ def gathered(state: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     return {name: whole[id(tensor)] for name, tensor in state.items()}
 
 
-def known_shard(name: str, tensor: Tensor, layout: Layout) -> Shard:
+def has_unknown_order(tensor: Tensor, layout: Layout) -> bool:
+    """Whether fleet has cut its columns, which may be of fused parts that nothing has declared."""
+    spec = spec_of(tensor)
+    is_by_column = spec.split and spec.split_axis in (-1, tensor.ndim - 1)
+    return is_by_column and spec.shard is None and spec.parts is None and layout.tp > 1
+
+
+def _shard_by_marks(tensor: Tensor, layout: Layout) -> Shard | None:
+    spec, whole = spec_of(tensor), list(tensor.shape)
+    if spec.expert and spec.stacked and not spec.split and not spec.all_experts:
+        axis, parts, degree, rank = 0, 1, layout.ep, layout.ep_rank
+    elif spec.split and spec.split_axis is not None and not spec.expert:
+        axis, degree, rank = spec.split_axis % tensor.ndim, layout.tp, layout.tp_rank
+        parts = (spec.parts or 1) if axis == tensor.ndim - 1 else 1
+    else:
+        return None
+    whole[axis] *= degree
+    return Shard.everything(whole).cut(axis, fused_ranges(whole[axis], parts, degree, rank, 1))
+
+
+def known_shard(name: str, tensor: Tensor, layout: Layout, takes_any_order: bool = False) -> Shard:
     _checks.has_storage(f"'{name}'", tensor)
     if tensor.is_dist():
         raise TypeError(
             f"'{name}' is a DistTensor. Use paddle.distributed.save_state_dict for those."
         )
     shard, is_cut = spec_of(tensor).shard, bool(_groups_that_cut(tensor, layout))
-    if shard is None and (spec := spec_of(tensor)).expert and spec.stacked and not spec.split:
-        each, rest = tensor.shape[0], tensor.shape[1:]
-        own = (layout.ep_rank * each, (layout.ep_rank + 1) * each)
-        shard = (
-            None if spec.all_experts else Shard.everything([each * layout.ep, *rest]).cut(0, [own])
+    if has_unknown_order(tensor, layout) and not takes_any_order:
+        raise ValueError(
+            f"'{name}' is cut by one of fleet's layers, and may hold fused parts. Say how many "
+            "with paddle_moe.sharding.declare_parts."
         )
+    if shard is None and is_cut:
+        shard = _shard_by_marks(tensor, layout)
     if shard is None and is_cut:
         raise ValueError(
             f"'{name}' is marked as differing between ranks, but nothing says which part of the "

@@ -9,8 +9,10 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
+from paddle_moe import ops
 from paddle_moe._paddle.tensors import forget_initializer, host_bytes, is_freed, share_values
 from paddle_moe.files import tensor_files
+from paddle_moe.layout.spec import spec_of
 
 _Layer = TypeVar("_Layer", bound=nn.Layer)
 
@@ -35,14 +37,19 @@ def is_hollow(parameter: Tensor) -> bool:
 
 
 @contextmanager
-def filling(tensor: Tensor, dtype: str | None = None) -> Iterator[NDArray[Any]]:
-    """Yields an array for the tensor's values. On the CPU, it is the tensor's own memory."""
-    if dtype is not None or is_freed(tensor):
-        share_values(tensor, paddle.empty(tensor.shape, dtype or tensor.dtype))
+def filling(tensor: Tensor) -> Iterator[NDArray[Any]]:
+    """Yields an array for the tensor's values, with zeros if it has padding.
+
+    On the CPU, it is the tensor's own memory.
+    """
+    if is_freed(tensor):
+        share_values(tensor, paddle.empty(tensor.shape, tensor.dtype))
+    if (shard := spec_of(tensor).shard) is not None and shard.shape != tuple(tensor.shape):
+        ops.transfer(None, tensor)
     if is_hollow(tensor):
         del tensor.is_hollow
     if host_bytes(tensor) is not None:
         yield tensor_files.view(tensor)
     else:
-        yield (array := np.empty(tensor.shape, tensor_files.dtype_of(tensor)))
+        yield (array := np.zeros(tensor.shape, tensor_files.dtype_of(tensor)))
         tensor_files.assign(tensor, array)

@@ -133,6 +133,20 @@ def split_experts(
     return local
 
 
+def declare_parts(parameter: Tensor, parts: int) -> Tensor:
+    """Says that a weight holds so many equal parts side by side on its last axis, and returns it.
+
+    If one of fleet's layers has cut it, each rank must hold its share of every part, in that order.
+    """
+    _checks.instance("parameter", parameter, Tensor, "a parameter")
+    if parameter.ndim == 0 or parameter.shape[-1] % _checks.integer("parts", parts):
+        raise ValueError(
+            f"A weight of the shape {list(parameter.shape)} has no {parts} equal parts."
+        )
+    declare(parameter, parts=int(parts))
+    return parameter
+
+
 def assign_layout(parameter: Tensor, layout: Layout) -> None:
     """Records what it has been sharded over, which a clip with no layout then takes."""
     declare(parameter, layout=layout)

@@ -14,14 +14,24 @@ from paddle_moe.sharding.hollow import is_hollow
 
 
 class Elsewhere(nn.Layer):
-    """Stands in for a layer of another stage, and passes its input on."""
+    """Stands in for a layer of another stage, and passes its input on.
+
+    For a tied embedding or head it keeps the `weight`, so that both copies have the whole model's
+    names, and code that goes by those treats them alike.
+    """
+
+    def __init__(self, weight: Tensor | None = None) -> None:
+        super().__init__()
+        if weight is not None:
+            self.weight = weight
 
     def forward(self, x: Tensor, *_: Any) -> Tensor:
         return x
 
 
 def is_here(layer: nn.Layer) -> bool:
-    return not isinstance(layer, Elsewhere)
+    """Whether this stage runs a block, an embedding or a head, whatever has been put around it."""
+    return not any(isinstance(each, Elsewhere) for each in layer.sublayers(include_self=True))
 
 
 def of_other_stages(
@@ -56,18 +66,25 @@ def stage_of(layout: Layout | None) -> tuple[int, int]:
     return own, 0 if layout is None else layout.pp - 1 - own
 
 
-def are_tied(embedding: nn.Layer, head: nn.Layer) -> bool:
-    return not set(map(id, embedding.parameters())).isdisjoint(map(id, head.parameters()))
+def tied_weight(embedding: nn.Layer, head: nn.Layer) -> Tensor | None:
+    shared = set(map(id, head.parameters()))
+    return next((each for each in embedding.parameters() if id(each) in shared), None)
+
+
+def for_an_end(layout: Layout, tied: Tensor | None) -> Elsewhere:
+    """A stand-in for the embedding or the head."""
+    return Elsewhere(tied if 0 in stage_of(layout) else None)
 
 
 @paddle.no_grad()
 @without_auto_cast()
-def tie_ends(layout: Layout, embedding: nn.Layer, head: nn.Layer) -> None:
-    """Ties the first stage's embedding to the last one's head. Every rank must call it."""
-    group = pairs_of_stages(layout, [(0, layout.pp - 1)])
-    for layer in filter(is_here, (embedding, head)):
-        weight = layer.weight
-        weight.is_firstly_shared, weight.shared_weight_name = layer is embedding, "embedding"
+def tie_ends(layout: Layout, weight: Tensor | None) -> None:
+    """Ties the first stage's copy of a weight to the last one's. Every rank must call it."""
+    if weight is None or layout.pp == 1:
+        return
+    group, place = pairs_of_stages(layout, [(0, layout.pp - 1)]), stage_of(layout)
+    if 0 in place:
+        weight.is_firstly_shared, weight.shared_weight_name = place[0] == 0, "embedding"
         if not is_hollow(weight):
             first = collectives.broadcast(weight.detach(), group, rank_of_stage(layout, 0))
             paddle.assign(first, weight.detach())

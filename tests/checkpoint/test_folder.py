@@ -16,6 +16,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
+from paddle_moe.comm import meeting
 from paddle_moe.files import tensor_files
 from support import ranks
 from support.training import SAMPLES, job
@@ -119,6 +120,13 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_nothing_else(tmp_path, model
     assert set(tmp_path.rglob("*")) == before and number_in(tmp_path, model) == 1
 
 
+@pytest.mark.parametrize("content", [b"", b"\n", b'{\n "form', b"\0" * 9])
+def test_a_save_over_a_manifest_that_was_cut_short(tmp_path, model, content):
+    (tmp_path / "checkpoint.json").write_bytes(content)
+    save(tmp_path, model, 1)
+    assert number_in(tmp_path, model) == 1
+
+
 def test_only_what_a_save_has_written_is_deleted(tmp_path, model):
     save(tmp_path, model, 1)
     [data] = tmp_path.glob("data-*")
@@ -174,16 +182,14 @@ def die_while_writing(path, arrays):
 
 
 def write_slowly(path, arrays, write=tensor_files.write):
-    """gloo gives up on a rank that is silent for 30 seconds, so this one waits to be heard."""
-    with ranks.counting_collectives() as calls:
-        for _ in range(600):
-            time.sleep(0.1 * (len(calls) < 2))
-    assert calls[:2] == ["all_reduce"] * 2
+    """For longer than gloo would wait, and than a rank may be silent."""
+    time.sleep(35)
     write(path, arrays)
 
 
 if __name__ == "__main__":
     saved = job(pm.Layout(ep=2))
+    meeting.PATIENCE = 10
     if dist.get_rank() == 1:
         tensor_files.write = globals()[sys.argv[1]]
     pm.save_checkpoint(sys.argv[2], *saved, extras={"step": 4})

@@ -15,7 +15,7 @@ from support.training import SAMPLE_EXTRAS, SAMPLES, everything, job, train
 
 def flip_a_byte(file):
     content = bytearray(file.read_bytes())
-    content[-1] ^= 1
+    content[8 + int.from_bytes(content[:8], "little")] ^= 1  # the first past the header
     file.write_bytes(content)
 
 
@@ -101,7 +101,7 @@ def test_a_file_outside_the_folder_is_neither_read_nor_deleted(manifest, tmp_pat
     with pytest.raises(ValueError, match="is outside the checkpoint's folder"):
         loaded_from(manifest.parent)
     pm.save_checkpoint(manifest.parent, paddle.nn.Linear(1, 1))
-    assert len(list(moved.iterdir())) == 4
+    assert len(list(moved.glob("rank-*"))) == 4
 
 
 def slots_of(node):

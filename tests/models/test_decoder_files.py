@@ -13,8 +13,9 @@ from safetensors.numpy import load_file, save_file
 import paddle_moe as pm
 from paddle_moe.files import tensor_files
 from paddle_moe.models import CausalLM, CausalLMConfig
-from paddle_moe.models.decoder import drafts, export, stored
-from paddle_moe.models.decoder.weight_files import WeightFiles
+from paddle_moe.models.decoder.stored import EMBEDDING
+from paddle_moe.models.files import export, stored
+from paddle_moe.models.files.weight_files import WeightFiles
 from support.decoders import FAMILIES, LLAMA3, SIZES, load, tiny_decoder
 from support.models import ids, state_bits
 from support.ranks import on_every_rank
@@ -41,7 +42,7 @@ def edit_weights(folder, change):
 
 
 def files_in(folder):
-    return sorted(set(os.listdir(folder)) - {drafts.LOCK})
+    return sorted(set(os.listdir(folder)) - {".export.lock"})
 
 
 def arrays_in(folder):
@@ -94,7 +95,7 @@ def test_a_config_is_written_whole(family):
         ({"hidden_size": "16"}, "hidden_size must be an integer"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ({"pad_token_id": 31}, "pad_token_id=31"),
-        ({"num_hidden_layers": 10**9}, "too few for its layers"),
+        ({"num_hidden_layers": 10**9}, "must be 1024 or less"),
         ({"hidden_size": 10**8}, "Misshapen"),
         ({"hidden_size": 10**30}, "hidden_size"),
     ],
@@ -175,7 +176,7 @@ def test_tensors_that_do_not_fit_are_named(folder):
         arrays["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(4, "f")
 
     edit_weights(folder, spoil)
-    message = r"Missing: model.norm.weight. Unexpected: stray. Misshapen: lm_head.weight is I8"
+    message = r"Missing: model.norm.weight. Unexpected: stray. Misshapen: lm_head.weight is int8"
     with pytest.raises(ValueError, match=message):
         load(folder)
     (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-9])
@@ -188,9 +189,9 @@ def test_a_tied_head_that_is_in_the_files(folder):
     with pytest.raises(ValueError, match="differs from the embedding.*tie_word_embeddings=False"):
         load(folder)
     head = load(folder, tie_word_embeddings=False).lm_head.weight
-    edit_weights(folder, lambda arrays: arrays.update({stored.EMBEDDING: arrays[stored.HEAD]}))
+    edit_weights(folder, lambda arrays: arrays.update({EMBEDDING: arrays[stored.HEAD]}))
     assert bits(load(folder).embed_tokens.weight) == bits(head)
-    edit_weights(folder, lambda arrays: arrays.pop(stored.EMBEDDING))
+    edit_weights(folder, lambda arrays: arrays.pop(EMBEDDING))
     model = load(folder)
     assert model.lm_head.weight is model.embed_tokens.weight and bits(model.lm_head.weight) == bits(
         head
@@ -198,7 +199,7 @@ def test_a_tied_head_that_is_in_the_files(folder):
 
 
 def test_an_export_replaces_the_model_in_its_folder_and_nothing_else(folder, monkeypatch):
-    mine = ["model-00001-of-00077.safetensors", "tokenizer.json"]
+    mine = ["model-00001-of-00077.safetensors", "README.md"]
     for name in mine:
         (folder / name).write_text("mine")
     (folder / ".export-draft-of-a-killed-job").mkdir()
@@ -249,7 +250,9 @@ def test_each_rank_reads_and_writes_only_a_part(shared_path, tmp_path, monkeypat
     monkeypatch.setattr(stored, "_VALUES_AT_A_TIME", 200)
     monkeypatch.setattr(WeightFiles, "fingerprint", lambda _: 0)
     monkeypatch.setattr(WeightFiles, "read", lambda *a: read.append(real_read(*a)) or read[-1])
-    monkeypatch.setattr(tensor_files, "write", lambda p, a: written.append(a) or real_write(p, a))
+    monkeypatch.setattr(
+        tensor_files, "write", lambda p, a, **k: written.append(a) or real_write(p, a, **k)
+    )
 
     model = load(tmp_path, layout=layout)
     assert state_bits(model.state_dict()) == state_bits(pm.shard_model(whole, layout).state_dict())

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import paddle_moe as pm
 from paddle_moe.models import GPT2Config, GPT2LMHeadModel, GPT2Model
-from paddle_moe.models.folders import locate
+from paddle_moe.models.files.source import locate
 from support.models import (
     TINY,
     assert_close,
@@ -48,7 +48,7 @@ def test_pretrained_gpt2_has_the_known_loss_and_norm(tp):
     replicated = 1024 * 768 + 74 * 768  # positions, norms and the biases of c_proj
     held = sum(int(each.size) for each in model.parameters())
     assert held - replicated == pytest.approx((124_439_808 - replicated) / tp, rel=1e-4)
-    saved = load_file(locate(GPT2, None, str)[0] / "model.safetensors")
+    saved = load_file(locate(GPT2, None, str) / "model.safetensors")
     for name, each in pm.gather_state_dict(model, layout).items():
         key = name.removeprefix("transformer.").replace("lm_head", "wte")
         assert np.array_equal(each.numpy().view(np.uint32), saved[key].view(np.uint32)), name
@@ -205,7 +205,7 @@ def test_keys_that_do_not_fit_are_named(folder):
     arrays["stray"] = arrays.pop("transformer.ln_f.bias")
     arrays["transformer.wpe.weight"] = np.ones((3, 16), "f")
     save_file(arrays, folder / "model.safetensors")
-    expected = r"Missing: ln_f.bias. Unexpected: stray. Misshapen: .*wpe.* \[3, 16\], not \[12, 16"
+    expected = r"Missing: .*ln_f.bias. Unexpected: stray. Misshapen: .*wpe.* \[3, 16\], .*\[12, 16"
     with pytest.raises(ValueError, match=expected):
         GPT2LMHeadModel.from_pretrained(folder)
 
@@ -261,6 +261,10 @@ def test_the_output_is_a_dataclass_and_a_dict_of_its_tensors():
     assert list(output) == ["last_hidden_state", "tokens", "loss", "logits"]
     assert output["loss"] is output.loss
     without = dataclasses.replace(output, logits=None)
-    assert (without.logits, without.aux_loss, list(without)) == (None, None, list(output)[:3])
+    assert (without.logits, without.aux_loss, set(without)) == (
+        None,
+        None,
+        set(output) - {"logits"},
+    )
     doubled = paddle.utils.map_structure(lambda each: 2 * each, output)
     assert doubled.loss.item() == 2 * output.loss.item()

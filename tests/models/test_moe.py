@@ -166,9 +166,13 @@ def test_a_copy_keeps_its_marks_and_ties():
     assert np.array_equal(values(twin(ids()).logits), values(tiny_gpt2(experts=2)(ids()).logits))
 
 
-def test_a_part_of_a_sharded_model_knows_that_it_is_sharded():
-    with pytest.raises(ValueError, match="sharded or upcycled already"):
-        pm.upcycle(pm.shard_model(tiny_gpt2(), pm.Layout()).transformer, 2, 1)
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("degrees", [{"tp": 2}, {"ep": 2}, {"pp": 2}], ids=str)
+def test_a_gpt2_is_upcycled_alike_before_and_after_it_is_sharded(degrees):
+    layout = pm.Layout(**degrees)
+    after = pm.upcycle(pm.shard_model(tiny_gpt2(), layout), 2, 1)
+    before = pm.shard_model(pm.upcycle(tiny_gpt2(), 2, 1), layout)
+    assert_close(after.state_dict(), before.state_dict(), 0)
 
 
 def test_upcycled_experts_have_the_models_names():

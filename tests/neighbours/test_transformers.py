@@ -222,3 +222,12 @@ def test_the_export_of_the_real_granite(tmp_path):
         loss = reloaded(tmp_path)(sentence, labels=sentence).loss.item()
     shutil.rmtree(tmp_path)
     assert loss == pytest.approx(3.61401, rel=1e-5)
+
+
+@pytest.mark.parametrize("degrees", [LAYOUTS[0], LAYOUTS[4]])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "ernie4_5_moe"])
+def test_stacked_experts(saved, tmp_path, family, degrees):
+    (_, expected), layout = saved(family), pm.Layout(**degrees)
+    expected.save_pretrained(tmp_path, save_original_format=False)
+    assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+    assert_agrees(load(tmp_path, layout=layout), expected, plain_batch(), layout)

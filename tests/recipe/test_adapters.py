@@ -7,7 +7,7 @@ from paddle import nn
 
 import paddle_moe as pm
 from paddle_moe.sharding import split_experts, split_parameter
-from support.decoders import plain_batch, tiny_decoder
+from support.decoders import norm_of, plain_batch, tiny_decoder
 from support.models import assert_close, tiny_gpt2
 from support.packing import own_batches, step_of
 from support.tensors import parameter
@@ -147,3 +147,45 @@ def test_a_stage_that_is_all_frozen():
         return [step(number, layout, *job) for number in range(2)]
 
     np.testing.assert_allclose(run(pm.Layout(pp=2)), run(pm.Layout()), rtol=2e-5)
+
+
+class Around(nn.Layer):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *given):
+        return self.inner(*given)
+
+
+@two
+@pytest.mark.parametrize("degrees", [{"pp": 2}, {"ep": 2}], ids=str)
+def test_wrappers_around_the_head_the_blocks_and_their_parts_change_nothing(degrees):
+    def run(wraps):
+        model = pm.shard_model(tiny_decoder("mixtral"), layout := pm.Layout(**degrees))
+        model.recompute, model.lm_head = True, wraps(model.lm_head)
+        for index, block in enumerate(model.layers):
+            if pm.sharding.is_here(block):
+                block.mlp.router, block.mlp.experts = (
+                    wraps(block.mlp.router),
+                    wraps(block.mlp.experts),
+                )
+                block.mlp = wraps(block.mlp)
+            model.layers[index] = wraps(block)
+        result = model.forward_backward(own_batches(step_of(0), layout), aux_loss_coef=1)
+        return result.loss.item(), result.aux_loss.item(), norm_of(model, layout)
+
+    assert run(Around) == run(lambda layer: layer)
+
+
+@two
+def test_adapters_on_another_stages_layer_or_for_each_expert_apart():
+    model = pm.shard_model(tiny_decoder("mixtral"), pm.Layout(pp=2))
+    model.lm_head = LoRA(model.lm_head, drawn(0, 16, 2), drawn(0, 2, 31))
+    with pytest.raises(ValueError, match="though its layer is on another stage"):
+        model.forward_backward([plain_batch()])
+    model = pm.shard_model(tiny_decoder("mixtral"), pm.Layout(ep=2))
+    model.layers[0].mlp.experts = wrapper = Around(model.layers[0].mlp.experts)
+    wrapper.downs = nn.ParameterList([drawn(n, 16, 2) for n in range(2)])
+    with pytest.raises(ValueError, match="downs.0 is not marked as an expert's"):
+        model(**plain_batch())

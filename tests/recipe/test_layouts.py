@@ -265,4 +265,40 @@ def test_stages_that_were_not_seeded_alike_get_one_tied_weight():
     layout = pm.Layout(pp=4)
     model = pm.shard_model(new_model("llama", True, seed=layout.rank), layout)
     assert pm.check_replicas(model, layout) == []
-    assert [len(each) for each in on_every_rank(list(model.state_dict()))] == [17, 8, 8, 10]
+    assert [len(each) for each in on_every_rank(list(model.state_dict()))] == [18, 8, 8, 11]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("edit", ["freezes the rest", "freezes it", "loads it"])
+def test_code_that_goes_by_names_treats_the_copies_of_a_tied_weight_alike(edit):
+    def run(layout):
+        model = new_model("llama", True, layout)
+        for name, each in model.named_parameters():
+            if edit != "loads it":
+                each.stop_gradient = ("embed" in name) == (edit == "freezes it")
+            elif name == "embed_tokens.weight":
+                each.set_value(2 * each)
+        return list(map(Job(model, layout).step, range(2)))
+
+    np.testing.assert_allclose(run(pm.Layout(pp=2)), run(pm.Layout()), rtol=2e-5)
+
+
+@pytest.mark.ranks(2)
+def test_a_tied_weight_that_one_stage_has_changed(shared_path):
+    layout = pm.Layout(pp=2)
+    job = Job(new_model("llama", True, layout), layout)
+    weight = job.model.lm_head.weight
+    weight.stop_gradient = layout.rank == 1
+    for call in (lambda: job.step(0), lambda: pm.sync_gradients(job.model, layout)):
+        with pytest.raises(ValueError, match="frozen on only some of its stages"):
+            call()
+    weight.stop_gradient = False
+    weight.set_value(weight * (1 + layout.rank))
+    with pytest.raises(
+        ValueError, match="copies of the tied parameter 'embed_tokens.weight' differ"
+    ):
+        job.step(0)
+    with pytest.raises(ValueError, match="an export would keep only one"):
+        job.model.save_pretrained(shared_path)
+    with pytest.raises(ValueError, match="different values for 'model/embed_tokens.weight'"):
+        pm.save_checkpoint(shared_path, job.model)

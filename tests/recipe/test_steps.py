@@ -5,6 +5,7 @@ import paddle
 import pytest
 
 import paddle_moe as pm
+from paddle_moe.comm import late
 from paddle_moe.models import CausalLMConfig
 from support.decoders import fields_of, load, norm_of, plain_batch, tiny_decoder
 from support.models import ids
@@ -179,6 +180,12 @@ def test_what_one_rank_gets_wrong_is_raised_on_all(degrees):
         ([{"input_ids": ids()}], {}, ValueError, "Missing: labels"),
         (good * 2, {}, ValueError, "Ranks 0 and 1 have different batches"),
         ([batch_with(8, 1, rows=4)], {}, ValueError, "batches hold different tokens"),
+        (
+            [plain_batch() | {"position_ids": 2 * paddle.arange(9)[None]}],
+            {},
+            ValueError,
+            "different tokens",
+        ),
         (good, {"z_loss_coef": 1}, ValueError, "differ in their call"),
     ]:
         with pytest.raises(error, match=message):
@@ -196,3 +203,16 @@ def test_a_model_needs_a_layout_to_which_its_optimizer_may_add_zero():
     inner = pm.optimizer.SGD(1.0, model.parameters())
     optimizer = pm.optimizer.DistributedOptimizer(inner, pm.Layout(sharding=2))
     assert model.forward_backward([plain_batch()], optimizer=optimizer).tokens == 64
+
+
+@two
+def test_a_bad_id_that_a_gpu_reports_late_is_raised_once_and_before_a_step(monkeypatch):
+    model, good = pm.shard_model(tiny_decoder("llama"), pm.Layout(tp=2)), [plain_batch()] * 3
+    model.forward_backward(good)
+    monkeypatch.setattr(late, "delay_on", lambda _: 1)
+    model.forward_backward([{"input_ids": ids() + 1, "labels": ids()}, *good])
+    model.clear_gradients(False)
+    with pytest.raises(ValueError, match="batches' ids hold 31"):
+        model.forward_backward(good)
+    assert all(each.grad is None for each in model.parameters())
+    assert [model.forward_backward(good).tokens for _ in range(3)] == [96] * 3

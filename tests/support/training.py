@@ -8,7 +8,9 @@ import paddle_moe as pm
 from support.models import ids, own_slice, state_bits, tiny_gpt2
 
 # Each was written by `write_sample` on tp 2 x ep 2, and must load in every later release.
-SAMPLES = {version: Path(__file__).parents[1] / f"data/checkpoint-v{version}" for version in (1, 2)}
+SAMPLES = {
+    version: Path(__file__).parents[1] / f"data/checkpoint-v{version}" for version in (1, 2, 3)
+}
 SAMPLE_EXTRAS = {"step": 3, "note": "größer"}
 
 

@@ -19,6 +19,7 @@ from paddle_moe.models.decoder.families import (
     SCALARS,
     Family,
 )
+from paddle_moe.models.limits import MOST_EXPERTS, MOST_LAYERS
 from paddle_moe.models.output import NO_ROUTER_LOGITS
 from paddle_moe.models.trainers import refusing_trainers
 from paddle_moe.moe.activations import ACTIVATIONS
@@ -114,6 +115,10 @@ class CausalLMConfig:
 
     def _require_fit(self) -> None:
         heads, shared = self.num_attention_heads, self.num_key_value_heads
+        layers = _checks.at_most("num_hidden_layers", self.num_hidden_layers, MOST_LAYERS)
+        _checks.at_most(
+            "The number of experts in all layers", layers * self.num_experts, MOST_EXPERTS
+        )
         if heads % shared:
             raise ValueError(
                 f"num_key_value_heads={shared} does not divide num_attention_heads={heads}. "

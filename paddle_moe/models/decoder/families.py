@@ -21,6 +21,7 @@ class Family:
     expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     stack_names: tuple[str, ...] = ()  # in their place, if the files stack the experts
     router_name: str = "gate"
+    statics_name: str = "moe_statics"
     ignored_tensors: str = r".*\.rotary_emb\.inv_freq"
     upcycles_to: str | None = None
 
@@ -112,7 +113,7 @@ FAMILIES = {
             "moe_intermediate_size": ("intermediate_size",),
         },
         moe_name="block_sparse_moe",
-        stack_names=("input_linear", "output_linear"),
+        stack_names=("input_linear.weight", "output_linear.weight"),
         router_name="router.layer",
     ),
     "qwen3_moe": Family(
@@ -171,6 +172,13 @@ FAMILIES = {
         has_float32_router=True,
         ignored_tensors=r".*(mtp.*|\.rotary_emb\.inv_freq)",
     ),
+}
+
+# What transformers 5 writes with `save_original_format=False`.
+AS_IN_MEMORY: dict[str, Any] = {
+    "moe_name": "mlp",
+    "stack_names": ("experts.gate_up_proj", "experts.down_proj"),
+    "statics_name": "gate.moe_statics",
 }
 
 # Fields that ask for maths that the decoder does not have, unless they are null or have this value.

@@ -16,7 +16,8 @@ from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.shard import Box
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.models.decoder.stored import filling, part_held
+from paddle_moe.models.files.stored import part_held
+from paddle_moe.sharding.hollow import filling
 
 _VALUES_A_BLOCK = 1 << 18
 
@@ -28,8 +29,8 @@ def fill(model: nn.Layer, world: Group) -> None:
     with collectives.patiently(world):
         for name, weight in model.named_parameters():
             spec, shard = spec_of(weight), part_held(weight)
-            key = crc32(b"embed_tokens.weight" if spec.later_copy else name.encode())
-            with filling(weight, model.config.family) as local:
+            key = crc32(name.encode())
+            with filling(weight) as local:
                 if weight.ndim == 1:
                     local[...] = 1 if spec.norm else 0
                     continue

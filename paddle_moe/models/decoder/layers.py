@@ -16,7 +16,7 @@ from paddle_moe.models.attention import attend
 from paddle_moe.models.batches import Batch
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.rotary import rotate
-from paddle_moe.moe.layer import MoELayer
+from paddle_moe.moe.layer import MoELayer, through
 from paddle_moe.moe.mlp import GatedMLP, linear
 
 
@@ -151,8 +151,7 @@ class Block(nn.Layer):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = x + scaled(self.self_attn(self.input_layernorm(x), context), self.residual_multiplier)
-        normed, is_sparse = self.post_attention_layernorm(x), isinstance(self.mlp, MoELayer)
-        added = self.mlp(normed, context.batch.mask) if is_sparse else self.mlp(normed)
+        added = through(self.mlp, self.post_attention_layernorm(x), context.batch.mask)
         return x + scaled(added, self.residual_multiplier)
 
 

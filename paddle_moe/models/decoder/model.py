@@ -1,6 +1,8 @@
 """The decoder as a language model."""
 
 import os
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,11 +17,14 @@ from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.models.batches import Batch
-from paddle_moe.models.decoder import export, initial, loading
+from paddle_moe.models.decoder import initial
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.families import SCALARS
 from paddle_moe.models.decoder.layers import Block, Context, RMSNorm, scaled
 from paddle_moe.models.decoder.rotary import Rotary
+from paddle_moe.models.decoder.stored import naming_of
+from paddle_moe.models.files import export, loading
+from paddle_moe.models.files.stored import Naming
 from paddle_moe.models.head import LMHead
 from paddle_moe.models.language_model import LanguageModel, through_blocks
 from paddle_moe.moe.layer import MoELayer
@@ -55,6 +60,7 @@ class CausalLM(LanguageModel):
         z_loss: bool = False,
     ) -> None:
         super().__init__()
+        self.companions: dict[str, bytes] = {}  # the small files that it has come with
         if layout is not None:
             require_layout(layout)
         is_left_hollow = is_lazy()  # for the caller to fill
@@ -62,7 +68,7 @@ class CausalLM(LanguageModel):
             _checks.instance("config", config, CausalLMConfig, "a CausalLMConfig")
             self.config, self.records_z_loss = config, _checks.flag("z_loss", z_loss)
             self.recompute = _checks.flag("recompute", recompute)
-            dtype = loading.name_of_dtype(paddle.get_default_dtype() if dtype is None else dtype)
+            dtype = loading.name_of_dtype(dtype)
             self._add_layers() if is_left_hollow else hollow.build(self._add_layers, dtype)
         if layout is not None:
             loading.require_same([config.to_dict(), dtype], layout.world)
@@ -103,7 +109,8 @@ class CausalLM(LanguageModel):
         """
         options: dict[str, Any] = {"z_loss": True} if _checks.flag("z_loss", z_loss) else {}
         options |= {"recompute": True} if _checks.flag("recompute", recompute) else {}
-        request = loading.Request(name_or_path, revision, changes, dtype, progress)
+        read_config = partial(CausalLMConfig.from_json_file, **changes)
+        request = loading.Request(name_or_path, revision, read_config, dtype, progress)
         return loading.load(lambda config: cls(config, **options), request, layout)
 
     def set_state_dict(self, state_dict: dict[str, Any], *others: Any, **options: Any) -> Any:
@@ -121,6 +128,9 @@ class CausalLM(LanguageModel):
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that transformers loads. On a sharded model every rank must call it."""
         export.save(self, lambda: CausalLM(self.config), Path(folder).expanduser())
+
+    def naming(self, keys: Collection[str] = ()) -> Naming:
+        return naming_of(self.config.family, keys)
 
     @property
     def adjustable_settings(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class CausalLMPolicy(Policy):
 
     def preprocess(self) -> None:
         tp, heads = self.layout.tp, self.model.config.num_attention_heads
-        self._is_tied = stages.are_tied(self.model.embed_tokens, self.model.lm_head)
+        self._tied = stages.tied_weight(self.model.embed_tokens, self.model.lm_head)
         if heads % tp:
             raise ValueError(
                 f"tp={tp} does not divide num_attention_heads={heads}. "
@@ -40,6 +40,8 @@ class CausalLMPolicy(Policy):
     def module_policy(self) -> Descriptions:
         blocks = [f"layers.{index}" for index in range(len(self.model.layers))]
         others = stages.of_other_stages(self.layout, ["embed_tokens"], blocks, ["norm", "lm_head"])
+        for name in others.keys() & {"embed_tokens", "lm_head"}:
+            others[name] = stages.for_an_end(self.layout, self._tied)
         if self.layout.tp == 1:
             return {CausalLM: ModulePolicyDescription(dict(others))}
         parallel = {"embed_tokens": VocabParallelEmbedding, "lm_head": VocabParallelHead}
@@ -51,8 +53,7 @@ class CausalLMPolicy(Policy):
         }
 
     def postprocess(self) -> None:
-        if self._is_tied and self.layout.pp > 1:
-            stages.tie_ends(self.layout, self.model.embed_tokens, self.model.lm_head)
+        stages.tie_ends(self.layout, self._tied)
 
     def _attention(self) -> ModulePolicyDescription:
         config, layout = self.model.config, self.layout

@@ -7,6 +7,7 @@ from typing import Any
 
 from paddle_moe import _checks
 from paddle_moe.files import tensor_files
+from paddle_moe.models.limits import MOST_LAYERS
 from paddle_moe.models.trainers import refusing_trainers
 from paddle_moe.moe.activations import ACTIVATIONS
 
@@ -39,6 +40,7 @@ class GPT2Config:
     def __post_init__(self) -> None:
         for name in ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "inner_size"):
             _checks.integer(name.replace("inner_size", "n_inner"), getattr(self, name))
+        _checks.at_most("n_layer", self.n_layer, MOST_LAYERS)
         for name in (
             "resid_pdrop",
             "embd_pdrop",

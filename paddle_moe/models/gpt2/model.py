@@ -15,7 +15,7 @@ from paddle_moe.models.head import LMHead
 from paddle_moe.models.language_model import LanguageModel, through_blocks
 from paddle_moe.models.output import GPT2Output, moe_layers, output_of
 from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
-from paddle_moe.moe.layer import MoELayer
+from paddle_moe.moe.layer import through
 from paddle_moe.moe.mlp import normal
 from paddle_moe.sharding.bounds import require_below, require_in_vocabulary
 from paddle_moe.sharding.embedding import Embedding
@@ -81,8 +81,7 @@ class GPT2Block(nn.Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x + self.attn(self.ln_1(x), batch)
-        normed, is_sparse = self.ln_2(x), isinstance(self.mlp, MoELayer)
-        return x + (self.mlp(normed, batch.mask) if is_sparse else self.mlp(normed))
+        return x + through(self.mlp, self.ln_2(x), batch.mask)
 
 
 class GPT2Model(Pretrained):

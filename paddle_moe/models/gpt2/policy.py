@@ -1,5 +1,7 @@
 """How GPT-2 is sharded."""
 
+from paddle import Tensor
+
 from paddle_moe import _checks
 from paddle_moe.models.gpt2.model import GPT2MLP, GPT2Attention, GPT2LMHeadModel, GPT2Model
 from paddle_moe.moe.policy import Descriptions
@@ -18,7 +20,9 @@ from paddle_moe.sharding import SubModuleReplacementDescription as Replace
 
 
 class GPT2Policy(Policy):
-    """The vocabulary, the heads and the MLPs are split over `tp`."""
+    """The vocabulary, the heads and the MLPs are split over `tp`, and the blocks over `pp`."""
+
+    tied: Tensor | None = None
 
     def preprocess(self) -> None:
         tp, heads = self.layout.tp, self.model.config.n_head
@@ -36,6 +40,8 @@ class GPT2Policy(Policy):
         tp, config = self.layout.tp, self.model.config
         blocks = [f"h.{index}" for index in range(config.n_layer)]
         elsewhere = stages.of_other_stages(self.layout, ["wte", "wpe"], blocks, ["ln_f"])
+        if "wte" in elsewhere:
+            elsewhere["wte"] = stages.for_an_end(self.layout, self.tied)
         if tp == 1:
             return {GPT2Model: ModulePolicyDescription(dict(elsewhere))}
         whole_heads = {"granularity": config.n_embd // config.n_head}
@@ -75,7 +81,8 @@ class GPT2LMHeadModelPolicy(GPT2Policy):
     def module_policy(self) -> Descriptions:
         descriptions = super().module_policy()
         if stages.stage_of(self.layout)[1]:
-            descriptions[GPT2LMHeadModel] = ModulePolicyDescription({"lm_head": stages.Elsewhere()})
+            elsewhere = {"lm_head": stages.for_an_end(self.layout, self.tied)}
+            descriptions[GPT2LMHeadModel] = ModulePolicyDescription(elsewhere)
         elif self.layout.tp > 1:
             head = [Replace("lm_head", VocabParallelHead)]
             descriptions[GPT2LMHeadModel] = ModulePolicyDescription(sub_module_replacement=head)
@@ -83,8 +90,7 @@ class GPT2LMHeadModelPolicy(GPT2Policy):
 
     def preprocess(self) -> None:
         super().preprocess()
-        self._is_tied = stages.are_tied(self.model.transformer.wte, self.model.lm_head)
+        self.tied = stages.tied_weight(self.model.transformer.wte, self.model.lm_head)
 
     def postprocess(self) -> None:
-        if self._is_tied and self.layout.pp > 1:
-            stages.tie_ends(self.layout, self.model.transformer.wte, self.model.lm_head)
+        stages.tie_ends(self.layout, self.tied)

@@ -1,11 +1,10 @@
-"""Loads a decoder so that no rank ever holds more of it than its own part."""
+"""Loads a model so that no rank ever holds more of it than its own part."""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
 from itertools import groupby
 from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,45 +18,37 @@ from paddle_moe.comm.collectives import Group
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.layout.shard import Box
-from paddle_moe.models import folders
-from paddle_moe.models.decoder.config import CausalLMConfig
-from paddle_moe.models.decoder.stored import (
-    EMBEDDING,
-    HEAD,
-    Stored,
-    copy_block,
-    filling,
-    part_held,
-    stored_tensors,
-)
-from paddle_moe.models.decoder.weight_files import WeightFiles
+from paddle_moe.models.files import source
+from paddle_moe.models.files.stored import HEAD, Stored, copy_block, part_held, stored_tensors
+from paddle_moe.models.files.weight_files import FLOATS, WeightFiles
 from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import shard_model
 
 _Model = TypeVar("_Model", bound=nn.Layer)
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 class Request(NamedTuple):
     name_or_path: Any
     revision: str | None
-    changes: dict[str, Any]
+    read_config: Callable[[Path], Any]
     dtype: Any
     progress: bool
 
 
-def load(
-    make: Callable[[CausalLMConfig], _Model], request: Request, layout: Layout | None
-) -> _Model:
+def load(make: Callable[[Any], _Model], request: Request, layout: Layout | None) -> _Model:
+    def open_files() -> tuple[Any, WeightFiles, dict[str, bytes]]:
+        with collectives.patiently(world):
+            config = request.read_config(folder / source.CONFIG)
+            return config, WeightFiles(folder), source.companions_in(folder)
+
     if layout is not None:
         require_layout(layout)
     world = world_of(layout)
     with collectives.patiently(world):
         dtype, progress = name_of_dtype(request.dtype), _checks.flag("progress", request.progress)
-        read_config = partial(CausalLMConfig.from_json_file, **request.changes)
-        folder, config = folders.locate(request.name_or_path, request.revision, read_config)
-        files = WeightFiles(folder)
-        files.require_room_for(config)
+        folder = source.locate(request.name_or_path, request.revision, request.read_config)
+    config, files, companions = source.folder_at(folder).read(open_files, world, may_repeat=True)
+    with collectives.patiently(world):
         model = hollow.build(lambda: make(config), dtype)
         files.require_fit(model)
         identity = [config.to_dict(), dtype, files.fingerprint()]
@@ -66,6 +57,7 @@ def load(
         shard_model(model, layout)
     with collectives.patiently(world):
         _fill(model, files, progress and paddle.distributed.get_rank() == 0)
+    model.companions = companions
     model.eval()
     return model
 
@@ -79,33 +71,35 @@ def require_same(identity: object, world: Group) -> None:
 
 
 def name_of_dtype(dtype: Any) -> str:
+    """None stands for Paddle's default."""
+    dtype = paddle.get_default_dtype() if dtype is None else dtype
     known = (
-        name for name in _DTYPES if not isinstance(dtype, str) and dtype is getattr(paddle, name)
+        name for name in FLOATS if not isinstance(dtype, str) and dtype is getattr(paddle, name)
     )
-    return _checks.choice("dtype", next(known, dtype), _DTYPES)
+    return _checks.choice("dtype", next(known, dtype), FLOATS)
 
 
 def _fill(model: nn.Layer, files: WeightFiles, shows_progress: bool) -> None:
-    config, stored = model.config, stored_tensors(model)
+    stored, embedding = (
+        stored_tensors(model, files.entries),
+        model.naming(files.entries).embedding_key,
+    )
     own = {id(each.tensor): each.tensor for each in stored}.values()
-    with ExitStack() as stack:
-        stack.callback(files.close)
-        bar = tensor_files.optional("tqdm").tqdm(
-            desc="Loading",
-            total=sum(prod(part_held(each).shape) for each in own),
-            unit=" weights",
-            unit_scale=True,
-            file=sys.stderr,
-            **{} if shows_progress else {"disable": True},
-        )
-        stack.enter_context(bar)
+    with tensor_files.optional("tqdm").tqdm(
+        desc="Loading",
+        total=sum(prod(part_held(each).shape) for each in own),
+        unit=" weights",
+        unit_scale=True,
+        file=sys.stderr,
+        **{} if shows_progress else {"disable": True},
+    ) as bar:
         for _, group in groupby(stored, lambda each: id(each.tensor)):
             parts = list(group)
-            with filling(parts[0].tensor, config.family) as local:
+            with hollow.filling(parts[0].tensor) as local:
                 for each, there, block in _blocks(parts, local):
                     values = files.read(each.key, there)
                     copy_block(block, values)
-                    if each.key == EMBEDDING and config.tie_word_embeddings:
+                    if each.key == embedding and model.config.tie_word_embeddings:
                         _require_tie(files, there, values)
                     bar.update(values.size)
 
@@ -120,6 +114,6 @@ def _blocks(parts: list[Stored], local: NDArray[Any]) -> Iterator[tuple[Stored, 
 def _require_tie(files: WeightFiles, box: Box, embedding: NDArray[Any]) -> None:
     if HEAD in files.entries and not np.array_equal(files.read(HEAD, box), embedding):
         raise ValueError(
-            f"{HEAD} in {files.folder} differs from the embedding, though its {folders.CONFIG} "
+            f"{HEAD} in {files.folder} differs from the embedding, though its {source.CONFIG} "
             "ties them. Pass tie_word_embeddings=False."
         )

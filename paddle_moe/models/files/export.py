@@ -1,4 +1,4 @@
-"""Writes a decoder as transformers' files, from any layout.
+"""Writes a model as transformers' files, from any layout.
 
 The files are dealt out among the ranks that hold their tensors. A rank puts one file together at a
 time, from its own part and those of the ranks that it shares the tensors with.
@@ -17,20 +17,23 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from paddle_moe import _checks
+from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import Layout, world_of
+from paddle_moe.layout.names import live_entries
+from paddle_moe.layout.replicas import check_replicas
 from paddle_moe.layout.shard import Box, Shard
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.models.decoder import drafts
-from paddle_moe.models.decoder.stored import HEAD, Stored, copy_block, part_held, stored_tensors
-from paddle_moe.models.folders import WEIGHTS
+from paddle_moe.models.files import replacing, source
+from paddle_moe.models.files.stored import HEAD, Stored, copy_block, part_held, stored_tensors
 from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import layout_of
-from paddle_moe.sharding.stages import is_here
+from paddle_moe.sharding.stages import Elsewhere
 
 FILE_BYTES = 1 << 30
+_SMALL = 1 << 26  # bytes, up to which one process writes one file
 _FILES_A_RANK = 4  # at least, so that a file adds little to what the rank holds
 _TIE = f"the tie of {HEAD}"
 File = list[Stored]
@@ -48,13 +51,15 @@ class _Team(NamedTuple):
 def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) -> None:
     layout, rank = layout_of(model), paddle.distributed.get_rank()
     world = world_of(layout)
-    leads, draft = rank == world.ranks[0], drafts.new_draft(folder)
+    leads, target = rank == world.ranks[0], source.folder_at(folder)
+    draft, metadata = target.new_draft(), replacing.metadata_for(model.companions)
     with ExitStack() as stack:
         with collectives.patiently(world):
             _require_as_configured(model, make_reference)
             stored = [each for each in stored_tensors(model) if not spec_of(each.tensor).later_copy]
             if leads:
-                stack.enter_context(drafts.drafting(draft))
+                stack.enter_context(target.drafting(draft))
+        _require_one_tie(model, layout)
         draft = folder / collectives.all_gather_json(draft.name, world)[0]
         with collectives.failing_together(world):
             if not draft.is_dir():
@@ -63,11 +68,15 @@ def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) 
                     "one, on a file system that they share."
                 )
         teams, count = _teams(stored, layout)
-        written = [entry for team in teams for entry in _write_files(team, count, draft, world)]
+        written = [e for team in teams for e in _write_files(team, count, draft, metadata, world)]
         everyone = collectives.all_gather_json(written, world)
         with collectives.patiently(world):
             if leads:
-                drafts.commit(model, [entry for each in everyone for entry in each], draft, folder)
+                config = model.config.to_dict() | {"architectures": [model.naming().architecture]}
+                largest = max((each.tensor for each in stored), key=lambda each: prod(each.shape))
+                config |= dict.fromkeys(("dtype", "torch_dtype"), dtype_name(largest))
+                every = [entry for each in everyone for entry in each]
+                replacing.commit(target, draft, config, every, model.companions)
 
 
 def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Layer]) -> None:
@@ -77,26 +86,35 @@ def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Laye
     layers = reference.named_sublayers(include_self=True)
     described = {path for path, each in layers if hasattr(each, "adjustable_settings")}
     ours, theirs = (_traits(each, described) for each in (model, reference))
-    if elsewhere := tuple(f"{p}." for p, each in model.named_sublayers() if not is_here(each)):
-        theirs = {name: each for name, each in theirs.items() if not name.startswith(elsewhere)}
-        ends = [each for each in (model.embed_tokens, model.lm_head) if is_here(each)]
-        marks = (spec_of(each).is_tied for layer in ends for each in layer.parameters())
-        ours[_TIE] = any(marks) if ends else theirs[_TIE]
+    paths = (path for path, each in model.named_sublayers() if isinstance(each, Elsewhere))
+    if elsewhere := tuple(f"{path}." for path in paths):
+        theirs = {n: each for n, each in theirs.items() if n in ours or not n.startswith(elsewhere)}
+        if not {HEAD, model.naming().embedding_name} & ours.keys():
+            ours[_TIE] = theirs[_TIE]
     if problems := _checks.listing(
         missing=[name for name in theirs if name not in ours],
         unexpected=[name for name in ours if name not in theirs],
         changed=[name for name, each in ours.items() if theirs.get(name, each) != each],
     ):
         raise ValueError(
-            f"The model is no longer the {model.config.model_type} that its config describes. "
+            f"The model is no longer the {model.naming().architecture} that its config describes. "
             f"{problems} Undo that, or use save_checkpoint."
         )
 
 
+def _require_one_tie(model: nn.Layer, layout: Layout | None) -> None:
+    tied = [(name, each) for name, each in model.named_parameters() if spec_of(each).is_tied]
+    if layout is not None and layout.pp > 1 and (differing := check_replicas(tied, layout)):
+        raise ValueError(
+            f"The copies of {differing[0]} differ between the stages, and an export would keep "
+            "only one. Set it alike on all ranks."
+        )
+
+
 def _traits(model: nn.Layer, paths: set[str]) -> dict[str, Any]:
-    state = model.state_dict()
+    state = live_entries(model)
     traits: dict[str, Any] = {name: part_held(each).whole_shape for name, each in state.items()}
-    traits[_TIE] = state.get(HEAD) is state.get("embed_tokens.weight")
+    traits[_TIE] = state.get(HEAD) is state.get(model.naming().embedding_name)
     for path, layer in model.named_sublayers(include_self=True):
         settings = getattr(layer, "adjustable_settings", {}) if path in paths else {}
         traits |= {f"{path}.{name}".lstrip("."): each for name, each in settings.items()}
@@ -106,7 +124,8 @@ def _traits(model: nn.Layer, paths: set[str]) -> dict[str, Any]:
 def _teams(stored: list[Stored], layout: Layout | None) -> tuple[list[_Team], int]:
     """This rank's teams, and the number of files of all."""
     if layout is None or layout.world_size == 1:
-        files, alone = _files_of(stored, FILE_BYTES), process_groups.alone()
+        share = max(sum(map(_bytes_of, stored)) // _FILES_A_RANK, _SMALL)
+        files, alone = _files_of(stored, min(share, FILE_BYTES)), process_groups.alone()
         return [_Team(alone.ranks, alone, files, 1)], len(files)
     teams, stage = [], layout.groups["stage"].ranks
     same_experts, all_experts = layout.groups["expert_copies"].ranks, _one_copy_of_experts(layout)
@@ -149,7 +168,9 @@ def _files_of(stored: list[Stored], limit: int) -> list[File]:
     return files
 
 
-def _write_files(team: _Team, count: int, draft: Path, world: Group) -> list[tuple[str, str, int]]:
+def _write_files(
+    team: _Team, count: int, draft: Path, metadata: dict[str, str], world: Group
+) -> list[tuple[str, str, int]]:
     """Returns the key, the file and the size of each tensor that this rank has written."""
     gatherer, written = _Gatherer(team), []
     rounds = max(collectives.all_gather_json(-(-len(team.files) // len(team.ranks)), world))
@@ -159,14 +180,16 @@ def _write_files(team: _Team, count: int, draft: Path, world: Group) -> list[tup
             is_mine = writer == paddle.distributed.get_rank()
             if is_mine:
                 number = team.first_number + index
-                name = WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+                name = (
+                    source.WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+                )
                 arrays = {each.key: gatherer.whole(each) for each in team.files[index]}
             elif writer in team.cutters.ranks:
                 for each in team.files[index]:
                     gatherer.contribute(each)
         with collectives.patiently(world):
             if arrays:
-                tensor_files.write(draft / name, arrays)
+                tensor_files.write(draft / name, arrays, **metadata)
                 written += [(key, name, each.nbytes) for key, each in arrays.items()]
     return written
 

@@ -4,18 +4,27 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from paddle_moe import _checks, _warnings
 from paddle_moe.files import tensor_files
+from paddle_moe.files.folder import Folder
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
-_Config = TypeVar("_Config")
+GENERATION = "generation_config.json"
+# What goes with a model from its source into its export.
+COMPANIONS = (
+    *(GENERATION, "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 
 
-def locate(
-    name_or_path: Any, revision: str | None, read_config: Callable[[Path], _Config]
-) -> tuple[Path, _Config]:
+def folder_at(path: Path) -> Folder:
+    return Folder(path, CONFIG, ".export.lock", ".export-draft-")
+
+
+def locate(name_or_path: Any, revision: str | None, read_config: Callable[[Path], object]) -> Path:
     """The config is read first, so that a model that is refused is not downloaded."""
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(f"Expected a hub name or a folder, not {type(name_or_path).__name__}.")
@@ -26,7 +35,7 @@ def locate(
             raise FileNotFoundError(f"{path} has no {CONFIG}, so it is not a model's folder.")
         if revision is not None:
             _warnings.warn(f"{path} is a folder, so revision='{revision}' has no effect.")
-        return path, read_config(path / CONFIG)
+        return path
     if not (isinstance(name_or_path, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name_or_path)):
         raise FileNotFoundError(
             f"{path} is neither a folder nor a name like openai-community/gpt2."
@@ -43,8 +52,15 @@ def locate(
             ) from error
 
     read_config(download(hub.hf_hub_download, filename=CONFIG))
-    folder = download(hub.snapshot_download, allow_patterns=[CONFIG, INDEX, "model*.safetensors"])
-    return folder, read_config(folder / CONFIG)  # again, as the branch may have moved
+    wanted = [CONFIG, INDEX, "model*.safetensors", *COMPANIONS]
+    return download(hub.snapshot_download, allow_patterns=wanted)
+
+
+def companions_in(folder: Path) -> dict[str, bytes]:
+    found = {name: (folder / name).read_bytes() for name in COMPANIONS if (folder / name).is_file()}
+    for name, content in found.items():
+        tensor_files.require_content(folder / name, content)
+    return found
 
 
 def weight_files(folder: Path) -> list[Path]:

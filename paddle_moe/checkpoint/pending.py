@@ -1,0 +1,68 @@
+"""The save that is being written in the background. Its failure always reaches the user."""
+
+import atexit
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import cache
+
+
+class PendingSave(Future[None]):
+    """`result()` waits until the checkpoint is complete, and raises if any rank has failed."""
+
+    is_heard = False  # whether its outcome has been handed out
+
+    def result(self, timeout: float | None = None) -> None:
+        if (error := self.exception(timeout)) is not None:
+            raise error
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error, self.is_heard = super().exception(timeout), True
+        return error
+
+
+_saves: list[PendingSave] = []
+
+
+def start(write: Callable[[], None]) -> PendingSave:
+    def run() -> None:
+        try:
+            write()
+        except BaseException as error:
+            save.set_exception(error)
+        else:
+            save.set_result(None)
+
+    _watch_the_process()
+    _saves.append(save := PendingSave())
+    save.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="save_checkpoint", daemon=False).start()
+    return save
+
+
+def finish() -> None:
+    """Waits for the last one, and raises its failure unless the user has seen that."""
+    wait(_saves)
+    for save in [_saves.pop()] if _saves else ():
+        if not save.is_heard and (error := save.exception()) is not None:
+            kind = OSError if isinstance(error, OSError) else RuntimeError
+            raise kind(f"An earlier save_checkpoint(wait=False) has failed: {error}") from error
+
+
+@cache
+def _watch_the_process() -> None:
+    atexit.register(_before_exit)
+    os.register_at_fork(after_in_child=_saves.clear)
+
+
+def _before_exit() -> None:
+    try:
+        finish()
+    except (OSError, RuntimeError):
+        traceback.print_exc()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # an exception from here would leave the exit code at 0

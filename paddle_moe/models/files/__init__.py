@@ -1,0 +1,1 @@
+"""Hugging Face's folders: one loader and one exporter for all models."""
