@@ -147,7 +147,8 @@ class BuildExtension(build_ext):
                 codes = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
                 codes.append(f"-gencode=arch=compute_{archs[-1]},code=compute_{archs[-1]}")
                 commands[source] = [nvcc, *common, *codes, "--expt-relaxed-constexpr"]
-                commands[source] += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
+                # A slice's ragged end must round as the middle of a tensor does.
+                commands[source] += ["-Xcompiler=-fPIC,-fvisibility=hidden", "--fmad=false"]
         if with_cuda:
             headers = toolkit_flags(nvcc, "INCLUDES")
             headers += [f"{flag}/cccl" for flag in headers]

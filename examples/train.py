@@ -61,6 +61,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         "--sharding", type=int, default=1, help="data-parallel ranks that share Adam's state (ZeRO)"
     )
     add("--dtype", choices=DTYPES, default="float32", help="of the weights (default: float32)")
+    add("--compact-state", action="store_true", help="keep 6 bytes of Adam's state in place of 12")
     add("--experts", type=int, help="upcycle to so many, 0 for none (default: 4 if it is dense)")
     add("--top-k", type=int, help="experts for each token, when upcycling (default: 2)")
     add("--z-loss", type=float, default=0.0, metavar="WEIGHT", help="of the routers' z-loss")
@@ -71,6 +72,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--pack", action="store_true", help="keep documents apart, which empty lines divide")
     add("--length", type=int, default=64, help="tokens a sequence (default: 64)")
     add("--rate", type=float, help="learning rate (default: 3e-3, or 1e-4 if pretrained)")
+    add("--beta2", type=float, default=0.999, help="Adam's (default: 0.999)")
     add("--clip", type=float, default=1.0, help="limit of the gradient norm (default: 1)")
     add("--exact", action="store_true", help="add up the norm with no rounding")
     add(
@@ -160,8 +162,14 @@ class Trainer:
             options.clip, layout=layout, exact=options.exact, adaptive=rules
         )
         groups = pm.create_param_groups(self.model, 0.01, exempt_norms_and_biases=True)
-        adamw = pm.optimizer.AdamW(self.schedule, parameters=groups, grad_clip=self.clip)
-        self.optimizer = pm.optimizer.DistributedOptimizer(adamw, layout)
+        self.adamw = pm.optimizer.AdamW(
+            self.schedule,
+            beta2=options.beta2,
+            parameters=groups,
+            grad_clip=self.clip,
+            compact_state=options.compact_state,
+        )
+        self.optimizer = pm.optimizer.DistributedOptimizer(self.adamw, layout)
         self.scaler = paddle.amp.GradScaler(enable=options.dtype == "float16")
         self.step = 0
 

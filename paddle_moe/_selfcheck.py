@@ -101,6 +101,32 @@ def _update(inputs: _Inputs) -> _Results:
     return results
 
 
+def _compact_update(inputs: _Inputs) -> _Results:
+    results: _Results = []
+    updater, items = ops.Updater(ops.UpdateRule.ADAM), []
+    for size in _SIZES if inputs.dtype == "bfloat16" else ():
+        weight, gradient, first, second = (inputs.random(size) for _ in range(4))
+        remainder = inputs.tensor(np.arange(size) % 999, "int16")
+        powers = (inputs.tensor([beta], "float32") for beta in (0.9, 0.99))
+        options = (
+            (remainder, first, second, None, *powers),
+            None,
+            1.0,
+            0,
+            0,
+            True,
+            True,
+            True,
+            0,
+            0,
+        )
+        items.append((weight, weight, gradient, options, (0.1, 0.9, 0.99, 1e-3)))
+        results += [weight, remainder, first, second]
+    updater.load_items(items)
+    updater.run(0.1, None, None, None)
+    return results
+
+
 def _transfer(inputs: _Inputs) -> _Results:
     tensors = [inputs.random(size) for size in _SIZES]
     spans = [(slot, 0, size, sum(_SIZES[:slot])) for slot, size in enumerate(_SIZES)]
@@ -139,6 +165,7 @@ CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
         *("decide_once", "scale_as_decided"),
     ),
     _update: ("update_chunks", "finish_rows"),
+    _compact_update: ("update_chunks", "finish_rows"),
     _transfer: ("transfer_chunks",),
     _fingerprint: ("fingerprint_parts",),
     _swiglu_experts: (),

@@ -46,6 +46,8 @@ RuleKind = _C.RuleKind
 Source = _C.Source
 UpdateRule = _C.UpdateRule
 Updater = _C.Updater
+joined = _C.joined
+remainder_of = _C.remainder_of
 CUDA_ARCHS = _C.cuda_archs
 NVCC_WARNING = _C.nvcc_warning
 

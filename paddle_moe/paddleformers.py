@@ -40,10 +40,12 @@ class TrainerMixin(_Trainer):
 
     Attributes:
         clip_options: Keyword arguments for the clip. Its limit is the trainer's.
+        compact_state: Whether its Adam or AdamW keeps compact state.
         global_norm_clip: Our clip, once the trainer has made its optimizer.
     """
 
     clip_options: Mapping[str, Any] = MappingProxyType({})
+    compact_state = False
     global_norm_clip: ClipGradByGlobalNorm | None = None
     args: Any
     model: Any
@@ -121,10 +123,10 @@ class TrainerMixin(_Trainer):
             return None
         stages = {getattr(each, "value", each) for each in self.args.sharding or ()}
         if stages & {"stage2", "stage3"} and not self.args.enable_auto_parallel:
-            if self.clip_options:
+            if self.clip_options or self.compact_state:
                 raise ValueError(
                     "Under sharding stage2 and stage3 our clip does not know how the gradients are "
-                    "divided, so clip_options would have no effect. Use stage1."
+                    "divided, so compact_state and clip_options would have no effect. Use stage1."
                 )
             return self._warn_once(
                 "Under sharding stage2 and stage3, TrainerMixin leaves Paddle's clip and optimizer "
@@ -135,7 +137,13 @@ class TrainerMixin(_Trainer):
                 self._exchange_clips(each, is_finished)
                 # The trainer offloads by patching Paddle's own update.
                 if not self.args.tensorwise_offload_optimizer:
-                    fuse_in_place(each)
+                    fuse_in_place(each, _checks.flag("compact_state", self.compact_state))
+                if self.compact_state and not option_of(each, {}, "compact_state"):
+                    raise ValueError(
+                        f"compact_state would have no effect on this {type(each).__name__}. It "
+                        "needs Paddle's AdamW or Adam, without tensorwise_offload_optimizer, or "
+                        "ours with compact_state=True."
+                    )
         return None
 
     def _exchange_clips(self, optimizer: Any, is_finished: bool) -> None:

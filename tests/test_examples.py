@@ -13,6 +13,7 @@ from corpus import Corpus, Vocabulary
 
 import auto_parallel
 import compare_limits
+import compare_states
 import launch
 import paddle_moe as pm
 import train
@@ -257,6 +258,17 @@ def test_the_comparison_of_limits(tmp_path, capsys):
     # A skipped norm widens the threshold, so the end of a burst may get through.
     assert skipped[0] == 0 and 1 <= skipped[1] <= compare_limits.BURST
     assert (tmp_path / "chart.png").exists()
+
+
+def test_the_comparison_of_states(tmp_path, capsys):
+    options = f"--seeds 1 --steps 10 --batch 2 --length 8 --chart {tmp_path}/chart.png"
+    threads = pm.get_num_threads()
+    compare_states.main(options.split())
+    pm.set_num_threads(threads)
+    rows = [row.split(" | ") for row in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[1] for row in rows] == [*compare_states.STATES] * 2
+    losses = [float(row[2].split()[0]) for row in rows]
+    assert max(losses) - min(losses) < 0.05 and (tmp_path / "chart.png").exists()
 
 
 def test_a_finished_run_is_continued_and_never_overwritten(tmp_path):

@@ -75,7 +75,8 @@ def others_private_names(tree):
         else:
             continue
         is_own = ast.unparse(owner) in ("self", "cls", "super()")
-        if is_private(name) and not is_own and name not in ("_replace", "_asdict", "_fields"):
+        is_documented = name in ("_replace", "_asdict", "_fields", "_exit")  # by Python
+        if is_private(name) and not is_own and not is_documented:
             yield name
 
 

@@ -7,10 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import bench_bookkeeping
 import paddle
 import pytest
 
+import bench_bookkeeping
 import bench_loading
 import bench_moe
 import compare_runs

@@ -96,7 +96,9 @@ def report_of(rank: int, grid: Grid, layers: int) -> str:
     tensors = {}
     for entry in (each for each in entries if chosen.get(each.key, rank) == rank):
         blocks = (b for shard, _ in entry.parts for b in pieces.blocks(shard, entry.by_expert))
-        rows = [[*start, *(axis.stop - axis.start for axis in here), 0] for start, here in blocks]
+        rows = [
+            [*start, *(axis.stop - axis.start for axis in here), 0, 0] for start, here in blocks
+        ]
         tensors[entry.key] = entry.dtype, entry.whole_shape, rows
     labelled = (
         "optimizers",
@@ -107,7 +109,9 @@ def report_of(rank: int, grid: Grid, layers: int) -> str:
         "unknown_orders",
         "random",
     )
-    return json.dumps({"tensors": tensors, "tied": [], **{name: {} for name in labelled}})
+    return json.dumps(
+        {"tensors": tensors, "tied": [], "files": 1, **{name: {} for name in labelled}}
+    )
 
 
 def commit(reports: list[str], grid: Grid, folder: Path) -> None:

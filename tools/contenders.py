@@ -29,6 +29,8 @@ class Case:
     with_step: bool
     on_gpu: bool
     threads: int
+    is_compact: bool = False
+    gradient_scale: float = 1
 
     @property
     def elements(self) -> int:
@@ -40,22 +42,22 @@ class Case:
 
 
 @functools.cache
-def _noise(dtype: str) -> np.ndarray:
-    values = np.random.default_rng(0).normal(size=1 << 20).astype(np.float32)
+def _noise(dtype: str, scale: float) -> np.ndarray:
+    values = np.random.default_rng(0).normal(0, scale, 1 << 20).astype(np.float32)
     if dtype == "bfloat16":  # which Paddle makes of uint16
         return (values.view(np.uint32) >> 16).astype(np.uint16)
     return values.astype(dtype)
 
 
-def _array(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    return np.resize(_noise(dtype)[: prod(shape)], shape)
+def _array(shape: tuple[int, ...], dtype: str, scale: float = 1) -> np.ndarray:
+    return np.resize(_noise(dtype, scale)[: prod(shape)], shape)
 
 
 def _paddle_pairs(case: Case) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
     """Uses none of Paddle's kernels, so that it works on a GPU that Paddle has none for."""
     pairs = []
     for shape in case.shapes:
-        gradient = paddle.to_tensor(_array(shape, case.dtype))
+        gradient = paddle.to_tensor(_array(shape, case.dtype, case.gradient_scale))
         weight = paddle.to_tensor(_array(shape if case.with_step else (1,), case.dtype))
         parameter = paddle.base.framework.EagerParamBase.from_tensor(weight)
         if case.with_step:
@@ -73,10 +75,11 @@ def _with_paddle(case: Case, clip: Any, optimizers: Any, marked: bool = False) -
             setattr(parameter, mark, True)
         parameters = pm.split_params_into_different_groups_for_optimizer(parameters)
     if case.with_step:
-        step = optimizers.AdamW(parameters=parameters, grad_clip=clip, multi_precision=True).step
+        options = {"multi_precision": True} | ({"compact_state": True} if case.is_compact else {})
+        step = optimizers.AdamW(parameters=parameters, grad_clip=clip, **options).step
 
     def run(limit: float) -> object:
-        clip.clip_norm = limit
+        clip.clip_norm = limit * case.gradient_scale
         return step() if case.with_step else clip(pairs)
 
     return run
@@ -104,8 +107,8 @@ def paddle_incubate(case: Case) -> Contender | None:
     return _with_paddle(case, moe.ClipGradByGlobalNorm(1.0), None)
 
 
-def pytorch(case: Case) -> Contender | None:
-    if case.is_half and case.with_step:
+def pytorch(case: Case, make: Any = None) -> Contender | None:
+    if case.is_half and case.with_step and make is None:
         return None  # its AdamW keeps no float32 masters, so it does other work
 
     def tensor(shape: tuple[int, ...]) -> torch.Tensor:
@@ -117,7 +120,7 @@ def pytorch(case: Case) -> Contender | None:
         gradient = tensor(shape)
         parameters.append(torch.nn.Parameter(tensor(shape) if case.with_step else gradient))
         parameters[-1].grad = gradient
-    optimizer = torch.optim.AdamW(parameters, fused=True)
+    optimizer = make(parameters) if make else torch.optim.AdamW(parameters, fused=True)
 
     def run(limit: float) -> None:
         torch.nn.utils.clip_grad_norm_(parameters, limit, foreach=True)
@@ -140,13 +143,15 @@ def floor(case: Case) -> Contender:
     """The same traffic over flat arrays: bare loops on the CPU, device copies on a GPU."""
     width = 2 if case.is_half else 4
     if case.on_gpu:
-        traffic = case.elements * ((30 if case.is_half else 32) if case.with_step else 3 * width)
+        step_bytes = 20 if case.is_compact else 30 if case.is_half else 32
+        traffic = case.elements * (step_bytes if case.with_step else 3 * width)
         copies = -(-traffic // (1 << 32))
         source = torch.zeros(traffic // copies // 2, dtype=torch.uint8, device="cuda")
         target = torch.empty_like(source)
         return lambda limit: [target.copy_(source) for _ in range(copies)]
 
     widths = [width] + ([4, 4, 4] + [2] * case.is_half if case.with_step else [])
+    widths = [2] * 5 if case.is_compact else widths
     # Paddle's memory, so that pages are of the same size as the other contenders'.
     arrays = [paddle.ones([case.elements * each // 4]) for each in widths]
     library = _floor_library()
@@ -166,6 +171,7 @@ def floor(case: Case) -> Contender:
     first_pass = fastest("read_all")
     if case.with_step:
         name = "step_with_master" if case.is_half else "step"
+        name = "step_with_remainder" if case.is_compact else name
         second_pass = functools.partial(call, name, arrays, case.elements)
     else:
         second_pass = fastest("rewrite_all")

@@ -83,4 +83,15 @@ void step_with_master(ARRAY(const uint16_t, gradient), ARRAY(uint32_t, master),
       weight[i] = master[i] += (first[i] += gradient[i]) ^ (second[i] -= gradient[i]);
   });
 }
+
+// Of arrays that are all 16 bits wide, taken two elements at a time.
+void step_with_remainder(ARRAY(const uint32_t, gradient), ARRAY(uint32_t, remainder),
+                         ARRAY(uint32_t, first), ARRAY(uint32_t, second), ARRAY(uint32_t, weight),
+                         int64_t count) {
+  for_each_chunk(count / 2, true, [=](int64_t start, int64_t size) {
+#pragma GCC ivdep
+    for (int64_t i = start; i < start + size; ++i)
+      weight[i] += remainder[i] += (first[i] += gradient[i]) ^ (second[i] -= gradient[i]);
+  });
+}
 }

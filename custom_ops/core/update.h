@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/clip_rule.h"
+#include "core/compact.h"
 #include "core/slots.h"
 
 namespace paddle_moe {
@@ -20,7 +21,7 @@ struct Settings {
 // One parameter. All arrays are contiguous, and either all float64 or none.
 struct UpdateRow {
   char* weight;
-  char* master;  // float32, or null; if there is one, it stands for `weight`
+  char* master;  // null, or float32 that stands for `weight`, or its 16-bit remainder
   char* gradient;
   char* states[kMaxStates];
   char* powers[2];  // of beta1 and beta2, one element each, in the type of the arithmetic
@@ -29,7 +30,14 @@ struct UpdateRow {
   DType weight_type, gradient_type, state_type;
   bool clipped;
   bool weight_leads;  // an element that is not its master, rounded, has been set by hand, and stays
-  uint8_t padding[3];  // spelled out, so that rows can be compared as bytes
+  bool has_remainder;
+  uint8_t padding[2];  // spelled out, so that rows can be compared as bytes
+
+  PM_INLINE int master_width() const { return has_remainder ? 2 : 4; }
+  PM_INLINE bool is_dithered() const { return state_type == DType::kBFloat16; }
+  PM_INLINE uint32_t step_number() const {
+    return is_dithered() ? bit_cast<uint32_t>(*reinterpret_cast<const float*>(powers[0])) : 0;
+  }
 };
 
 // What all rows of a step share. Pointers are to the backend's memory, and may be null.
@@ -52,19 +60,24 @@ struct StepInputs {
   }
 };
 
-// In the functors, S is float or double, V is S or a vector of S, and Maths has sqrt(V).
+// In the functors, S is float or double, V is S or a vector of S, and Maths has sqrt(V) and
+// zero_below(V, S).
 
 template <class S>
 struct GradientTerms {
   Factor<S> factor;
   S l1, l2;
+  bool is_plain;  // so `factor.first` is all
 
   PM_INLINE static GradientTerms of(const UpdateRow& row, double factor) {
-    return {Factor<S>::of(row.clipped ? factor : 1), S(row.settings.l1), S(row.settings.l2)};
+    const auto own = Factor<S>::of(row.clipped ? factor : 1);
+    const S l1 = row.settings.l1, l2 = row.settings.l2;
+    return {own, l1, l2, own.second == 1 && l1 == 0 && l2 == 0};
   }
 
   template <class V>
   PM_INLINE V apply(V gradient, V weight) const {
+    if (is_plain) return gradient * factor.first;
     gradient = factor.times(gradient);
     if (l2 != 0) gradient += l2 * weight;
     if (l1 != 0) gradient += weight > 0 ? V{} + l1 : weight < 0 ? V{} - l1 : V{};
@@ -95,6 +108,7 @@ struct AdamFamily {
   static constexpr int kStates = kAmsGrad ? 3 : 2;
   GradientTerms<S> terms;
   S beta1, beta2, rate, epsilon, decay;
+  S least_moment, least_gradient;  // below which they, and its square, would be subnormal
 
   // The bias correction goes into the rate and epsilon, which leaves one division an element.
   PM_INLINE static AdamFamily of(const UpdateRow& row, double rate, double factor) {
@@ -102,28 +116,52 @@ struct AdamFamily {
     rate *= settings.rate_scale;
     const double first = 1.0 - *reinterpret_cast<const S*>(row.powers[0]);
     const double second = sqrt(1.0 - *reinterpret_cast<const S*>(row.powers[1]));
+    // Subnormals are slow on many CPUs, and the moments of an idle weight would stay so for good.
+    const S least = settings.epsilon * second > 0x1p-38 ? 0x1p-126 : 0;  // else they would matter
     return {GradientTerms<S>::of(row, factor),
             S(settings.beta1),
             S(settings.beta2),
             S(rate * second / first),
             S(settings.epsilon * second),
-            S(rate * settings.decay)};
+            S(rate * settings.decay),
+            least,
+            S(least ? 0x1p-63 / sqrt(1 - settings.beta2) : 0)};
   }
 
   template <class Maths, class V>
   PM_INLINE V step(V weight, V gradient, V (&states)[kMaxStates]) const {
+    return moved(weight, advance<Maths>(weight, gradient, states));
+  }
+
+  // Updates the moments, and returns their quotient.
+  template <class Maths, class V>
+  PM_INLINE V advance(V weight, V gradient, V (&states)[kMaxStates]) const {
     gradient = terms.apply(gradient, weight);
-    states[0] = beta1 * states[0] + (1 - beta1) * gradient;
-    states[1] = beta2 * states[1] + (1 - beta2) * gradient * gradient;
+    const V large = normal<Maths>(gradient, least_gradient);
+    states[0] = normal<Maths>(beta1 * states[0] + (1 - beta1) * gradient, least_moment);
+    states[1] = beta2 * states[1] + (1 - beta2) * large * large;
+    if constexpr (std::is_same_v<S, float>) states[1] = states[1] < least_moment ? V{} : states[1];
     if constexpr (kAmsGrad) states[2] = states[2] > states[1] ? states[2] : states[1];
-    return weight - decay * weight -
-           rate * (states[0] / (Maths::sqrt(states[kStates - 1]) + epsilon));
+    return states[0] / (Maths::sqrt(states[kStates - 1]) + epsilon);
+  }
+
+  template <class V>
+  PM_INLINE V moved(V weight, V quotient) const {
+    return weight - decay * weight - rate * quotient;
   }
 
   // Once for each row, after all of its chunks.
   PM_INLINE static void finish(const UpdateRow& row) {
-    *reinterpret_cast<S*>(row.powers[0]) *= S(row.settings.beta1);
+    S& first = *reinterpret_cast<S*>(row.powers[0]);
+    const S beta1 = row.settings.beta1;
+    first = row.is_dithered() ? counted_on(first, beta1) : first * beta1;
     *reinterpret_cast<S*>(row.powers[1]) *= S(row.settings.beta2);
+  }
+
+  template <class Maths, class V>
+  PM_INLINE static V normal(V value, S least) {
+    if constexpr (std::is_same_v<S, float>) return Maths::zero_below(value, least);
+    return value;
   }
 };
 

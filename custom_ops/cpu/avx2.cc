@@ -10,6 +10,7 @@ struct Avx2 {
   using F = float __attribute__((vector_size(32)));
   using U = uint32_t __attribute__((vector_size(32)));
   using I = int32_t __attribute__((vector_size(32)));
+  using H = uint16_t __attribute__((vector_size(32)));
   using D = double __attribute__((vector_size(32)));
 
   static U load_u16(const char* data) { return U(_mm256_cvtepu16_epi32(load_raw<__m128i>(data))); }
@@ -17,6 +18,9 @@ struct Avx2 {
     const auto all = __m256i(bits);
     store_raw(data,
               _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+  }
+  static U blend_u16(U low, U high) {
+    return U(_mm256_blend_epi16(__m256i(low), __m256i(high), 0xaa));
   }
   static F load_float16(const char* data) { return _mm256_cvtph_ps(load_raw<__m128i>(data)); }
   static void store_float16(char* data, F value) {
@@ -27,6 +31,7 @@ struct Avx2 {
   static D load_widened(const char* data) { return _mm256_cvtps_pd(load_raw<__m128>(data)); }
   static D multiply_add(D a, D b, D c) { return _mm256_fmadd_pd(a, b, c); }
   static bool any(I mask) { return _mm256_movemask_ps(F(mask)); }
+  static bool any(H mask) { return _mm256_movemask_epi8(__m256i(mask)); }
   static F sqrt(F value) { return _mm256_sqrt_ps(value); }
   static D sqrt(D value) { return _mm256_sqrt_pd(value); }
 };

@@ -28,7 +28,7 @@ PM_INLINE void prefetch(const Row& row) {
 PM_INLINE void prefetch(const UpdateRow& row) {
   prefetch(row.weight, row.size * size_of(row.weight_type));
   prefetch(row.gradient, row.size * size_of(row.gradient_type));
-  if (row.master) prefetch(row.master, row.size * sizeof(float));
+  if (row.master) prefetch(row.master, row.size * row.master_width());
   for (const char* state : row.states) {
     if (state) prefetch(state, row.size * size_of(row.state_type));
   }

@@ -4,6 +4,7 @@
 // and what is rounded away is added to a second, smaller offset. That loses nothing for magnitudes
 // in a window of some 20 binades. Where many lie outside, as in an embedding, a third offset makes
 // that 41. Vectors with a value outside the window go the slow way, by integers.
+// Half types have so few bits that the first offset alone takes most of their blocks.
 #pragma once
 
 #include "core/exact_sum.h"
@@ -18,6 +19,7 @@ class ExactLoop {
   using U = typename Isa::U;
   using I = typename Isa::I;
   using D = typename Isa::D;
+  using H = typename Isa::H;
   using Longs = decltype(D{} < D{});
 
   // A block is a piece from each of four streams, as in loops.h.
@@ -28,6 +30,16 @@ class ExactLoop {
                                        : std::is_same_v<T, Float16> ? 10
                                                                     : 7;
   static constexpr int kAhead = 512;  // bytes
+
+  static constexpr bool kIsHalf = sizeof(T) == 2;
+
+  // The least bits of a half type that are worth 2^exponent or more.
+  static PM_INLINE int half_bits_of(int exponent) {
+    constexpr int kBias = (1 << (14 - kMantissaBits % 23)) - 1;
+    const int field = exponent + kBias > 2 * kBias ? 2 * kBias + 1 : exponent + kBias;
+    return field > 0 ? field << kMantissaBits
+                     : 1 << (field + kMantissaBits > 0 ? field + kMantissaBits - 1 : 0);
+  }
 
   template <int kLevels>
   class Window {
@@ -46,6 +58,11 @@ class ExactLoop {
       top_ = (top + 127) << 23;
       below_bottom_ = bottom > -126 ? ((bottom + 127) << 23) - 1 : 0;
       term_bound_ = kPower * top;
+      if constexpr (kIsHalf) {
+        const int shallow = half_bits_of(top - kLevelBits / kPower + kMantissaBits);
+        half_top_ = half_bits_of(top);
+        below_shallow_ = shallow > 1 << kMantissaBits ? shallow - 1 : 0;
+      }
       for (int level = 0; level < kLevels; ++level) {
         for (D& each : sums_[level]) each = offset(level);
       }
@@ -58,9 +75,25 @@ class ExactLoop {
       return !Isa::any((largest >= top_) | (smallest_less_1 < below_bottom_));
     }
 
+    // Whether nothing would be rounded away at the first offset.
+    PM_INLINE bool is_shallow(const char* data, int stride) const {
+      H largest{}, smallest_less_1 = ~H{};
+#pragma GCC unroll 8
+      for (size_t at = 0; at < kBlock * sizeof(T); at += sizeof(H)) {
+        constexpr size_t kBytes = kPiece * sizeof(T);
+        const H bits = load_raw<H>(data + at / kBytes * stride + at % kBytes) & 0x7fff,
+                less_1 = bits - 1;
+        largest = bits > largest ? bits : largest;
+        smallest_less_1 = less_1 < smallest_less_1 ? less_1 : smallest_less_1;
+      }
+      return !Isa::any(H((largest >= half_top_) | (smallest_less_1 < below_shallow_)));
+    }
+
+    template <bool kIsShallow>
     PM_INLINE void add(int index, D value) {
       D& first = sums_[0][index % kSums];
       const D high = kPower == 2 ? Isa::multiply_add(value, value, first) : first + value;
+      if constexpr (kIsShallow) return void(first = high);
       D rest = kPower == 2 ? Isa::multiply_add(value, value, first - high) : value + (first - high);
       first = high;
       if constexpr (kLevels == 3) {
@@ -97,6 +130,7 @@ class ExactLoop {
     D sums_[kLevels][kSums];
     int32_t top_;
     uint32_t below_bottom_;
+    uint16_t half_top_ = 0, below_shallow_ = 0;
     int term_bound_;  // as an exponent
   };
 
@@ -154,16 +188,16 @@ class ExactLoop {
     return bit_cast<I>(load<Isa, T>(data)) & INT32_MAX;
   }
 
-  template <class AnyWindow>
+  template <bool kIsShallow = false, class AnyWindow>
   static PM_INLINE void add_vector(AnyWindow& window, int index, const char* data) {
     const int sum = 2 * index;
     if constexpr (std::is_same_v<T, float> && kPower == 2) {
-      window.add(sum, Isa::load_widened(data));
-      window.add(sum + 1, Isa::load_widened(data + sizeof(F) / 2));
+      window.template add<kIsShallow>(sum, Isa::load_widened(data));
+      window.template add<kIsShallow>(sum + 1, Isa::load_widened(data + sizeof(F) / 2));
     } else {
       const F value = kPower == 2 ? load<Isa, T>(data) : bit_cast<F>(magnitudes(data));
-      window.add(sum, Isa::low(value));
-      window.add(sum + 1, Isa::high(value));
+      window.template add<kIsShallow>(sum, Isa::low(value));
+      window.template add<kIsShallow>(sum + 1, Isa::high(value));
     }
   }
 
@@ -183,6 +217,13 @@ class ExactLoop {
       for (int done = 0; done < window.kBlocks && count > 0; ++done, --count, ++credit) {
         for (int stream = 0; stream < kStreams; ++stream)
           __builtin_prefetch(block.data + stream * block.stride + kAhead);
+        if (kIsHalf && kLevels == 2 && window.is_shallow(block.data, block.stride)) {
+#pragma GCC unroll 16
+          for (int index = 0; index < kVectors; ++index)
+            add_vector<true>(window, index, block.vector(index));
+          block.data += kPiece * sizeof(T);
+          continue;
+        }
         block.find_range(largest, smallest_less_1);
         if (__builtin_expect(window.holds(largest, smallest_less_1), 1)) {
 #pragma GCC unroll 16

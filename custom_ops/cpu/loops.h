@@ -31,6 +31,11 @@ class Loops {
   // chunk is read as four quarters side by side.
   static constexpr int kStreams = 4;
 
+  // Squares are taken this much larger, which changes no digit. Those of gradients from 1e-25 to
+  // 1e9 are then neither subnormal, which is slow, nor in need of double.
+  template <class T, Order kOrder>
+  static constexpr float kLift = kOrder == Order::kL2 && !std::is_same_v<T, Float16> ? 0x1p64f : 1;
+
   template <Order kOrder>
   static PM_INLINE double fold(double (&lanes)[kDoubleLanes]) {
 #pragma GCC unroll 4
@@ -82,6 +87,17 @@ class Loops {
     return bit_cast<float>(bits);
   }
 
+  // Of bfloat16, the even elements and then the odd: in their 32-bit lanes they need no shuffle.
+  template <class T>
+  static PM_INLINE F register_of(const char* piece, int index) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const U pairs = load_raw<U>(piece + index % (kRegisters / 2) * sizeof(U));
+      return bit_cast<F>(U(index < kRegisters / 2 ? pairs << 16 : pairs & 0xffff0000u));
+    } else {
+      return load<Isa, T>(piece + index * kWidth * sizeof(T));
+    }
+  }
+
   // Adds up one run, whose pieces lie `stride` bytes apart.
   template <class T, Order kOrder>
   static PM_INLINE void add_run(const char* data, int stride, D (&totals)[kRegisters]) {
@@ -90,11 +106,12 @@ class Loops {
     for (int step = 0; step < kRun / kFloatLanes; ++step) {
       const char* piece =
           data + step % kStreams * stride + step / kStreams * kFloatLanes * sizeof(T);
+      if constexpr (sizeof(T) == 2) __builtin_prefetch(piece + 4 * kCacheLine);
 #pragma GCC unroll 8
       for (int index = 0; index < kRegisters; ++index) {
-        const F value = load<Isa, T>(piece + index * kWidth * sizeof(T));
-        sums[index] +=
-            kOrder == Order::kL2 ? value * value : bit_cast<F>(bit_cast<I>(value) & INT32_MAX);
+        const F value = register_of<T>(piece, index);
+        sums[index] += kOrder == Order::kL2 ? value * kLift<T, kOrder> * value
+                                            : bit_cast<F>(bit_cast<I>(value) & INT32_MAX);
       }
     }
     for (int index = 0; index < kRegisters / 2; ++index) {
@@ -116,7 +133,7 @@ class Loops {
     double lanes[kDoubleLanes];
     memcpy(lanes, totals, sizeof(lanes));
     const double total = fold<kOrder>(lanes);
-    if (float_sum_is_exact_enough(static_cast<float>(total))) return total;
+    if (float_sum_is_exact_enough(static_cast<float>(total))) return total / kLift<T, kOrder>;
     // Chunks of zeros are common in embeddings and idle experts, and cheaper to confirm than redo.
     if (total == 0 && largest_magnitude<T>(data, count) == 0) return 0;
     return measure_in_double<T, kOrder>(data, count);
@@ -134,26 +151,40 @@ class Loops {
     }
   }
 
-  template <class T>
-  static PM_INLINE void scale_line(char* line, Factor<Wide<T>> factor) {
+  // The usual factor: one float, and no NaN.
+  struct PlainFactor {
+    float value;
+
+    PM_INLINE F times(F elements) const { return elements * value; }
+  };
+
+  // In the upper half. With a plain factor, a NaN's lower half is zero, and so carries nothing.
+  template <class AnyFactor>
+  static PM_INLINE U rounded_product(U bits, AnyFactor factor) {
+    const F product = factor.times(F(bits));
+    if constexpr (!std::is_same_v<AnyFactor, PlainFactor>) return to_bfloat16<U>(product) << 16;
+    return U(product) + 0x7fffu + (U(product) >> 16 & 1u);
+  }
+
+  template <class T, class AnyFactor>
+  static PM_INLINE void scale_line(char* line, AnyFactor factor) {
     constexpr bool kInPairs = std::is_same_v<T, BFloat16>;
     constexpr int kBytes = kInPairs ? sizeof(U) : kLanes<Isa, T> * sizeof(T);
 #pragma GCC unroll 8
     for (char* data = line; data < line + kCacheLine; data += kBytes) {
       if constexpr (kInPairs) {
-        // Even and odd elements stay in their 32-bit lanes, which saves every shuffle.
         const U pairs = load_raw<U>(data);
-        const U even = to_bfloat16<U>(factor.times(from_bfloat16<F>(pairs)));
-        const U odd = to_bfloat16<U>(factor.times(bit_cast<F>(U(pairs & 0xffff0000u))));
-        store_raw(data, U(even | odd << 16));
+        const U even = rounded_product(pairs << 16, factor);
+        const U odd = rounded_product(pairs & 0xffff0000u, factor);
+        store_raw(data, Isa::blend_u16(even >> 16, odd));
       } else {
         store<Isa, T>(data, factor.times(load<Isa, T>(data)));
       }
     }
   }
 
-  template <class T>
-  static void scale_as(Run run, Factor<Wide<T>> factor) {
+  template <class T, class AnyFactor>
+  static void scale_as(Run run, AnyFactor factor) {
     constexpr int kStep = kCacheLine / sizeof(T);
     const int stride = run.count / (kStreams * kStep) * kCacheLine;
     for (char* line = run.data; line < run.data + stride; line += kCacheLine) {
@@ -183,7 +214,11 @@ class Loops {
   static void scale(Run run, DType dtype, double factor) {
     with_type(dtype, [&](auto element) {
       using T = decltype(element);
-      scale_as<T>(run, Factor<Wide<T>>::of(factor));
+      const auto own = Factor<Wide<T>>::of(factor);
+      if constexpr (sizeof(T) == 2) {
+        if (own.second == 1 && factor == factor) return scale_as<T>(run, PlainFactor{own.first});
+      }
+      scale_as<T>(run, own);
     });
   }
 };

@@ -3,20 +3,23 @@
 
 #include "core/plan.h"
 #include "core/update.h"
+#include "cpu/compact_loop.h"
 #include "cpu/vectors.h"
 
 namespace paddle_moe::cpu {
 
 template <class Isa>
 class UpdateLoops {
+  using F = typename Isa::F;
+  using U = typename Isa::U;
+
+  using Maths = UpdateMaths<Isa>;
+  using Arrays = UpdateArrays;
+
   // Types are values here. Where a caller passes constants, inlining leaves a loop with no tests.
   struct Types {
     DType weight, gradient, state;
-    bool master, weight_leads = false;
-  };
-
-  struct Arrays {
-    char *weight, *master, *gradient, *states[kMaxStates];
+    bool master, weight_leads = false, has_remainder = false;
   };
 
   template <class S>
@@ -38,95 +41,123 @@ class UpdateLoops {
   }
 
   // The master, but the weight's own value wherever the master does not round to that.
-  template <class F>
   static PM_INLINE F led_by(F own, F master, DType dtype) {
     if (dtype == DType::kBFloat16) {
-      // Less than half a unit apart is the rule, and takes no rounding to see.
-      using U = typename Isa::U;
-      const typename Isa::I apart = U(master) - U(own) + 0x7fff >= 0xffff;
-      if (__builtin_expect(!Isa::any(apart), true)) return master;
+      // A tie may have gone either way, as compact state rounds it away from zero.
+      const typename Isa::I apart = U(master) - U(own) + 0x8000 > 0x10000;
+      return __builtin_expect(Isa::any(apart), false) ? apart ? own : master : master;
     }
     char rounded[sizeof(F)];
     store_as<float>(dtype, rounded, 0, master);
     return own == load_as<float>(dtype, rounded, 0) ? master : own;
   }
 
+  template <class S>
+  static PM_INLINE auto load_weight(const Arrays& arrays, const Types& types, int index) {
+    if constexpr (std::is_same_v<S, float>) {
+      const auto own = [&] { return load_as<S>(types.weight, arrays.weight, index); };
+      if (types.has_remainder) return joined(own(), Isa::load_u16(arrays.master + 2 * index));
+      if (types.master) {
+        const F master = load_as<S>(DType::kFloat32, arrays.master, index);
+        return types.weight_leads ? led_by(own(), master, types.weight) : master;
+      }
+    }
+    return load_as<S>(types.weight, arrays.weight, index);
+  }
+
+  template <class S, class V>
+  static PM_INLINE void store_weight(const Arrays& arrays, const Types& types, int index,
+                                     V weight) {
+    if constexpr (std::is_same_v<S, float>) {
+      if (types.has_remainder) {
+        const U bits = carry_safe<U>(weight);
+        Isa::store_u16(arrays.master + 2 * index, bits & 0xffffu);
+        return Isa::store_u16(arrays.weight + 2 * index, (bits + kHalfUnit) >> 16);
+      }
+      if (types.master) store_as<S>(DType::kFloat32, arrays.master, index, weight);
+    }
+    store_as<S>(types.weight, arrays.weight, index, weight);
+  }
+
   // `count` is a multiple of the vector's width.
   template <class S, class Functor>
   static PM_INLINE void loop(const Functor functor, const Arrays arrays, const Types types,
-                             int count) {
-    for (int index = 0; index < count; index += kLanes<Isa, S>) {
-      auto weight = types.master ? load_as<S>(DType::kFloat32, arrays.master, index)
-                                 : load_as<S>(types.weight, arrays.weight, index);
-      if constexpr (std::is_same_v<S, float>) {
-        if (types.weight_leads)
-          weight = led_by(load_as<S>(types.weight, arrays.weight, index), weight, types.weight);
-      }
+                             uint32_t step, int first, int count) {
+    for (int index = first; index < count; index += kLanes<Isa, S>) {
+      auto weight = load_weight<S>(arrays, types, index);
+      const auto gradient = load_as<S>(types.gradient, arrays.gradient, index);
       decltype(weight) states[kMaxStates];
 #pragma GCC unroll 3
       for (int state = 0; state < Functor::kStates; ++state) {
         states[state] = load_as<S>(types.state, arrays.states[state], index);
       }
-      weight = functor.template step<Isa>(
-          weight, load_as<S>(types.gradient, arrays.gradient, index), states);
+      weight = functor.template step<Maths>(weight, gradient, states);
 #pragma GCC unroll 3
       for (int state = 0; state < Functor::kStates; ++state) {
-        store_as<S>(types.state, arrays.states[state], index, states[state]);
+        if constexpr (std::is_same_v<S, float>) {
+          if (types.state == DType::kBFloat16) {
+            const U bits = (carry_safe<U>(states[state]) + dither<U>(gradient, step)) >> 16;
+            Isa::store_u16(arrays.states[state] + 2 * index, bits);
+            continue;
+          }
+        }
+        store_raw(arrays.states[state] + sizeof(S) * index, states[state]);
       }
-      if (types.master) store_as<S>(DType::kFloat32, arrays.master, index, weight);
-      store_as<S>(types.weight, arrays.weight, index, weight);
+      store_weight<S>(arrays, types, index, weight);
     }
   }
 
   template <class S, class Functor>
   static __attribute__((noinline)) void loop_for(const Functor& functor, const Arrays& arrays,
-                                                 Types types, int count) {
+                                                 Types types, uint32_t step, int count) {
     constexpr DType kFloat = DType::kFloat32, kBFloat = DType::kBFloat16, kHalf = DType::kFloat16;
-    if (std::is_same_v<S, float> && types.state == kFloat) {
-      const auto is = [&](DType weight, DType gradient) {
-        const bool is_led = types.master && types.weight_leads;
-        return types.weight == weight && types.gradient == gradient && (weight == kFloat || is_led);
-      };
-      if (is(kFloat, kFloat))
-        return loop<S>(functor, arrays, {kFloat, kFloat, kFloat, false}, count);
-      if (is(kBFloat, kFloat))
-        return loop<S>(functor, arrays, {kBFloat, kFloat, kFloat, true, true}, count);
-      if (is(kBFloat, kBFloat))
-        return loop<S>(functor, arrays, {kBFloat, kBFloat, kFloat, true, true}, count);
-      if (is(kHalf, kFloat))
-        return loop<S>(functor, arrays, {kHalf, kFloat, kFloat, true, true}, count);
-      if (is(kHalf, kHalf))
-        return loop<S>(functor, arrays, {kHalf, kHalf, kFloat, true, true}, count);
+    int done = 0;
+    const auto ran = [&](Types known) __attribute__((always_inline)) {
+      const bool fits = memcmp(&known, &types, sizeof(types)) == 0;
+      if (fits) loop<S>(functor, arrays, known, step, 0, count);
+      return fits;
+    };
+    if constexpr (std::is_same_v<S, float>) {
+      if (ran({kFloat, kFloat, kFloat, false}) || ran({kBFloat, kFloat, kFloat, true, true}) ||
+          ran({kBFloat, kBFloat, kFloat, true, true}) || ran({kHalf, kFloat, kFloat, true, true}) ||
+          ran({kHalf, kHalf, kFloat, true, true}))
+        return;
+      if constexpr (Functor::kStates > 0) {
+        if (ran({kFloat, kFloat, kBFloat, false})) return;
+        if (types.has_remainder && types.state == kBFloat)
+          done = CompactLoop<Isa, Functor>::run(functor, arrays, types.gradient, step, count);
+      }
     }
-    loop<S>(functor, arrays, types, count);
+    loop<S>(functor, arrays, types, step, done, count);
   }
 
   template <class S, class Functor>
   static void update_as(const UpdateRow& row, const Chunk& chunk, double rate, double factor) {
     const Functor functor = Functor::of(row, rate, factor);
-    const Types types{row.weight_type, row.gradient_type, row.state_type, row.master != nullptr,
-                      row.weight_leads};
+    const Types types{row.weight_type,       row.gradient_type, row.state_type,
+                      row.master != nullptr, row.weight_leads,  row.has_remainder};
+    const uint32_t step = row.step_number();
     // Gives each of the row's arrays, from element `begin` on, to place(number, address, width).
     const auto arrays_at = [&](int64_t begin, auto place) {
       const auto at = [&](int number, char* array, DType dtype) {
         return array ? place(number, array + begin * size_of(dtype), size_of(dtype)) : nullptr;
       };
       return Arrays{at(0, row.weight, types.weight),
-                    at(1, row.master, DType::kFloat32),
+                    at(1, row.master, types.has_remainder ? DType::kBFloat16 : DType::kFloat32),
                     at(2, row.gradient, types.gradient),
                     {at(3, row.states[0], types.state), at(4, row.states[1], types.state),
                      at(5, row.states[2], types.state)}};
     };
     const int rest = chunk.count % kLanes<Isa, S>, whole = chunk.count - rest;
     loop_for<S>(functor, arrays_at(chunk.begin, [](int, char* data, int) { return data; }), types,
-                whole);
+                step, whole);
     if (rest == 0) return;
 
     char padded[3 + kMaxStates][sizeof(typename Isa::F)] = {};
     const Arrays copies = arrays_at(chunk.begin + whole, [&](int number, char* data, int width) {
       return static_cast<char*>(memcpy(padded[number], data, rest * width));
     });
-    loop_for<S>(functor, copies, types, kLanes<Isa, S>);
+    loop_for<S>(functor, copies, types, step, kLanes<Isa, S>);
     arrays_at(chunk.begin + whole, [&](int number, char* data, int width) {
       return padded[number] == copies.gradient
                  ? data

@@ -1,11 +1,12 @@
 // Loads and stores of each element type as vectors, on top of a few primitives of an Isa:
 //   F, U, I, D                        vectors of float, uint32_t, int32_t and double, equally wide
+//   H                                 a vector of up to 16 uint16_t
 //   load_u16, store_u16               16-bit integers to and from U
-//   load_float16, store_float16       float16 to and from F
-//   low, high                         half of an F as a D
+//   blend_u16                         the lower half of each lane of one U, and the upper of
+//   another load_float16, store_float16       float16 to and from F low, high half of an F as a D
 //   load_widened                      as many floats as a D
 //   multiply_add                      of D, where the product is exact, so that fusing is optional
-//   any                               whether a lane of an I is set
+//   any                               whether a lane of an I or an H is set
 //   sqrt                              of F and of D
 #pragma once
 

@@ -5,11 +5,12 @@ namespace {
 
 constexpr const char* kFreed = " has no storage: it was freed or never initialised. Leave it out.";
 
-std::optional<DType> dtype_of(phi::DataType dtype) {
+std::optional<DType> dtype_of(phi::DataType dtype, bool takes_int16) {
   if (dtype == phi::DataType::FLOAT32) return DType::kFloat32;
   if (dtype == phi::DataType::BFLOAT16) return DType::kBFloat16;
   if (dtype == phi::DataType::FLOAT16) return DType::kFloat16;
   if (dtype == phi::DataType::FLOAT64) return DType::kFloat64;
+  if (takes_int16 && dtype == phi::DataType::INT16) return DType::kBFloat16;
   return std::nullopt;
 }
 
@@ -61,25 +62,26 @@ int device_of(const phi::Place& place, const Namer& name, size_t position) {
                               ". Move it to the CPU or to a CUDA GPU.");
 }
 
-std::optional<Elements> plain_elements_of(const phi::DenseTensor& tensor) {
+std::optional<Elements> plain_elements_of(const phi::DenseTensor& tensor, bool takes_int16) {
   const auto [size, contiguous] = extent_of(tensor.meta());
   const phi::Allocation* storage = storage_of(tensor).get();
   if (size <= 0 || !contiguous || !storage || !storage->ptr()) return std::nullopt;
-  const std::optional<DType> dtype = dtype_of(tensor.meta().dtype);
+  const std::optional<DType> dtype = dtype_of(tensor.meta().dtype, takes_int16);
   const std::optional<int> device = known_device(storage->place());
   char* data = static_cast<char*>(storage->ptr()) + tensor.meta().offset;
   if (!dtype || !device || !is_within(*storage, data, size * size_of(*dtype))) return std::nullopt;
   return Elements{data, size, *dtype, *device, true};
 }
 
-Elements elements_of(const phi::DenseTensor& tensor, const Namer& name, size_t position) {
-  if (const std::optional<Elements> plain = plain_elements_of(tensor)) return *plain;
+Elements elements_of(const phi::DenseTensor& tensor, const Namer& name, size_t position,
+                     bool takes_int16) {
+  if (const std::optional<Elements> plain = plain_elements_of(tensor, takes_int16)) return *plain;
   const auto [size, contiguous] = extent_of(tensor.meta());
   const phi::Allocation* storage = storage_of(tensor).get();
   if (size < 0 || (size > 0 && (!storage || !storage->ptr()))) {
     throw std::invalid_argument(name(position) + kFreed);
   }
-  const std::optional<DType> dtype = dtype_of(tensor.meta().dtype);
+  const std::optional<DType> dtype = dtype_of(tensor.meta().dtype, takes_int16);
   if (!dtype) {
     throw WrongType(name(position) + " has dtype " + phi::DataTypeToString(tensor.meta().dtype) +
                     ". Use float16, bfloat16, float32 or float64.");

@@ -35,12 +35,14 @@ inline const phi::DenseTensor* as_dense(const paddle::Tensor& tensor) {
 }
 
 // Nothing unless the tensor is sound, contiguous and not empty.
-std::optional<Elements> plain_elements_of(const phi::DenseTensor& tensor);
+std::optional<Elements> plain_elements_of(const phi::DenseTensor& tensor, bool takes_int16 = false);
 
 // Each throws if the tensor cannot be used, saying which one and why.
 const phi::DenseTensor& require_dense(const paddle::Tensor& tensor, const Namer& name,
                                       size_t position);
-Elements elements_of(const phi::DenseTensor& tensor, const Namer& name, size_t position);
+// With `takes_int16`, such a tensor passes as the bits of a bfloat16 one.
+Elements elements_of(const phi::DenseTensor& tensor, const Namer& name, size_t position,
+                     bool takes_int16 = false);
 Region region_of(const phi::DenseTensor& tensor, const Elements& elements, const Namer& name,
                  size_t position);
 int device_of(const phi::Place& place, const Namer& name, size_t position);

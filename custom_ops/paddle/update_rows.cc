@@ -27,7 +27,8 @@ UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Setting
 
   const auto take = [&](int slot, int64_t size, const DType* required) {
     if (!tensors.slots[slot]) throw std::invalid_argument(name(code + slot) + " is missing.");
-    const Elements elements = elements_of(*tensors.slots[slot], name, code + slot);
+    const Elements elements =
+        elements_of(*tensors.slots[slot], name, code + slot, slot == Slot::kMaster);
     if (elements.size != size) {
       throw std::invalid_argument(name(code + slot) + " has " + std::to_string(elements.size) +
                                   " elements, where " + std::to_string(size) + " are needed.");
@@ -45,7 +46,9 @@ UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Setting
 
   const Elements gradient = take(Slot::kGradient, weight.size, nullptr);
   if (tensors.slots[Slot::kMaster] && size_of(weight.dtype) == 2) {
-    row.master = take(Slot::kMaster, weight.size, &wide).data;
+    row.has_remainder = weight.dtype == DType::kBFloat16 &&
+                        tensors.slots[Slot::kMaster]->dtype() == phi::DataType::INT16;
+    row.master = take(Slot::kMaster, weight.size, row.has_remainder ? &weight.dtype : &wide).data;
     row.weight_leads = true;
   }
   row.state_type = wide;
@@ -54,6 +57,10 @@ UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Setting
         take(Slot::kState + state, weight.size, state ? &row.state_type : nullptr);
     row.states[state] = elements.data;
     row.state_type = elements.dtype;
+    if (elements.dtype == DType::kFloat16) {
+      throw WrongType(name(code + Slot::kState) +
+                      " is float16, in which small squares vanish. Use float32.");
+    }
   }
   for (int power = 0; states > 0 && power < 2; ++power) {
     row.powers[power] = take(Slot::kPower + power, 1, &wide).data;

@@ -34,12 +34,14 @@ class StateTables:
     names: list[str] = field(default_factory=list)  # of the accumulators, in the order of making
     wants_masters: bool = False
     prefix: str = ""  # of the accumulators' keys
+    lacks_bfloat16_masters: bool = False  # as they are kept elsewhere, in another form
 
     def dicts(self) -> list[dict[str, paddle.Tensor]]:
         return [self.masters, *self.accumulators.values()]
 
     def uses_master(self, parameter: paddle.Tensor) -> bool:
-        return self.wants_masters and parameter.dtype in HALF_TYPES
+        is_elsewhere = self.lacks_bfloat16_masters and parameter.dtype == paddle.bfloat16
+        return self.wants_masters and parameter.dtype in HALF_TYPES and not is_elsewhere
 
     def entries(self, parameter: paddle.Tensor) -> dict[str, tuple[dict[str, paddle.Tensor], str]]:
         """The dict and the key of a parameter's "master", and of each of its accumulators."""

@@ -1,7 +1,7 @@
 """What this rank has to save, and the snapshot of the part that it writes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from math import prod
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe import _checks
+from paddle_moe import _checks, ops
 from paddle_moe._paddle.tensors import dtype_name, has_float_values, host_bytes
 from paddle_moe.checkpoint import manifest, pieces, random_state, values
 from paddle_moe.checkpoint.job import Job
@@ -20,6 +20,23 @@ from paddle_moe.files import tensor_files
 from paddle_moe.layout.replicas import fingerprint_of
 from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import spec_of
+
+_BYTES_JOINED = 1 << 24  # of compact masters in one file, unless a single piece is larger
+
+
+@dataclass
+class Joined:
+    """A piece of a compact master, which is float32 only while it is written."""
+
+    weight: NDArray[Any]
+    remainder: NDArray[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+    def __array__(self, *_: Any, **__: Any) -> NDArray[Any]:
+        return np.asarray(ops.joined(self.weight.view(np.uint16), self.remainder), np.float32)
 
 
 @dataclass
@@ -31,9 +48,12 @@ class Entry:
     by_expert: bool = False
     shared_over: str = ""  # the axis on which other ranks may have the same, if any
     is_newest: bool = True  # or it is a weight that this rank does not step, and another may
+    upper_half: Tensor | None = None  # of a master, if the source is its remainder
 
     @property
     def dtype(self) -> str:
+        if self.upper_half is not None:
+            return "float32"
         return (
             dtype_name(self.source) if isinstance(self.source, Tensor) else self.source.dtype.name
         )
@@ -43,8 +63,14 @@ class Entry:
             return f"{self.dtype} {self.whole_shape} {fingerprint_of(self.source)}"
         return f"{self.dtype} {self.whole_shape} {pieces.checksum(self._array())}"
 
-    def blocks(self, copies: bool) -> Iterator[tuple[list[int], NDArray[Any]]]:
+    def blocks(self, copies: bool) -> Iterator[tuple[list[int], Any]]:
         """Each piece's start and values. With `copies`, no training can change those."""
+        if self.upper_half is not None:
+            sources = self.upper_half, self.source
+            halves = (replace(self, source=e, upper_half=None).blocks(copies) for e in sources)
+            for (start, weight), (_, remainder) in zip(*halves, strict=True):
+                yield start, Joined(weight, remainder)
+            return
         array, at = self._array(), 0
         is_live = copies and isinstance(self.source, Tensor) and host_bytes(self.source) is not None
         flat = array.reshape(-1)
@@ -60,7 +86,7 @@ class Entry:
 class Snapshot(NamedTuple):
     """All that a rank writes. Nothing in it leads back to the model."""
 
-    arrays: dict[str, NDArray[Any]]  # by the name of the piece
+    arrays: dict[str, Any]  # by the name of the piece
     tensors: dict[str, tuple[str, tuple[int, ...], list[list[int]]]]  # dtype, shape and starts
     description: dict[str, Any]
 
@@ -74,13 +100,31 @@ class Snapshot(NamedTuple):
                 starts.append(start)
         return snapshot
 
+    def files(self) -> list[list[str]]:
+        """The names of the pieces in each. The last has all but compact masters."""
+        files: list[list[str]] = []
+        size = 0
+        for name in (name for name, each in self.arrays.items() if isinstance(each, Joined)):
+            own = 4 * prod(self.arrays[name].shape)
+            if (size := size + own) > _BYTES_JOINED or not files:
+                files, size = [*files, []], own
+            files[-1].append(name)
+        return [*files, [n for n, each in self.arrays.items() if not isinstance(each, Joined)]]
+
     def report(self) -> dict[str, Any]:
         """What the first rank makes the manifest from."""
-        tensors = {}
-        for key, (dtype, shape, starts) in self.tensors.items():
-            own = ((start, self.arrays[manifest.piece_name(key, start)]) for start in starts)
-            tensors[key] = dtype, shape, [[*a, *b.shape, pieces.checksum(b)] for a, b in own]
-        return self.description | {"tensors": tensors}
+        files = self.files()
+        homes = {name: number for number, names in enumerate(files) for name in names}
+
+        def row(key: str, start: list[int]) -> list[int]:
+            array = self.arrays[name := manifest.piece_name(key, start)]
+            return [*start, *array.shape, pieces.checksum(array), homes[name]]
+
+        tensors = {
+            key: (dtype, shape, [row(key, start) for start in starts])
+            for key, (dtype, shape, starts) in self.tensors.items()
+        }
+        return self.description | {"tensors": tensors, "files": len(files)}
 
 
 class Holdings:
@@ -133,6 +177,8 @@ class Holdings:
         self.entries[key] = Entry(
             key, held.tensor, shard.whole_shape, list(held.parts()), by_expert, axis
         )
+        if held.halved is not None:
+            self.entries[key].upper_half = held.halved.upper_half()
 
     def _store(self, array: NDArray[Any]) -> str:
         """Named by its content, so that ranks that have different ones can all write theirs."""

@@ -23,7 +23,8 @@ _COMMON = {
     "tensors": {str: {"dtype": str, "shape": [int], "pieces": [_PIECE]}},
 }
 _DATA_FILES = (
-    r"rank-\d{5,}\.(safetensors|json)|pieces\.safetensors|checkpoint\.(json|draft)|\.tmp\w{6}"
+    r"rank-\d{5,}(-\d+)?\.(safetensors|json)|pieces\.safetensors|"
+    r"checkpoint\.(json|draft)|\.tmp\w{6}"
 )
 _FIELDS: dict[int, dict[str, Any]] = {
     1: {

@@ -1,5 +1,6 @@
 """How the ranks' reports of what they have written become one manifest, on the first rank."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 from math import prod
@@ -15,12 +16,12 @@ _BY_LABEL = ("optimizers", "schedulers", "state", "settings", "adjustable")
 
 
 def merge(reports: Iterable[Any], grid: Grid) -> tuple[manifest.Manifest, dict[str, Table]]:
-    """Takes them in the order of the ranks. A piece's file is numbered by its rank, plus 1."""
+    """Takes them in the order of the ranks. Their files are numbered on from 1."""
     variants: dict[str, dict[str, list[Any]]] = {field: defaultdict(list) for field in _BY_LABEL}
     kinds: dict[str, tuple[str, list[int]]] = {}
     rows: dict[str, list[Table]] = defaultdict(list)
     ties: dict[frozenset[str], list[str]] = {}
-    orders, streams = dict[str, int](), []
+    orders, streams, first_files = dict[str, int](), [], [1]
     for rank, report in enumerate(reports):
         for field, label, value in ((f, *item) for f in _BY_LABEL for item in report[f].items()):
             known = variants[field][label]
@@ -30,8 +31,9 @@ def merge(reports: Iterable[Any], grid: Grid) -> tuple[manifest.Manifest, dict[s
         for key, (dtype, shape, listed) in report["tensors"].items():
             if kinds.setdefault(key, (dtype, list(shape))) != (dtype, list(shape)):
                 raise _conflict(key, rank)
-            own = np.array([[*each, rank + 1] for each in listed], np.int64)
-            rows[key].append(own.reshape(-1, 2 * len(shape) + 2))
+            rows[key].append(own := np.array(listed, np.int64).reshape(-1, 2 * len(shape) + 2))
+            own[:, -1] += first_files[-1]
+        first_files.append(first_files[-1] + report["files"])
         ties = {frozenset(names): names for names in report["tied"]} | ties
         orders |= report["unknown_orders"]
         streams.append(report["random"])
@@ -40,7 +42,9 @@ def merge(reports: Iterable[Any], grid: Grid) -> tuple[manifest.Manifest, dict[s
         content[field] = {label: _only(label, each) for label, each in variants[field].items()}
     for field in ("settings", "adjustable"):
         content[field] = {k: [e["value"] for e in each] for k, each in variants[field].items()}
-    tables = {key: _table(key, kinds[key][1], np.concatenate(rows.pop(key))) for key in kinds}
+    tables = {
+        key: _table(key, kinds[key][1], np.concatenate(rows.pop(key)), first_files) for key in kinds
+    }
     content["tensors"] = {
         key: {"dtype": dtype, "shape": shape, "crc32": checksum(tables[key])}
         for key, (dtype, shape) in kinds.items()
@@ -61,12 +65,12 @@ def _only(label: str, variants: list[Any]) -> Any:
     return first["value"]
 
 
-def _table(key: str, shape: list[int], rows: Table) -> Table:
+def _table(key: str, shape: list[int], rows: Table, first_files: list[int]) -> Table:
     """Stages that share a weight have each written it."""
     ndim = len(shape)
     rows = rows[np.sort(np.unique(rows[:, :-1], axis=0, return_index=True)[1])]
     if len({tuple(start) for start in rows[:, :ndim].tolist()}) < len(rows):
-        raise _conflict(key, int(rows[-1, -1]) - 1)
+        raise _conflict(key, bisect(first_files, rows[-1, -1]) - 1)
     if rows[:, ndim:-2].prod(1).sum() != prod(shape):
         raise ValueError(
             f"The ranks' parts of '{key}' do not make up the whole. Shard it over one layout, and "

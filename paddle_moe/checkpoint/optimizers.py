@@ -32,7 +32,7 @@ from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.files import tensor_files
 from paddle_moe.interop import notices
 from paddle_moe.interop.split_param import SplitState
-from paddle_moe.interop.state import OptimizerState, let_weight_lead, state_of
+from paddle_moe.interop.state import Halved, OptimizerState, let_weight_lead, state_of
 from paddle_moe.layout.names import name_of
 from paddle_moe.layout.shard import Shard, boxes_of_span
 
@@ -45,6 +45,7 @@ class Held(NamedTuple):
     is_by_expert: bool = False  # whether its first axis is the weight's
     span: range | None = None  # under ZeRO, the elements that it has of a tensor of `shape`
     shape: Sequence[int] = ()
+    halved: Halved | None = None
 
     def parts(self) -> Iterator[tuple[Shard, list[int]]]:
         """A tensor's blocks, with their local shapes. It is those, flattened, end to end."""
@@ -77,10 +78,10 @@ class Stepper:
     def state(self, weight: Weight) -> dict[str, Held]:
         pieces = self.kept.tensors(weight.tensor)
         state = {}
-        for field, (tensor, axes, span) in pieces.items():
+        for field, (tensor, axes, span, halved) in pieces.items():
             shape = tensor.shape if span is None else weight.tensor.shape
             state[field] = Held(
-                tensor, weight.shard.along(axes, shape), axes[:1] == (0,), span, shape
+                tensor, weight.shard.along(axes, shape), axes[:1] == (0,), span, shape, halved
             )
         return state
 

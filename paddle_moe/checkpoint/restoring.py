@@ -1,7 +1,7 @@
 """A load, up to the point where only copying is left. All that it changes before can be undone."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
@@ -45,6 +45,7 @@ class Restoration:
             owner, _, field = key.rpartition("/")
             self._fields[owner].append(field)
         self._copies: list[tuple[Tensor, NDArray[Any]]] = []
+        self._takers: list[Callable[[], None]] = []
         self._random: tuple[random_state.States, random_state.Pattern | None] = {}, None
         self._has_masters = any("master" in fields for fields in self._fields.values())
         self.doubts: list[str] = []
@@ -106,6 +107,8 @@ class Restoration:
         random_state.restore(*self._random, self._job.layout)
         loaded = [each.tensor for each in self._job.weights]
         optimizers.renew_copies(loaded, but_in=self._loaded)
+        while self._takers:
+            self._takers.pop()()
         while self._copies:
             tensor_files.assign(*self._copies.pop())
         for optimizer in self._loaded:
@@ -169,7 +172,9 @@ class Restoration:
             return array.astype(np.float32)
         master = self._reader.read(key, weight.shard, weight.tensor.shape)
         # The weight leads, if it was set by hand after the last step.
-        return np.where(master.astype(array.dtype) == array, master, array.astype(np.float32))
+        own, rounded = array.astype(np.float32), master.astype(array.dtype).astype(np.float32)
+        with np.errstate(invalid="ignore"):  # compact state rounds a tie the other way
+            return np.where((own == rounded) | (master - own == rounded - master), master, own)
 
     def _check_schedulers(self) -> None:
         saved = self._content["schedulers"]
@@ -205,7 +210,7 @@ class Restoration:
     def _prepare_optimizer(self, stepper: Stepper) -> None:
         self._undo.callback(stepper.kept.undoer())
         stepper.kept.forget_pending()
-        waiting: list[tuple[Tensor, bool, Future[NDArray[Any]]]] = []
+        waiting: list[tuple[Tensor, bool, Future[Any]]] = []
         for weight, group in stepper.stepped:
             waiting += self._start_reading(stepper, weight, group)
             # New tensors hand back any zeros soon, so that the next ones can reuse that memory.
@@ -216,7 +221,7 @@ class Restoration:
 
     def _start_reading(
         self, stepper: Stepper, weight: Weight, group: ParamGroup
-    ) -> list[tuple[Tensor, bool, Future[NDArray[Any]]]]:
+    ) -> list[tuple[Tensor, bool, Future[Any]]]:
         owners = [f"{stepper.label}/{name}" for name in self._saved_names(weight)]
         owner = next((each for each in owners if self._fields[each]), None)
         if owner is None or not stepper.steps_a_part_of(weight):  # None if it was never stepped
@@ -254,9 +259,12 @@ class Restoration:
             )
         return reads
 
-    def _read(self, key: str, held: Held) -> NDArray[Any]:
+    def _read(self, key: str, held: Held) -> NDArray[Any] | Callable[[], None]:
         parts = [self._reader.read(key, *part) for part in held.parts()]
-        return parts[0] if held.span is None else np.concatenate([each.ravel() for each in parts])
+        array = parts[0] if held.span is None else np.concatenate([each.ravel() for each in parts])
+        if held.halved is not None:
+            return held.halved.taker(array.astype(np.float32, copy=False))
+        return array.astype(tensor_files.dtype_of(held.tensor), copy=False)
 
     def _add_accumulators(self, stepper: Stepper, weight: Weight, owner: str) -> None:
         """Makes accumulators for an optimizer that would wait until it first uses them."""
@@ -265,9 +273,10 @@ class Restoration:
             shape = None if tuple(entry["shape"]) == weight.shard.whole_shape else entry["shape"]
             add_accumulator(stepper.optimizer, field, weight.tensor, entry["dtype"], shape)
 
-    def _take(self, tensor: Tensor, is_new: bool, read: Future[NDArray[Any]]) -> None:
-        array = read.result().astype(tensor_files.dtype_of(tensor), copy=False)
-        if is_new and array.ndim:
+    def _take(self, tensor: Tensor, is_new: bool, read: Future[Any]) -> None:
+        if callable(array := read.result()):
+            self._takers.append(array)
+        elif is_new and array.ndim:
             adopt(tensor, tensor_files.for_paddle(array))
         else:
             self._copies.append((tensor, array))

@@ -13,7 +13,7 @@ from paddle_moe.comm.meeting import Meeting
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import Layout, signature
 
-_TABLES = "pieces.safetensors"  # first in the order of names, before a file for each rank
+_TABLES = "pieces.safetensors"  # first in the order of names, before each rank's files
 
 
 class Writing:
@@ -48,38 +48,50 @@ class Writing:
         digits = max(5, len(str(self._layout.world_size - 1)))
         return self._draft / f"rank-{rank:0{digits}}.{kind}"
 
+    def _files(self, rank: int, count: int) -> list[Path]:
+        """In the order of their names."""
+        last = self._file(rank)
+        return [*(last.with_stem(f"{last.stem}-{n:07}") for n in range(count - 1)), last]
+
     def _write(self, hurries: bool) -> dict[str, Any]:
         if not self._draft.is_dir():
             raise FileNotFoundError(
                 f"{self._folder.path} is not the folder that rank 0 saves to. Give every rank the "
                 "same path, on a file system that they share."
             )
-        file, snapshot = self._file(self._layout.rank), self._snapshot
+        snapshot, contents = self._snapshot, self._snapshot.files()
+        files = self._files(self._layout.rank, len(contents))
+
+        def write(index: int) -> None:
+            tensor_files.write(files[index], {n: snapshot.arrays[n] for n in contents[index]})
+
+        for index in range(len(files) - hurries):
+            write(index)
         if hurries:
             with ThreadPoolExecutor(1) as thread:  # so that the checksums cost no time
-                writing, report = (
-                    thread.submit(tensor_files.write, file, snapshot.arrays),
-                    snapshot.report(),
-                )
+                writing, report = thread.submit(write, -1), snapshot.report()
                 writing.result()
         else:
-            tensor_files.write(file, snapshot.arrays)
             report = snapshot.report()
         snapshot.arrays.clear()
-        return report | {"size": file.stat().st_size}
+        return report | {"sizes": [each.stat().st_size for each in files]}
 
     def _reports(self, own: dict[str, Any], sizes: dict[str, int]) -> Iterator[dict[str, Any]]:
         """One at a time. It notes the sizes of their files."""
         for rank in range(self._layout.world_size):
-            file, listing = self._file(rank), self._file(rank, "json")
-            report = own if rank == 0 else listing.exists() and tensor_files.read_json(listing)
-            if not report or not file.exists() or file.stat().st_size != report["size"]:
-                raise FileNotFoundError(
-                    f"Rank 0 cannot see all of {file}, which another rank has written. Save to a "
-                    "folder that all ranks share."
-                )
+            listing = self._file(rank, "json")
+            report = (
+                own if rank == 0 else tensor_files.read_json(listing) if listing.exists() else {}
+            )
+            written = report["sizes"] if report else [-1]
+            for file, size in zip(self._files(rank, len(written)), written, strict=True):
+                if not file.exists() or file.stat().st_size != size:
+                    raise FileNotFoundError(
+                        f"Rank 0 cannot see all of {file}, which another rank has written. Save to "
+                        "a folder that all ranks share."
+                    )
+                sizes[f"{self._draft.name}/{file.name}"] = size
             listing.unlink(missing_ok=True)
-            sizes[f"{self._draft.name}/{file.name}"] = report["size"]
             yield report
 
     def _commit(self, report: dict[str, Any]) -> None:

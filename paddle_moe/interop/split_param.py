@@ -28,7 +28,9 @@ class SplitState:
         found = self._inner.tensors(flat)
         for field, each in found.items():
             if each.axes == (0,):
-                found[field] = StateTensor(flat_view(each.tensor, range(len(span))), axes, span)
+                found[field] = StateTensor(
+                    flat_view(each.tensor, range(len(span))), axes, span, each.halved
+                )
             elif 0 in each.axes:
                 raise NotImplementedError(
                     f"The optimizer's '{field}' is not shaped like its weight, so a checkpoint "

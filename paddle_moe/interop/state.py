@@ -1,9 +1,10 @@
 """What an optimizer keeps for a parameter, and how each tensor of that is cut."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe._paddle.amp import without_auto_cast
@@ -23,10 +24,19 @@ from paddle_moe._paddle.tensors import copy_into, device_of, on_device
 Axes = tuple[int | None, ...]  # for each axis of a tensor, the parameter's that it runs along
 
 
+class Halved(Protocol):
+    """A float32 master of which the state's tensor is only the remainder."""
+
+    def upper_half(self) -> Tensor: ...
+
+    def taker(self, master: NDArray[Any]) -> Callable[[], None]: ...
+
+
 class StateTensor(NamedTuple):
     tensor: Tensor
     axes: Axes
     span: range | None = None  # under ZeRO it is flat, and has only these elements
+    halved: Halved | None = None
 
 
 class OptimizerState(Protocol):
@@ -131,6 +141,7 @@ class PaddleState:
 def let_weight_lead(master: Tensor, weight: Tensor) -> None:
     """Gives a master the weight's value wherever it no longer rounds to that."""
     own, known = weight.astype("float32"), on_device(master, device_of(weight))
-    is_kept = own == known.astype(weight.dtype).astype("float32")
+    is_kept = own == (rounded := known.astype(weight.dtype).astype("float32"))
+    is_kept |= known - own == rounded - known  # compact state rounds a tie the other way
     if not is_kept.all():
         copy_into(master, paddle.where(is_kept, known, own))

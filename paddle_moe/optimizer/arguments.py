@@ -20,6 +20,10 @@ def signature_of(stock_init: Callable[..., None]) -> inspect.Signature:
     signature = inspect.signature(stock_init)
     own = dict(signature.parameters)
     own["multi_precision"] = own["multi_precision"].replace(default=True)
+    if "beta2" in own:
+        own["compact_state"] = inspect.Parameter(
+            "compact_state", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=bool
+        )
     return signature.replace(parameters=list(own.values()))
 
 
@@ -38,6 +42,8 @@ def first_unknown(optimizer: Optimizer, given: Mapping[str, Any]) -> str | None:
 
 
 def require_known(optimizer: Optimizer, given: Mapping[str, Any]) -> None:
+    if "compact_state" in given:
+        raise ValueError("compact_state is for a whole optimizer. Take it out of the group.")
     if name := first_unknown(optimizer, given):
         kind = getattr(stock_class(optimizer), "__name__", "")
         raise NotImplementedError(

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.optimizers import (
     ParamGroup,
@@ -27,8 +28,8 @@ from paddle_moe._paddle.optimizers import (
     without_caches,
 )
 from paddle_moe._paddle.tensors import (
-    HALF_TYPES,
     GradientHolder,
+    dtype_name,
     gradient_of,
     gradient_pairs,
     rows_as_dense,
@@ -55,6 +56,7 @@ class Front(TakesSkipFlag, ShowsTables):
     """An optimizer for a rule. It takes the arguments of the Paddle class that follows it."""
 
     rule_state: State
+    takes_compact_state = False
     wrapper: Callable[[], object] | None = None  # a weak reference to its DistributedOptimizer
     _exchange: Exchange | None = None  # during a step of that
 
@@ -64,6 +66,8 @@ class Front(TakesSkipFlag, ShowsTables):
     def __init__(self, *positional: Any, **options: Any) -> None:
         stock = super().__init__
         wants_masters = options.pop("multi_precision", True)
+        is_compact = self.takes_compact_state and options.pop("compact_state", False)
+        is_compact = _checks.flag("compact_state", is_compact)
         given = dict(inspect.signature(stock).bind(*positional, **options).arguments)
         if "multi_precision" in inspect.signature(stock).parameters:
             wants_masters = given.setdefault("multi_precision", wants_masters)
@@ -74,18 +78,21 @@ class Front(TakesSkipFlag, ShowsTables):
         construct(self, stock, given)
         if lr_ratio is not None:
             set_option(self, "lr_ratio", lr_ratio)
-        self.take_over()
+        self.take_over(is_compact)
         self.rule_state.tables.wants_masters = wants_masters
 
-    def take_over(self) -> None:
+    def take_over(self, is_compact: bool = False) -> None:
         """Starts on the state that Paddle's class has left."""
         tables, pending = take_tables(self), take_pending_state(self)
         set_option(self, "use_multi_tensor", False)
+        set_option(self, "compact_state", is_compact)
         self.rule_state = State(self.make_rule(Job.of(self).option({})), tables)
         self._start()
         self.job()  # which refuses what no step could take
         if pending and not any(tables.accumulators.values()):
-            self._load(pending | {"master_weights": dict(tables.masters)}).apply()
+            loading = self._load(pending | {"master_weights": dict(tables.masters)})
+            tables.masters.clear()
+            loading.apply()
 
     def _start(self) -> None:
         """Makes all that a copy does not take along."""
@@ -230,6 +237,10 @@ class Front(TakesSkipFlag, ShowsTables):
 
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
         if not paddle.in_dynamic_mode():
+            if self.rule_state.rule.has_compact_masters:
+                raise NotImplementedError(
+                    "compact_state works in eager mode only. Use use_lowprecision_moment=True."
+                )
             return super()._create_accumulators(block, parameters)
         group: ParamGroup = parameters if isinstance(parameters, dict) else {}
         for each in group["params"] if group else parameters:
@@ -237,9 +248,10 @@ class Front(TakesSkipFlag, ShowsTables):
         return None
 
     def _add_accumulator(self, name: str, param: Tensor, dtype: Any = None, **options: Any) -> Any:
-        """Makes state in a static program, with no scalar in a half type: there 0.999 is 1."""
-        is_scalar = any(f.name == name and f.is_scalar for f in self.rule_state.rule.fields)
-        dtype = paddle.float32 if is_scalar and dtype in HALF_TYPES else dtype
+        """Makes state in a static program, in the types that eager mode has."""
+        field = next((each for each in self.rule_state.rule.fields if each.name == name), None)
+        if field is not None and dtype_name(param) != "float64":
+            dtype = paddle.bfloat16 if field.is_dithered and param.ndim else paddle.float32
         return super()._add_accumulator(name, param, dtype, **options)
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
@@ -254,7 +266,7 @@ class Front(TakesSkipFlag, ShowsTables):
             raise NotImplementedError(f"{type(self).__name__} has no kernel for Paddle's pass.")
         elif not gradient.is_selected_rows():
             self._staged.add(job, parameter, gradient, group)
-        elif sparse.stays_sparse(job, group):
+        elif sparse.stays_sparse(job, state, group):
             sparse.update(job, state, group, parameter, block, param_and_grad)
         else:
             self._staged.add(job, parameter, rows_as_dense(gradient, parameter), group)

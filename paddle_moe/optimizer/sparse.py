@@ -12,7 +12,12 @@ from paddle_moe.optimizer.job import Job
 from paddle_moe.optimizer.state import State
 
 
-def require_steppable(job: Job, parameter: Tensor) -> None:
+def require_steppable(job: Job, state: State, group: ParamGroup, parameter: Tensor) -> None:
+    if state.rule.is_dithered and job.option(group)("lazy_mode"):
+        raise NotImplementedError(
+            f"Parameter '{spec_of(parameter).name}' has a sparse gradient, and lazy_mode needs "
+            "float32 moments. Leave out lazy_mode, or compact_state and use_lowprecision_moment."
+        )
     is_regularized = job.optimizer.regularization is not None
     is_adam = not isinstance(job.optimizer, paddle.optimizer.SGD)
     if is_adam and (is_regularized or job.rate_ratio(parameter) != 1):
@@ -23,10 +28,10 @@ def require_steppable(job: Job, parameter: Tensor) -> None:
         )
 
 
-def stays_sparse(job: Job, group: ParamGroup) -> bool:
+def stays_sparse(job: Job, state: State, group: ParamGroup) -> bool:
     """Whether Paddle's kernel can step it. Its AdamW misreads such a gradient as a dense one."""
     is_adamw = isinstance(job.optimizer, paddle.optimizer.AdamW)
-    return not is_adamw or bool(job.option(group)("lazy_mode"))
+    return not state.rule.is_dithered and (not is_adamw or bool(job.option(group)("lazy_mode")))
 
 
 def update(job: Job, state: State, group: ParamGroup, parameter: Tensor, *hook: Any) -> None:

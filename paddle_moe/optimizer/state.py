@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -14,11 +14,11 @@ from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.optimizers import ParamGroup, StateTables
 from paddle_moe._paddle.runtime import current_device
 from paddle_moe._paddle.tensors import (
-    HALF_TYPES,
     contiguous,
     device_of,
     flat_view,
     from_numpy,
+    is_freed,
     on_device,
     place_of,
     uninitialised,
@@ -26,6 +26,7 @@ from paddle_moe._paddle.tensors import (
 from paddle_moe.comm.collectives import Group
 from paddle_moe.interop.state import StateTensor, let_weight_lead
 from paddle_moe.layout.spec import spec_of
+from paddle_moe.optimizer.compact import CompactMaster
 from paddle_moe.optimizer.rules.rule import Field, Rule
 
 Fields = dict[str, Tensor]  # of one parameter, with its "master"
@@ -50,7 +51,9 @@ class State:
         self.zero_groups: dict[bool, Group] = {}  # by whether a parameter is an expert's
         self.owner = ""  # the rank and the layout that the slices are for
         self.waiting: dict[str, Fields] = {}  # by name: loaded, for state that is yet to be made
-        self.is_distributed = self.has_grown = False
+        self.compact: dict[str, CompactMaster] = {}  # by name, and out of others' sight
+        self.is_distributed = self.has_grown = self.is_unsettled = False
+        tables.lacks_bfloat16_masters = rule.has_compact_masters
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"sliced": [], "zero_groups": {}}  # groups belong to their ranks
@@ -64,7 +67,28 @@ class State:
         ]
 
     def of(self, parameter: Tensor) -> Fields:
-        return {field: held[key] for field, (held, key) in self.tables.entries(parameter).items()}
+        """As they are stored, so the "master" may be a remainder."""
+        own = {field: held[key] for field, (held, key) in self.tables.entries(parameter).items()}
+        compact = self.compact.get(parameter.name)
+        return own if compact is None else {"master": compact.remainder} | own
+
+    def whole(self, parameter: Tensor) -> Fields:
+        compact = self.compact.get(parameter.name)
+        return self.of(parameter) | ({} if compact is None else {"master": compact.whole()})
+
+    def dicts(self) -> list[dict[str, Any]]:
+        return [*self.tables.dicts(), self.compact]
+
+    def compacts(self, parameter: Tensor) -> bool:
+        is_wanted = self.rule.has_compact_masters and self.tables.wants_masters
+        return is_wanted and parameter.dtype == paddle.bfloat16
+
+    def settle(self) -> None:
+        """Comes before an update, if compact masters have been given out or loaded."""
+        for each in self.compact.values():
+            if self.compacts(each.parameter) and not is_freed(each.parameter):
+                each.settle()
+        self.is_unsettled = False
 
     def stepped_part(self, parameter: Tensor) -> Tensor:
         span, weight = self.spans.get(parameter.name), parameter.detach()
@@ -76,6 +100,8 @@ class State:
         part, tables = self.stepped_part(parameter), self.tables
         if tables.uses_master(parameter) and parameter.name not in tables.masters:
             self._add_master(parameter, unique_name.generate(f"{parameter.name}_fp32_master"))
+        if self.compacts(parameter) and parameter.name not in self.compact:
+            self._add_compact_master(parameter)
         owner = tables.masters[parameter.name] if tables.uses_master(parameter) else parameter
         device = current_device() if part.is_dist() else device_of(part)
         for field in self.rule.fields:
@@ -87,6 +113,8 @@ class State:
                 tables.names.append(made.name)
             elif field.is_scalar and not part.is_dist():  # Paddle keeps them on the host
                 self.replace(parameter, field.name, on_device(held[owner.name], device))
+            elif field.is_dithered and held[owner.name].dtype in (paddle.float32, paddle.float16):
+                self.replace(parameter, field.name, held[owner.name].astype("bfloat16"))
         if (loaded := self.waiting.get(parameter.name)) is not None:
             self.write(parameter, loaded)
             del self.waiting[parameter.name]
@@ -106,7 +134,11 @@ class State:
             if span is not None and value.size == parameter.size and tensor.size == len(span):
                 value = flat_view(value, span) if value.size != tensor.size else value
             require_size(parameter, field, value, {int(tensor.size)})
-            if tensor.size:
+            if field == "master" and (compact := self.compact.get(parameter.name)):
+                ops.transfer(value, wide := uninitialised(value.shape, "float32", device_of(value)))
+                compact.taker(wide.numpy())()
+                self.is_unsettled = True
+            elif tensor.size:
                 ops.transfer(value, tensor)
 
     def assign(self, parameter: Tensor, values: Mapping[str, Tensor]) -> None:
@@ -127,6 +159,7 @@ class State:
         for held, key in self.tables.entries(parameter).values():
             del held[key]
         self.waiting.pop(parameter.name, None)
+        self.compact.pop(parameter.name, None)
 
     def tensors(
         self, parameter: Tensor, shape: Sequence[int] | None = None
@@ -135,8 +168,10 @@ class State:
             self._follow_cast(parameter)
         span, sizes = self.spans.get(parameter.name), list(shape or parameter.shape)
         scalars, axes = {f.name for f in self.rule.fields if f.is_scalar}, tuple(range(len(sizes)))
+        halved = {"master": self.compact.get(parameter.name)}
+        self.is_unsettled |= bool(self.compact)
         return {
-            field: StateTensor(tensor, axes, span)
+            field: StateTensor(tensor, axes, span, halved.get(field))
             if field not in scalars and (span is not None or list(tensor.shape) == sizes)
             else StateTensor(tensor, (None,) * tensor.ndim)
             for field, tensor in self.of(parameter).items()
@@ -146,14 +181,15 @@ class State:
         if parameter.name in self.waiting:
             self.create(parameter, group)
         self._follow_cast(parameter)
-        if not parameter.is_dist() and (master := self.of(parameter).get("master")) is not None:
+        master = self.of(parameter).get("master")
+        if master is not None and not parameter.is_dist() and not self.compacts(parameter):
             let_weight_lead(master, self.stepped_part(parameter))
 
     def forget_pending(self) -> None:
         self.waiting.clear()
 
     def undoer(self) -> Callable[[], None]:
-        return self.tables.undoer(self.waiting)
+        return self.tables.undoer(self.waiting, self.compact)
 
     def rename(self, old: str, new: str) -> None:
         """Follows a deep copy, whose parameters have new names."""
@@ -162,6 +198,8 @@ class State:
             master.name = new + key.removeprefix(old)
             self._move_fields(key, master.name)
         self._move_fields(old, new)
+        if old in self.compact:
+            self.compact[new] = self.compact.pop(old)
         for field, tensor in self.waiting.pop(old, {}).items():
             tensor.name = new + _before_copying(tensor.name).removeprefix(old)
             self.waiting.setdefault(new, {})[field] = tensor
@@ -169,6 +207,15 @@ class State:
     def _follow_cast(self, parameter: Tensor) -> None:
         """Adds or drops the master. One that stayed would undo these steps after a cast back."""
         name, masters = parameter.name, self.tables.masters
+        if not self.compacts(parameter):
+            self.compact.pop(name, None)
+        elif name not in self.compact and self.of(parameter):
+            self._add_compact_master(parameter)
+        elif name in masters:
+            raise NotImplementedError(
+                f"Something else keeps a float32 master of '{spec_of(parameter).name}' in this "
+                "optimizer, which compact_state would not update. Leave out compact_state."
+            )
         if (name in masters) == self.tables.uses_master(parameter):
             return
         if name not in masters and not self.of(parameter):
@@ -193,6 +240,19 @@ class State:
         master.name, self.tables.masters[parameter.name], self.has_grown = name, master, True
         self._move_fields(parameter.name, name)
 
+    def _add_compact_master(self, parameter: Tensor) -> None:
+        """It takes the place of a whole one, if there is that."""
+        if parameter.is_dist():
+            raise NotImplementedError(
+                f"Parameter '{spec_of(parameter).name}' is a DistTensor, whose master cannot be "
+                "compact. Pass use_lowprecision_moment=True in place of compact_state."
+            )
+        name = parameter.name
+        self.compact[name] = CompactMaster(parameter, self.spans.get(name))
+        if (master := self.tables.masters.pop(name, None)) is not None:
+            self._move_fields(master.name, name)
+            self.write(parameter, {"master": master})
+
     def _move_fields(self, old: str, new: str) -> None:
         for held in self.tables.accumulators.values():
             if old in held:
@@ -211,8 +271,8 @@ def require_size(parameter: Tensor, field: str, value: Tensor, sizes: set[int]) 
 def _new(
     field: Field, group: ParamGroup, part: Tensor, dtype: object, device: int, hollow: bool
 ) -> Tensor:
-    is_widened = dtype in HALF_TYPES and not field.may_be_half
-    dtype = paddle.float32 if is_widened else dtype
+    if dtype != paddle.float64:
+        dtype = paddle.bfloat16 if field.is_dithered else paddle.float32
     start = (
         given if isinstance(given := group.get(field.start_option), numbers.Real) else field.start
     )

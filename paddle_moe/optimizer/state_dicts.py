@@ -3,6 +3,7 @@
 Paddle's keys are `<parameter>[_fp32_master_<n>]_<field>_<n>`, with counters that differ by process.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -21,9 +22,17 @@ _NO_TENSORS = ("master_weights", "LR_Scheduler", "slices", "sliced")
 
 
 def to_state_dict(state: State) -> dict[str, Any]:
-    held = [*state.tables.accumulators.values(), *state.waiting.values()]
-    masters = {"master_weights": state.tables.masters} if state.tables.masters else {}
-    return {each.name: each for tensors in held for each in tensors.values()} | masters
+    """Compact masters come whole, on the host."""
+    masters, waiting = state.tables.masters, state.waiting.items()
+    if state.rule.has_compact_masters:
+        masters = masters | {name: own["master"] for name, own in waiting if "master" in own}
+        for name, each in state.compact.items():
+            if state.compacts(each.parameter):
+                masters[name], state.is_unsettled = each.lend(), True
+                masters[name].name = f"{name}_fp32_master_0"
+    held = [each for tensors in state.tables.accumulators.values() for each in tensors.values()]
+    held += [each for _, own in waiting for field, each in own.items() if field != "master"]
+    return {each.name: each for each in held} | ({"master_weights": masters} if masters else {})
 
 
 class Loading:
@@ -70,7 +79,10 @@ class Loading:
         needed = {each.name for each in state.rule.fields} or {"master"}
         for name, values in self._found.items():
             parameter = self._parameters.get(name)
-            if parameter is not None and state.spans:
+            is_ready = (
+                parameter is not None and state.compacts(parameter) and not is_freed(parameter)
+            )
+            if parameter is not None and (state.spans or is_ready):
                 state.assign(parameter, values)
             elif parameter is not None and state.of(parameter).keys() >= needed:
                 state.write(parameter, values)
@@ -106,7 +118,7 @@ class Loading:
         for field, value in values.items():
             copy = copy_of(value)
             copy.name = self._keys[name, field]
-            if field == "master":
+            if field == "master" and not self._state.rule.has_compact_masters:
                 self._state.tables.masters[name] = copy
             else:
                 self._state.waiting.setdefault(name, {})[field] = copy
@@ -126,6 +138,10 @@ class Loading:
                 own = {int(held[field].size)} if field in held else set()
                 if (span := self._spans.get(name)) is not None:
                     own = {1} if field in scalars else {len(span), int(parameter.size)}
+                elif state.compacts(parameter) and not is_freed(parameter):  # it will not wait
+                    shard = spec_of(parameter).shard
+                    whole = math.prod(shard.whole_shape if shard else parameter.shape)
+                    own = {1} if field in scalars else {whole, math.prod(parameter.shape)}
                 if own and not parameter.is_dist():
                     require_size(parameter, field, value, own)
             has_some = bool(values.keys() - {"master"})

@@ -8,6 +8,7 @@ from paddle_moe import ops
 from paddle_moe._paddle.optimizers import ParamGroup, rate_in_program, skip_flag
 from paddle_moe._paddle.runtime import HOST, current_device
 from paddle_moe._paddle.static import is_static_value
+from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.optimizer.job import KERNEL_FIELDS, Job
 from paddle_moe.optimizer.state import State
 
@@ -16,6 +17,11 @@ def append_update(job: Job, state: State, group: ParamGroup, parameter: Any, gra
     """Returns False where Paddle cannot run a custom op in place, so that its own must serve."""
     own, ratio = list(map(state.of(parameter).get, KERNEL_FIELDS)), job.rate_ratio(parameter)
     if not state.rule.op_name or not _fits(job, group, [parameter, *own[:4]], gradient):
+        if state.rule.is_dithered and own[1] is not None and dtype_name(own[1]) == "bfloat16":
+            raise NotImplementedError(
+                f"Parameter '{parameter.name}' needs Paddle's own op in this program, under which "
+                "a bfloat16 moment cannot fall. Leave out use_lowprecision_moment."
+            )
         if ratio != 1 and current_device() == HOST:
             raise NotImplementedError(
                 f"Parameter '{parameter.name}' needs Paddle's own op in this program, which has no "

@@ -123,7 +123,7 @@ class Step:
         tracking.note_step()
         for part in parts:
             overflow = None if part.verdict else loss_scaling.overflow(job.optimizer)
-            part.update.run(job, part.groups, part.gradients.summed, part.verdict, overflow)
+            part.update.run(job, part.gradients.summed, part.verdict, overflow)
 
     def _check_copies(self, job: Job, parts: list[_Part], call: ClipCall) -> None:
         """Does a clip's check for a sharded model that has no clip of ours to do it."""

@@ -23,7 +23,13 @@ class SGD(Front, paddle.optimizer.SGD):
 
 
 class Adam(Front, paddle.optimizer.Adam):
-    """`paddle.optimizer.Adam`, fused, whatever `use_multi_tensor` says."""
+    """`paddle.optimizer.Adam`, fused, whatever `use_multi_tensor` says.
+
+    `compact_state=True` keeps moments in bfloat16, and of a bfloat16 weight's master only the 16
+    bits that the weight lacks.
+    """
+
+    takes_compact_state = True
 
     def __init__(self, *positional: Any, **options: Any) -> None:
         super().__init__(*positional, **options)
@@ -33,7 +39,9 @@ class Adam(Front, paddle.optimizer.Adam):
 
 
 class AdamW(Front, paddle.optimizer.AdamW):
-    """`paddle.optimizer.AdamW`, fused. `lr_ratio` works on the CPU too."""
+    """`paddle.optimizer.AdamW`, fused. It has Adam's `compact_state`, and `lr_ratio` on a CPU."""
+
+    takes_compact_state = True
 
     def __init__(self, *positional: Any, **options: Any) -> None:
         super().__init__(*positional, **options)
@@ -48,7 +56,7 @@ for _stock, _front in _FRONTS.items():
     vars(_front)["__init__"].__signature__ = arguments.signature_of(vars(_stock)["__init__"])
 
 
-def fuse_in_place(optimizer: Optimizer) -> None:
+def fuse_in_place(optimizer: Optimizer, is_compact: bool = False) -> None:
     """Makes one of Paddle's ours. Whoever holds it keeps it, with all settings and state.
 
     A subclass is left as it is, and so is one with a setting that we would not apply.
@@ -59,4 +67,4 @@ def fuse_in_place(optimizer: Optimizer) -> None:
     given = [kept, *param_groups(optimizer)]
     if not any(arguments.first_unknown(optimizer, each) for each in given):
         optimizer.__class__ = _FRONTS[type(optimizer)]
-        optimizer.take_over()
+        optimizer.take_over(is_compact and optimizer.takes_compact_state)

@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks, ops
-from paddle_moe._paddle.optimizers import ParamGroup, fuse_state, run_update_pass
+from paddle_moe._paddle.optimizers import ParamGroup, fuse_state, param_groups, run_update_pass
 from paddle_moe._paddle.tensors import (
     cast,
     contiguous,
@@ -22,7 +22,7 @@ from paddle_moe._paddle.tensors import (
     set_own_gradient,
     widened,
 )
-from paddle_moe.clip.gradients import Gradients
+from paddle_moe.clip.gradients import Gradients, Pair
 from paddle_moe.clip.verdict import Verdict
 from paddle_moe.interop.state import let_weight_lead
 from paddle_moe.layout.spec import spec_of
@@ -37,6 +37,7 @@ class Update:
         self._state, self._rule = state, state.rule
         self._updater = None if state.rule.kernel is None else ops.Updater(state.rule.kernel)
         self._signature: tuple[object, ...] = ()
+        self._groups: list[ParamGroup] = []
         self._left_out: list[tuple[Tensor, Tensor, int]] = []  # with the index of its group
 
     @property
@@ -47,12 +48,19 @@ class Update:
     def load(self, job: Job, groups: list[ParamGroup], gradients: Gradients) -> None:
         """Checks every tensor and makes what state is missing. It changes no weight."""
         state, updater, self._left_out = self._state, self._updater, []
+        if job.pairs is not None and not groups[0] and param_groups(job.optimizer):
+            groups, gradients = _in_their_groups(job, gradients)
+        self._groups = groups
 
         def ask(parameter: Tensor, index: int) -> Treatment | None:
             if not job.fits_a_kernel(parameter):
                 state.tensors(parameter)  # which refuses a cast that it cannot follow
+                if state.compacts(parameter):
+                    state.create(parameter, groups[index])  # and this a DistTensor
                 return None
             _checks.has_storage(f"Parameter '{spec_of(parameter).name}'", parameter)
+            if state.compacts(parameter):
+                _require_own_master(job, parameter)
             state.create(parameter, groups[index])
             return job.treatment(parameter, state.of(parameter), state.spans.get(parameter.name))
 
@@ -62,13 +70,13 @@ class Update:
             self._signature, self._spans = signature, state.spans  # kept, so that its id is too
             updater.forget()
         settings = [self._rule.kernel_settings(job.option(group)) for group in groups]
-        arguments = (gradients.lists, gradients.source, ask, settings, state.tables.dicts)
+        arguments = (gradients.lists, gradients.source, ask, settings, state.dicts)
         left_out = updater.load(*arguments)
         packs = gradients.source == ops.Source.PARAMETERS and _pack_gradients(left_out)
         has_grown, state.has_grown = state.has_grown, False
         if fuse_state(job.optimizer, has_grown) or packs:
             left_out = updater.load(*arguments)
-        for parameter, gradient, _ in left_out:
+        for parameter, gradient, index in left_out:
             if state.spans:
                 raise NotImplementedError(
                     f"Parameter '{spec_of(parameter).name}' has a regularizer of your own, a "
@@ -76,20 +84,21 @@ class Update:
                     "Paddle's update, which ZeRO cannot slice. Use sharding=1."
                 )
             if gradient.is_selected_rows():
-                sparse.require_steppable(job, parameter)
+                sparse.require_steppable(job, state, groups[index], parameter)
         self._left_out = left_out
         return None
 
     def run(
         self,
         job: Job,
-        groups: list[ParamGroup],
         summed: dict[int, Tensor],
         verdict: Verdict | None,
         overflow: Tensor | bool | None,
     ) -> None:
         """Steps what was loaded, unless the verdict or a scaler's flag says to skip."""
-        left_out, self._left_out = self._left_out, []
+        groups, left_out, self._left_out = self._groups, self._left_out, []
+        if self._state.is_unsettled:
+            self._state.settle()
         if left_out:
             if verdict.outcome.skip if verdict is not None else overflow:
                 return
@@ -136,6 +145,24 @@ class Update:
         self._rule.apply(weight, gradient, fields, job.rate * how.rate_scale, option)
         if weight is not part:
             ops.transfer(weight, part)
+
+
+def _in_their_groups(job: Job, gradients: Gradients) -> tuple[list[ParamGroup], Gradients]:
+    """Wrappers hand over all groups as one list, which would lose their options."""
+    groups = [*param_groups(job.optimizer), {}]
+    homes = {id(p): index for index, group in enumerate(groups[:-1]) for p in group["params"]}
+    lists: list[list[Pair]] = [[] for _ in groups]
+    for pair in gradients.lists[0]:
+        lists[homes.get(id(pair[0]), -1)].append(pair)
+    return groups, Gradients(lists, ops.Source.PAIRS)
+
+
+def _require_own_master(job: Job, parameter: Tensor) -> None:
+    if parameter.name in job.emptied or job.option({})("use_fusion_storage"):
+        raise NotImplementedError(
+            f"Parameter '{spec_of(parameter).name}' needs a whole master, for use_fusion_storage "
+            "or since fleet has freed its value. Turn that off, or leave out compact_state."
+        )
 
 
 def _pack_gradients(left_out: list[tuple[Tensor, Tensor, int]]) -> bool:

@@ -31,7 +31,7 @@ def slice_anew(state: State, parameters: list[Tensor], spans: dict[str, range]) 
         for parameter, found in zip(own, on_ranks, strict=True):
             put(parameter, _gathered(state, parameter, max(found, key=len), group))
     for parameter in [each for each in left.values() if each.name in spans]:
-        put(parameter, state.of(parameter) | state.waiting.get(parameter.name, {}))
+        put(parameter, state.whole(parameter) | state.waiting.get(parameter.name, {}))
 
 
 def require_whole(state: State, world: Group) -> None:
@@ -64,11 +64,12 @@ def _gathered(
     state: State, parameter: Tensor, described: dict[str, float | None], group: Group
 ) -> Fields:
     own, size = state.tensors(parameter), math.prod(parameter.shape)
+    values = state.whole(parameter)
     wide, fields = "float64" if parameter.dtype == paddle.float64 else "float32", {}
     for field, number in described.items():
         whole = paddle.full([size if number is None else 1], number or 0, wide)
         if number is None and field in own:
-            part = on_device(own[field].tensor, device_of(whole))
+            part = on_device(values[field], device_of(whole))
             ops.transfer(part, flat_view(whole, own[field].span or range(size)))
         fields[field] = collectives.all_reduce(whole, group) if number is None else whole
     return fields

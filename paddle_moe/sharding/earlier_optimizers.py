@@ -22,7 +22,7 @@ def _cut(optimizer: Optimizer, parameter: Tensor) -> None:
     spec = spec_of(parameter)
     if spec.shard is None or not has_accumulators(optimizer):
         return
-    for tensor, axes, span in state_of(optimizer).tensors(parameter, spec.shape).values():
+    for tensor, axes, span, _ in state_of(optimizer).tensors(parameter, spec.shape).values():
         sizes = zip(axes, tensor.shape, strict=span is None)
         shape = [size if axis is None else parameter.shape[axis] for axis, size in sizes]
         if span is not None:

@@ -6,6 +6,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
@@ -31,6 +32,7 @@ class Elsewhere(nn.Layer):
 
 def is_here(layer: nn.Layer) -> bool:
     """Whether this stage runs a block, an embedding or a head, whatever has been put around it."""
+    _checks.instance("layer", layer, nn.Layer, "a paddle.nn.Layer")
     return not any(isinstance(each, Elsewhere) for each in layer.sublayers(include_self=True))
 
 

@@ -51,6 +51,17 @@ def test_on_the_same_layout_bit_for_bit(shared_path, degrees, dtype, optimizers)
     assert_follows(Run(before.norms + run.norms, run.weights), *job.expected())
 
 
+@pytest.mark.parametrize("degrees", [TP | ZERO, PP | SPLIT], ids=str)
+def test_compact_state_is_right_under_fleets_slices(shared_path, degrees):
+    job = Job("bfloat16", **degrees).with_optimizer(compact_state=True)
+    before = job.run(steps=[0])
+    save(shared_path, job)
+    expected = job.run(steps=[1, 2])
+    job = resumed(shared_path, Job("bfloat16", **degrees).with_optimizer(compact_state=True))
+    assert_same(run := job.run(steps=[1, 2]), expected)
+    assert_follows(Run(before.norms + run.norms, run.weights), *job.expected())
+
+
 @pytest.mark.parametrize(
     "layouts",
     [

@@ -53,6 +53,7 @@ struct Array {
 };
 
 void check_backend(Backend& backend);
+void check_compact_state(Backend& backend);
 void check_cpu();
 void check_cuda();
 

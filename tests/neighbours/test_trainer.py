@@ -351,3 +351,30 @@ def test_a_half_type_model_gets_masters_under_o1_too_and_resumes(tmp_path):
     folder = tmp_path / "a/checkpoint-2"
     resumed = train(mixed(), tmp_path / "b", model=model, resume=folder, **options)
     assert weights_of(resumed.model).tolist() == weights_of(whole.model).tolist()
+
+
+@pytest.mark.parametrize("form", ["sharding_io", "unified_checkpoint"])
+def test_compact_state_follows_full_state_and_resumes(tmp_path, form):
+    def model():
+        return tiny_moe().to(dtype="bfloat16")
+
+    options = {"bf16": True, "fp16_opt_level": "O2", "learning_rate": 1e-3, "save_steps": 2}
+    options |= {f"{way}_checkpoint_format": form for way in ("save", "load")}
+    options |= {"save_strategy": "steps", "save_to_hf": False, "convert_from_hf": False}
+    kind = mixed(compact_state=True)
+    whole, full = (
+        train(k, tmp_path / n, model=model, **options) for n, k in (("a", kind), ("f", mixed()))
+    )
+    state = innermost(whole.optimizer).rule_state
+    kept = (each for weight in whole.model.parameters() for each in state.of(weight).values())
+    assert {each.element_size() for each in kept if each.size > 1} == {2}
+    np.testing.assert_allclose(weights_of(whole.model), weights_of(full.model), 2**-7, 1e-4)
+    resumed = train(
+        kind, tmp_path / "b", model=model, resume=tmp_path / "a/checkpoint-2", **options
+    )
+    assert weights_of(resumed.model).tolist() == weights_of(whole.model).tolist()
+
+
+def test_compact_state_is_refused_where_it_would_have_no_effect(tmp_path):
+    with pytest.raises(ValueError, match="compact_state would have no effect"):
+        train(mixed(compact_state=True), tmp_path, optim="adamw_mini")

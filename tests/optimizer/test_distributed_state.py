@@ -97,8 +97,9 @@ def test_another_ranks_state_dict_is_refused():
     own = optimizer.state_dict()
     assert own["slices"] == {"w": mine([0, 256], [256, 400])}
     assert sum(each.size for name, each in own.items() if "moment" in name) == mine(512, 288)
+    paddle.distributed.all_gather_object(both := [], {k: own[k] for k in ("slices", "sliced")})
     with pytest.raises(ValueError, match="slices of another rank"):
-        optimizer.set_state_dict(own | {"slices": {"w": mine([256, 400], [0, 256])}})
+        optimizer.set_state_dict(own | mine(*reversed(both)))
     with pytest.raises(ValueError, match=r"moment1 of 'w' has the shape \[3\]"):
         optimizer.set_state_dict({"w_moment1_0": paddle.zeros([3])})
 

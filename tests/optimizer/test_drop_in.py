@@ -50,9 +50,10 @@ ARGUMENTS = {
         flag: [lambda: True]
         for flag in (
             *("lazy_mode", "multi_precision", "use_multi_tensor"),
-            *("amsgrad", "use_lowprecision_moment"),
+            "amsgrad",
         )
     },
+    "use_lowprecision_moment": [lambda: False],  # which differs on purpose: see tests/compact
 }
 
 

@@ -110,7 +110,11 @@ def test_it_follows_paddle_for_hundreds_of_steps(kind, option, clipped):
 def test_same_class_and_arguments(kind):
     ours, theirs = getattr(pm.optimizer, kind), getattr(paddle.optimizer, kind)
     assert issubclass(ours, theirs)
-    assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
+    expected = [
+        *inspect.signature(theirs).parameters,
+        *["compact_state"] * ours.takes_compact_state,
+    ]
+    assert list(inspect.signature(ours).parameters) == expected
     with pytest.raises(TypeError, match="momentum"):
         ours(parameters=weights(), momentum=0.9)
 

@@ -28,6 +28,7 @@ from support.tensors import PADDLE
 
 SHARED = os.environ.get("PADDLE_MOE_TEST_FOLDER")  # set on the ranks only
 TIMEOUT = int(os.environ.get("PADDLE_MOE_TEST_TIMEOUT", "900"))
+TIMES = os.environ.get("PADDLE_MOE_TEST_TIMES")  # a file for the seconds of each test on ranks
 ON_NCCL = bool(os.environ.get("PADDLE_MOE_TEST_NCCL"))  # with a GPU for each rank
 STAND_INS = [] if ON_NCCL else [Path(__file__).with_name("stand_ins") / "run.py"]
 _NEED_STAND_INS = ("fleet", "trainer")  # fleet's groups hang on plain gloo
@@ -148,6 +149,9 @@ def pytest_runtest_logreport(report):
         with open(Path(SHARED, f"rank{dist.get_rank()}.jsonl"), "a") as file:
             line = {"node": report.nodeid, "outcome": report.outcome, "text": text}
             print(json.dumps(line), file=file)
+        if TIMES and dist.get_rank() == 0:
+            with open(TIMES, "a") as file:
+                print(f"{report.duration:.1f} {report.nodeid}", file=file)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 // Eager mode's way in. Paddle's op dispatcher costs a microsecond or more a tensor; this does not.
 // Every call keeps the GIL, so no other thread can free a tensor while its pointer is in a table.
+#include <pybind11/numpy.h>
+
 #include "cpu/threads.h"
 #include "cpu/variants.h"
 #include "paddle/eager/gradient_record.h"
@@ -120,6 +122,15 @@ void bind_reducer(py::module_& module) {
       .def("scale", &GradientRecord::scale);
 }
 
+// For NumPy's arrays, on their way to a file or a state_dict and back.
+void bind_compact_state(py::module_& module) {
+  module.def("joined", py::vectorize([](uint16_t weight, int16_t remainder) {
+               return joined<float, uint32_t>(widen(BFloat16{weight}), uint16_t(remainder));
+             }));
+  module.def("remainder_of",
+             py::vectorize([](float master) { return int16_t(carry_safe<uint32_t>(master)); }));
+}
+
 void bind_settings(py::module_& module) {
   module.attr("build_stamp") = kBuildStamp;
   module.attr("cuda_archs") = PADDLE_MOE_CUDA_ARCHS;
@@ -182,6 +193,7 @@ PYBIND11_MODULE(_C, module) {
       .def("forget", &Updater::forget);
   bind_operators(module);
   bind_reducer(module);
+  bind_compact_state(module);
   bind_settings(module);
 }
 

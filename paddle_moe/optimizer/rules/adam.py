@@ -10,10 +10,11 @@ class AdamRule(Rule):
     op_name = "paddle_moe_adam"
 
     def __init__(self, option: Option) -> None:
-        has_maximum, is_narrow = option("amsgrad"), bool(option("use_lowprecision_moment"))
+        self.has_compact_masters, has_maximum = bool(option("compact_state")), option("amsgrad")
+        is_narrow = self.has_compact_masters or bool(option("use_lowprecision_moment"))
         self.kernel = ops.UpdateRule.AMSGRAD if has_maximum else ops.UpdateRule.ADAM
         moments = ("moment1", "moment2", "moment2_max")[: 3 if has_maximum else 2]
-        self.fields = tuple(Field(name, may_be_half=is_narrow) for name in moments)
+        self.fields = tuple(Field(name, is_dithered=is_narrow) for name in moments)
         for name, usual in (("beta1", 0.9), ("beta2", 0.999)):
             # As in Paddle, the power of a beta that is a tensor starts from the usual one.
             start = float(given) if isinstance(given := option(name), numbers.Real) else usual

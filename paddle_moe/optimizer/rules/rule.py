@@ -23,7 +23,7 @@ class Field(NamedTuple):
     start: float = 0.0
     start_option: str = ""  # a group's option that takes the place of `start`
     is_scalar: bool = False  # or it has a value for each element of the weight
-    may_be_half: bool = False  # beside a half-type weight that has no master
+    is_dithered: bool = False  # so kept in bfloat16, which the kernel rounds stochastically
 
 
 class KernelSettings(NamedTuple):
@@ -40,8 +40,13 @@ class Rule:
 
     fields: tuple[Field, ...] = ()
     smallest_piece = Extent.ELEMENT
+    has_compact_masters = False  # for bfloat16 weights
     kernel: ops.UpdateRule | None = None
     op_name = ""  # of its registered op, for static programs
+
+    @property
+    def is_dithered(self) -> bool:
+        return any(each.is_dithered for each in self.fields)
 
     def kernel_settings(self, option: Option) -> KernelSettings:
         return KernelSettings()

@@ -1,0 +1,91 @@
+"""A float32 master that is kept as its bfloat16 weight and a 16-bit remainder."""
+
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from paddle_moe import ops
+from paddle_moe._paddle.tensors import (
+    contiguous,
+    copy_into,
+    device_of,
+    flat_view,
+    from_numpy,
+    place_of,
+    zeros,
+)
+
+Ties = tuple[NDArray[np.intp], NDArray[np.uint16]]  # places, and the weights that rounding gave
+
+
+class CompactMaster:
+    """Gives and takes the whole master on the host. Only the kernel sees it in between.
+
+    A remainder goes with the weight that rounds a tie away from zero, and a run with full state has
+    the even one. Since a model may be loaded before its optimizer or after, such weights are only
+    moved when the next step begins.
+    """
+
+    def __init__(self, parameter: Tensor, span: range | None) -> None:
+        self.parameter, self._span = parameter, span
+        shape = parameter.shape if span is None else [len(span)]
+        self.remainder = zeros(shape, "int16", device_of(parameter))
+        self._ties: Ties | None = None
+        self._lent: tuple[Tensor, int] | None = None  # with its fingerprint
+
+    def upper_half(self) -> Tensor:
+        self._take_back()
+        part = self._part()
+        if self._ties is None:
+            return part
+        weights, (places, even) = part.numpy(), self._ties
+        flat, rest = weights.reshape(-1), self.remainder.numpy().reshape(-1)
+        places, even = places[places < flat.size], even[places < flat.size]
+        flat[places[(flat[places] == even) & (rest[places] == -0x8000)]] += 1
+        return from_numpy(weights, part)
+
+    def whole(self) -> Tensor:
+        weights = contiguous(self.upper_half()).numpy()
+        values = np.asarray(ops.joined(weights, self.remainder.numpy()), np.float32)
+        return paddle.to_tensor(values, place=paddle.CPUPlace())
+
+    def taker(self, master: NDArray[np.float32]) -> Callable[[], None]:
+        """A function that puts that master, less any padding at its end. It keeps no float32."""
+        rest = np.zeros(tuple(self.remainder.shape), np.int16)
+        rest.reshape(-1)[: master.size] = ops.remainder_of(flat := master.reshape(-1))
+        places = np.flatnonzero(rest == -0x8000)
+        below = (flat[places].view(np.uint32) >> 16).astype(np.uint16)
+        ties = places[below % 2 == 0], below[below % 2 == 0]
+
+        def put() -> None:
+            self.remainder.get_tensor().set(rest, place_of(device_of(self.remainder)))
+            self._ties, self._lent = ties if ties[0].size else None, None
+
+        return put
+
+    def lend(self) -> Tensor:
+        """The master for a `state_dict`. Loaders write into those, which counts until a step."""
+        whole = self.whole()
+        mark = int(ops.Fingerprint(whole))
+        if self._lent is None or self._lent[1] != mark:
+            self._lent = whole, mark
+        return self._lent[0]
+
+    def settle(self) -> None:
+        """Leaves all in the weight and the remainder, for the kernel."""
+        self._take_back()
+        if self._ties is not None:
+            copy_into(self._part(), self.upper_half())
+        self._ties, self._lent = None, None
+
+    def _take_back(self) -> None:
+        if (lent := self._lent) and (now := int(ops.Fingerprint(lent[0]))) != lent[1]:
+            self.taker(lent[0].numpy())()
+            self._lent = lent[0], now
+
+    def _part(self) -> Tensor:
+        weight = self.parameter.detach()
+        return weight if self._span is None else flat_view(weight, self._span)
