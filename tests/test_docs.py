@@ -72,7 +72,7 @@ def test_the_bytes_on_paper():
     text = (ROOT / "docs/distributed-optimizer.md").read_text()
     assert f"{dense / 1e9:.2f} B dense parameters and {experts / 1e9:.2f} B in" in text
     rows = re.findall(r"^\| (\d+) \| (\d+) \| (\d+) \| (.*) \|$", text.replace(",", ""), re.M)
-    assert len(rows) == 5
+    assert len(rows) == 6
     for world, ep, sharding, figures in rows:
         grid = Grid.of_degrees(int(world), 1, 1, int(ep), 1, int(sharding))
         held = np.array([dense, experts / int(ep)]) / 1e9
@@ -82,7 +82,8 @@ def test_the_bytes_on_paper():
             held @ (6 + 12 / slices),
             held @ (np.where(slices > 1, 6, 8) * (1 - 1 / replicas)),
         )
-        assert figures == f"{held.sum():.2f} B | {kept:.1f} GB | {sent:.1f} GB"
+        compact = held @ (6 + 6 / slices)
+        assert figures == f"{held.sum():.2f} B | {kept:.1f} GB | {compact:.1f} GB | {sent:.1f} GB"
 
 
 def test_links_lead_somewhere():

@@ -31,14 +31,15 @@ def errors(steps: int) -> dict[str, float]:
     theirs = {name: torch.nn.Parameter(start.clone()) for name in PEERS}
     theirs["float64"] = torch.nn.Parameter(start.double())
     ours = {
-        name: paddle.create_parameter([SIZE], "bfloat16", is_bias=True) for name in ("ours", "full")
+        name: paddle.base.framework.EagerParamBase.from_tensor(as_paddle(start))
+        for name in ("ours", "full")
     }
     optimizers: list[Any] = [
         PEERS.get(name, torch.optim.AdamW)([each], lr=RATE, weight_decay=0)
         for name, each in theirs.items()
     ]
     for name, each in ours.items():
-        each.set_value(as_paddle(start))
+        each.stop_gradient = False
         options = {"weight_decay": 0.0, "compact_state": name == "ours"}
         optimizers.append(pm.optimizer.AdamW(RATE, parameters=[each], **options))
     for step in range(steps):
@@ -58,6 +59,7 @@ def errors(steps: int) -> dict[str, float]:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=["gpt2", "moe-fine"])
+    parser.add_argument("--tiny-gradients", nargs="*", choices=WORKLOADS, default=["moe-fine"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--steps", type=int, default=4000, help="for the errors")
@@ -83,7 +85,7 @@ def main(arguments: list[str] | None = None) -> None:
     if options.steps:
         found = errors(options.steps)
         print(f"| error | {' | '.join(f'{found[n]:.1%}' if n in found else '-' for n in names)} |")
-    for workload in options.workloads[:1]:
+    for workload in options.tiny_gradients:
         for dtype, with_step in ((d, s) for d in ("float32", "bfloat16") for s in (False, True)):
             usual = Case(WORKLOADS[workload], dtype, with_step, on_gpu, 2)
             cases = {"ours": usual, "tiny": replace(usual, gradient_scale=1e-20)}

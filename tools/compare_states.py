@@ -1,7 +1,7 @@
 """Trains the example with full state, with compact state, and with moments rounded to nearest.
 
 The runs of a seed have the same start and batches. Arguments that it does not know go to the
-example, as in --dtype bfloat16.
+example, as in --config tools/one_layer.json.
 """
 
 import argparse

@@ -1,5 +1,7 @@
 """Fleet's jobs resume, as the objects that `distributed_model` and `distributed_optimizer` give."""
 
+from functools import partial
+
 import paddle
 import pytest
 from paddle.distributed.fleet import meta_parallel
@@ -13,6 +15,9 @@ from support.tensors import values
 pytestmark = pytest.mark.ranks(4, "fleet")
 TP, PP, ZERO, DP = {"mp_degree": 2}, {"pp_degree": 2}, {"sharding_degree": 2}, {"dp_degree": 2}
 SPLIT = ZERO | {"split_param": True}
+
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def save(folder, job):
@@ -30,13 +35,13 @@ def resumed(folder, job):
     ("degrees", "dtype", "optimizers"),
     [
         (TP | PP, "float16", pm.optimizer),
-        (TP | ZERO, "bfloat16", pm.optimizer),
+        slow(TP | ZERO, "bfloat16", pm.optimizer),
         (TP | SPLIT, "bfloat16", pm.optimizer),
-        (TP | SPLIT, "float32", paddle.optimizer),
+        slow(TP | SPLIT, "float32", paddle.optimizer),
         (PP | ZERO, "float32", paddle.optimizer),
-        (PP | SPLIT, "float32", pm.optimizer),
-        (PP | SPLIT, "bfloat16", paddle.optimizer),
-        ({"pp_degree": 4, "chunks": 2}, "float32", pm.optimizer),
+        slow(PP | SPLIT, "float32", pm.optimizer),
+        slow(PP | SPLIT, "bfloat16", paddle.optimizer),
+        slow({"pp_degree": 4, "chunks": 2}, "float32", pm.optimizer),
     ],
     ids=lambda each: getattr(each, "__name__", str(each)),
 )
@@ -51,7 +56,7 @@ def test_on_the_same_layout_bit_for_bit(shared_path, degrees, dtype, optimizers)
     assert_follows(Run(before.norms + run.norms, run.weights), *job.expected())
 
 
-@pytest.mark.parametrize("degrees", [TP | ZERO, PP | SPLIT], ids=str)
+@pytest.mark.parametrize("degrees", [slow(TP | ZERO), PP | SPLIT], ids=str)
 def test_compact_state_is_right_under_fleets_slices(shared_path, degrees):
     job = Job("bfloat16", **degrees).with_optimizer(compact_state=True)
     before = job.run(steps=[0])
@@ -66,7 +71,7 @@ def test_compact_state_is_right_under_fleets_slices(shared_path, degrees):
     "layouts",
     [
         [TP | SPLIT, TP | DP, TP | ZERO],
-        [PP | ZERO, PP | SPLIT, PP | DP],
+        slow([PP | ZERO, PP | SPLIT, PP | DP]),
         [{"sharding_degree": 4, "split_param": True}, ZERO | DP, {"dp_degree": 4}],
     ],
     ids=["tp", "pp", "neither"],
