@@ -35,6 +35,7 @@ SMALL = GPT2Config(
     attn_pdrop=0.0,
 )
 DTYPES = ("float32", "bfloat16", "float16")
+OPTIMIZERS = {"adamw": pm.optimizer.AdamW, "muon": pm.optimizer.Muon}
 BALANCE_WEIGHT = 0.01
 WARMUP_STEPS = 10
 HELD_OUT_SHARE, HELD_OUT_BATCHES = 0.05, 4  # the end of the text, and how much of that is read
@@ -57,11 +58,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--pp", type=int, default=1, help="pipeline stages, which --accumulate keeps busy")
     add("--ep", type=int, default=1, help="expert-parallel ranks")
     add("--expert-tp", type=int, help="tensor-parallel ranks of an expert (default: --tp)")
-    add(
-        "--sharding", type=int, default=1, help="data-parallel ranks that share Adam's state (ZeRO)"
-    )
+    add("--sharding", type=int, default=1, help="data-parallel ranks that share the state (ZeRO)")
     add("--dtype", choices=DTYPES, default="float32", help="of the weights (default: float32)")
-    add("--compact-state", action="store_true", help="keep 6 bytes of Adam's state in place of 12")
+    add("--optimizer", choices=OPTIMIZERS, default="adamw", help="(default: adamw)")
+    add("--compact-state", action="store_true", help="keep half the bytes of optimizer state")
     add("--experts", type=int, help="upcycle to so many, 0 for none (default: 4 if it is dense)")
     add("--top-k", type=int, help="experts for each token, when upcycling (default: 2)")
     add("--z-loss", type=float, default=0.0, metavar="WEIGHT", help="of the routers' z-loss")
@@ -162,14 +162,14 @@ class Trainer:
             options.clip, layout=layout, exact=options.exact, adaptive=rules
         )
         groups = pm.create_param_groups(self.model, 0.01, exempt_norms_and_biases=True)
-        self.adamw = pm.optimizer.AdamW(
+        self.inner = OPTIMIZERS[options.optimizer](
             self.schedule,
             beta2=options.beta2,
             parameters=groups,
             grad_clip=self.clip,
             compact_state=options.compact_state,
         )
-        self.optimizer = pm.optimizer.DistributedOptimizer(self.adamw, layout)
+        self.optimizer = pm.optimizer.DistributedOptimizer(self.inner, layout)
         self.scaler = paddle.amp.GradScaler(enable=options.dtype == "float16")
         self.step = 0
 

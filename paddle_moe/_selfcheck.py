@@ -91,13 +91,13 @@ def _update(inputs: _Inputs) -> _Results:
             weight, gradient = inputs.random(size), inputs.random(size)
             arrays = [inputs.random(size, inputs.wide) for _ in range(4)]
             state = (*arrays, *(inputs.tensor([beta], inputs.wide) for beta in (0.9, 0.99)))
-            options = (state, None, 1.0, 0.01, 0.01, True, True, size == _SIZES[1], 0, 0)
+            options = (state, None, 1.0, 0.01, 0.01, True, True, size == _SIZES[1], 0, 0, -1)
             items.append((weight, weight, gradient, options, (0.1, 0.9, 0.99, 1e-3)))
             results += [weight, *state]
         updater = ops.Updater(rule)
         updater.load_items(items)
         for skip in (0.0, 1.0):
-            updater.run(0.1, inputs.tensor([1, 0.5, skip, 0, 0], "float64"), None, None)
+            updater.run((0.1, inputs.tensor([1, 0.5, skip, 0, 0], "float64"), None, None))
     return results
 
 
@@ -108,22 +108,34 @@ def _compact_update(inputs: _Inputs) -> _Results:
         weight, gradient, first, second = (inputs.random(size) for _ in range(4))
         remainder = inputs.tensor(np.arange(size) % 999, "int16")
         powers = (inputs.tensor([beta], "float32") for beta in (0.9, 0.99))
-        options = (
-            (remainder, first, second, None, *powers),
-            None,
-            1.0,
-            0,
-            0,
-            True,
-            True,
-            True,
-            0,
-            0,
-        )
+        state = (remainder, first, second, None, *powers)
+        options = (state, None, 1.0, 0, 0, True, True, True, 0, 0, -1)
         items.append((weight, weight, gradient, options, (0.1, 0.9, 0.99, 1e-3)))
         results += [weight, remainder, first, second]
     updater.load_items(items)
-    updater.run(0.1, None, None, None)
+    updater.run((0.1, None, None, None))
+    return results
+
+
+def _muon_passes(inputs: _Inputs) -> _Results:
+    """On two of a weight's columns: 40 that the GPU takes in packs, and 31 that it cannot."""
+    rows, results = 900, []
+    for begin, width in ((0, 40), (41, 31)):
+        weight, gradient = (inputs.random((rows, 72)) for _ in range(2))
+        master, momentum = (inputs.random((rows, 72), inputs.wide) for _ in range(2))
+        state = (master, momentum, None, None, inputs.tensor([0.5], inputs.wide), None)
+        options = (state, None, 1.0, 0, 0, True, True, False, 0, 0, 0)
+        updater, settings = ops.Updater(ops.UpdateRule.ADAM), [(0.1, 0.9, 1, 0.2)] * 2
+        ask = lambda *_, options=options: options  # noqa: E731
+        updater.load([[(weight, gradient)]], ops.Source.PAIRS, ask, settings, list)
+        size, step = rows * width, (0.1, inputs.tensor([1, 0.5, 0, 0, 0], "float64"), None, None)
+        lines, line = (begin, width, 72), (0, size, size)
+        wide, narrow = inputs.random(size, inputs.wide), inputs.random(size)
+        ops.Pieces([(0, 0, size, *lines, *line)], []).advance(updater, wide, step)
+        ops.Pieces([(0, 0, size, *line, *line)], []).normalise(wide, narrow)
+        ops.Pieces([(0, 0, size, *line, *lines)], [30.0]).move(updater, narrow, step)
+        updater.run(step)
+        results += [weight, master, momentum, state[4], wide, narrow]
     return results
 
 
@@ -166,6 +178,7 @@ CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     ),
     _update: ("update_chunks", "finish_rows"),
     _compact_update: ("update_chunks", "finish_rows"),
+    _muon_passes: ("update_chunks", "measure_chunks", "total_ranges", "finish_rows"),
     _transfer: ("transfer_chunks",),
     _fingerprint: ("fingerprint_parts",),
     _swiglu_experts: (),

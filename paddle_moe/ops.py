@@ -41,6 +41,7 @@ GradientTable = _C.GradientTable
 Order = _C.Order
 ParameterList = _C.ParameterList
 Part = _C.Part
+Pieces = _C.Pieces
 Route = _C.Route
 RuleKind = _C.RuleKind
 Source = _C.Source

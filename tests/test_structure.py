@@ -32,7 +32,7 @@ MAY_IMPORT = {
     "reduce": BASE,
     "clip": {*BASE, "reduce", "adaptive"},
     "optimizer": {*BASE, "reduce", "clip"},
-    "paddleformers": {*BASE, "clip", "optimizer"},
+    "paddleformers": {*BASE, "clip", "optimizer", "sharding"},
     "files": {"comm"},
     "sharding": {*BASE, "files"},
     "moe": {*BASE, "reduce", "sharding"},

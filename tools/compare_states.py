@@ -37,7 +37,7 @@ def run(arguments: list[str], case: Case) -> tuple[list[float], float, float]:
     records, moments = [], {}
     for record in trainer.run():
         records += [record] if record else []
-        moments = moments or {n: t for n, t in trainer.adamw.state_dict().items() if "moment" in n}
+        moments = moments or {n: t for n, t in trainer.inner.state_dict().items() if "moment" in n}
         for each in moments.values() if state == "nearest" else ():
             pm.ops.transfer(each, narrow := paddle.empty(each.shape, "bfloat16"))
             pm.ops.transfer(narrow, each)

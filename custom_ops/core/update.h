@@ -3,11 +3,13 @@
 
 #include "core/clip_rule.h"
 #include "core/compact.h"
+#include "core/lines.h"
 #include "core/slots.h"
 
 namespace paddle_moe {
 
-enum class UpdateRule : int { kSgd, kAdam, kAmsGrad };  // AdamW is Adam with a `decay`
+// AdamW is Adam with a `decay`. The last three are Muon's passes, whose rows are pieces.
+enum class UpdateRule : int { kSgd, kAdam, kAmsGrad, kMomentum, kNormalise, kMove };
 
 constexpr int kMaxStates = 3;
 
@@ -15,7 +17,15 @@ struct Settings {
   double rate_scale;  // of the learning rate
   double decay;       // decoupled from the gradient, as in AdamW
   double l1, l2;      // added to the gradient after the clip
-  double beta1, beta2, epsilon;
+  double beta1;       // or Muon's momentum
+  union {
+    double beta2;
+    double nesterov;  // 0 or 1
+  };
+  union {
+    double epsilon;
+    double update_scale;  // of an orthogonalised matrix
+  };
 };
 
 // One parameter. All arrays are contiguous, and either all float64 or none.
@@ -31,12 +41,24 @@ struct UpdateRow {
   bool clipped;
   bool weight_leads;  // an element that is not its master, rounded, has been set by hand, and stays
   bool has_remainder;
-  uint8_t padding[2];  // spelled out, so that rows can be compared as bytes
+  bool is_matrix;      // so it has one state and one power, and Muon's passes step its pieces
+  uint8_t padding[1];  // spelled out, so that rows can be compared as bytes
 
   PM_INLINE int master_width() const { return has_remainder ? 2 : 4; }
   PM_INLINE bool is_dithered() const { return state_type == DType::kBFloat16; }
   PM_INLINE uint32_t step_number() const {
     return is_dithered() ? bit_cast<uint32_t>(*reinterpret_cast<const float*>(powers[0])) : 0;
+  }
+
+  // The row whose arrays start at an element of a piece.
+  PM_INLINE UpdateRow from(const Piece& piece, int64_t index) const {
+    const int64_t source = piece.source.at(index), target = piece.target.at(index);
+    UpdateRow rest = *this;
+    rest.weight += target * size_of(weight_type);
+    rest.gradient += source * size_of(gradient_type);
+    if (master) rest.master += target * master_width();
+    if (states[0]) rest.states[0] += source * size_of(state_type);
+    return rest;
   }
 };
 
@@ -47,6 +69,7 @@ struct StepInputs {
   Flag skip_flag;
   const double* tensor_factors = nullptr;  // AdaGC's
   const Slots* slots = nullptr;            // of each row, which a backend fills in for those
+  const Piece* pieces = nullptr;           // likewise, for a rule that has kTakesPieces
 
   PM_INLINE bool skip() const { return (verdict && verdict->skip) || skip_flag.get(); }
 
@@ -88,6 +111,7 @@ struct GradientTerms {
 template <class S>
 struct Sgd {
   static constexpr int kStates = 0;
+  static constexpr bool kTakesPieces = false;
   GradientTerms<S> terms;
   S rate;
 
@@ -106,6 +130,7 @@ struct Sgd {
 template <class S, bool kAmsGrad>
 struct AdamFamily {
   static constexpr int kStates = kAmsGrad ? 3 : 2;
+  static constexpr bool kTakesPieces = false;
   GradientTerms<S> terms;
   S beta1, beta2, rate, epsilon, decay;
   S least_moment, least_gradient;  // below which they, and its square, would be subnormal
@@ -155,13 +180,78 @@ struct AdamFamily {
     S& first = *reinterpret_cast<S*>(row.powers[0]);
     const S beta1 = row.settings.beta1;
     first = row.is_dithered() ? counted_on(first, beta1) : first * beta1;
-    *reinterpret_cast<S*>(row.powers[1]) *= S(row.settings.beta2);
+    if (!row.is_matrix) *reinterpret_cast<S*>(row.powers[1]) *= S(row.settings.beta2);
   }
 
   template <class Maths, class V>
   PM_INLINE static V normal(V value, S least) {
     if constexpr (std::is_same_v<S, float>) return Maths::zero_below(value, least);
     return value;
+  }
+};
+
+struct OnPieces {
+  static constexpr int kStates = 0;
+  static constexpr bool kTakesPieces = true;
+
+  PM_INLINE static void finish(const UpdateRow&) {}
+};
+
+// Its "weight" is a buffer, and takes what is to be orthogonalised.
+template <class S>
+struct Momentum : OnPieces {
+  static constexpr int kStates = 1;
+  Factor<S> factor;
+  S momentum, rest;
+  bool nesterov;
+
+  PM_INLINE static Momentum of(const UpdateRow& row, double, double factor) {
+    const Settings& own = row.settings;
+    return {{},
+            Factor<S>::of(row.clipped ? factor : 1),
+            S(own.beta1),
+            S(1 - own.beta1),
+            own.nesterov != 0};
+  }
+
+  template <class Maths, class V>
+  PM_INLINE V step(V, V gradient, V (&states)[kMaxStates]) const {
+    const V added = rest * factor.times(gradient);
+    // The least subnormal would never decay, and so would move an idle weight for good.
+    states[0] =
+        AdamFamily<S, false>::template normal<Maths>(momentum * states[0] + added, 0x1p-126);
+    return nesterov ? momentum * states[0] + added : states[0];
+  }
+};
+
+// Between two buffers. Its factor is the sum of the piece's squares, so 1 makes it a copy.
+template <class S>
+struct Normalise : OnPieces {
+  Factor<S> factor;
+
+  PM_INLINE static Normalise of(const UpdateRow&, double, double squares) {
+    return {{}, Factor<S>::of(squares == 0 ? 1 : 1 / sqrt(squares))};
+  }
+
+  template <class Maths, class V>
+  PM_INLINE V step(V, V source, V (&)[kMaxStates]) const {
+    return factor.times(source);
+  }
+};
+
+// Its "gradient" is an orthogonalised matrix.
+template <class S>
+struct Move : OnPieces {
+  S rate, decay;
+
+  PM_INLINE static Move of(const UpdateRow& row, double rate, double) {
+    rate *= row.settings.rate_scale;
+    return {{}, S(rate * row.settings.update_scale), S(rate * row.settings.decay)};
+  }
+
+  template <class Maths, class V>
+  PM_INLINE V step(V weight, V direction, V (&)[kMaxStates]) const {
+    return weight - decay * weight - rate * direction;
   }
 };
 
@@ -182,7 +272,11 @@ inline __attribute__((always_inline)) auto with_rule(UpdateRule rule, Body body)
   if (rule == UpdateRule::kSgd) return body(Functors<Sgd<float>, Sgd<double>>{});
   if (rule == UpdateRule::kAdam)
     return body(Functors<AdamFamily<float, false>, AdamFamily<double, false>>{});
-  return body(Functors<AdamFamily<float, true>, AdamFamily<double, true>>{});
+  if (rule == UpdateRule::kAmsGrad)
+    return body(Functors<AdamFamily<float, true>, AdamFamily<double, true>>{});
+  if (rule == UpdateRule::kMomentum) return body(Functors<Momentum<float>, Momentum<double>>{});
+  if (rule == UpdateRule::kNormalise) return body(Functors<Normalise<float>, Normalise<double>>{});
+  return body(Functors<Move<float>, Move<double>>{});
 }
 
 }  // namespace paddle_moe

@@ -34,6 +34,14 @@ class UpdateTable {
   }
   const std::vector<Slots>& slots() const { return slots_; }
 
+  // One for each row, for a rule that has kTakesPieces.
+  void set_pieces(const std::vector<Piece>& pieces) {
+    if (pieces == pieces_) return;
+    pieces_ = pieces;
+    ++plan_.revision;
+  }
+  const std::vector<Piece>& pieces() const { return pieces_; }
+
   const Plan<UpdateRow>& plan() const { return plan_; }
 
   // Two rows whose weights share memory, and which would therefore race.
@@ -42,6 +50,7 @@ class UpdateTable {
  private:
   Plan<UpdateRow> plan_;
   std::vector<Slots> slots_;
+  std::vector<Piece> pieces_;
   size_t count_ = 0;
   bool changed_ = false, weights_moved_ = false;
   std::optional<std::pair<size_t, size_t>> overlap_;

@@ -227,7 +227,17 @@ class CpuBackend : public Backend {
     for_each_chunk(table.plan(), Direction::kBackward, [&](int64_t, const Chunk& chunk) {
       const UpdateRow& row = rows[chunk.row];
       inputs.for_each_part(chunk, [&](const Chunk& part, double factor) {
-        variant.update(rule, row, part, rate, factor);
+        if (table.pieces().empty()) {
+          if (!row.is_matrix) variant.update(rule, row, part, rate, factor);
+          return;
+        }
+        const Piece& piece = table.pieces()[chunk.row];
+        for (int64_t index = piece.first + part.begin, end = index + part.count; index < end;) {
+          const auto count = static_cast<int>(std::min(
+              {end - index, piece.source.left_in_line(index), piece.target.left_in_line(index)}));
+          variant.update(rule, row.from(piece, index), {0, 0, count}, rate, factor);
+          index += count;
+        }
       });
       if (row.size <= kChunkSize) finish(row);  // while it is in the cache
     });

@@ -118,7 +118,11 @@ class UpdateLoops {
       return fits;
     };
     if constexpr (std::is_same_v<S, float>) {
-      if (ran({kFloat, kFloat, kFloat, false}) || ran({kBFloat, kFloat, kFloat, true, true}) ||
+      if (ran({kFloat, kFloat, kFloat, false})) return;
+    }
+    // Muon's passes are little beside its matmuls, so they get no more loops of their own.
+    if constexpr (std::is_same_v<S, float> && !Functor::kTakesPieces) {
+      if (ran({kBFloat, kFloat, kFloat, true, true}) ||
           ran({kBFloat, kBFloat, kFloat, true, true}) || ran({kHalf, kFloat, kFloat, true, true}) ||
           ran({kHalf, kHalf, kFloat, true, true}))
         return;

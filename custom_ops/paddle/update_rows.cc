@@ -14,6 +14,7 @@ UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Setting
     return kRoles[code % Slot::kSlots] + (" of " + name_of_parameter(code / Slot::kSlots));
   };
   const size_t code = position * Slot::kSlots;
+  if (tensors.is_matrix) rule = UpdateRule::kMomentum;
   const int states = with_rule(rule, [](auto both) { return decltype(both)::InFloat::kStates; });
 
   UpdateRow row{};
@@ -62,7 +63,7 @@ UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Setting
                       " is float16, in which small squares vanish. Use float32.");
     }
   }
-  for (int power = 0; states > 0 && power < 2; ++power) {
+  for (int power = 0; power < std::min(states, 2); ++power) {
     row.powers[power] = take(Slot::kPower + power, 1, &wide).data;
   }
   if (in_place && weight.size > 0) device.include(weight.device, name, code);
@@ -73,6 +74,7 @@ UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Setting
   row.weight_type = weight.dtype;
   row.gradient_type = gradient.dtype;
   row.clipped = clipped;
+  row.is_matrix = tensors.is_matrix;
   return row;
 }
 

@@ -32,6 +32,7 @@ struct ParameterTensors {
   };
   const phi::DenseTensor* slots[kSlots];
   WeightSlice slice{};
+  bool is_matrix = false;
 };
 
 constexpr int64_t kNeedsCopies = -1;

@@ -8,6 +8,7 @@ from typing import Any
 
 import paddle
 
+from paddle_moe._paddle.fleet import slices_of
 from paddle_moe._paddle.optimizers import Optimizer, ParamGroup, innermost
 
 FLEET = "paddle.distributed.fleet."
@@ -69,6 +70,14 @@ def fleet_wrappers() -> Wrappers:
         if fields.get("tensor_fusion") and fields.get("fuse_optimizer"):
             found.fused = fields["_origin_parameter_list"]
     return found
+
+
+def spans_of_split_param() -> dict[str, range]:
+    """By name, the elements of each parameter that this rank's slice stands for."""
+    for frame in frames(FLEET + "meta_optimizers.", "step", "minimize"):
+        if hasattr(owner := frame.f_locals.get("self"), "__dict__") and (own := slices_of(owner)):
+            return {each.whole.name: each.span for each in own}
+    return {}
 
 
 def running_pipeline() -> Any | None:

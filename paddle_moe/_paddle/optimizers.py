@@ -228,6 +228,12 @@ def set_option(optimizer: Optimizer, name: str, value: Any) -> None:
         optimizer._default_dict[name] = value
 
 
+def add_option(optimizer: Optimizer, name: str, value: Any) -> None:
+    """Gives it an argument that its Paddle class lacks, and that groups may set."""
+    optimizer._default_dict[name] = value
+    set_option(optimizer, name, value)
+
+
 def coefficient_of(regularizer: Any) -> float:
     return float(regularizer._coeff)
 

@@ -66,10 +66,11 @@ class Stepper:
 
     @property
     def kind(self) -> str:
-        """The name of its Paddle class, or for a rule of the user's, of its own."""
+        """The name of its rule or its Paddle class, or for a rule of the user's, of its own."""
         stock = stock_class(self.optimizer) or type(self.optimizer)
-        is_new_rule = stock is Optimizer and hasattr(self.optimizer, "rule_state")
-        return type(self.optimizer).__name__ if is_new_rule else stock.__name__
+        if (state := vars(self.optimizer).get("rule_state")) is None:
+            return stock.__name__
+        return state.rule.name or (type(self.optimizer) if stock is Optimizer else stock).__name__
 
     def describe(self) -> dict[str, Any]:
         has_maximum = arguments_of(self.optimizer).get("amsgrad")

@@ -8,6 +8,7 @@ from paddle_moe._paddle.callers import (
     fleet_wrappers,
     frames,
     running_pipeline,
+    spans_of_split_param,
     stock_caller,
 )
 
@@ -17,6 +18,7 @@ __all__ = [
     "emptied_parameters",
     "fleet_wrappers",
     "running_pipeline",
+    "spans_of_split_param",
     "stock_caller",
 ]
 _UNSCALING = ("_unscale", "unscale_method")  # fleet and its helpers put in the second

@@ -26,6 +26,7 @@ class Marks(TypedDict):
     sequence_parallel: bool
     gate: bool
     norm: bool
+    embedding: bool
     clipped: bool
 
 
@@ -58,6 +59,7 @@ def read(parameter: object) -> Marks:
         sequence_parallel=has("sequence_parallel"),
         gate=has("is_gate"),
         norm=has("is_norm"),
+        embedding=has("is_embedding"),
         clipped=need_clip is not False,
     )
 

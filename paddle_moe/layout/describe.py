@@ -7,8 +7,10 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_moe._paddle.tensors import gradient_of
+from paddle_moe.layout import matrices
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import named
+from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import Spec, spec_of
 
 
@@ -16,11 +18,12 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
     """Prints and returns a table of this rank's parameters. It does not communicate.
 
     `copies` are the ranks that should hold the same values, and `owner` those whose gradient goes
-    into the norm. The first line has the bytes that the rank keeps in training with Adam and
+    into the norm. `under Muon` is its rule in the newest Muon that has it, or else by default, with
+    its whole matrices. The first line has the bytes that the rank keeps in training with Adam and
     DistributedOptimizer, where half types have float32 masters and gradients.
     """
     require_layout(layout)
-    rows = [["parameter", "shape", "role", "copies", "owner"]]
+    rows = [["parameter", "shape", "role", "copies", "owner", "under Muon"]]
     kept = np.zeros(3)
     for name, parameter in named(parameters):
         spec = spec_of(parameter)
@@ -28,7 +31,8 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
         kept += _bytes_kept(parameter, next(len(each) for each in copies if layout.rank in each))
         owner = _ranks(copies[0])
         owner = "first copy" if spec.later_copy else owner if spec.clipped else "none"
-        rows.append([name, str(list(parameter.shape)), _role(spec), _ranks(holders), owner])
+        rule = matrices.summary(parameter, _whole_shape(parameter, spec, layout))
+        rows.append([name, str(list(parameter.shape)), _role(spec), _ranks(holders), owner, rule])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     sizes = "{:,.0f} bytes of weights, {:,.0f} of gradients and {:,.0f} of Adam's state".format(
@@ -46,6 +50,13 @@ def _bytes_kept(parameter: Tensor, slices: int) -> tuple[float, float, float]:
     own = gradient_of(parameter)
     gradient = max(width, 4) if own is None else own.element_size()
     return size * width, size * gradient, size * (12 if width == 2 else 2 * width) / slices
+
+
+def _whole_shape(parameter: Tensor, spec: Spec, layout: Layout) -> Sequence[int]:
+    if spec.shard is not None or not spec.split or spec.split_axis is None or spec.expert_over_tp:
+        return spec.shape
+    degree = layout.expert_tp if spec.expert else layout.tp
+    return Shard.of_even_cut(parameter.shape, spec.split_axis, None, degree, 0).whole_shape
 
 
 def _role(spec: Spec) -> str:

@@ -12,13 +12,13 @@ from paddle_moe import _checks
 def named(parameters: Any) -> list[tuple[str, Tensor]]:
     """The names and parameters of a layer or a collection. A tied parameter comes once."""
     if isinstance(parameters, paddle.nn.Layer):
+        _mark_embeddings(parameters)
         parameters = parameters.named_parameters()
     elif isinstance(parameters, Mapping):
         parameters = parameters.items()
     found: dict[int, tuple[str, Tensor]] = {}
     for index, item in enumerate(_checks.sequence("parameters", parameters, of="parameters")):
-        is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
-        name, parameter = item if is_named else (None, item)
+        name, parameter = item if _is_named(item) else (None, item)
         _checks.instance(f"parameters[{index}]", parameter, Tensor, "a parameter")
         _checks.has_storage(f"Parameter '{name or parameter.name}'", parameter)
         if name is not None and id(parameter) not in found:
@@ -29,8 +29,18 @@ def named(parameters: Any) -> list[tuple[str, Tensor]]:
 
 def remember_names(model: paddle.nn.Layer) -> None:
     """Keeps the model's names for messages: 'h.3.mlp.experts.w1', and not 'experts_1.w_0'."""
-    for name, parameter in model.named_parameters():
+    _mark_embeddings(model)
+    remembered(list(model.named_parameters()))
+
+
+def remembered(parameters: paddle.nn.Layer | list[Any]) -> list[Any]:
+    """The parameters of a layer, or the items of a list, without the names, which are kept."""
+    if isinstance(parameters, paddle.nn.Layer):
+        remember_names(parameters)
+        return list(parameters.parameters())
+    for name, parameter in filter(_is_named, parameters):
         _remember_name(parameter, name)
+    return [each[1] if _is_named(each) else each for each in parameters]
 
 
 def registered_tensors(layer: paddle.nn.Layer) -> dict[str, Tensor]:
@@ -52,6 +62,16 @@ def live_entries(model: paddle.nn.Layer) -> dict[str, Any]:
 
 def name_of(parameter: Any) -> str:
     return str(getattr(parameter, "name_in_model", None) or getattr(parameter, "name", "?"))
+
+
+def _is_named(item: object) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
+def _mark_embeddings(model: paddle.nn.Layer) -> None:
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer, paddle.nn.Embedding):
+            layer.weight.is_embedding = True
 
 
 def _remember_name(parameter: Tensor, name: str) -> None:

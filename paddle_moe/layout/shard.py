@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe.interop.state import Axes
+from paddle_moe.layout.parts import Parts, Range
 
-Range = tuple[int, int]
 Box = tuple[slice, ...]
 
 
@@ -28,6 +28,16 @@ class Shard:
     @classmethod
     def everything(cls, shape: Any) -> "Shard":
         return cls(tuple(shape), tuple(((0, size),) for size in shape))
+
+    @classmethod
+    def of_even_cut(
+        cls, local_shape: Sequence[int], axis: int, parts: Parts | None, degree: int, rank: int
+    ) -> "Shard":
+        """That of a tensor which one of fleet's layers has cut."""
+        whole = list(local_shape)
+        whole[axis] *= degree
+        own = parts if parts is not None and axis in (-1, len(whole) - 1) else Parts()
+        return cls.everything(whole).cut(axis, own.cut(whole[axis], degree, rank))
 
     def cut(self, axis: int, ranges: list[Range]) -> "Shard":
         every = list(self.ranges)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from paddle_moe.interop import marks
 from paddle_moe.layout.names import name_of
+from paddle_moe.layout.parts import Parts
 from paddle_moe.layout.shard import Shard
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ _DECLARED = "declared_spec"
 
 class _Declared(TypedDict, total=False):
     shard: Shard
-    parts: int | None
+    parts: Parts
     bias: bool
     layout: Any
 
@@ -42,10 +43,11 @@ class Spec:
     sequence_parallel: bool
     gate: bool
     norm: bool
+    embedding: bool  # or head
     clipped: bool
     # Only our own layers know these.
     shard: Shard | None = None  # this rank's part
-    parts: int | None = None  # fused side by side on its last axis, as gate and up are
+    parts: Parts | None = None  # fused side by side on its last axis, as gate and up are
     bias: bool = False
     layout: Any = None  # the Layout that it was sharded over
 

@@ -20,7 +20,7 @@ from paddle_moe.moe.activations import activate
 from paddle_moe.moe.dispatch import Integers
 from paddle_moe.moe.sorting import Sorting, tally
 from paddle_moe.reduce import tracking
-from paddle_moe.sharding.shards import split_experts
+from paddle_moe.sharding.shards import declare_parts, split_experts
 
 
 class Experts(nn.Layer):
@@ -47,7 +47,7 @@ class Experts(nn.Layer):
             parameter.is_expert, parameter.is_stacked, parameter.group_name = True, True, "expert"
             declare(parameter, bias=parameter.ndim == 2)
             parameter.no_sync = False  # until it is sharded, every rank has all experts
-        declare(self.w1, parts=2 if gated else 1)
+        declare_parts(self.w1, 2 if gated else 1)
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """The weighted sum, for each token, of what its chosen experts make of it."""

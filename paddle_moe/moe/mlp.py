@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe.moe.activations import ACTIVATIONS, activate, first_name_of
+from paddle_moe.sharding.shards import declare_parts
 
 
 def normal(deviation: float) -> paddle.ParamAttr:
@@ -25,6 +26,7 @@ class MLP(nn.Layer):
         super().__init__()
         self.activation = activation
         self.up_proj = linear(hidden, inner * (2 if self.gated else 1), bias, deviation)
+        declare_parts(self.up_proj.weight, 2 if self.gated else 1)
         self.down_proj = linear(inner, hidden, bias, deviation)
 
     @property

@@ -1,9 +1,10 @@
-"""Paddle's optimizers, with the same arguments and state, stepping all tensors in one pass.
+"""Muon, and Paddle's optimizers with the same arguments and state, each over all tensors at once.
 
 Weights of a half type get float32 masters, unless `multi_precision=False` is passed.
 """
 
 from paddle_moe.optimizer.distributed import DistributedOptimizer
+from paddle_moe.optimizer.muon import Muon
 from paddle_moe.optimizer.stock import SGD, Adam, AdamW
 
-__all__ = ["SGD", "Adam", "AdamW", "DistributedOptimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "DistributedOptimizer", "Muon"]

@@ -36,7 +36,7 @@ _UNDER_FLEET = (
 
 # A subclass only so that `amp.decorate` takes it. All state is that of the optimizer inside.
 class DistributedOptimizer(paddle.optimizer.Optimizer):
-    """Reduces, clips and steps, around `pm.optimizer.AdamW`, `Adam` or `SGD`.
+    """Reduces, clips and steps, around `pm.optimizer.AdamW`, `Adam`, `SGD` or `Muon`.
 
     It gives the gradients that `sync_gradients` defines, with no further call. With
     `layout.sharding` above 1 it is ZeRO stage 1: each rank keeps the state of an even slice of the
@@ -66,7 +66,7 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
         self._inner_opt, self._layout = optimizer, common_layout(layout)
         with collectives.failing_together(layout.world):
             _checks.instance(
-                "optimizer", optimizer, Front, "a paddle_moe.optimizer.AdamW, Adam or SGD"
+                "optimizer", optimizer, Front, "a paddle_moe.optimizer.AdamW, Adam, SGD or Muon"
             )
             if not paddle.in_dynamic_mode():
                 raise NotImplementedError("DistributedOptimizer works in eager mode only.")

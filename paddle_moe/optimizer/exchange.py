@@ -32,7 +32,7 @@ class Exchange:
         self, job: Job, state: State, layout: Layout, widens: bool, overlaps: bool
     ) -> None:
         self.layout, self._state = layout, state
-        self.are_slices = layout.sharding > 1 and state.rule.smallest_piece is Extent.ELEMENT
+        self.are_slices = layout.sharding > 1 and state.rule.smallest_piece is not Extent.TENSOR
         grid = layout.grid if self.are_slices else layout.grid.without_zero()
         self._make_storage = partial(Flat, grid=grid, widens=widens, overlaps=overlaps)
         self._zero_groups = {e: process_groups.split(grid.zero_parts(e)) for e in (False, True)}
@@ -108,8 +108,7 @@ class Exchange:
 
     def _is_sound(self, job: Job) -> bool:
         try:
-            for group in job.groups:
-                self._state.rule.kernel_settings(job.option(group))
+            self._state.rule.settings_of(list(map(job.option, job.groups)))
         except (TypeError, ValueError):
             return False
         return True

@@ -40,7 +40,7 @@ from paddle_moe.interop import calls, notices, paddles_reducers
 from paddle_moe.optimizer import arguments, copying, sparse, state_dicts, static
 from paddle_moe.optimizer.exchange import Exchange
 from paddle_moe.optimizer.job import Job
-from paddle_moe.optimizer.rules.rule import Option, Rule
+from paddle_moe.optimizer.rules.rule import Extent, Option, Rule
 from paddle_moe.optimizer.staged import StagedUpdate
 from paddle_moe.optimizer.state import State
 from paddle_moe.optimizer.step import Step
@@ -97,7 +97,7 @@ class Front(TakesSkipFlag, ShowsTables):
     def _start(self) -> None:
         """Makes all that a copy does not take along."""
         self.clear_gradients = self.clear_grad
-        self._step, self._staged = Step(self.rule_state), StagedUpdate(self.rule_state)
+        self._step, self._staged = Step(self.rule_state, self), StagedUpdate(self.rule_state)
         notices.introduce(self)
         paddles_reducers.keep_gradients_in_reach(p for p, _ in stepped_parameters(self))
         attachment.attach_all(param_groups(self))
@@ -235,6 +235,12 @@ class Front(TakesSkipFlag, ShowsTables):
             self._step.take(job, self._exchange)
         return []
 
+    def apply_gradients(self, params_grads: Any) -> Any:
+        """Paddle's goes tensor by tensor, which cannot join the pieces of a matrix."""
+        if self.rule_state.rule.smallest_piece is Extent.MATRIX:
+            return self._apply_optimize(None, None, params_grads)
+        return super().apply_gradients(params_grads)
+
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
         if not paddle.in_dynamic_mode():
             if self.rule_state.rule.has_compact_masters:
@@ -262,7 +268,7 @@ class Front(TakesSkipFlag, ShowsTables):
         if not paddle.in_dynamic_mode():
             if not static.append_update(job, state, group, parameter, gradient):
                 return super()._append_optimize_op(block, param_and_grad)
-        elif state.rule.kernel is None:
+        elif state.rule.kernel is None or state.rule.matrix_number(parameter) >= 0:
             raise NotImplementedError(f"{type(self).__name__} has no kernel for Paddle's pass.")
         elif not gradient.is_selected_rows():
             self._staged.add(job, parameter, gradient, group)

@@ -40,6 +40,7 @@ class Treatment(NamedTuple):
     weight_leads: bool  # whether a weight that was set by hand outweighs its master
     begin: int  # of the weight's elements that the state is for; with `end`, 0 for all
     end: int
+    matrix: int = -1  # its number, if Muon's passes step it
 
 
 @dataclass(frozen=True)

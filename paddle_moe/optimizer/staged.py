@@ -38,7 +38,7 @@ class StagedUpdate:
         items, moved, self._items, self._moved = self._items, self._moved, [], []
         if items:
             self._updater.load_items(items)
-            self._updater.run(job.rate, None, None, None)
+            self._updater.run((job.rate, None, None, None))
         for original, updated in moved:
             if original.is_dist():
                 updated = meshes.placed(updated, original.process_mesh, original.placements)

@@ -104,7 +104,7 @@ class State:
             self._add_compact_master(parameter)
         owner = tables.masters[parameter.name] if tables.uses_master(parameter) else parameter
         device = current_device() if part.is_dist() else device_of(part)
-        for field in self.rule.fields:
+        for field in self.rule.fields_of(parameter):
             held = tables.accumulators[tables.prefix + field.name]
             if owner.name not in held:
                 made = held[owner.name] = _new(field, group, part, owner.dtype, device, hollow)

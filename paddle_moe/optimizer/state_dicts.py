@@ -76,7 +76,6 @@ class Loading:
             state.spans = self._spans
         if self._moved and self._sliced is not None:
             state.note_sliced(self._sliced)
-        needed = {each.name for each in state.rule.fields} or {"master"}
         for name, values in self._found.items():
             parameter = self._parameters.get(name)
             is_ready = (
@@ -84,7 +83,9 @@ class Loading:
             )
             if parameter is not None and (state.spans or is_ready):
                 state.assign(parameter, values)
-            elif parameter is not None and state.of(parameter).keys() >= needed:
+            elif parameter is not None and state.of(parameter).keys() >= (
+                self._wanted(parameter) or {"master"}
+            ):
                 state.write(parameter, values)
             else:
                 self._leave_waiting(name, values)
@@ -93,6 +94,9 @@ class Loading:
             is_stale = master is not None and "master" not in self._found.get(name, {})
             if is_stale and not parameter.is_dist() and not is_freed(parameter):
                 state.write(parameter, {"master": state.stepped_part(parameter)})
+
+    def _wanted(self, parameter: Tensor) -> set[str]:
+        return {each.name for each in self._state.rule.fields_of(parameter)}
 
     def _sliced_by_this_rank(self, saved: Any) -> list[Tensor] | None:
         """The parameters that were sliced then, if this rank has saved it. Some may be frozen."""
@@ -129,10 +133,14 @@ class Loading:
         if foreign and not self._found:
             problems = _checks.listing(unexpected=foreign)
             raise ValueError(f"This is not what an optimizer's state_dict() gives. {problems}")
-        wanted = {each.name for each in state.rule.fields}
         unknown = self._found.keys() - self._parameters.keys()
         for name, parameter in self._parameters.items():
-            values = self._found.get(name, {})
+            values, wanted = self._found.get(name, {}), self._wanted(parameter)
+            if of_adam := values.keys() & {each.name for each in state.rule.fields} - wanted:
+                raise ValueError(
+                    f"The state_dict has {min(of_adam)} for '{spec_of(parameter).name}', which "
+                    "takes Muon. Load one of an optimizer that gave it the same rule."
+                )
             held = {} if name in self._moved else state.of(parameter)
             for field, value in values.items():
                 own = {int(held[field].size)} if field in held else set()

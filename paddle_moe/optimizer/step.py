@@ -6,7 +6,7 @@ from functools import cached_property
 from paddle.distributed import get_world_size
 
 from paddle_moe import ops
-from paddle_moe._paddle.optimizers import ClipGradBase, ParamGroup
+from paddle_moe._paddle.optimizers import ClipGradBase, Optimizer, ParamGroup
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment, loss_scaling
 from paddle_moe.clip.global_norm import gives_verdicts
 from paddle_moe.clip.gradients import ClipCall, Gradients, announcing
@@ -19,6 +19,8 @@ from paddle_moe.layout import partial_steps
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.exchange import Exchange
 from paddle_moe.optimizer.job import Job
+from paddle_moe.optimizer.matrices.step import MatrixStep
+from paddle_moe.optimizer.rules.muon import MuonRule
 from paddle_moe.optimizer.state import State
 from paddle_moe.optimizer.update import Update
 from paddle_moe.reduce import tracking
@@ -42,8 +44,11 @@ class _Part:
 
 
 class Step:
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, state: State, optimizer: Optimizer) -> None:
+        self.state, self._matrices = state, None
+        if isinstance(state.rule, MuonRule):
+            state.rule.choice.follow(optimizer)
+            self._matrices = MatrixStep(state, state.rule.choice)
         self._updates: list[Update] = []
         self._unchecked = FIRST_STEPS if get_world_size() > 1 else 0
 
@@ -64,6 +69,9 @@ class Step:
         refusal = self._load(
             job, parts, call, thoroughly=exchange is not None and exchange.has_news
         )
+        if self._matrices is not None:
+            updaters = [part.update.updater for part in parts]
+            refusal = self._matrices.agree(job, call, updaters, refusal)
         if exchange is None:
             return self._finish(job, parts, replace(call, refusal=refusal))
         exchange.reduce(refusal)
@@ -94,7 +102,7 @@ class Step:
         """Returns what this rank refuses, so that the others can be told."""
         try:
             for part in parts:
-                if thoroughly or not part.is_called:
+                if thoroughly or not part.is_called or self._matrices is not None:
                     part.update.load(job, part.groups, part.gradients)
                 if thoroughly and isinstance(part.clip, ClipGradByGlobalNorm):
                     gradients = replace(part.gradients, call=call)
@@ -121,9 +129,14 @@ class Step:
         for part in parts:
             self._decide(job, part, call)
         tracking.note_step()
+        loaded = []
         for part in parts:
             overflow = None if part.verdict else loss_scaling.overflow(job.optimizer)
-            part.update.run(job, part.gradients.summed, part.verdict, overflow)
+            loaded.append(part.update.begin(job, part.verdict, overflow))
+        if self._matrices is not None:
+            self._matrices.run(loaded)
+        for part, each in zip(parts, loaded, strict=True):
+            part.update.run(job, part.gradients.summed, each)
 
     def _check_copies(self, job: Job, parts: list[_Part], call: ClipCall) -> None:
         """Does a clip's check for a sharded model that has no clip of ours to do it."""

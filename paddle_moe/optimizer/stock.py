@@ -4,9 +4,10 @@ from typing import Any
 
 import paddle
 
-from paddle_moe._paddle.optimizers import Optimizer, option_of, param_groups
+from paddle_moe._paddle.optimizers import Optimizer, option_of, param_groups, tables_of
 from paddle_moe.optimizer import arguments
 from paddle_moe.optimizer.front import Front
+from paddle_moe.optimizer.muon import Muon
 from paddle_moe.optimizer.rules.adam import AdamRule, AdamWRule
 from paddle_moe.optimizer.rules.rule import Option, Rule
 from paddle_moe.optimizer.rules.sgd import SGDRule
@@ -68,3 +69,15 @@ def fuse_in_place(optimizer: Optimizer, is_compact: bool = False) -> None:
     if not any(arguments.first_unknown(optimizer, each) for each in given):
         optimizer.__class__ = _FRONTS[type(optimizer)]
         optimizer.take_over(is_compact and optimizer.takes_compact_state)
+
+
+def turn_into_muon(optimizer: Optimizer, options: dict[str, Any], is_compact: bool) -> None:
+    """Likewise makes Paddle's AdamW a Muon, with these of that one's own arguments."""
+    if type(optimizer) is not paddle.optimizer.AdamW or any(tables_of(optimizer).dicts()):
+        raise TypeError(
+            f"Only a paddle.optimizer.AdamW without state can become Muon, and this is a "
+            f"{type(optimizer).__module__}.{type(optimizer).__name__}. Use optim='adamw', or give "
+            "the trainer a paddle_moe.optimizer.Muon."
+        )
+    optimizer.__class__ = Muon
+    optimizer.take_over_with(options, is_compact)

@@ -4,10 +4,12 @@
 | dense and contiguous, on the weight's device            | one call to the rule's kernel   |
 | DistTensors, strided, offloaded, the user's regularizer | Paddle's pass, then staged.py   |
 | sparse gradients                                        | Paddle's pass, then sparse.py   |
+| Muon's matrices                                         | matrices/, before that call     |
 | any, if the rule has no kernel                          | the rule's `apply`, one by one  |
 """
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -32,10 +34,16 @@ from paddle_moe.optimizer.rules.rule import Extent, Option
 from paddle_moe.optimizer.state import State
 
 
+class Loaded(NamedTuple):
+    updater: ops.Updater
+    # The rate, the verdict, a skip flag, and the table that has AdaGC's factors.
+    inputs: tuple[float, Tensor | None, Tensor | bool | None, ops.GradientTable | None]
+
+
 class Update:
     def __init__(self, state: State) -> None:
         self._state, self._rule = state, state.rule
-        self._updater = None if state.rule.kernel is None else ops.Updater(state.rule.kernel)
+        self.updater = ops.Updater(state.rule.kernel or ops.UpdateRule.SGD)
         self._signature: tuple[object, ...] = ()
         self._groups: list[ParamGroup] = []
         self._left_out: list[tuple[Tensor, Tensor, int]] = []  # with the index of its group
@@ -47,7 +55,7 @@ class Update:
 
     def load(self, job: Job, groups: list[ParamGroup], gradients: Gradients) -> None:
         """Checks every tensor and makes what state is missing. It changes no weight."""
-        state, updater, self._left_out = self._state, self._updater, []
+        state, updater, self._left_out = self._state, self.updater, []
         if job.pairs is not None and not groups[0] and param_groups(job.optimizer):
             groups, gradients = _in_their_groups(job, gradients)
         self._groups = groups
@@ -62,21 +70,33 @@ class Update:
             if state.compacts(parameter):
                 _require_own_master(job, parameter)
             state.create(parameter, groups[index])
-            return job.treatment(parameter, state.of(parameter), state.spans.get(parameter.name))
+            how = job.treatment(parameter, state.of(parameter), state.spans.get(parameter.name))
+            how = how._replace(matrix=self._rule.matrix_number(parameter))
+            return None if how.matrix >= 0 and (how.l1 or how.l2) else how
 
-        if updater is None:
+        if self._rule.kernel is None:
             return self._load_each(job, groups, gradients)
         if (signature := (*job.signature, id(state.spans))) != self._signature:
             self._signature, self._spans = signature, state.spans  # kept, so that its id is too
             updater.forget()
-        settings = [self._rule.kernel_settings(job.option(group)) for group in groups]
+        settings = self._rule.settings_of(list(map(job.option, groups)))
         arguments = (gradients.lists, gradients.source, ask, settings, state.dicts)
         left_out = updater.load(*arguments)
-        packs = gradients.source == ops.Source.PARAMETERS and _pack_gradients(left_out)
+        if gradients.source == ops.Source.PARAMETERS:
+            packs = _pack_gradients(left_out)
+        else:
+            packs = _pack_pairs(gradients, [e for e in left_out if self._is_matrix(e[0])])
         has_grown, state.has_grown = state.has_grown, False
         if fuse_state(job.optimizer, has_grown) or packs:
             left_out = updater.load(*arguments)
         for parameter, gradient, index in left_out:
+            if self._is_matrix(parameter):
+                raise NotImplementedError(
+                    f"Muon cannot step '{spec_of(parameter).name}', which is a DistTensor, or has "
+                    "a regularizer, a tensor for a learning rate, a sparse gradient, strided or "
+                    "offloaded tensors, or an optimizer that overrides Paddle's update. Do without "
+                    'that, or give its group "use_muon": False.'
+                )
             if state.spans:
                 raise NotImplementedError(
                     f"Parameter '{spec_of(parameter).name}' has a regularizer of your own, a "
@@ -88,33 +108,31 @@ class Update:
         self._left_out = left_out
         return None
 
-    def run(
-        self,
-        job: Job,
-        summed: dict[int, Tensor],
-        verdict: Verdict | None,
-        overflow: Tensor | bool | None,
-    ) -> None:
-        """Steps what was loaded, unless the verdict or a scaler's flag says to skip."""
-        groups, left_out, self._left_out = self._groups, self._left_out, []
+    def begin(self, job: Job, verdict: Verdict | None, overflow: Tensor | bool | None) -> Loaded:
+        """Comes between the verdict and `run`. That, or a scaler's flag, may say to skip."""
         if self._state.is_unsettled:
             self._state.settle()
-        if left_out:
-            if verdict.outcome.skip if verdict is not None else overflow:
-                return
-            verdict = overflow = None
-        if self._updater is not None:
-            tensor, table = (None, None) if verdict is None else (verdict.tensor, verdict.table)
-            self._updater.run(job.rate, tensor, overflow, table)
+        if self._left_out:
+            skips = bool(verdict.outcome.skip if verdict is not None else overflow)
+            verdict, overflow, self._left_out = None, skips, [] if skips else self._left_out
+        tensor, table = (None, None) if verdict is None else (verdict.tensor, verdict.table)
+        return Loaded(self.updater, (job.rate, tensor, overflow, table))
+
+    def run(self, job: Job, summed: dict[int, Tensor], loaded: Loaded) -> None:
+        groups, left_out, self._left_out = self._groups, self._left_out, []
+        self.updater.run(loaded.inputs)
         by_group = defaultdict(list)
         for parameter, gradient, index in left_out:
             by_group[index].append((parameter, summed.pop(id(parameter), gradient)))
         for index, pairs in by_group.items():
-            if self._updater is not None:
+            if self._rule.kernel is not None:
                 run_update_pass(job.optimizer, groups[index], pairs)
                 continue
             for parameter, gradient in pairs:
                 self._apply(job, job.option(groups[index]), parameter, gradient)
+
+    def _is_matrix(self, parameter: Tensor) -> bool:
+        return self._rule.matrix_number(parameter) >= 0
 
     def _load_each(self, job: Job, groups: list[ParamGroup], gradients: Gradients) -> None:
         found = {id(p): (p, g, at) for at, each in enumerate(gradients.pairs()) for p, g in each}
@@ -163,6 +181,13 @@ def _require_own_master(job: Job, parameter: Tensor) -> None:
             f"Parameter '{spec_of(parameter).name}' needs a whole master, for use_fusion_storage "
             "or since fleet has freed its value. Turn that off, or leave out compact_state."
         )
+
+
+def _pack_pairs(gradients: Gradients, left_out: list[tuple[Tensor, Tensor, int]]) -> bool:
+    strided = {id(parameter) for parameter, gradient, _ in left_out if is_strided(gradient)}
+    for pairs in gradients.lists if strided else ():
+        pairs[:] = [(p, contiguous(g) if id(p) in strided else g) for p, g in pairs]
+    return bool(strided)
 
 
 def _pack_gradients(left_out: list[tuple[Tensor, Tensor, int]]) -> bool:

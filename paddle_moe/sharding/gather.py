@@ -15,7 +15,6 @@ from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import live_entries
 from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.sharding.shards import fused_ranges
 
 _Piece = tuple[Shard, NDArray[Any]]
 
@@ -61,16 +60,13 @@ def has_unknown_order(tensor: Tensor, layout: Layout) -> bool:
 
 
 def _shard_by_marks(tensor: Tensor, layout: Layout) -> Shard | None:
-    spec, whole = spec_of(tensor), list(tensor.shape)
+    spec = spec_of(tensor)
     if spec.expert and spec.stacked and not spec.split and not spec.all_experts:
-        axis, parts, degree, rank = 0, 1, layout.ep, layout.ep_rank
-    elif spec.split and spec.split_axis is not None and not spec.expert:
-        axis, degree, rank = spec.split_axis % tensor.ndim, layout.tp, layout.tp_rank
-        parts = (spec.parts or 1) if axis == tensor.ndim - 1 else 1
-    else:
-        return None
-    whole[axis] *= degree
-    return Shard.everything(whole).cut(axis, fused_ranges(whole[axis], parts, degree, rank, 1))
+        return Shard.of_even_cut(tensor.shape, 0, None, layout.ep, layout.ep_rank)
+    if spec.split and spec.split_axis is not None and not spec.expert:
+        axis = spec.split_axis % tensor.ndim
+        return Shard.of_even_cut(tensor.shape, axis, spec.parts, layout.tp, layout.tp_rank)
+    return None
 
 
 def known_shard(name: str, tensor: Tensor, layout: Layout, takes_any_order: bool = False) -> Shard:

@@ -80,7 +80,9 @@ class _VocabularySlice(MarkedLayer):
         real = (min(self.start, self.vocab_size), min(self.start + self.rows, self.vocab_size))
         shard = Shard.everything(whole.shape).cut(axis, [real])
         padded = (*whole.shape[:axis], self.rows, *whole.shape[axis + 1 :])
-        return cut_parameter(whole, shard, split=self.layout.tp > 1, padded_shape=padded)
+        local = cut_parameter(whole, shard, split=self.layout.tp > 1, padded_shape=padded)
+        local.is_embedding = True
+        return local
 
     def _locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row on this rank, or 0, and whether it has one."""

@@ -1,5 +1,7 @@
 """The arithmetic of cutting a tensor. Functions, layers and checkpoints all use this one."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -9,7 +11,8 @@ from paddle_moe import _checks
 from paddle_moe._paddle.tensors import from_numpy, new_parameter
 from paddle_moe.interop import data_parallel
 from paddle_moe.layout.layout import Layout, require_layout
-from paddle_moe.layout.shard import Range, Shard
+from paddle_moe.layout.parts import Parts, Range
+from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import declare, spec_of
 from paddle_moe.sharding.hollow import is_hollow
 
@@ -66,7 +69,10 @@ def fused_ranges(
 def cut_parameter(
     whole: Tensor, shard: Shard, *, split: bool, parts: int = 1, padded_shape: Any = None
 ) -> Tensor:
-    """A new parameter with the name and attributes of `whole`. `split` is its `is_distributed`."""
+    """A new parameter with the name and attributes of `whole`. `split` is its `is_distributed`.
+
+    `parts` are of its last axis, and hold unless it has declared some.
+    """
     if spec_of(whole).shard is not None:
         raise ValueError(f"Parameter '{whole.name}' is sharded already. Shard a model only once.")
     if is_hollow(whole):
@@ -76,7 +82,7 @@ def cut_parameter(
         values = shard.take(whole.numpy(), padded_shape)
         local = new_parameter(from_numpy(values, whole))
     vars(local).update(vars(whole), is_distributed=split)
-    declare(local, shard=shard, parts=parts)
+    declare(local, shard=shard, parts=spec_of(whole).parts or Parts((1,) * parts))
     local.name, local.stop_gradient = whole.name, whole.stop_gradient
     return local
 
@@ -100,7 +106,9 @@ def split_parameter(
         raise ValueError(f"axis is {axis}, but the parameter has {parameter.ndim} dimension(s).")
     ranges = fused_ranges(parameter.shape[axis], parts, layout.tp, layout.tp_rank, granularity)
     shard = Shard.everything(parameter.shape).cut(axis, ranges)
-    local = cut_parameter(parameter, shard, split=layout.tp > 1, parts=parts)
+    local = cut_parameter(
+        parameter, shard, split=layout.tp > 1, parts=_on_last_axis(parameter, axis, parts)
+    )
     assign_layout(local, layout)
     return local
 
@@ -127,23 +135,58 @@ def split_experts(
         cut = (parts, layout.expert_tp, layout.expert_tp_rank, None)
         shard = shard.cut(axis, fused_ranges(parameter.shape[axis], *cut))
     is_split = axis is not None and layout.expert_tp > 1
-    local = cut_parameter(parameter, shard, split=is_split, parts=parts)
+    local = cut_parameter(
+        parameter, shard, split=is_split, parts=_on_last_axis(parameter, axis, parts)
+    )
     local.is_expert, local.is_stacked, local.no_sync = True, True, layout.ep > 1
     assign_layout(local, layout)
     return local
 
 
-def declare_parts(parameter: Tensor, parts: int) -> Tensor:
-    """Says that a weight holds so many equal parts side by side on its last axis, and returns it.
+def _on_last_axis(parameter: Tensor, axis: int | None, parts: int) -> int:
+    return parts if axis in (-1, parameter.ndim - 1) else 1
 
-    If one of fleet's layers has cut it, each rank must hold its share of every part, in that order.
+
+def declare_parts(
+    parameter: Tensor,
+    parts: int | Sequence[int] = 1,
+    *,
+    groups: int = 1,
+    head_size: int | None = None,
+) -> Tensor:
+    """Says which matrices lie side by side on a weight's last axis, and returns the weight.
+
+    If one of fleet's layers has cut it, each rank must hold its share of every part, in that order,
+    or with `groups` some whole groups.
+
+    Args:
+        parts: How many equal ones there are, or the widths of all, or any multiple of those.
+        groups: How often the whole weight goes through the parts, if they are interleaved.
+        head_size: If they are q, k or v.
     """
     _checks.instance("parameter", parameter, Tensor, "a parameter")
-    if parameter.ndim == 0 or parameter.shape[-1] % _checks.integer("parts", parts):
-        raise ValueError(
-            f"A weight of the shape {list(parameter.shape)} has no {parts} equal parts."
+    spec, width = spec_of(parameter), parameter.shape[-1] if parameter.ndim else 0
+    if isinstance(parts, Sequence) and parts:
+        widths = [_checks.integer("Each part", each) for each in parts]
+        problem = f"parts in the ratio {widths}"
+    else:
+        count = _checks.integer("parts", parts)
+        widths, problem = [1] * min(count, width + 1), f"{count} equal parts"
+    unit = math.gcd(*widths)
+    head_size = None if head_size is None else _checks.integer("head_size", head_size)
+    own = Parts(
+        tuple(each // unit for each in widths), _checks.integer("groups", groups), head_size
+    )
+    # How many ranks fleet has cut it over shows only in a step.
+    is_fleets = spec.split and spec.shard is None
+    if not width or not (Parts(own.shares).fits(width) if is_fleets else own.fits(spec.shape[-1])):
+        details = f" in {groups} groups" * (groups > 1) + f" of heads of {head_size}" * bool(
+            head_size
         )
-    declare(parameter, parts=int(parts))
+        raise ValueError(
+            f"A weight of the shape {list(parameter.shape)} has no {problem}{details}."
+        )
+    declare(parameter, parts=own)
     return parameter
 
 

@@ -304,7 +304,8 @@ void check_backend(Backend& backend) {
   for (const UpdateRule rule : {UpdateRule::kSgd, UpdateRule::kAdam, UpdateRule::kAmsGrad})
     check_update(backend, updates, rule, false);
   check_update(backend, updates, UpdateRule::kAdam, true);
-  check_compact_state(backend);
+  check_compact_state(backend, updates);
+  check_pieces(backend, updates);
   for (const auto& [top, width] :
        {std::pair(0, 1), {-3, 38}, {-3, 44}, {127, 10}, {-126, 23}, {127, 277}})
     check_exact(backend, table, Order::kL2, top, width);

@@ -53,7 +53,8 @@ struct Array {
 };
 
 void check_backend(Backend& backend);
-void check_compact_state(Backend& backend);
+void check_compact_state(Backend& backend, UpdateTable& table);
+void check_pieces(Backend& backend, UpdateTable& table);
 void check_cpu();
 void check_cuda();
 

@@ -29,7 +29,7 @@ struct State {
 
 }  // namespace
 
-void check_compact_state(Backend& backend) {
+void check_compact_state(Backend& backend, UpdateTable& table) {
   for (const UpdateRule rule : {UpdateRule::kAdam, UpdateRule::kAmsGrad}) {
     State found;
     for (auto& each : found.arrays) each.resize(kSize);
@@ -42,7 +42,7 @@ void check_compact_state(Backend& backend) {
     for (int step = 0; step < 4; ++step) {
       const Array gradient(step % 2 ? DType::kFloat32 : DType::kBFloat16, kSize);
       const bool has_maximum = rule == UpdateRule::kAmsGrad;
-      UpdateTable table;
+      table.begin();
       table.add(found.row(gradient, 0, 1027, has_maximum));
       table.add(found.row(gradient, 1027, kSize, has_maximum));
       table.finish();

@@ -103,9 +103,9 @@ def test_describe(capsys):
         [half], pm.Layout(sharding=4)
     )
     assert [line.split() for line in text.splitlines()[2:]] == [
-        ["bias", "[1]", "dense", "0,1,2,3", "0"],
-        f"columns [1] dense, split over tp {rank & 1},{rank | 2} {rank & 1}".split(),
-        f"expert [1] expert, split over expert_tp {rank} {rank}".split(),
+        ["bias", "[1]", "dense", "0,1,2,3", "0", "AdamW"],
+        f"columns [1] dense, split over tp {rank & 1},{rank | 2} {rank & 1} AdamW".split(),
+        f"expert [1] expert, split over expert_tp {rank} {rank} AdamW".split(),
     ]
 
 

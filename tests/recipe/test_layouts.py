@@ -10,25 +10,14 @@ import paddle_moe as pm
 from paddle_moe.models import CausalLM, CausalLMConfig
 from support import reference
 from support.decoders import fields_of, load
+from support.jobs import AUX, STEPS, Job, config_of, new_model
 from support.models import state_bits, tiny_gpt2
 from support.packing import own_batches, step_of
 from support.ranks import counting_collectives, init_fleet, on_every_rank
 from support.runs import casting
 from support.tensors import values
 
-AUX, STEPS = 0.3, 3
 four, nccl = pytest.mark.ranks(4), pytest.mark.stand_ins
-
-
-def config_of(family, tied=False, layers=5):
-    fields = {"num_hidden_layers": layers, "tie_word_embeddings": tied, "initializer_range": 0.3}
-    fields |= {"rope_parameters": {"rope_theta": 100.0}}
-    return CausalLMConfig(family, **fields_of(family, **fields))
-
-
-def new_model(family, tied, layout=None, seed=1, **options):
-    paddle.seed(seed)
-    return CausalLM(config_of(family, tied), layout=layout, **options)
 
 
 @functools.cache
@@ -38,38 +27,6 @@ def expected(family, tied):
     figures = [model.step(step_of(step)) for step in range(STEPS)]
     assert min(each.norm for each in figures) > reference.LIMIT
     return figures, {"lm_head.weight": model.weights["embed_tokens.weight"]} | model.weights
-
-
-class Job:
-    def __init__(self, model, layout, wraps=True, scaler=None):
-        self.model, self.layout, self.scaler = model, layout, scaler
-        self.clip = pm.ClipGradByGlobalNorm(reference.LIMIT)
-        groups = pm.create_param_groups(model, reference.DECAY)
-        options = {"epsilon": reference.EPSILON, "parameters": groups, "grad_clip": self.clip}
-        self.optimizer = pm.optimizer.AdamW(reference.RATE, **options)
-        if wraps:
-            self.optimizer = pm.optimizer.DistributedOptimizer(self.optimizer, layout)
-
-    def step(self, number):
-        with casting(self.scaler and "O2", "float16"):
-            result = self.model.forward_backward(
-                own_batches(step_of(number), self.layout),
-                optimizer=self.optimizer,
-                scaler=self.scaler,
-                aux_loss_coef=AUX,
-                z_loss_coef=reference.Z_LOSS,
-            )
-        if self.scaler:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        else:
-            self.optimizer.step()
-        self.optimizer.clear_grad()
-        getattr(self.model, "update_balance", id)(reference.BALANCE_RATE)
-        losses = (
-            0 if e is None else e.item() for e in (result.loss, result.aux_loss, result.z_loss)
-        )
-        return reference.Figures(*losses, self.clip.last_norm, result.tokens.item())
 
 
 def assert_follows(job, figures, family, tied):

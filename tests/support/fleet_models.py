@@ -158,9 +158,9 @@ class Job:
             self.scaler = fleet.distributed_scaler(paddle.amp.GradScaler(init_loss_scaling=256))
         self.model = fleet.distributed_model(self.layers)
 
-    def with_optimizer(self, optimizers=pm.optimizer, clip=None, **options):
+    def with_optimizer(self, optimizers=pm.optimizer, clip=None, kind="AdamW", **options):
         self.clip = clip or pm.ClipGradByGlobalNorm(LIMIT, verify=True)
-        made = optimizers.AdamW(
+        made = getattr(optimizers, kind)(
             parameters=self.layers.parameters(), grad_clip=self.clip, **ADAM, **options
         )
         made = mix_precision_utils.MixPrecisionOptimizer(made) if self.level else made

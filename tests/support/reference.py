@@ -21,7 +21,8 @@ class Figures(NamedTuple):
 
 
 class Reference:
-    def __init__(self, config, state, aux_loss_coef):
+    def __init__(self, config, state, aux_loss_coef, rule=None):
+        self.rule = rule
         self.config, self.aux_loss_coef, self.steps = config, aux_loss_coef, 0
         self.weights = {name: each.astype("float64").numpy() for name, each in state.items()}
         if config.tie_word_embeddings:
@@ -52,6 +53,14 @@ class Reference:
 
     def _update(self, loads):
         gradients = {name: self.live[name].grad.numpy() for name in self.moments}
+        for name, load in loads.items():
+            if (key := f"{name}.correction.bias") in self.weights:
+                self.weights[key] = self.weights[key] + BALANCE_RATE * np.sign(load.mean() - load)
+        return (
+            self._adam(gradients) if self.rule is None else self.rule.step(self.weights, gradients)
+        )
+
+    def _adam(self, gradients):
         norm = np.sqrt(sum(np.square(each).sum() for each in gradients.values()))
         self.steps += 1
         for name, (first, second) in self.moments.items():
@@ -61,9 +70,6 @@ class Reference:
             move = first / (1 - 0.9**self.steps)
             move /= np.sqrt(second / (1 - 0.999**self.steps)) + EPSILON
             self.weights[name] = self.weights[name] * (1 - RATE * DECAY) - RATE * move
-        for name, load in loads.items():
-            if (key := f"{name}.correction.bias") in self.weights:
-                self.weights[key] = self.weights[key] + BALANCE_RATE * np.sign(load.mean() - load)
         return norm
 
     def logits(self, ids):

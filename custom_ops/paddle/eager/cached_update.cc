@@ -7,8 +7,9 @@ CachedUpdate::CachedUpdate(const py::object& answer) : answer_(answer) {
   py::tuple tensors;
   py::handle watched;
   std::tie(tensors, watched, rate_scale_, l1_, l2_, decays_, clipped_, weight_leads_, slice_.begin,
-           slice_.end) = answer.cast<std::tuple<py::tuple, py::handle, double, double, double, bool,
-                                                bool, bool, int64_t, int64_t>>();
+           slice_.end, matrix) =
+      answer.cast<std::tuple<py::tuple, py::handle, double, double, double, bool, bool, bool,
+                             int64_t, int64_t, int64_t>>();
   for (size_t slot = 0; slot < std::size(state_); ++slot) {
     if (tensors[slot].is_none()) continue;
     state_[slot].tensor = &require_tensor(tensors[slot], "An optimizer's state");
@@ -25,7 +26,7 @@ bool CachedUpdate::StateTensor::holds() const {
 const UpdateRow* CachedUpdate::row(const paddle::Tensor& weight, const paddle::Tensor& gradient,
                                    UpdateRule rule, const GroupSettings& group, const Namer& name,
                                    size_t position, CommonDevice& device) {
-  ParameterTensors tensors{{as_dense(weight), as_dense(gradient)}, slice_};
+  ParameterTensors tensors{{as_dense(weight), as_dense(gradient)}, slice_, matrix >= 0};
   if (answer_.is_none() || !tensors.slots[0] || !tensors.slots[1]) return nullptr;
   const Settings settings{rate_scale_, decays_ ? group[0] : 0, l1_, l2_, group[1], group[2],
                           group[3]};

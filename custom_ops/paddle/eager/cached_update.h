@@ -8,11 +8,12 @@
 
 namespace paddle_moe {
 
-using GroupSettings = std::array<double, 4>;  // decay, beta1, beta2, epsilon
+// The decay, and then beta1, beta2 and epsilon or what Muon has in their place (see Settings).
+using GroupSettings = std::array<double, 4>;
 
 class CachedUpdate {
  public:
-  // From the UpdateOptions of paddle_moe/optimizer/state.py, or None.
+  // From a Treatment of paddle_moe/optimizer/job.py, or None.
   explicit CachedUpdate(const py::object& answer);
   // The first call notes the parameter's dtype, on which it depends whether there is a master.
   bool is_stale(PyObject* parameter) {
@@ -44,6 +45,7 @@ class CachedUpdate {
   }
 
   uint64_t last_load = 0;
+  int64_t matrix = -1;  // its number among the parameters that Muon takes
 
  private:
   // Tells, from three cache lines, that a state tensor has the storage that it had. The pointers

@@ -6,7 +6,7 @@
 #include "cpu/variants.h"
 #include "paddle/eager/gradient_record.h"
 #include "paddle/eager/gradient_table.h"
-#include "paddle/eager/updater.h"
+#include "paddle/eager/pieces.h"
 
 namespace paddle_moe {
 namespace {
@@ -190,7 +190,14 @@ PYBIND11_MODULE(_C, module) {
       .def("load", &Updater::load)
       .def("load_items", &Updater::load_items)
       .def("run", &Updater::run)
-      .def("forget", &Updater::forget);
+      .def("forget", &Updater::forget)
+      .def("loaded_matrices", &Updater::loaded_matrices);
+  py::class_<Pieces>(module, "Pieces", py::module_local())
+      .def(py::init<std::vector<Pieces::Entry>, std::vector<double>>())
+      .def("advance", &Pieces::advance)
+      .def("move", &Pieces::move)
+      .def("copy", &Pieces::copy)
+      .def("normalise", &Pieces::normalise);
   bind_operators(module);
   bind_reducer(module);
   bind_compact_state(module);

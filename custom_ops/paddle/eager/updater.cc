@@ -23,6 +23,7 @@ py::list Updater::load(const py::list& groups, Source source, const py::function
     left_out = py::list();
     device = {};
     owners_.clear();
+    matrix_rows_.clear();
     table_.begin();
   };
   cache_.walk(groups, source, ask, begin, [&](const auto& visit) {
@@ -31,8 +32,13 @@ py::list Updater::load(const py::list& groups, Source source, const py::function
     const paddle::Tensor* weight = as_tensor(visit.parameter);
     if (!weight) require_tensor(visit.parameter, "Each parameter");
     owners_.push_back(visit.parameter);
-    const UpdateRow* row = update.row(*weight, visit.gradient, rule_, settings.at(visit.group),
-                                      name, owners_.size() - 1, device);
+    const GroupSettings& own = settings.at(visit.group + (update.matrix < 0 ? 0 : groups.size()));
+    const UpdateRow* row =
+        update.row(*weight, visit.gradient, rule_, own, name, owners_.size() - 1, device);
+    if (row && row->is_matrix && row->size > 0) {
+      matrix_rows_.resize(std::max<size_t>(matrix_rows_.size(), update.matrix + 1));
+      matrix_rows_[update.matrix] = owners_.size() - 1;
+    }
     add(row);
     if (row) return update.add_to(visit.prefetches, *weight, visit.gradient);
     left_out.append(
@@ -82,9 +88,24 @@ void Updater::finish(const CommonDevice& device) {
   backends_.on(device_);  // throws for a GPU in a CPU-only build
 }
 
-void Updater::run(double rate, py::handle verdict, py::handle skip_flag,
-                  const GradientTable* measured) {
-  if (table_.plan().rows.empty()) return;
+py::bytes Updater::loaded_matrices() const {
+  std::string loaded;
+  for (const auto& row : matrix_rows_) loaded.push_back(row.has_value());
+  return loaded;
+}
+
+std::optional<size_t> Updater::row_of_matrix(int64_t number) const {
+  return static_cast<size_t>(number) < matrix_rows_.size() ? matrix_rows_[number] : std::nullopt;
+}
+
+std::vector<Slots> Updater::slots(const Inputs& inputs) const {
+  const GradientTable* measured = std::get<3>(inputs);
+  const bool has_factors = measured && measured->tensor_factors();
+  return has_factors ? measured->slots_of(owners_) : std::vector<Slots>{};
+}
+
+StepInputs Updater::step_inputs(const Inputs& given) const {
+  const auto& [rate, verdict, skip_flag, measured] = given;
   StepInputs inputs{{rate}, nullptr, flag_of(skip_flag, device_)};
   if (!verdict.is_none()) {
     const paddle::Tensor& tensor = require_tensor(verdict, "verdict");
@@ -93,10 +114,14 @@ void Updater::run(double rate, py::handle verdict, py::handle skip_flag,
     }
     inputs.verdict = reinterpret_cast<const Verdict*>(doubles_of(tensor));
   }
-  if (measured && measured->tensor_factors()) {
-    inputs.tensor_factors = measured->tensor_factors();
-    table_.set_slots(measured->slots_of(owners_));
-  }
+  if (measured) inputs.tensor_factors = measured->tensor_factors();
+  return inputs;
+}
+
+void Updater::run(const Inputs& given) {
+  if (table_.plan().rows.empty()) return;
+  const StepInputs inputs = step_inputs(given);
+  if (inputs.tensor_factors) table_.set_slots(slots(given));
   backends_.on(device_).update(table_, rule_, inputs);
 }
 

@@ -18,6 +18,7 @@ from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.rotary import rotate
 from paddle_moe.moe.layer import MoELayer, through
 from paddle_moe.moe.mlp import GatedMLP, linear
+from paddle_moe.sharding.shards import declare_parts
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Attention(nn.Layer):
         self.k_proj = linear(config.hidden_size, shared * size, *options)
         self.v_proj = linear(config.hidden_size, shared * size, *options)
         self.o_proj = linear(heads * size, config.hidden_size, *options)
+        for each in (self.q_proj, self.k_proj, self.v_proj):
+            declare_parts(each.weight, head_size=size)
         if config.family.normalises_heads:
             self.q_norm = RMSNorm(size, config.rms_norm_eps)
             self.k_norm = RMSNorm(size, config.rms_norm_eps)

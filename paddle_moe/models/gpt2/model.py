@@ -19,6 +19,7 @@ from paddle_moe.moe.layer import through
 from paddle_moe.moe.mlp import normal
 from paddle_moe.sharding.bounds import require_below, require_in_vocabulary
 from paddle_moe.sharding.embedding import Embedding
+from paddle_moe.sharding.shards import declare_parts
 
 
 def _projection(config: GPT2Config, inputs: int) -> nn.Linear:
@@ -42,6 +43,7 @@ class GPT2Attention(nn.Layer):
         self.scale = self.head_dim**-0.5 if config.scale_attn_weights else 1.0
         self.scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
         self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd, normal(config.initializer_range))
+        declare_parts(self.c_attn.weight, 3, head_size=self.head_dim)
         self.c_proj = _projection(config, config.n_embd)
         self.attn_dropout = nn.Dropout(config.attn_pdrop)
         self.resid_dropout = nn.Dropout(config.resid_pdrop)

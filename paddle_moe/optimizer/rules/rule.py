@@ -1,6 +1,6 @@
 """What the step needs to know of an update rule."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ Option = Callable[[str], Any]  # gives an argument of the optimizer's, as it hol
 
 class Extent(Enum):
     ELEMENT = "element"  # so ZeRO may slice a weight anywhere
+    MATRIX = "matrix"  # so ZeRO may too, and the step joins the pieces of each matrix
     TENSOR = "tensor"  # so every rank steps the whole weight, which must not be cut
 
 
@@ -27,7 +28,10 @@ class Field(NamedTuple):
 
 
 class KernelSettings(NamedTuple):
-    """A group's settings, in the order that the extension reads."""
+    """A group's settings, in the order that the extension reads.
+
+    For Muon's matrices, the last three are the momentum, Nesterov as 0 or 1, and the extra scale.
+    """
 
     decay: float = 0.0  # decoupled from the gradient
     beta1: float = 0.0
@@ -38,7 +42,8 @@ class KernelSettings(NamedTuple):
 class Rule:
     """A rule has a `kernel` for all tensors at once, or else gives `apply` for one."""
 
-    fields: tuple[Field, ...] = ()
+    name = ""  # in checkpoints, if it is not that of its front's Paddle class
+    fields: tuple[Field, ...] = ()  # all that any parameter may have
     smallest_piece = Extent.ELEMENT
     has_compact_masters = False  # for bfloat16 weights
     kernel: ops.UpdateRule | None = None
@@ -50,6 +55,17 @@ class Rule:
 
     def kernel_settings(self, option: Option) -> KernelSettings:
         return KernelSettings()
+
+    def settings_of(self, options: Sequence[Option]) -> list[KernelSettings]:
+        """What the kernel needs for these groups."""
+        return list(map(self.kernel_settings, options))
+
+    def fields_of(self, parameter: Tensor) -> tuple[Field, ...]:
+        return self.fields
+
+    def matrix_number(self, parameter: Tensor) -> int:
+        """Its place among the parameters that are stepped as whole matrices, or -1."""
+        return -1
 
     def apply(
         self,

@@ -1,4 +1,4 @@
-"""The mixin for PaddleFormers' trainer. This module neither imports nor patches it."""
+"""The mixin for PaddleFormers' trainer. This package neither imports nor patches it."""
 
 import json
 import math
@@ -26,7 +26,9 @@ from paddle_moe.clip import ClipGradByGlobalNorm, attachment
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.interop import fleet_ties, paddles_reducers
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.optimizer.stock import fuse_in_place
+from paddle_moe.optimizer.muon import Muon
+from paddle_moe.optimizer.stock import fuse_in_place, turn_into_muon
+from paddle_moe.paddleformers.muon import muon_options
 
 __all__ = ["TrainerMixin"]
 _Trainer: Any = object  # for mypy: the class that follows the mixin may have any method
@@ -40,12 +42,13 @@ class TrainerMixin(_Trainer):
 
     Attributes:
         clip_options: Keyword arguments for the clip. Its limit is the trainer's.
-        compact_state: Whether its Adam or AdamW keeps compact state.
+        compact_state: Whether its Adam, AdamW or Muon keeps compact state.
+        use_muon: Whether its AdamW becomes Muon, with the trainer's `muon_*` arguments.
         global_norm_clip: Our clip, once the trainer has made its optimizer.
     """
 
     clip_options: Mapping[str, Any] = MappingProxyType({})
-    compact_state = False
+    compact_state = use_muon = False
     global_norm_clip: ClipGradByGlobalNorm | None = None
     args: Any
     model: Any
@@ -65,7 +68,13 @@ class TrainerMixin(_Trainer):
     # A subclass may override any of these three, and go on changing the optimizer after one.
     def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
         create, is_new = super().create_optimizer, self.optimizer is None
-        made = create(*arguments, **options)
+        asked = self.args.optim
+        if asked == "muon":  # for which the trainer would import a class that Paddle lacks
+            self.args.optim, self.use_muon = type(asked)("adamw"), True
+        try:
+            made = create(*arguments, **options)
+        finally:
+            self.args.optim = asked
         if is_new and create.__module__.startswith("paddleformers."):
             self._give_masters()
         self._adopt(is_finished=False)
@@ -123,10 +132,11 @@ class TrainerMixin(_Trainer):
             return None
         stages = {getattr(each, "value", each) for each in self.args.sharding or ()}
         if stages & {"stage2", "stage3"} and not self.args.enable_auto_parallel:
-            if self.clip_options or self.compact_state:
+            if self.clip_options or self.compact_state or self.use_muon:
                 raise ValueError(
                     "Under sharding stage2 and stage3 our clip does not know how the gradients are "
-                    "divided, so compact_state and clip_options would have no effect. Use stage1."
+                    "divided, so use_muon, compact_state and clip_options would have no effect. "
+                    "Use stage1."
                 )
             return self._warn_once(
                 "Under sharding stage2 and stage3, TrainerMixin leaves Paddle's clip and optimizer "
@@ -135,6 +145,8 @@ class TrainerMixin(_Trainer):
         for each in optimizers_inside(outer):
             if isinstance(each, paddle.optimizer.Optimizer) and has_accumulators(each):
                 self._exchange_clips(each, is_finished)
+                if _checks.flag("use_muon", self.use_muon) and not isinstance(each, Muon):
+                    self._turn_into_muon(each)
                 # The trainer offloads by patching Paddle's own update.
                 if not self.args.tensorwise_offload_optimizer:
                     fuse_in_place(each, _checks.flag("compact_state", self.compact_state))
@@ -145,6 +157,15 @@ class TrainerMixin(_Trainer):
                         "ours with compact_state=True."
                     )
         return None
+
+    def _turn_into_muon(self, optimizer: Any) -> None:
+        if self.args.tensorwise_offload_optimizer or self.args.enable_auto_parallel:
+            raise ValueError(
+                "Muon works neither with tensorwise_offload_optimizer nor with auto-parallel. Turn "
+                "that off, or use AdamW."
+            )
+        is_compact = _checks.flag("compact_state", self.compact_state)
+        turn_into_muon(optimizer, muon_options(self.model, self.args), is_compact)
 
     def _exchange_clips(self, optimizer: Any, is_finished: bool) -> None:
         groups = param_groups(optimizer)

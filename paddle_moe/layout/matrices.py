@@ -1,0 +1,75 @@
+"""Which weights are matrices in Muon's sense. It goes by the whole weight, and never by a slice."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paddle import Tensor
+
+from paddle_moe._by_parameter import ByParameter
+from paddle_moe.layout.parts import Parts
+from paddle_moe.layout.spec import Spec, spec_of
+
+# Paddle names a parameter after the class of its layer.
+_BY_CLASS = re.compile(r"embedding|lm_?head|^conv\dd|\.b_\d")
+_BY_NAME = re.compile(
+    r"embed|norm\b|bias$|(mlp|moe)\.gate\b|^output\.\w+$"
+    r"|\b(wte|wpe|head|lm_head|output_layer|classifier|score|router|shared_expert_gate)\b"
+)
+
+
+class Chosen(NamedTuple):
+    takes_muon: bool
+    by_head: bool = False
+
+
+in_use: ByParameter[Chosen] = ByParameter()  # by the newest Muon that has the parameter
+
+
+def takes_muon(parameter: Tensor, patterns: Sequence[str] = (), is_asked: bool = False) -> bool:
+    """`is_asked` says that its group has `"use_muon": True`."""
+    spec = spec_of(parameter)
+    if len(spec.shape) not in ((3,) if spec.stacked else (2, 3)):
+        return False
+    if spec.embedding or spec.gate or spec.norm or spec.bias:
+        return False
+    # Across stages, a head may show only by its tie. A Linear cannot share an embedding's weight.
+    if spec.later_copy and not is_asked and "linear" not in parameter.name:
+        return False
+    if any(matches(each, name) for each in patterns for name in (spec.name, parameter.name)):
+        return False
+    is_named = spec.name != parameter.name and _BY_NAME.search(spec.name)
+    return not is_named and not _BY_CLASS.search(parameter.name)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the name contains it. With a dot it is a path: mlp.gate is not in mlp.gate_proj."""
+    is_path = "." in pattern and pattern[-1].isalnum()
+    return f"{pattern}." in f"{name}." if is_path else pattern in name
+
+
+def is_embedding(parameter: Tensor) -> bool:
+    return parameter.ndim == 2 and (spec_of(parameter).embedding or "embedding" in parameter.name)
+
+
+def summary(parameter: Tensor, whole_shape: Sequence[int]) -> str:
+    """Its rule under Muon, with its matrices, of a stack only this rank's."""
+    chosen = in_use.get(parameter) or Chosen(takes_muon(parameter))
+    if not chosen.takes_muon:
+        return "AdamW"
+    *_, rows, width = whole_shape
+    columns = parts_of(spec_of(parameter), width).columns(width, chosen.by_head)
+    counts = Counter(each.width * each.groups for each in columns)
+    stack = math.prod(parameter.shape[:-2])
+    return "Muon, " + " + ".join(f"{stack * n} of [{rows}, {each}]" for each, n in counts.items())
+
+
+def parts_of(spec: Spec, width: int) -> Parts:
+    if spec.parts is not None and not spec.parts.fits(width):
+        raise ValueError(
+            f"Parameter '{spec.name}' has {width} columns in all, which do not make up "
+            f"{spec.parts}. Correct its declare_parts."
+        )
+    return spec.parts or Parts()

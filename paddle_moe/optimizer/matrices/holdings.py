@@ -1,0 +1,143 @@
+"""What a rank has of Muon's weights, as it tells the others."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import get_world_size
+
+from paddle_moe import ops
+from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.tensors import HALF_TYPES, device_of
+from paddle_moe.clip import attachment
+from paddle_moe.clip.gradients import ClipCall, Gradients
+from paddle_moe.clip.options import Options
+from paddle_moe.clip.ownership import ByGrid, Ownership, find_ownership
+from paddle_moe.interop import calls
+from paddle_moe.layout import matrices, ties
+from paddle_moe.layout.parts import Parts, Range
+from paddle_moe.layout.shard import Shard
+from paddle_moe.layout.spec import Spec, spec_of
+from paddle_moe.optimizer.job import Job
+from paddle_moe.optimizer.matrices.choice import Choice
+from paddle_moe.optimizer.rules.muon import Recipe
+
+
+class Form(NamedTuple):
+    """What all ranks that have a part of a weight must agree on."""
+
+    shape: tuple[int, ...]  # experts, rows and columns of the whole
+    parts: Parts
+    by_head: bool
+    recipe: int  # a checksum
+    types: tuple[str, str]  # of the momentum's arithmetic, and of the matmuls
+
+
+class Holding(NamedTuple):
+    scope: str  # the same on all ranks that have pieces or copies of the weight
+    name: str
+    shown: str  # in messages
+    number: int  # -1 for a tied weight that takes AdamW here
+    form: Form
+    ranges: tuple[tuple[Range, ...], ...]  # of its shard, on those three axes
+    local_shape: tuple[int, ...]
+    span: Range  # the elements of that whose state is on this rank
+
+    @classmethod
+    def decoded(cls, listed: list[Any]) -> "Holding":
+        own = cls(*_frozen(listed))
+        form = Form(*own.form)
+        return own._replace(form=form._replace(parts=Parts(*form.parts)))
+
+
+class Sharing:
+    """The ranks that work together. Without knowledge of all of them, each works alone."""
+
+    def __init__(self, job: Job, call: ClipCall) -> None:
+        clips = (each for outer in job.by_clip() for each in attachment.clips_inside(outer))
+        own = next((each.judge.options for each in clips), Options())
+        self._options = Options(own.is_expert_param_func, own.moe_group, own.layout)
+        gradients = Gradients([], ops.Source.PARAMETERS, call)
+        self._ownership: Ownership = find_ownership(self._options, gradients)
+        group = self._ownership.group
+        self.is_shared = group is not None and group.nranks == get_world_size() > 1
+
+    def spec_of(self, parameter: Tensor) -> Spec:
+        spec, is_expert = spec_of(parameter), self._options.is_expert_param_func
+        if is_expert is None:
+            return spec
+        return dataclasses.replace(spec, expert=bool(is_expert(parameter)))
+
+    def scope(self, spec: Spec) -> str:
+        ownership = self._ownership
+        has_expert_axis = len(ownership.peers("ep")) > 1 or ownership.layout is not None
+        if spec.no_sync and not spec.split and not has_expert_axis:  # so no rank has a copy
+            return f"rank {ownership.rank}"
+        stage, _, within = ownership.scope(spec).partition(":")
+        is_everywhere = spec.is_tied or spec.on_every_stage
+        return f"{'all stages' if is_everywhere else stage}:{within}"
+
+    def shard(self, parameter: Tensor, spec: Spec) -> Shard:
+        if spec.shard is not None or not spec.split or spec.expert_over_tp:
+            return spec.shard or Shard.everything(parameter.shape)
+        peers = self._ownership.peers("expert_tp" if spec.expert else "tp")
+        if len(peers) == 1 and (isinstance(self._ownership, ByGrid) or get_world_size() == 1):
+            return Shard.everything(parameter.shape)
+        if spec.split_axis is None or len(peers) == 1:
+            raise ValueError(
+                f"Parameter '{spec.name}' is marked is_distributed, but nothing says which part of "
+                "the whole it is, and Muon needs whole matrices. Cut it with fleet's layers or "
+                'paddle_moe.sharding.split_parameter, or give its group "use_muon": False.'
+            )
+        rank = peers.index(self._ownership.rank)
+        return Shard.of_even_cut(parameter.shape, spec.split_axis, spec.parts, len(peers), rank)
+
+
+def holdings_of(
+    job: Job, choice: Choice, spans: Mapping[str, range], sharing: Sharing
+) -> tuple[list[Holding], dict[int, Recipe]]:
+    """This rank's holdings, and the recipes by their checksums. `spans` are those of our ZeRO."""
+    stepped, spans = choice.stepped(), {**spans, **calls.spans_of_split_param()}
+    trained = [each for each in choice.known if not each.parameter.stop_gradient]
+    tied = {id(p): key for key, p in ties.tied_by_key([e.parameter for e in trained]).items()}
+    by_group = {id(group): Recipe.of(job.option(group)) for _, group in stepped.values() if group}
+    plain, found, recipes = Recipe.of(job.option({})), [], {}
+    for known in trained:
+        whole = known.parameter
+        if whole.ndim not in (2, 3) or (known.number < 0 and id(whole) not in tied):
+            continue
+        spec = sharing.spec_of(whole)
+        names = sharing.scope(spec), tied.get(id(whole), spec.name), spec.name
+        if known.number < 0:
+            found.append(Holding(*names, -1, Form((), Parts(), False, 0, ("", "")), (), (), (0, 0)))
+            continue
+        given, group = stepped.get(whole.name, (None, {}))
+        span = range(0) if given is None else spans.get(whole.name, range(math.prod(whole.shape)))
+        if given is not None and given is not whole and whole.name not in spans:
+            raise NotImplementedError(
+                f"Muon is handed a slice of '{spec.name}', and not told which. Use fleet's stage "
+                "1, or DistributedOptimizer."
+            )
+        recipe, shard = by_group.get(id(group), plain), sharing.shard(whole, spec)
+        recipes[checksum := crc32(repr(recipe).encode())] = recipe
+        lacking, parts = 3 - whole.ndim, matrices.parts_of(spec, shard.whole_shape[-1])
+        shape, types = (1,) * lacking + shard.whole_shape, _types(whole, recipe)
+        form = Form(shape, parts, recipe.by_head, checksum, types)
+        ranges, local = (((0, 1),),) * lacking + shard.ranges, (1,) * lacking + tuple(whole.shape)
+        found.append(Holding(*names, known.number, form, ranges, local, (span.start, span.stop)))
+    return found, recipes
+
+
+def _types(weight: Tensor, recipe: Recipe) -> tuple[str, str]:
+    if weight.dtype == paddle.float64:
+        return "float64", "float64"
+    is_faster_in_half = weight.dtype in HALF_TYPES and device_of(weight) != HOST
+    return "float32", recipe.matmul_dtype or ("bfloat16" if is_faster_in_half else "float32")
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

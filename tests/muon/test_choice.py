@@ -1,0 +1,100 @@
+"""Which weights take Muon, as `describe` shows it and as a step does it."""
+
+import re
+
+import paddle
+import pytest
+from paddle import nn
+
+import paddle_moe as pm
+from paddle_moe.sharding import declare_parts
+from support.decoders import tiny_decoder
+from support.models import tiny_gpt2
+from support.tensors import parameter
+
+
+class Table(nn.Embedding):
+    pass
+
+
+def foreign(head="lm_head"):
+    mlp = {"gate": nn.Linear(4, 3), "gate_proj": nn.Linear(4, 6), "down_proj": nn.Linear(6, 4)}
+    layers = {"tokens": nn.Embedding(9, 4), "places": Table(5, 4), "conv": nn.Conv1D(4, 4, 3)}
+    return nn.LayerDict(layers | {"mlp": nn.LayerDict(mlp), head: nn.Linear(4, 9)})
+
+
+def shown(model):
+    rows = [re.split(r"\s\s+", line) for line in pm.describe(model, pm.Layout()).splitlines()[2:]]
+    return {row[0]: row[-1].removeprefix("Muon, ") for row in rows if row[-1] != "AdamW"}
+
+
+def taken(model, optimizer):
+    """By the state that a step leaves."""
+    sum(each.sum() for each in model.parameters()).backward()
+    optimizer.step()
+    own = {n for n, p in model.named_parameters() if "moment2" not in optimizer.rule_state.of(p)}
+    assert own == shown(model).keys()
+    return {name.removesuffix(".weight") for name in own}
+
+
+def test_our_models():
+    model = tiny_decoder("ernie4_5_moe", num_hidden_layers=2, moe_num_shared_experts=1)
+    own = {n.removeprefix("layers.1."): each for n, each in shown(model).items() if ".0." not in n}
+    assert own == {
+        "self_attn.q_proj.weight": "1 of [16, 16]",
+        "self_attn.k_proj.weight": "1 of [16, 8]",
+        "self_attn.v_proj.weight": "1 of [16, 8]",
+        "self_attn.o_proj.weight": "1 of [16, 16]",
+        "mlp.experts.w1": "8 of [16, 12]",
+        "mlp.experts.w2": "4 of [12, 16]",
+        "mlp.shared_experts.up_proj.weight": "2 of [16, 12]",
+        "mlp.shared_experts.down_proj.weight": "1 of [12, 16]",
+    }
+    model = tiny_gpt2(experts=4)
+    optimizer = pm.optimizer.Muon(0.1, model.parameters(), muon_qkv_update_mode="split_head")
+    assert {name.rpartition(".")[2] for name in taken(model, optimizer)} >= {"c_attn", "w1", "w2"}
+    size, heads = model.config.n_embd, model.config.n_head
+    wanted = f"{3 * heads} of [{size}, {size // heads}]"
+    assert shown(model)["transformer.h.0.attn.c_attn.weight"] == wanted
+
+
+@pytest.mark.parametrize("head", ["lm_head", "head", "output", "embed_out"])
+@pytest.mark.parametrize("given", [lambda model: model, lambda m: pm.create_param_groups(m, 0.1)])
+def test_other_peoples_models(head, given):
+    model = foreign(head)
+    assert taken(model, pm.optimizer.Muon(0.1, given(model))) == {"mlp.gate_proj", "mlp.down_proj"}
+
+
+@pytest.mark.parametrize(
+    ("patterns", "left"),
+    [
+        (["embed", "bias", "lm_head", "mlp.gate"], {"mlp.gate_proj", "mlp.down_proj"}),
+        (["down"], {"mlp.gate_proj"}),
+        (["mlp.gate_proj"], {"mlp.down_proj"}),
+        (["mlp."], set()),
+    ],
+)
+def test_patterns(patterns, left):
+    model = foreign()
+    options = {"muon_exclude_patterns": ["places", *patterns]}
+    assert taken(model, pm.optimizer.Muon(0.1, model.named_parameters(), **options)) == left
+
+
+def test_names_are_asked_for_where_the_choice_depends_on_them():
+    model = foreign()
+    with pytest.raises(ValueError, match="has the shape of a head.*Pass the model itself"):
+        pm.optimizer.Muon(0.1, model.parameters())
+    with pytest.raises(ValueError, match="has 'down_proj', but .* only Paddle's names"):
+        pm.optimizer.Muon(0.1, model.mlp.parameters(), muon_exclude_patterns=["down_proj"])
+    optimizer = pm.optimizer.Muon(0.1, [{"params": model.parameters(), "use_muon": True}])
+    pm.describe(model, pm.Layout())  # which learns the names, too late to change a rule
+    assert "lm_head" in taken(model, optimizer) and "tokens.weight" not in shown(model)
+
+
+def test_declared_parts_outlast_a_cut():
+    weight = declare_parts(parameter(weight=paddle.zeros([4, 16]).numpy()), [8, 4, 4])
+    cut = pm.sharding.split_parameter(weight, pm.Layout())
+    assert shown({"qkv": cut}) == {"qkv": "1 of [4, 8] + 2 of [4, 4]"}
+    for parts, options in (([3, 2], {}), (2, {"groups": 3}), (2, {"head_size": 3}), (10**12, {})):
+        with pytest.raises(ValueError, match=r"shape \[4, 16\] has no"):
+            declare_parts(weight, parts, **options)
