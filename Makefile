@@ -38,6 +38,8 @@ bench: $(VENV)/with-bench
 	$(BIN)/python tools/bench.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python tools/bench_limits.py)
 	$(if $(ARGS),,$(BIN)/python tools/bench_compact.py)
+	$(if $(ARGS),,$(BIN)/python tools/bench_muon.py)
+	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_muon.py)
 	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_reduce.py)
 	$(if $(ARGS),,$(BIN)/python tools/bench_checkpoint.py)
 	$(if $(ARGS),,$(BIN)/python tools/bench_bookkeeping.py)

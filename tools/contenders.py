@@ -53,7 +53,7 @@ def _array(shape: tuple[int, ...], dtype: str, scale: float = 1) -> np.ndarray:
     return np.resize(_noise(dtype, scale)[: prod(shape)], shape)
 
 
-def _paddle_pairs(case: Case) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
+def paddle_pairs(case: Case) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
     """Uses none of Paddle's kernels, so that it works on a GPU that Paddle has none for."""
     pairs = []
     for shape in case.shapes:
@@ -67,7 +67,7 @@ def _paddle_pairs(case: Case) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
 
 
 def _with_paddle(case: Case, clip: Any, optimizers: Any, marked: bool = False) -> Contender:
-    pairs = _paddle_pairs(case)
+    pairs = paddle_pairs(case)
     parameters: Any = [parameter for parameter, _ in pairs]
     if marked:
         for index, parameter in enumerate(parameters):

@@ -26,7 +26,8 @@ class CompactMaster:
 
     A remainder goes with the weight that rounds a tie away from zero, and a run with full state has
     the even one. Since a model may be loaded before its optimizer or after, such weights are only
-    moved when the next step begins.
+    moved when the next step begins. Until then a `state_dict` has the master as it was loaded, from
+    which some trainers make the weight.
     """
 
     def __init__(self, parameter: Tensor, span: range | None) -> None:
@@ -35,6 +36,7 @@ class CompactMaster:
         self.remainder = zeros(shape, "int16", device_of(parameter))
         self._ties: Ties | None = None
         self._lent: tuple[Tensor, int] | None = None  # with its fingerprint
+        self._loaded: NDArray[np.uint16] | None = None  # the upper half of such a master
 
     def upper_half(self) -> Tensor:
         self._take_back()
@@ -48,9 +50,13 @@ class CompactMaster:
         return from_numpy(weights, part)
 
     def whole(self) -> Tensor:
-        weights = contiguous(self.upper_half()).numpy()
-        values = np.asarray(ops.joined(weights, self.remainder.numpy()), np.float32)
-        return paddle.to_tensor(values, place=paddle.CPUPlace())
+        return self._joined(contiguous(self.upper_half()).numpy())
+
+    def load(self, master: NDArray[np.float32]) -> None:
+        """Takes a master that may come without its weight."""
+        self.taker(master)()
+        bits = np.where(np.isnan(master), np.float32(np.nan), master).view(np.uint32)
+        self._loaded = ((bits + 0x8000) >> 16).astype(np.uint16).reshape(self.remainder.shape)
 
     def taker(self, master: NDArray[np.float32]) -> Callable[[], None]:
         """A function that puts that master, less any padding at its end. It keeps no float32."""
@@ -62,13 +68,14 @@ class CompactMaster:
 
         def put() -> None:
             self.remainder.get_tensor().set(rest, place_of(device_of(self.remainder)))
-            self._ties, self._lent = ties if ties[0].size else None, None
+            self._ties, self._lent, self._loaded = ties if ties[0].size else None, None, None
 
         return put
 
     def lend(self) -> Tensor:
         """The master for a `state_dict`. Loaders write into those, which counts until a step."""
-        whole = self.whole()
+        self._take_back()
+        whole = self.whole() if self._loaded is None else self._joined(self._loaded)
         mark = int(ops.Fingerprint(whole))
         if self._lent is None or self._lent[1] != mark:
             self._lent = whole, mark
@@ -79,12 +86,16 @@ class CompactMaster:
         self._take_back()
         if self._ties is not None:
             copy_into(self._part(), self.upper_half())
-        self._ties, self._lent = None, None
+        self._ties = self._lent = self._loaded = None
 
     def _take_back(self) -> None:
         if (lent := self._lent) and (now := int(ops.Fingerprint(lent[0]))) != lent[1]:
-            self.taker(lent[0].numpy())()
+            self.load(lent[0].numpy())
             self._lent = lent[0], now
+
+    def _joined(self, weights: NDArray[np.uint16]) -> Tensor:
+        values = np.asarray(ops.joined(weights, self.remainder.numpy()), np.float32)
+        return paddle.to_tensor(values, place=paddle.CPUPlace())
 
     def _part(self) -> Tensor:
         weight = self.parameter.detach()

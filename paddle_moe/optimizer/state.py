@@ -102,6 +102,8 @@ class State:
             self._add_master(parameter, unique_name.generate(f"{parameter.name}_fp32_master"))
         if self.compacts(parameter) and parameter.name not in self.compact:
             self._add_compact_master(parameter)
+        elif self.compacts(parameter):  # a trainer may have made it for a stand-in of that name
+            self.compact[parameter.name].parameter = parameter
         owner = tables.masters[parameter.name] if tables.uses_master(parameter) else parameter
         device = current_device() if part.is_dist() else device_of(part)
         for field in self.rule.fields_of(parameter):
@@ -136,7 +138,7 @@ class State:
             require_size(parameter, field, value, {int(tensor.size)})
             if field == "master" and (compact := self.compact.get(parameter.name)):
                 ops.transfer(value, wide := uninitialised(value.shape, "float32", device_of(value)))
-                compact.taker(wide.numpy())()
+                compact.load(wide.numpy())
                 self.is_unsettled = True
             elif tensor.size:
                 ops.transfer(value, tensor)

@@ -69,7 +69,7 @@ class TrainerMixin(_Trainer):
     def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
         create, is_new = super().create_optimizer, self.optimizer is None
         asked = self.args.optim
-        if asked == "muon":  # for which the trainer would import a class that Paddle lacks
+        if getattr(asked, "value", asked) == "muon":  # it would import a class that Paddle lacks
             self.args.optim, self.use_muon = type(asked)("adamw"), True
         try:
             made = create(*arguments, **options)

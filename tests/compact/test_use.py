@@ -97,6 +97,26 @@ def test_a_run_switches_both_ways(tmp_path, move, is_compact):
     np.testing.assert_allclose(target.run([2]).masters(), source.run([2]).masters(), 0, 2e-5)
 
 
+@pytest.mark.parametrize("writes_in_place", [False, True])
+def test_a_trainer_may_make_the_weights_from_the_masters_that_it_has_loaded(writes_in_place):
+    whole, resumed = Job().run(range(5)), Job().run([9])
+    saved = Job().run(range(3)).adamw.state_dict()
+    if writes_in_place:
+        own = resumed.adamw.state_dict()
+        for ours, theirs in (
+            (own, saved),
+            (own.pop("master_weights"), saved.pop("master_weights")),
+        ):
+            for target, source in zip(ours.values(), theirs.values(), strict=True):
+                target.set_value(source)
+    else:
+        resumed.adamw.set_state_dict(saved)
+    masters = resumed.adamw.state_dict()["master_weights"]
+    for each in resumed.weights:
+        each.set_value(masters[each.name].astype("bfloat16"))
+    assert resumed.run([3, 4]).all_bits() == whole.all_bits()
+
+
 def test_a_float32_model_gets_the_masters(tmp_path):
     source, target = (Job(shapes=[(600, 1000), (3,)]) for _ in range(2))
     pm.save_checkpoint(tmp_path, source.run([0, 1]), source.optimizer)

@@ -19,9 +19,9 @@ alone, four = pytest.mark.stand_ins, pytest.mark.ranks(4, "trainer")
 STEPS, BATCH, LIMIT, RATE, EPSILON, HEAD = 3, 4, 0.5, 0.05, 0.1, 4
 OPTIONS = {"max_steps": STEPS, "max_grad_norm": LIMIT, "adam_epsilon": EPSILON, "adam_beta2": 0.95}
 OPTIONS |= {"learning_rate": RATE, "lr_scheduler_type": "constant", "weight_decay": 0.0}
-FLEX = {f"{way}_checkpoint_format": "flex_checkpoint" for way in ("save", "load")}
 TP, PP = {"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}
 SPLIT = {"sharding": "stage1", "sharding_parallel_size": 2, "split_param": True}
+HALF = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
 IDS = np.random.default_rng(0).integers(1, 32, size=(BATCH, 9))
 DATA = [{"input_ids": each[:-1], "labels": each[1:]} for each in IDS]
 
@@ -100,7 +100,10 @@ def assert_trains_as(expected, family, settings, dtype="float32", **attributes):
     trainer.train()
     assert isinstance(innermost(trainer.optimizer), pm.optimizer.Muon)
     run = Run(norms, {name: values(each) for name, each in own.items()})
-    assert_follows(run, Run(expected[0], end), start, dtype)
+    if dtype != "float32":
+        return assert_follows(run, Run(expected[0], end), start, dtype)
+    assert norms == pytest.approx(expected[0], rel=1e-4)
+    return muon.assert_moved_alike(run.weights, end, start, 1e-3)
 
 
 @alone
@@ -109,9 +112,9 @@ def assert_trains_as(expected, family, settings, dtype="float32", **attributes):
     [
         ("Llama", "split_head", True),
         ("GptOss", "split_qkv", True),
-        ("Qwen3", "split_head", True),
-        ("Qwen3", "split_qkv", True),
-        ("Qwen3", "fused_qkv", False),
+        ("Ernie4_5", "split_head", True),
+        ("Ernie4_5", "split_qkv", True),
+        ("Ernie4_5", "fused_qkv", False),
     ],
 )
 def test_the_trainers_arguments(tmp_path, family, mode, splits_ffn):
@@ -119,21 +122,21 @@ def test_the_trainers_arguments(tmp_path, family, mode, splits_ffn):
     own = {"muon_qkv_update_mode": mode, "muon_ffn_split": splits_ffn, "muon_momentum": 0.8}
     expected = one_process(family, mode, splits_ffn, 0.8)
     settings = arguments(tmp_path, per_device_train_batch_size=BATCH, **OPTIONS, **own)
-    assert_trains_as(expected, family, settings, "float16", use_muon=True)
+    assert_trains_as(expected, family, settings, use_muon=True)
 
 
 @four
 @pytest.mark.parametrize(
     ("family", "mode", "layout"),
-    [("Qwen3", "split_qkv", TP | SPLIT), ("Llama", "split_head", PP | SPLIT)],
+    [("Ernie4_5", "split_qkv", TP | SPLIT), ("Llama", "split_head", PP | SPLIT)],
     ids=["tp", "pp"],
 )
 def test_on_layouts(shared_path, family, mode, layout):
     expected = one_process(family, mode)
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH // 2}
-    options |= {"fp16": True, "fp16_opt_level": "O2", "amp_master_grad": True, "scale_loss": 256}
+    options |= HALF
     settings = arguments(shared_path, muon_qkv_update_mode=mode, **OPTIONS | layout | options)
-    assert_trains_as(expected, family, settings, "float16", use_muon=True)
+    assert_trains_as(expected, family, settings, "bfloat16", use_muon=True)
 
 
 @four
@@ -145,31 +148,40 @@ def test_optim_muon_where_the_trainer_gets_as_far_as_its_optimizer(shared_path):
     with pytest.raises(TypeError, match="use_muon_sharding is not a attribute"):
         arguments(shared_path, **options)
     ranks.init_fleet(mp_degree=2, dp_degree=2)
-    options |= {"device": "cpu", "amp_master_grad": False, "sharding": "", "report_to": []}
+    options |= HALF | {"device": "cpu", "sharding": "", "report_to": []}
     options |= {"per_device_train_batch_size": 2, "save_strategy": "no", "disable_tqdm": True}
     settings = TrainingArguments(str(shared_path), **OPTIONS | options)
-    assert_trains_as(expected, "Llama", settings, "float16")
-    assert settings.optim == "muon"
+    assert_trains_as(expected, "Llama", settings, "bfloat16")
+    assert settings.optim.value == "muon"
 
 
-@alone
 @pytest.mark.parametrize("is_compact", [False, True])
-@pytest.mark.parametrize("form", ["sharding_io", "unified_checkpoint", "flex_checkpoint"])
-def test_the_trainers_checkpoints_resume(tmp_path, form, is_compact):
+@pytest.mark.parametrize(
+    "form",
+    [
+        pytest.param("sharding_io", marks=alone),
+        pytest.param("unified_checkpoint", marks=alone),
+        pytest.param("flex_checkpoint", marks=four),
+    ],
+)
+def test_the_trainers_checkpoints_resume(shared_path, form, is_compact):
     def train(folder, resume=None):
         options = {"bf16": True, "fp16_opt_level": "O2", "save_steps": 2, "save_strategy": "steps"}
         options |= {f"{way}_checkpoint_format": form for way in ("save", "load")}
         options |= {"save_to_hf": False, "convert_from_hf": False, "max_steps": 4}
+        options |= TP | SPLIT | {"amp_master_grad": True} if "flex" in form else {}
         with paddle.utils.unique_name.guard():
-            model, settings = (
-                tiny_moe().to(dtype="bfloat16"),
-                arguments(folder, **OPTIONS | options),
-            )
+            settings = arguments(shared_path / folder, **OPTIONS | options)
+            model = model_of("Llama", settings)
+            for name, each in model.state_dict().items():
+                label = f"{name} {settings.tensor_parallel_rank * each.is_distributed}"
+                each.set_value(tensor(start_of(label, each.shape)))
+            model.to(dtype="bfloat16")
             kind = mixed(use_muon=True, compact_state=is_compact)
             kind(model, args=settings, train_dataset=Tokens()).train(resume and str(resume))
         return weights_of(model).tolist()
 
-    assert train(tmp_path / "a") == train(tmp_path / "b", tmp_path / "a/checkpoint-2")
+    assert train("a") == train("b", shared_path / "a/checkpoint-2")
 
 
 @alone
