@@ -154,7 +154,9 @@ class BuildExtension(build_ext):
             headers += [f"{flag}/cccl" for flag in headers]
             commands[SOURCES / "paddle/compat/stream.cc"] += ["-DPADDLE_WITH_CUDA", *headers]
             commands[SOURCES / "paddle/backends.cc"] += ["-DPADDLE_MOE_WITH_CUDA"]
-            link += [*toolkit_flags(nvcc, "LIBRARIES"), "-lcudart_static", "-ldl", "-lrt"]
+            folders = toolkit_flags(nvcc, "LIBRARIES")
+            folders += [flag.removesuffix("64") for flag in folders]  # as NVIDIA's wheels have it
+            link += [*folders, "-lcudart_static", "-ldl", "-lrt"]
 
         newest_header = max(Path(header).stat().st_mtime for header in ext.depends)
 

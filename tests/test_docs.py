@@ -13,6 +13,7 @@ import pytest
 import paddle_moe as pm
 from paddle_moe import paddleformers
 from paddle_moe.layout.grid import Grid
+from paddle_moe.optimizer.matrices import schedule
 from support import ranks
 from support.tensors import needs_paddle_3
 from support.trainers import with_paddleformers
@@ -84,6 +85,14 @@ def test_the_bytes_on_paper():
         )
         compact = held @ (6 + 6 / slices)
         assert figures == f"{held.sum():.2f} B | {kept:.1f} GB | {compact:.1f} GB | {sent:.1f} GB"
+
+
+def test_the_estimate_for_muon():
+    shapes = [(2048, 4096), (512, 2048)] * 2 * 48 + [(768, 2048)] * 3 * 128 * 48
+    work = 5 * 2 * sum(map(schedule.cost_of, shapes)) / 1e12
+    text = " ".join((ROOT / "docs/benchmarks.md").read_text().split())
+    assert f"{len(shapes):,} matrices take {work:.0f} TFLOP in bfloat16, or {work / 64:.1f}" in text
+    assert f"that is {work / 64 / 400 * 1e3:.0f} ms" in text
 
 
 def test_links_lead_somewhere():

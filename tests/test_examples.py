@@ -13,9 +13,11 @@ from corpus import Corpus, Vocabulary
 
 import auto_parallel
 import compare_limits
+import compare_optimizers
 import compare_states
 import launch
 import paddle_moe as pm
+import plot_layouts
 import train
 from support import ranks
 from support.decoders import fields_of, load, tiny_decoder
@@ -271,6 +273,24 @@ def test_the_comparison_of_states(tmp_path, capsys):
     assert max(losses) - min(losses) < 0.05 and (tmp_path / "chart.png").exists()
 
 
+def test_the_comparison_of_optimizers(tmp_path, capsys):
+    options = (
+        f"--seeds 1 --steps 10 --batch 2 --length 8 --chart {tmp_path}/chart.png --rates 1e-9 0.01"
+    )
+    compare_optimizers.main(options.split())
+    rows = [row.strip("| ").split(" | ") for row in capsys.readouterr().out.splitlines()[2:]]
+    (_, unmoved, adamw), (name, same, muon) = rows
+    assert name == "muon" and unmoved == same > max(adamw, muon) and adamw != muon
+    assert (tmp_path / "chart.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+def test_muons_layouts_lie_on_one_line():
+    curves = [line.get_ydata() for line in plot_layouts.muon(3).axes[0].lines]
+    assert len(curves) == 5 and np.ptp(curves, axis=0).max() < 1e-4 < np.ptp(curves[0])
+
+
 def test_a_finished_run_is_continued_and_never_overwritten(tmp_path):
     train.main(train.parse(arguments(tmp_path, "--experts 0")))
     with pytest.raises(FileExistsError, match="Add --resume"):
@@ -385,12 +405,15 @@ def test_a_half_type_that_paddle_cannot_run_is_refused(tmp_path):
 @pytest.mark.pretrained
 @pytest.mark.ranks(2, "hub")
 @pytest.mark.stand_ins
-def test_an_upcycled_smollm2_learns_in_bfloat16(shared_path):
+@pytest.mark.parametrize(
+    "more", ["--steps 6", "--steps 3 --optimizer muon --compact-state --rate 2e-3"]
+)
+def test_an_upcycled_smollm2_learns_in_bfloat16(shared_path, more):
     """On Python's help topics. The loss is taken on the same tokens before and after."""
     given = (
         "--pretrained HuggingFaceTB/SmolLM2-135M-Instruct --dtype bfloat16 --experts 2 --top-k 1"
     )
-    given += f" --ep 2 --sharding 2 --steps 6 --batch 2 --rate 3e-4 --quiet --out {shared_path}"
+    given += f" --ep 2 --sharding 2 --batch 2 --rate 3e-4 --quiet --out {shared_path} {more}"
     job = train.Trainer(train.parse(given.split()))
     ids = paddle.to_tensor(job.corpus.tokens[:256].reshape(2, 128))
 

@@ -15,8 +15,9 @@ from paddle_moe.layout.spec import Spec, spec_of
 # Paddle names a parameter after the class of its layer.
 _BY_CLASS = re.compile(r"embedding|lm_?head|^conv\dd|\.b_\d")
 _BY_NAME = re.compile(
-    r"embed|norm\b|bias$|(mlp|moe)\.gate\b|^output\.\w+$"
-    r"|\b(wte|wpe|head|lm_head|output_layer|classifier|score|router|shared_expert_gate)\b"
+    r"\b(lm_head|router|shared_expert_gate)\b|(mlp|moe)\.gate\b|^output\.\w+$|bias$"
+    # Only in the name of the weight or its own layer, since a whole model may be an "embedder".
+    r"|(embed\w*|norm|\b(wte|wpe|head|output_layer|classifier|score))(\.\w+)?$"
 )
 
 

@@ -80,6 +80,12 @@ def test_patterns(patterns, left):
     assert taken(model, pm.optimizer.Muon(0.1, model.named_parameters(), **options)) == left
 
 
+def test_only_the_last_parts_of_a_name_count():
+    model = nn.LayerDict({"text_embedder": nn.LayerDict({"head": foreign()})})
+    found = taken(model, pm.optimizer.Muon(0.1, model))
+    assert found == {f"text_embedder.head.mlp.{name}_proj" for name in ("gate", "down")}
+
+
 def test_names_are_asked_for_where_the_choice_depends_on_them():
     model = foreign()
     with pytest.raises(ValueError, match="has the shape of a head.*Pass the model itself"):

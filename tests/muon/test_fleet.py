@@ -14,7 +14,7 @@ from support import muon
 from support.fleet_models import ADAM, LIMIT, STEPS, Job, Whole, batch_of, own_part
 from support.ranks import init_fleet
 from support.runs import Run, assert_follows, assert_same
-from support.tensors import backward, values
+from support.tensors import backward, parameter, values
 
 pytestmark = pytest.mark.ranks(4, "fleet")
 TP, PP, ZERO, DP = {"mp_degree": 2}, {"pp_degree": 2}, {"sharding_degree": 2}, {"dp_degree": 2}
@@ -128,3 +128,11 @@ def test_later_stages_of_zero_are_refused():
     model(paddle.ones([2, 8])).sum().backward()
     with pytest.raises(NotImplementedError, match="ZeRO stages 2 and 3"):
         optimizer.step()
+
+
+def test_unmarked_shards_are_refused_without_a_clip_too():
+    layout = init_fleet(mp_degree=4)
+    shard = parameter(np.ones((3, 4)), weight=np.full((3, 4), layout.tp_rank))
+    with pytest.raises(ValueError, match="differs between ranks 0 and 3, which by its marks hold"):
+        pm.optimizer.Muon(0.02, [shard]).step()
+    assert (values(shard) == layout.tp_rank).all()

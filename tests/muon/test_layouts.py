@@ -293,6 +293,7 @@ def test_experts_that_only_the_clip_knows():
         ("other settings", "differ in shape, type, parts or Muon's settings"),
         ("other groups", "Muon takes 1 on one and 2 on the other"),
         ("one bad argument", "momentum is 2.0"),
+        ("one bad recipe", "ns_steps is 0"),
     ],
 )
 def test_without_a_whole_matrix_all_ranks_refuse(fault, message):
@@ -308,6 +309,8 @@ def test_without_a_whole_matrix_all_ranks_refuse(fault, message):
     optimizer = pm.optimizer.Muon(0.02, groups, grad_clip=clip)
     if fault == "one bad argument" and layout.rank:
         optimizer._param_groups[0]["momentum"] = 2
+    if fault == "one bad recipe" and layout.rank:
+        optimizer._param_groups[0]["ns_steps"] = 0
     with pytest.raises(ValueError, match=message):
         optimizer.step()
     assert not values(cut).any() and not values(other).any()

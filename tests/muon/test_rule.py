@@ -35,7 +35,7 @@ class Pair:
 
     def step(self, count=3, scale=1.0, without=()):
         for _ in range(count):
-            for name in self.own.keys() - set(without):
+            for name in (name for name in self.own if name not in without):
                 drawn = np.random.default_rng([len(name), self.random.integers(99)])
                 set_gradient(
                     self.own[name], drawn.normal(0, scale, self.own[name].shape), self.dtype
@@ -302,7 +302,7 @@ def test_thawed_and_added_weights_join_in():
     wide.stop_gradient = True
     pair.using([{"params": [wide, *rest]}]).step(without=["wide", "tall"])
     wide.stop_gradient = False
-    pair.optimizer._add_param_group({"params": [tall]})
+    pair.optimizer._add_param_group({"params": [tall, parameter(weight=np.ones((2, 2)))]})
     pair.step().check()
 
 

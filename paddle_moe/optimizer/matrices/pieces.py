@@ -10,6 +10,8 @@ from paddle_moe.layout.placement import Ranks
 from paddle_moe.layout.shard import Shard
 from paddle_moe.optimizer.matrices.holdings import Form, Holding
 
+_COPIES_WITHIN = 1e-4  # of their sums of squares, as in the clip's check
+
 
 class Lines(NamedTuple):
     """Runs of `width` elements of a flat array, which begin `pitch` apart."""
@@ -43,6 +45,7 @@ class Weight:
     index: int
     numbers: dict[int, int]  # on each rank that has a piece or a copy
     steppers: list[int] = field(default_factory=list)  # those of them that have state
+    copies: dict[object, list[int]] = field(default_factory=dict)  # the ranks of each shard
 
 
 @dataclass(eq=False)
@@ -73,6 +76,18 @@ def find_matrices(by_rank: Mapping[int, list[Holding]]) -> tuple[list[Weight], l
             "paddle_moe.sharding.declare_parts with head_size on those of q, k and v."
         )
     return weights, matrices
+
+
+def require_equal_copies(weights: list[Weight], squares: Mapping[int, dict[int, float]]) -> None:
+    """Copies get one update, which would ruin unmarked shards. `squares` are by rank and number."""
+    for weight, ranks in ((each, ranks) for each in weights for ranks in each.copies.values()):
+        found = {r: squares[r][n] for r in ranks if (n := weight.numbers[r]) in squares[r]}
+        low, high = (pick(found, key=found.__getitem__, default=-1) for pick in (min, max))
+        if found and found[high] > found[low] * (1 + _COPIES_WITHIN):
+            raise ValueError(
+                f"'{weight.name}' differs between ranks {low} and {high}, which by its marks hold "
+                "copies. Mark it as split or as an expert's, or start its copies alike."
+            )
 
 
 def _matched(by_rank: Mapping[int, list[Holding]]) -> Iterator[dict[int, Holding]]:
@@ -121,6 +136,7 @@ def _require_alike(held: dict[int, Holding]) -> Holding:
 def _matrices_of(weight: Weight, held: dict[int, Holding]) -> list[Matrix]:
     alike: dict[Holding, list[int]] = defaultdict(list)
     for rank, each in held.items():
+        weight.copies.setdefault(each.ranges, []).append(rank)
         if each.span[0] < each.span[1]:
             alike[each._replace(name="", shown="", number=0)].append(rank)
             weight.steppers.append(rank)

@@ -9,7 +9,7 @@ from paddle.distributed import get_rank, get_world_size
 
 from paddle_moe import ops
 from paddle_moe._paddle.runtime import HOST, current_device
-from paddle_moe._paddle.tensors import device_of
+from paddle_moe._paddle.tensors import device_of, has_float_values
 from paddle_moe.clip.gradients import ClipCall
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.interop import calls
@@ -17,7 +17,7 @@ from paddle_moe.optimizer.job import Job
 from paddle_moe.optimizer.matrices import schedule
 from paddle_moe.optimizer.matrices.choice import Choice
 from paddle_moe.optimizer.matrices.holdings import Holding, Sharing, holdings_of
-from paddle_moe.optimizer.matrices.pieces import find_matrices
+from paddle_moe.optimizer.matrices.pieces import find_matrices, require_equal_copies
 from paddle_moe.optimizer.matrices.rounds import Round
 from paddle_moe.optimizer.rules.muon import Recipe
 from paddle_moe.optimizer.state import State
@@ -35,26 +35,26 @@ class _Plan:
     ) -> None:
         self.number = crc32(repr(by_rank).encode()) % 2**30 + 1
         self.width = max((e.number // 8 + 1 for own in by_rank.values() for e in own), default=0)
-        self._weights, matrices = find_matrices(by_rank)
+        self.weights, matrices = find_matrices(by_rank)
         rank, size, team = get_rank(), get_world_size(), process_groups.alone()
         if len(by_rank) > 1:
-            team = process_groups.split(schedule.teams_of(self._weights, size))
+            team = process_groups.split(schedule.teams_of(self.weights, size))
         members = set(team.ranks)
         own = [each for each in matrices if next(iter(each.weight.numbers)) in members]
         turns = schedule.turns_of(schedule.owners_of(own), budget, size)
         self.rounds = [Round(turn, team, rank, recipes) for turn in turns]
         rows = {rank: row for row, rank in enumerate(by_rank)}
-        listed = [(w.index, rows[r], w.numbers[r]) for w in self._weights for r in w.steppers]
+        listed = [(w.index, rows[r], w.numbers[r]) for w in self.weights for r in w.steppers]
         self._steppers = np.array(listed, np.int64).reshape(-1, 3).T
 
     def stepped(self, bits: NDArray[np.uint8]) -> NDArray[np.bool_]:
         """Which weights have gradients, from a row of bits for each rank."""
         weights, rows, numbers = self._steppers
         has = bits[rows, numbers // 8] >> (7 - numbers % 8) & 1
-        some, lacking = (np.bincount(weights, e, len(self._weights)) > 0 for e in (has, 1 - has))
+        some, lacking = (np.bincount(weights, e, len(self.weights)) > 0 for e in (has, 1 - has))
         for index in np.flatnonzero(some & lacking)[:1]:
             raise ValueError(
-                f"'{self._weights[index].name}' has a gradient on only some of the ranks that step "
+                f"'{self.weights[index].name}' has a gradient on only some of the ranks that step "
                 "it, and Muon needs whole matrices. Call sync_gradients, or use "
                 "DistributedOptimizer."
             )
@@ -69,7 +69,8 @@ class MatrixStep:
         self._signature: tuple[Any, ...] = ()
         self._holdings: list[Holding] = []
         self._recipes: dict[int, Recipe] = {}
-        self._unplanned = np.zeros(0, bool)  # by number
+        self._planned = np.zeros(0, int)  # the numbers of those
+        self._compared: set[int] = set()  # with their copies
         self._is_shared, self._device = False, HOST
 
     def agree(
@@ -79,19 +80,15 @@ class MatrixStep:
 
         A rank that works alone returns what it refuses, which its clip may have to tell others.
         """
-        own = np.zeros(self._choice.count, np.uint8)
-        for each in updaters:
-            loaded = np.frombuffer(each.loaded_matrices(), np.uint8)
-            own[: len(loaded)] |= loaded
         try:
-            self._look(job, call, own)
+            self._look(job, call, updaters)
             if not self._is_shared and refusal is None:
                 self._plan = self._plan or self._plan_for({get_rank(): self._holdings})
-                self._is_stepped = self._plan.stepped(np.packbits(own)[None])
+                self._is_stepped = self._plan.stepped(np.packbits(self._loaded(updaters))[None])
         except Exception as error:
             refusal, self._signature = refusal or error, ()
         if self._is_shared:
-            self._shake_hands(np.packbits(own).tobytes(), refusal)
+            self._shake_hands(np.packbits(self._loaded(updaters)).tobytes(), refusal)
         return refusal
 
     def run(self, loaded: list[Loaded]) -> None:
@@ -99,7 +96,14 @@ class MatrixStep:
             if self._is_stepped[each.weights].any():
                 each.run(loaded, self._is_stepped, self._device)
 
-    def _look(self, job: Job, call: ClipCall, loaded: NDArray[np.uint8]) -> None:
+    def _loaded(self, updaters: list[ops.Updater]) -> NDArray[np.uint8]:
+        own = np.zeros(self._choice.count, np.uint8)
+        for each in updaters:
+            loaded = np.frombuffer(each.loaded_matrices(), np.uint8)
+            own[: len(loaded)] |= loaded
+        return own
+
+    def _look(self, job: Job, call: ClipCall, updaters: list[ops.Updater]) -> None:
         """Drops the plan if this rank's holdings have changed."""
         if calls.in_group_sharded_step():
             raise NotImplementedError(
@@ -108,6 +112,8 @@ class MatrixStep:
             )
         whole = Job.of(job.optimizer)
         parameters = whole.parameters()
+        if not self._signature:  # first, so that the others hear of what this rank refuses
+            self._follow(Sharing(whole, call))
         by_group = [
             (
                 Recipe.of(own),
@@ -117,22 +123,24 @@ class MatrixStep:
             )
             for group, own in zip(whole.groups, map(whole.option, whole.groups), strict=True)
         ]
-        signature = (id(self._state.spans), by_group, len(loaded))
+        signature = (id(self._state.spans), by_group)
         is_same = signature == self._signature and self._parameters.changes(parameters) == []
-        if is_same and not loaded[self._unplanned].any():
+        loaded = self._loaded(updaters)
+        if is_same and loaded[self._planned].sum() == loaded.sum():
             return
-        sharing = Sharing(whole, call)
-        if sharing.is_shared != self._is_shared:
-            self._is_shared, self._plan = sharing.is_shared, None
+        self._follow(sharing := Sharing(whole, call))
         self._spans = self._state.spans  # kept, so that its id is too
         holdings, self._recipes = holdings_of(whole, self._choice, self._spans, sharing)
         if holdings != self._holdings:
             self._holdings, self._plan = holdings, None
-        self._unplanned = np.ones(len(loaded), bool)
-        self._unplanned[[e.number for e in holdings if e.span[0] < e.span[1]]] = False
+        self._planned = np.array([each.number for each in holdings if each.number >= 0], int)
         trained = [e for e in self._choice.known if e.number >= 0 and not e.parameter.stop_gradient]
         self._device = device_of(trained[0].parameter) if trained else current_device()
         self._signature, self._parameters = signature, ops.ParameterList(parameters)
+
+    def _follow(self, sharing: Sharing) -> None:
+        if sharing.is_shared != self._is_shared:
+            self._is_shared, self._plan = sharing.is_shared, None
 
     def _shake_hands(self, bits: bytes, refusal: Exception | None) -> None:
         world, plan = process_groups.world(), self._plan
@@ -144,12 +152,23 @@ class MatrixStep:
             self._is_stepped = plan.stepped(answer[1])
             return
         collectives.raise_together(refusal, world)
-        self._plan = None
-        gathered = collectives.all_gather_json([self._device == HOST, self._holdings], world)
-        by_rank = {rank: list(map(Holding.decoded, own)) for rank, (_, own) in enumerate(gathered)}
-        self._plan = self._plan_for(by_rank, any(is_on_host for is_on_host, _ in gathered))
+        self._plan = self._plan_together()
         handshake.make_room(self._plan.width)
         self._shake_hands(bits, None)
+
+    def _plan_together(self) -> _Plan:
+        self._plan, due = None, set(self._planned.tolist()) - self._compared
+        new = {e.number: e.parameter for e in self._choice.known if e.number in due}
+        new = {number: each for number, each in new.items() if has_float_values(each)}
+        squares = ops.squared_l2_norm(new.values(), per_tensor=True).tolist() if new else []
+        own = [self._device == HOST, self._holdings, list(zip(new, squares, strict=True))]
+        found = collectives.all_gather_json(own, process_groups.world())
+        on_host, holdings, squares = zip(*found, strict=True)
+        by_rank = {rank: list(map(Holding.decoded, each)) for rank, each in enumerate(holdings)}
+        plan = self._plan_for(by_rank, any(on_host))
+        require_equal_copies(plan.weights, dict(enumerate(map(dict, squares))))
+        self._compared |= due
+        return plan
 
     def _plan_for(self, by_rank: dict[int, list[Holding]], is_on_host: bool = False) -> _Plan:
         is_on_host |= self._device == HOST
