@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "_selfcheck": {"ops"},
     "ops": {"_extension", "_C", "_threads"},
     "comm": {"ops"},
-    "interop": {"comm"},
+    "interop": {"comm", "ops"},
     "layout": BASE,
     "reduce": BASE,
     "clip": {*BASE, "reduce", "adaptive"},

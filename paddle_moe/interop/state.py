@@ -7,6 +7,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from paddle_moe import ops
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.declarations import scalar_state, stacked_state
 from paddle_moe._paddle.optimizers import (
@@ -19,7 +20,7 @@ from paddle_moe._paddle.optimizers import (
     tables_of,
     take_pending_state,
 )
-from paddle_moe._paddle.tensors import copy_into, device_of, on_device
+from paddle_moe._paddle.tensors import contiguous, copy_into, device_of, on_device, uninitialised
 
 Axes = tuple[int | None, ...]  # for each axis of a tensor, the parameter's that it runs along
 
@@ -141,7 +142,13 @@ class PaddleState:
 def let_weight_lead(master: Tensor, weight: Tensor) -> None:
     """Gives a master the weight's value wherever it no longer rounds to that."""
     own, known = weight.astype("float32"), on_device(master, device_of(weight))
-    is_kept = own == (rounded := known.astype(weight.dtype).astype("float32"))
+    if 0 in weight.shape:
+        return
+    # Paddle 2.6's own cast cuts off on the CPU, where a step rounds.
+    ops.transfer(
+        contiguous(known), narrow := uninitialised(own.shape, weight.dtype, device_of(own))
+    )
+    is_kept = own == (rounded := narrow.astype("float32"))
     is_kept |= known - own == rounded - known  # compact state rounds a tie the other way
     if not is_kept.all():
         copy_into(master, paddle.where(is_kept, known, own))

@@ -13,11 +13,12 @@ from paddle_moe.layout.parts import Parts
 from paddle_moe.layout.spec import Spec, spec_of
 
 # Paddle names a parameter after the class of its layer.
-_BY_CLASS = re.compile(r"embedding|lm_?head|^conv\dd|\.b_\d")
+_BY_CLASS = re.compile(r"embedding|lm_?head|\.b_\d")
 _BY_NAME = re.compile(
-    r"\b(lm_head|router|shared_expert_gate)\b|(mlp|moe)\.gate\b|^output\.\w+$|bias$"
+    r"\b(lm_head|router|shared_expert_gate)\b|(mlp|moe\w*|ffn|feed_forward)\.gate\b|^output\.\w+$"
     # Only in the name of the weight or its own layer, since a whole model may be an "embedder".
-    r"|(embed\w*|norm|\b(wte|wpe|head|output_layer|classifier|score))(\.\w+)?$"
+    r"|(embed(s|dings?|_tokens|_positions|_in|_out)?|_emb|norm|bias"
+    r"|\b(wte|wpe|head|output_layer|classifier|score))(\.\w+)?$"
 )
 
 
@@ -30,19 +31,26 @@ in_use: ByParameter[Chosen] = ByParameter()  # by the newest Muon that has the p
 
 
 def takes_muon(parameter: Tensor, patterns: Sequence[str] = (), is_asked: bool = False) -> bool:
-    """`is_asked` says that its group has `"use_muon": True`."""
+    """`is_asked` says that its group has `"use_muon": True`, which outweighs its name and tie."""
     spec = spec_of(parameter)
-    if len(spec.shape) not in ((3,) if spec.stacked else (2, 3)):
-        return False
-    if spec.embedding or spec.gate or spec.norm or spec.bias:
-        return False
-    # Across stages, a head may show only by its tie. A Linear cannot share an embedding's weight.
-    if spec.later_copy and not is_asked and "linear" not in parameter.name:
+    if len(spec.shape) == 3 and not spec.stacked:
+        is_matrix = (
+            spec.shape[0] > 1 or spec.expert or spec.split
+        ) and not parameter.name.startswith("conv")
+    else:
+        is_matrix = len(spec.shape) == 2 + spec.stacked
+    if not is_matrix or spec.embedding or spec.gate or spec.norm or spec.bias:
         return False
     if any(matches(each, name) for each in patterns for name in (spec.name, parameter.name)):
         return False
-    is_named = spec.name != parameter.name and _BY_NAME.search(spec.name)
-    return not is_named and not _BY_CLASS.search(parameter.name)
+    is_named = spec.name != parameter.name and bool(_BY_NAME.search(spec.name))
+    is_other = is_named or is_tied_head(parameter)
+    return not _BY_CLASS.search(parameter.name) and (is_asked or not is_other)
+
+
+def is_tied_head(parameter: Tensor) -> bool:
+    """On a later stage a head may show only by its tie. A Linear cannot share an embedding's."""
+    return spec_of(parameter).later_copy and "linear" not in parameter.name
 
 
 def matches(pattern: str, name: str) -> bool:

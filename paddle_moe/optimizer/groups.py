@@ -53,7 +53,7 @@ def create_param_groups(
     if not weight_decay >= 0:
         raise ValueError(f"weight_decay is {weight_decay}. It must be 0 or more.")
     _checks.flag("exempt_norms_and_biases", exempt_norms_and_biases)
-    _mark_norms_and_gates(model)
+    mark_norms_and_gates(model)
     remember_names(model)
     decayed: list[Tensor] = []
     exempt: list[Tensor] = []
@@ -70,7 +70,7 @@ def create_param_groups(
     )
 
 
-def _mark_norms_and_gates(layer: paddle.nn.Layer) -> None:
+def mark_norms_and_gates(layer: paddle.nn.Layer) -> None:
     # By class name, so that every library's own RMSNorm is found. SpectralNorm is of weights.
     classes = [kind.__name__ for kind in type(layer).__mro__]
     if (
@@ -89,7 +89,7 @@ def _mark_norms_and_gates(layer: paddle.nn.Layer) -> None:
             for parameter in child.parameters():
                 if not spec_of(parameter).expert:
                     parameter.is_gate = True
-        _mark_norms_and_gates(child)
+        mark_norms_and_gates(child)
 
 
 def _read_groups(param_groups: Any) -> list[ParamGroup]:

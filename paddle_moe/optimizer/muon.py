@@ -8,8 +8,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe._paddle.optimizers import ParamGroup, add_option
+from paddle_moe.interop import fleet_ties
 from paddle_moe.layout.names import remembered
 from paddle_moe.optimizer.front import Front
+from paddle_moe.optimizer.groups import mark_norms_and_gates
 from paddle_moe.optimizer.job import Job
 from paddle_moe.optimizer.rules.muon import MuonRule, Recipe
 from paddle_moe.optimizer.rules.rule import Option, Rule
@@ -117,6 +119,8 @@ def _require_eager(is_eager: bool) -> None:
 def _listed(parameters: Any) -> Any:
     """Plain parameters or groups of them, whose names are kept."""
     if isinstance(parameters, paddle.nn.Layer):
+        fleet_ties.mark_ties(parameters)
+        mark_norms_and_gates(parameters)
         return remembered(parameters)
     if isinstance(parameters, Tensor | Mapping) or not isinstance(parameters, Iterable):
         return parameters  # for Paddle to judge
@@ -128,6 +132,8 @@ def _listed(parameters: Any) -> Any:
 
 def _prepared(group: ParamGroup) -> ParamGroup:
     own = group.get("params")
+    if isinstance(own, paddle.nn.Layer):  # whose names would lack their beginning
+        raise TypeError("A group's params must be parameters, with or without the model's names.")
     is_plain = own is None or isinstance(own, set)
     return _in_adams_spelling(group) | ({} if is_plain else {"params": _listed(own)})
 

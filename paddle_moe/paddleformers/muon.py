@@ -34,8 +34,9 @@ def muon_options(model: nn.Layer, args: Any) -> dict[str, Any]:
                 continue
             if matrices.takes_muon(weight, options["muon_exclude_patterns"] or ()):
                 _declare(layer, name, weight, mode, args.muon_ffn_split)
-    # The default asks for heads, in a model without attention too.
-    has_heads = any((parts := spec_of(p).parts) and parts.head_size for p in model.parameters())
+    # The default asks for heads, where no attention is trained too.
+    trained = (spec_of(each).parts for each in model.parameters() if not each.stop_gradient)
+    has_heads = any(parts and parts.head_size for parts in trained)
     by_head = mode == "split_head" and has_heads
     return options | {"muon_qkv_update_mode": "split_head" if by_head else "split_qkv"}
 

@@ -113,7 +113,7 @@ def test_a_trainer_may_make_the_weights_from_the_masters_that_it_has_loaded(writ
         resumed.adamw.set_state_dict(saved)
     masters = resumed.adamw.state_dict()["master_weights"]
     for each in resumed.weights:
-        each.set_value(masters[each.name].astype("bfloat16"))
+        each.set_value(tensor(masters[each.name].numpy(), "bfloat16"))
     assert resumed.run([3, 4]).all_bits() == whole.all_bits()
 
 

@@ -33,7 +33,7 @@ def taken(model, optimizer):
     sum(each.sum() for each in model.parameters()).backward()
     optimizer.step()
     own = {n for n, p in model.named_parameters() if "moment2" not in optimizer.rule_state.of(p)}
-    assert own == shown(model).keys()
+    assert own == shown(dict(model.named_parameters())).keys()
     return {name.removesuffix(".weight") for name in own}
 
 
@@ -92,9 +92,29 @@ def test_names_are_asked_for_where_the_choice_depends_on_them():
         pm.optimizer.Muon(0.1, model.parameters())
     with pytest.raises(ValueError, match="has 'down_proj', but .* only Paddle's names"):
         pm.optimizer.Muon(0.1, model.mlp.parameters(), muon_exclude_patterns=["down_proj"])
-    optimizer = pm.optimizer.Muon(0.1, [{"params": model.parameters(), "use_muon": True}])
+    optimizer = pm.optimizer.Muon(0.1, model.mlp.parameters())
     pm.describe(model, pm.Layout())  # which learns the names, too late to change a rule
+    assert "gate" in taken(model.mlp, optimizer)
+    optimizer = pm.optimizer.Muon(0.1, [{"params": model.named_parameters(), "use_muon": True}])
     assert "lm_head" in taken(model, optimizer) and "tokens.weight" not in shown(model)
+    with pytest.raises(TypeError, match="A group's params must be parameters"):
+        pm.optimizer.Muon(0.1, [{"params": model.lm_head}])
+
+
+def test_what_only_looks_like_something_else():
+    class Conv1D(nn.Linear):  # as in GPT-2
+        pass
+
+    block = nn.LayerDict({"gate": nn.Linear(4, 2), "experts": nn.LayerList([Conv1D(4, 4)])})
+    model = nn.LayerDict({"block": block, "embed_proj": nn.Linear(4, 4)})
+    model.places = model.create_parameter([1, 5, 4])
+    assert taken(model, pm.optimizer.Muon(0.1, model)) == {"block.experts.0", "embed_proj"}
+
+
+def test_heads_need_not_be_known_where_only_experts_train():
+    model = tiny_decoder("mixtral")
+    experts = model.layers[0].mlp.experts
+    assert taken(experts, pm.optimizer.Muon(0.1, experts, muon_qkv_update_mode="split_head"))
 
 
 def test_declared_parts_outlast_a_cut():

@@ -11,10 +11,23 @@ from paddle.distributed.sharding import group_sharded_parallel
 
 import paddle_moe as pm
 from support import muon
-from support.fleet_models import ADAM, LIMIT, STEPS, Job, Whole, batch_of, own_part
-from support.ranks import init_fleet
+from support.fleet_models import (
+    ADAM,
+    LIMIT,
+    STEPS,
+    VOCABULARY,
+    WIDTH,
+    Block,
+    Job,
+    Table,
+    Whole,
+    batch_of,
+    loss_of,
+    own_part,
+)
+from support.ranks import init_fleet, on_every_rank
 from support.runs import Run, assert_follows, assert_same
-from support.tensors import backward, parameter, values
+from support.tensors import backward, bits, parameter, values
 
 pytestmark = pytest.mark.ranks(4, "fleet")
 TP, PP, ZERO, DP = {"mp_degree": 2}, {"pp_degree": 2}, {"sharding_degree": 2}, {"dp_degree": 2}
@@ -134,5 +147,59 @@ def test_unmarked_shards_are_refused_without_a_clip_too():
     layout = init_fleet(mp_degree=4)
     shard = parameter(np.ones((3, 4)), weight=np.full((3, 4), layout.tp_rank))
     with pytest.raises(ValueError, match="differs between ranks 0 and 3, which by its marks hold"):
-        pm.optimizer.Muon(0.02, [shard]).step()
+        pm.optimizer.Muon(0.02, [shard, parameter([1], is_distributed=True)]).step()
     assert (values(shard) == layout.tp_rank).all()
+
+
+@pytest.mark.parametrize("marks", [{}, {"is_expert": True}, {"no_sync": True}], ids=str)
+def test_replicas_that_nothing_has_reduced_keep_their_own_updates(marks):
+    layout = init_fleet(**TP | DP)
+    layer = meta_parallel.ColumnParallelLinear(6, 8, has_bias=False, gather_output=False)
+    layer.weight.set_value(np.zeros((6, 4), "f"))
+    vars(layer.weight).update(marks)
+    gradient = np.random.default_rng(layout.dp_rank).normal(size=(6, 8))
+    backward(layer.weight, own_part(gradient, layer.weight))
+    pm.optimizer.Muon(0.02, layer).step()
+    muon.Muon().step(weights := {"": 0}, {"": gradient})
+    muon.assert_moved_alike({"": layer.weight}, {"": own_part(weights[""], layer.weight)}, {"": 0})
+    if layout.rank == 0:  # and so may step a model of its own
+        pm.optimizer.Muon(0.02, [own := parameter(gradient)]).step()
+        muon.assert_moved_alike({"": own}, weights, {"": 0})
+
+
+@pytest.mark.parametrize("split_param", [False, True])
+def test_a_weight_is_frozen_on_the_way(split_param):
+    init_fleet(split_param, **TP | ZERO)
+    own = {name: parameter(weight=np.zeros((20, 30))) for name in "abc"}
+    optimizer = fleet.distributed_optimizer(pm.optimizer.Muon(0.02, list(own.values())))
+    weights, rule = dict.fromkeys(own, 0), muon.Muon()
+    for step, trained in enumerate(("abc", "bc")):
+        own["a"].stop_gradient = "a" not in trained
+        drawn = {n: np.random.default_rng([step, ord(n)]).normal(size=(20, 30)) for n in trained}
+        for name, gradient in drawn.items():
+            backward(own[name], gradient)
+        optimizer.step()
+        optimizer.clear_grad()
+        rule.step(weights, drawn)
+    muon.assert_moved_alike(own, weights, dict.fromkeys(own, 0))
+
+
+def test_a_head_is_known_by_its_tie():
+    """With no names and no clip, either of which would show it too."""
+
+    class Logits(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = self.create_parameter([VOCABULARY, WIDTH])
+
+        def forward(self, x):
+            return paddle.matmul(x, self.table, transpose_y=True)
+
+    layout = init_fleet(settings={"pipeline_configs": {"micro_batch_size": 4}}, **PP | DP)
+    ends = [meta_parallel.SharedLayerDesc("tie", each, None, "table") for each in (Table, Logits)]
+    blocks = [meta_parallel.LayerDesc(Block, index) for index in range(2)]
+    layers = meta_parallel.PipelineLayer([ends[0], *blocks, ends[1]], 2, loss_fn=loss_of)
+    model, inner = fleet.distributed_model(layers), pm.optimizer.Muon(0.02, layers.parameters())
+    model.train_batch(batch_of(0, layout.dp_rank, 2), fleet.distributed_optimizer(inner))
+    table = layers.shared_layers["tie"].table
+    assert "moment2" in inner.rule_state.of(table) and len(set(on_every_rank(bits(table)))) == 1

@@ -1,4 +1,4 @@
-"""Which of an optimizer's parameters take Muon. Each is decided once, when it is first seen."""
+"""Which of an optimizer's parameters take Muon. Names that come later change nothing."""
 
 import math
 import weakref
@@ -20,6 +20,7 @@ class Known:
     parameter: Tensor  # of which fleet may hand the step a flat slice, under the same name
     number: int  # among the matrices, or -1
     asked: tuple[bool | None, tuple[str, ...]]  # its group's use_muon and patterns
+    is_settled: bool = False
 
 
 class Choice:
@@ -43,7 +44,18 @@ class Choice:
                 f"Muon was handed '{spec_of(parameter).name}', which is none of its parameters, so "
                 "it cannot tell whether that is a whole matrix. Give it to Muon in a group."
             )
-        return known.number
+        return self._settled(known).number
+
+    def _settled(self, known: Known) -> Known:
+        """Fleet's ties show only once its pipeline runs or loads, which is before any state."""
+        if not known.is_settled and not known.asked[0] and matrices.is_tied_head(known.parameter):
+            known.number = -1
+            matrices.in_use.put(known.parameter, matrices.Chosen(takes_muon=False))
+        known.is_settled = True
+        return known
+
+    def settled(self) -> list[Known]:
+        return list(map(self._settled, self.known))
 
     def stepped(self) -> dict[str, tuple[Tensor, ParamGroup]]:
         """What the optimizer has now, by name."""

@@ -16,8 +16,8 @@ from paddle_moe._paddle.tensors import HALF_TYPES, device_of
 from paddle_moe.clip import attachment
 from paddle_moe.clip.gradients import ClipCall, Gradients
 from paddle_moe.clip.options import Options
-from paddle_moe.clip.ownership import ByGrid, Ownership, find_ownership
-from paddle_moe.interop import calls
+from paddle_moe.clip.ownership import ByGrid, find_ownership
+from paddle_moe.interop import calls, data_parallel
 from paddle_moe.layout import matrices, ties
 from paddle_moe.layout.parts import Parts, Range
 from paddle_moe.layout.shard import Shard
@@ -25,6 +25,7 @@ from paddle_moe.layout.spec import Spec, spec_of
 from paddle_moe.optimizer.job import Job
 from paddle_moe.optimizer.matrices.choice import Choice
 from paddle_moe.optimizer.rules.muon import Recipe
+from paddle_moe.reduce import tracking
 
 
 class Form(NamedTuple):
@@ -55,16 +56,28 @@ class Holding(NamedTuple):
 
 
 class Sharing:
-    """The ranks that work together. Without knowledge of all of them, each works alone."""
+    """The ranks that work together: on shards, and on copies whose gradients are known to be equal.
 
-    def __init__(self, job: Job, call: ClipCall) -> None:
+    All that is needed of them is symmetric, so they come to the same `is_shared` without a word.
+    """
+
+    def __init__(self, job: Job, call: ClipCall, parameters: list[Tensor]) -> None:
         clips = (each for outer in job.by_clip() for each in attachment.clips_inside(outer))
         own = next((each.judge.options for each in clips), Options())
         self._options = Options(own.is_expert_param_func, own.moe_group, own.layout)
-        gradients = Gradients([], ops.Source.PARAMETERS, call)
-        self._ownership: Ownership = find_ownership(self._options, gradients)
-        group = self._ownership.group
-        self.is_shared = group is not None and group.nranks == get_world_size() > 1
+        gradients, wrappers = Gradients([], ops.Source.PARAMETERS, call), calls.fleet_wrappers()
+        ownership = self._ownership = find_ownership(self._options, gradients)
+        self._reduces_all = bool(call.layout or wrappers.averages_over or wrappers.zero_over)
+        needs_others = len(ownership.peers("pp")) > 1 or any(
+            self._is_reduced(each) or spec_of(each).split for each in parameters
+        )
+        knows_all = ownership.group is not None and ownership.group.nranks == get_world_size() > 1
+        self.is_shared = knows_all and needs_others
+
+    def _is_reduced(self, parameter: Tensor) -> bool:
+        wrapped = data_parallel.wrapped.get(parameter)
+        is_averaged = wrapped is not None and wrapped.nranks >= len(self._ownership.peers("dp"))
+        return self._reduces_all or is_averaged or tracking.reductions.get(parameter) is not None
 
     def spec_of(self, parameter: Tensor) -> Spec:
         spec, is_expert = spec_of(parameter), self._options.is_expert_param_func
@@ -72,12 +85,16 @@ class Sharing:
             return spec
         return dataclasses.replace(spec, expert=bool(is_expert(parameter)))
 
-    def scope(self, spec: Spec) -> str:
-        ownership = self._ownership
-        has_expert_axis = len(ownership.peers("ep")) > 1 or ownership.layout is not None
-        if spec.no_sync and not spec.split and not has_expert_axis:  # so no rank has a copy
-            return f"rank {ownership.rank}"
+    def scope(self, parameter: Tensor, spec: Spec) -> str:
+        ownership, rank = self._ownership, self._ownership.rank
         stage, _, within = ownership.scope(spec).partition(":")
+        # Some trainers spread experts over the data-parallel ranks without telling fleet.
+        has_expert_axis = len(ownership.peers("ep")) > 1 or ownership.layout is not None
+        if not self._is_reduced(parameter) or (spec.no_sync and not has_expert_axis):
+            replica = ownership.peers("expert_dp" if spec.expert else "dp").index(rank)
+            is_whole_expert = spec.expert and not spec.split and not spec.is_tied
+            is_alone = is_whole_expert or not isinstance(ownership, ByGrid)
+            within += f", rank {rank}" if is_alone else f", replica {replica}"
         is_everywhere = spec.is_tied or spec.on_every_stage
         return f"{'all stages' if is_everywhere else stage}:{within}"
 
@@ -102,16 +119,17 @@ def holdings_of(
 ) -> tuple[list[Holding], dict[int, Recipe]]:
     """This rank's holdings, and the recipes by their checksums. `spans` are those of our ZeRO."""
     stepped, spans = choice.stepped(), {**spans, **calls.spans_of_split_param()}
-    trained = [each for each in choice.known if not each.parameter.stop_gradient]
+    trained = [each for each in choice.settled() if not each.parameter.stop_gradient]
     tied = {id(p): key for key, p in ties.tied_by_key([e.parameter for e in trained]).items()}
     by_group = {id(group): Recipe.of(job.option(group)) for _, group in stepped.values() if group}
     plain, found, recipes = Recipe.of(job.option({})), [], {}
+    knows_heads = any((spec_of(e.parameter).parts or Parts()).head_size for e in choice.known)
     for known in trained:
         whole = known.parameter
         if whole.ndim not in (2, 3) or (known.number < 0 and id(whole) not in tied):
             continue
         spec = sharing.spec_of(whole)
-        names = sharing.scope(spec), tied.get(id(whole), spec.name), spec.name
+        names = sharing.scope(whole, spec), tied.get(id(whole), spec.name), spec.name
         if known.number < 0:
             found.append(Holding(*names, -1, Form((), Parts(), False, 0, ("", "")), (), (), (0, 0)))
             continue
@@ -123,6 +141,11 @@ def holdings_of(
                 "1, or DistributedOptimizer."
             )
         recipe, shard = by_group.get(id(group), plain), sharing.shard(whole, spec)
+        if recipe.by_head and not knows_heads and not spec.expert:
+            raise ValueError(
+                "muon_qkv_update_mode is 'split_head', but no weight says how large a head is. Use "
+                "paddle_moe.sharding.declare_parts with head_size on those of q, k and v."
+            )
         recipes[checksum := crc32(repr(recipe).encode())] = recipe
         lacking, parts = 3 - whole.ndim, matrices.parts_of(spec, shard.whole_shape[-1])
         shape, types = (1,) * lacking + shard.whole_shape, _types(whole, recipe)

@@ -69,12 +69,6 @@ def find_matrices(by_rank: Mapping[int, list[Holding]]) -> tuple[list[Weight], l
             numbers = {rank: each.number for rank, each in held.items()}
             weights.append(Weight(first.shown, first.form, len(weights), numbers))
             matrices += _matrices_of(weights[-1], held)
-    asking = [each.form for each in weights if each.form.by_head]
-    if asking and not any(each.form.parts.head_size for each in weights):
-        raise ValueError(
-            "muon_qkv_update_mode is 'split_head', but no weight says how large a head is. Use "
-            "paddle_moe.sharding.declare_parts with head_size on those of q, k and v."
-        )
     return weights, matrices
 
 

@@ -5,6 +5,7 @@ from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
+from paddle import Tensor
 from paddle.distributed import get_rank, get_world_size
 
 from paddle_moe import ops
@@ -12,7 +13,7 @@ from paddle_moe._paddle.runtime import HOST, current_device
 from paddle_moe._paddle.tensors import device_of, has_float_values
 from paddle_moe.clip.gradients import ClipCall
 from paddle_moe.comm import collectives, process_groups
-from paddle_moe.interop import calls
+from paddle_moe.interop import calls, data_parallel, fleet_ties
 from paddle_moe.optimizer.job import Job
 from paddle_moe.optimizer.matrices import schedule
 from paddle_moe.optimizer.matrices.choice import Choice
@@ -22,7 +23,7 @@ from paddle_moe.optimizer.matrices.rounds import Round
 from paddle_moe.optimizer.rules.muon import Recipe
 from paddle_moe.optimizer.state import State
 from paddle_moe.optimizer.update import Loaded
-from paddle_moe.reduce import handshake
+from paddle_moe.reduce import handshake, tracking
 from paddle_moe.reduce.handshake import Flag
 
 # What a rank works out in a round. A CPU is fastest within its cache, and a GPU needs more to fill.
@@ -66,12 +67,15 @@ class MatrixStep:
         self._state, self._choice = state, choice
         self._plan: _Plan | None = None
         self._parameters = ops.ParameterList([])
+        self._known: list[Tensor] = []
         self._signature: tuple[Any, ...] = ()
         self._holdings: list[Holding] = []
         self._recipes: dict[int, Recipe] = {}
         self._planned = np.zeros(0, int)  # the numbers of those
         self._compared: set[int] = set()  # with their copies
         self._is_shared, self._device = False, HOST
+        fleet_ties.watch_pipelines()
+        data_parallel.watch()
 
     def agree(
         self, job: Job, call: ClipCall, updaters: list[ops.Updater], refusal: Exception | None
@@ -111,9 +115,9 @@ class MatrixStep:
                 "matrices. Use stage 1, by fleet's sharding_degree or DistributedOptimizer."
             )
         whole = Job.of(job.optimizer)
-        parameters = whole.parameters()
+        parameters = whole.parameters() + self._known  # of which fleet leaves each rank only some
         if not self._signature:  # first, so that the others hear of what this rank refuses
-            self._follow(Sharing(whole, call))
+            self._sharing(whole, call)
         by_group = [
             (
                 Recipe.of(own),
@@ -123,12 +127,12 @@ class MatrixStep:
             )
             for group, own in zip(whole.groups, map(whole.option, whole.groups), strict=True)
         ]
-        signature = (id(self._state.spans), by_group)
+        signature = (id(self._state.spans), len(tracking.reductions), by_group)
         is_same = signature == self._signature and self._parameters.changes(parameters) == []
         loaded = self._loaded(updaters)
         if is_same and loaded[self._planned].sum() == loaded.sum():
             return
-        self._follow(sharing := Sharing(whole, call))
+        sharing = self._sharing(whole, call)
         self._spans = self._state.spans  # kept, so that its id is too
         holdings, self._recipes = holdings_of(whole, self._choice, self._spans, sharing)
         if holdings != self._holdings:
@@ -136,11 +140,14 @@ class MatrixStep:
         self._planned = np.array([each.number for each in holdings if each.number >= 0], int)
         trained = [e for e in self._choice.known if e.number >= 0 and not e.parameter.stop_gradient]
         self._device = device_of(trained[0].parameter) if trained else current_device()
-        self._signature, self._parameters = signature, ops.ParameterList(parameters)
+        self._signature, self._known = signature, [each.parameter for each in self._choice.known]
+        self._parameters = ops.ParameterList(whole.parameters() + self._known)
 
-    def _follow(self, sharing: Sharing) -> None:
+    def _sharing(self, job: Job, call: ClipCall) -> Sharing:
+        sharing = Sharing(job, call, [each.parameter for each in self._choice.known])
         if sharing.is_shared != self._is_shared:
             self._is_shared, self._plan = sharing.is_shared, None
+        return sharing
 
     def _shake_hands(self, bits: bytes, refusal: Exception | None) -> None:
         world, plan = process_groups.world(), self._plan
