@@ -135,7 +135,7 @@ def stepping(name):
     def step(parameters):
         try:
             getattr(paddle.optimizer, name.replace("Muon", "AdamW"))(parameters=parameters)
-        except OSError:  # Paddle has indexed an undefined tensor, and read a random rank
+        except (OSError, SystemError):  # Paddle has indexed a tensor that is not dense
             return
         except (AttributeError, AssertionError, IndexError, RuntimeError) as error:
             # From Paddle's constructor, which is ours too.

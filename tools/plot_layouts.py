@@ -76,7 +76,7 @@ def muon(last: int) -> Figure:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--folder", type=Path, default=ROOT / "docs")
     options = parser.parse_args(arguments)
     for name, draw in (("layouts", norms), ("muon-layouts", muon)):

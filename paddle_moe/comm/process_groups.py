@@ -14,7 +14,8 @@ from paddle_moe.comm.collectives import all_gather_json, is_gloo
 
 _made: dict[str, dict[tuple[int, ...], Group | None]] = defaultdict(dict)
 _stores: list[Any] = []  # a gloo group does not keep its store alive
-_ids = itertools.count(1 << 20)  # far above the ones that Paddle hands out
+# Far above the ones that Paddle hands out. Ranks meet under a group's id, so all count those alike.
+_shared_ids, _own_ids = itertools.count(1 << 20), itertools.count(1 << 24)
 
 
 def start() -> None:
@@ -29,7 +30,7 @@ def world() -> Group:
 
 def alone() -> Group:
     """A group of this rank only. None would not do: Paddle takes it for the whole world."""
-    return Group(0, next(_ids), [dist.get_rank()])
+    return Group(0, next(_own_ids), [dist.get_rank()])
 
 
 def split(parts: Sequence[tuple[int, ...]], purpose: str = "") -> Group:
@@ -43,20 +44,22 @@ def split(parts: Sequence[tuple[int, ...]], purpose: str = "") -> Group:
     if shared and len(parts) == 1 and made is _made[""]:
         return world()
     if not all(part in made for part in shared):
+        group_id = next(_shared_ids)
         if not is_gloo(world()):
             made.update({part: dist.new_group(list(part)) for part in shared})
         elif len(mine) > 1:
-            made.update(dict.fromkeys(set(shared) - set(made)) | {mine: _new_gloo_group(mine)})
+            made.update(
+                dict.fromkeys(set(shared) - set(made)) | {mine: _new_gloo_group(mine, group_id)}
+            )
         else:
             made.update(dict.fromkeys(set(shared) - set(made)))
             all_gather_json(0, world())  # in which the others tell their ports
     return made[mine] if len(mine) > 1 else alone()
 
 
-def _new_gloo_group(ranks: tuple[int, ...]) -> Group:
+def _new_gloo_group(ranks: tuple[int, ...], group_id: int) -> Group:
     """Groups from `new_group` share one store and race for its keys, so each gets its own."""
     _stores.append(new_store(ranks))
-    group_id = next(_ids)
     backend = gloo_backend(_stores[-1], ranks, group_id)
     name = f"paddle_moe_{group_id}"
     return Group(ranks.index(dist.get_rank()), group_id, list(ranks), pg=backend, name=name)

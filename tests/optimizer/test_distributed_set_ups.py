@@ -99,7 +99,7 @@ def test_what_is_refused_when_it_is_made():
             distributed([weight], layout, clip=clip)
     with pytest.raises(TypeError, match="ClipGradByGlobalNorm would see only this rank's part"):
         distributed([weight], layout, clip=nn.ClipGradByGlobalNorm(1))
-    with pytest.raises(TypeError, match="must be a paddle_moe.optimizer.AdamW, Adam or SGD"):
+    with pytest.raises(TypeError, match="must be a paddle_moe.optimizer.AdamW, Adam, SGD or Muon"):
         pm.optimizer.DistributedOptimizer(paddle.optimizer.SGD(1.0, [weight]), layout)
     with pytest.raises(ValueError, match="grad_dtype is 'int8'"):
         distributed([weight], layout, grad_dtype=mine(None, "int8"))

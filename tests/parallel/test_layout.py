@@ -3,6 +3,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
+from paddle_moe.comm import collectives, process_groups
 from support.tensors import pairs, parameter
 
 four = pytest.mark.ranks(4)
@@ -85,6 +86,16 @@ def test_from_groups_takes_any_order_of_ranks():
     assert clip.last_norm == 9
     with pytest.raises(ValueError, match="do not form a grid"):
         pm.Layout.from_groups(tp_group=near, dp_group=near)
+
+
+@four
+def test_groups_are_made_after_ranks_have_gone_different_ways():
+    """As stages do that have different layers, each of which asks for a group of its own."""
+    for _ in range(rank := dist.get_rank()):
+        process_groups.alone()
+    for parts in ([(0, 1, 3), (2,)], [(0,), (1, 2, 3)]):
+        own = next(each for each in parts if rank in each)
+        assert collectives.all_gather_json(rank, process_groups.split(parts)) == list(own)
 
 
 @four
