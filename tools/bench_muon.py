@@ -5,6 +5,7 @@ Under `tools/launch.py 2`, it times the iteration with and without ZeRO instead.
 
 import argparse
 import time
+import timeit
 from collections import Counter
 from collections.abc import Callable
 from statistics import median
@@ -77,15 +78,14 @@ def share_of_matmuls(step: Contender) -> float:
     return seconds_inside(iteration, "_product", lambda: step(1)) / (time.perf_counter() - start)
 
 
-def matmul_speeds(rounds: int) -> str:
+def matmul_speeds() -> str:
     """What the two libraries' matmuls reach, each in the type that its Muon uses."""
     side = 768
     ours, theirs = paddle.randn([side, side]), torch.randn(side, side)
     made = {"Paddle in float32": ours, "PyTorch in float32": theirs}
     made["PyTorch in bfloat16"] = theirs.bfloat16()
-    runs = {name: lambda _, x=x: [x @ x for _ in range(10)] for name, x in made.items()}
-    times = take_turns(runs, [1] * (rounds + 2), False)  # type: ignore[arg-type]
-    return ", ".join(f"{n} {20 * side**3 / median(t) / 1e9:.0f}" for n, t in times.items())
+    best = {n: min(timeit.repeat(lambda x=x: x @ x, number=1, repeat=200)) for n, x in made.items()}
+    return ", ".join(f"{name} {2 * side**3 / each / 1e9:.0f}" for name, each in best.items())
 
 
 def working_megabytes(count: int) -> float:
@@ -115,7 +115,7 @@ def alone(options: argparse.Namespace) -> None:
         print(f"| {' | '.join(cells)} | {share_of_matmuls(made['ours']):.0%} |", flush=True)
     if ON_GPU:
         return
-    print(f"GFLOP/s: {matmul_speeds(options.rounds)}.")
+    print(f"GFLOP/s: {matmul_speeds()}.")
     for count in options.counts:
         print(f"Working memory for {count} matrices: {working_megabytes(count):.0f} MB.")
 

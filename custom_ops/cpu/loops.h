@@ -102,8 +102,10 @@ class Loops {
   template <class T, Order kOrder>
   static PM_INLINE void add_run(const char* data, int stride, D (&totals)[kRegisters]) {
     F sums[kRegisters] = {};
-#pragma GCC unroll 1  // unrolled, its loads are put out of order, which derails the prefetcher
+    // Prefetchers follow a stream only if it has loads of its own, and those come in order.
+#pragma GCC unroll 8
     for (int step = 0; step < kRun / kFloatLanes; ++step) {
+      asm volatile("" ::: "memory");
       const char* piece =
           data + step % kStreams * stride + step / kStreams * kFloatLanes * sizeof(T);
       if constexpr (sizeof(T) == 2) __builtin_prefetch(piece + 4 * kCacheLine);

@@ -25,7 +25,11 @@ each_layout = pytest.mark.parametrize("degrees", LAYOUTS, ids=str)
 @each_layout
 @pytest.mark.parametrize(
     ("dtype", "optimizers"),
-    [("float32", pm.optimizer), ("float32", paddle.optimizer), ("bfloat16", pm.optimizer)],
+    [
+        ("float32", pm.optimizer),
+        pytest.param("float32", paddle.optimizer, marks=pytest.mark.slow),
+        ("bfloat16", pm.optimizer),
+    ],
     ids=["fused", "stock", "bfloat16"],
 )
 def test_it_follows_one_process(degrees, dtype, optimizers):

@@ -100,7 +100,9 @@ def alone(family, mode):
     return Job(family, mode, None).run()
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode", [pytest.param(each, marks=[pytest.mark.slow] * (n > 1)) for n, each in enumerate(MODES)]
+)
 @pytest.mark.parametrize("degrees", LAYOUTS, ids=str)
 def test_it_follows_one_process(degrees, mode):
     family = "ernie4_5_moe" if "ep" in degrees else "qwen3_moe"
@@ -128,6 +130,7 @@ def test_it_takes_the_branches_of_a_gpu(monkeypatch):
     assert "reduce_scatter_tensor" in in_backward and "reduce_scatter_tensor" not in in_the_step
 
 
+@pytest.mark.slow
 def test_a_resume_is_the_same_run_and_moves_to_another_layout(shared_path):
     def resumed(**degrees):
         job = Job("ernie4_5_moe", "O2", pm.Layout(**degrees))

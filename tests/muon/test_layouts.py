@@ -92,6 +92,7 @@ def test_every_layout(family, wraps, by_head, degrees):
     assert_follows(job, list(map(job.step, range(STEPS))), family, by_head)
 
 
+@pytest.mark.slow
 @four
 @pytest.mark.parametrize("degrees", [{"tp": 2, "sharding": 2}, {"pp": 2, "ep": 2}], ids=str)
 def test_gpt2(degrees):
@@ -129,6 +130,7 @@ def test_the_layout_changes_at_each_checkpoint(shared_path):
     assert_follows(job, figures, "granitemoe")
 
 
+@pytest.mark.slow
 @four
 @nccl
 def test_compact_bfloat16_resumes_bit_for_bit_and_switches(shared_path):

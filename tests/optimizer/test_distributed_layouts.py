@@ -105,7 +105,7 @@ def test_norms_and_weights_are_those_of_one_process(degrees, timing):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.parametrize("steps_before", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_checkpoints_go_between_layouts_with_and_without_it(
     shared_path, saved, loaded, steps_before
 ):

@@ -68,6 +68,7 @@ def step(number, layout, model, optimizer, clip):
     return result.loss.item(), clip.last_norm
 
 
+@pytest.mark.slow
 @four
 def test_a_lora_on_attention_and_experts_changes_its_layout_at_each_checkpoint(shared_path):
     whole = adapted(plain := pm.Layout())

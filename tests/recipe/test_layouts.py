@@ -17,7 +17,7 @@ from support.ranks import counting_collectives, init_fleet, on_every_rank
 from support.runs import casting
 from support.tensors import values
 
-four, nccl = pytest.mark.ranks(4), pytest.mark.stand_ins
+four, nccl, slow = pytest.mark.ranks(4), pytest.mark.stand_ins, pytest.mark.slow
 
 
 @functools.cache
@@ -52,17 +52,17 @@ def case(family, tied, recompute, *marks, **degrees):
         case("qwen3_moe", False, True),
         case("granitemoe", True, False),
         case("ernie4_5_moe", True, True),
-        case("granitemoe", True, False, four),
+        case("granitemoe", True, False, four, slow),
         case("granitemoe", True, True, four, tp=2, ep=2),
         case("granitemoe", True, False, four, pp=2, tp=2),
         case("granitemoe", True, True, four, pp=4),
-        case("qwen3_moe", False, False, four, pp=4),
+        case("qwen3_moe", False, False, four, slow, pp=4),
         case("qwen3_moe", False, True, four, pp=2, ep=2, sharding=2),
-        case("qwen3_moe", False, True, four, tp=4),
+        case("qwen3_moe", False, True, four, slow, tp=4),
         case("ernie4_5_moe", True, False, four, nccl, pp=2, ep=2, sharding=2),
         case("ernie4_5_moe", True, True, four, nccl, pp=2, tp=2, ep=2, expert_tp=1),
         case("ernie4_5_moe", True, True, four, nccl, pp=2),
-        case("qwen3", True, True, pytest.mark.ranks(3), pp=3),
+        case("qwen3", True, True, pytest.mark.ranks(3), slow, pp=3),
         case("mixtral", False, False, pytest.mark.ranks(2), nccl, pp=2),
     ],
 )
@@ -79,6 +79,7 @@ def test_with_a_plain_optimizer():
     assert_follows(job, list(map(job.step, range(STEPS))), "granitemoe", True)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4, "fleet")
 def test_on_fleets_layout():
     layout = init_fleet(pp_degree=2, mp_degree=2)
@@ -87,7 +88,9 @@ def test_on_fleets_layout():
 
 
 @four
-@pytest.mark.parametrize(("family", "tied"), [("granitemoe", True), ("qwen3_moe", False)])
+@pytest.mark.parametrize(
+    ("family", "tied"), [("granitemoe", True), pytest.param("qwen3_moe", False, marks=slow)]
+)
 def test_the_layout_changes_at_each_checkpoint(shared_path, family, tied):
     figures = []
     for step, degrees in enumerate([{"pp": 2, "ep": 2, "sharding": 2}, {"tp": 2}, {"pp": 4}]):
@@ -100,6 +103,7 @@ def test_the_layout_changes_at_each_checkpoint(shared_path, family, tied):
     assert_follows(job, figures, family, tied)
 
 
+@pytest.mark.slow
 @four
 @pytest.mark.parametrize(("family", "tied"), [("granitemoe", True), ("ernie4_5_moe", False)])
 def test_a_new_model_and_its_export_are_the_same_on_every_layout(shared_path, family, tied):
@@ -185,6 +189,7 @@ def test_buckets_travel_once_and_in_the_last_backward():
     assert in_backward.count("reduce_scatter_tensor") == 1 == in_step.count("all_reduce")
 
 
+@pytest.mark.slow
 @four
 @pytest.mark.parametrize("tied", [True, False])
 def test_gpt2_on_stages(shared_path, tied):
