@@ -66,6 +66,7 @@ def assert_follows(records, expected):
         np.testing.assert_allclose(got["expert_norms"], want["expert_norms"], 1e-3, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_every_layout_follows_the_one_process_run(shared_path):
     expected = ranks.on_every_rank(dist.get_rank() == 0 and in_one_process(shared_path / "alone"))[

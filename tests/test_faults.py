@@ -137,8 +137,10 @@ def stepping(name):
             getattr(paddle.optimizer, name.replace("Muon", "AdamW"))(parameters=parameters)
         except (OSError, SystemError):  # Paddle has indexed a tensor that is not dense
             return
-        except (AttributeError, AssertionError, IndexError, RuntimeError) as error:
+        except (AttributeError, AssertionError, LookupError, RuntimeError) as error:
             # From Paddle's constructor, which is ours too.
+            if name == "Muon":  # which takes a model too
+                return
             with pytest.raises(type(error), match=re.escape(str(error))):
                 getattr(pm.optimizer, name)(parameters=parameters)
             return

@@ -189,6 +189,7 @@ def test_two_backwards_and_a_weight_that_one_rank_uses_once(timing, recomputes):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_old_buckets_are_freed_without_the_garbage_collector(layout, dtype, monkeypatch):
     def noting(bucket, *arguments):

@@ -75,7 +75,9 @@ class Choice:
 
     def _add_new(self) -> None:
         optimizer = self._optimizer()
-        listed = {p.name: (p, group) for p, group in stepped_parameters(optimizer)}
+        for each, _ in (stepped := stepped_parameters(optimizer)):
+            _checks.instance("Each parameter", each, Tensor, "a tensor")
+        listed = {p.name: (p, group) for p, group in stepped}
         new = [
             (parameter, group, _asked(optimizer, group))
             for name, (parameter, group) in listed.items()
