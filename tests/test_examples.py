@@ -407,16 +407,22 @@ def test_a_half_type_that_paddle_cannot_run_is_refused(tmp_path):
 @pytest.mark.ranks(2, "hub")
 @pytest.mark.stand_ins
 @pytest.mark.parametrize(
-    "more", ["--steps 6", "--steps 3 --optimizer muon --compact-state --rate 2e-3"]
+    "more",
+    ["", "--optimizer muon --compact-state --rate 1e-3"],
+    ids=["adamw", "muon"],
 )
-def test_an_upcycled_smollm2_learns_in_bfloat16(shared_path, more):
+def test_an_upcycled_smollm2_learns_in_bfloat16(shared_path, monkeypatch, more):
     """On Python's help topics. The loss is taken on the same tokens before and after."""
+    if kind := {"avx512": "7", "avx2": "5"}.get(pm.ops.get_vector_path()):
+        monkeypatch.setenv("MKL_DEBUG_CPU_TYPE", kind)  # or it takes minutes on AMD's processors
     given = (
         "--pretrained HuggingFaceTB/SmolLM2-135M-Instruct --dtype bfloat16 --experts 2 --top-k 1"
     )
-    given += f" --ep 2 --sharding 2 --batch 2 --rate 3e-4 --quiet --out {shared_path} {more}"
+    given += (
+        f" --ep 2 --sharding 2 --steps 6 --batch 2 --rate 3e-4 --quiet --out {shared_path} {more}"
+    )
     job = train.Trainer(train.parse(given.split()))
-    ids = paddle.to_tensor(job.corpus.tokens[:256].reshape(2, 128))
+    ids = paddle.to_tensor(job.corpus.tokens[:256].reshape(2, 128).astype("int64"))
 
     @paddle.no_grad()
     def loss():
