@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from paddle_moe.adaptive import SkipSpikes
 from paddle_moe.clip.adaptive import states
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout, require_layout
-from paddle_moe.layout.spec import LABELS
+from paddle_moe.layout.spec import LABELS, Spec
 
 _ORDERS = {1.0: ops.Order.L1, 2.0: ops.Order.L2, math.inf: ops.Order.MAX}
 
@@ -83,6 +83,10 @@ class Options:
     @property
     def names_ranks(self) -> bool:
         return self.layout is not None or self.moe_group is not None
+
+    def with_users_experts(self, spec: Spec, parameter: Any) -> Spec:
+        is_expert = self.is_expert_param_func
+        return spec if is_expert is None else replace(spec, expert=bool(is_expert(parameter)))
 
     def to_compare(self) -> dict[str, str]:
         """What all ranks must have alike."""

@@ -1,6 +1,5 @@
 """Decides, once for each parameter, what is done with its gradient."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -70,7 +69,7 @@ class Roles:
         tag, tolerance = self.asked % _NO_TAG, agreement.tolerance_for(parameter)
         if not spec.clipped and not options.skips_nonfinite:
             return Role(_LEFT_OUT, tag, False, 0, Slots(), name, None, (), tolerance)
-        spec = self._with_users_experts(spec, parameter)
+        spec = self._options.with_users_experts(spec, parameter)
         if placement is None:
             placement = self.ownership.placement(spec)
             if self.ownership.group is not None:
@@ -89,7 +88,7 @@ class Roles:
         distinct = {id(p): p for p in (whole.get(each.name, each) for each in parameters)}
         named = [(p.name, p) for p in distinct.values() if spec_of(p).clipped]
         return entries_of(
-            named, lambda p: self.ownership.scope(self._with_users_experts(spec_of(p), p))
+            named, lambda p: self.ownership.scope(self._options.with_users_experts(spec_of(p), p))
         )
 
     def weight(self, copies: tuple[Ranks, ...]) -> int:
@@ -102,14 +101,6 @@ class Roles:
 
     def end_step(self) -> None:
         self._wrappers = self.call = None
-
-    def _with_users_experts(self, spec: Spec, parameter: Any) -> Spec:
-        is_expert = self._options.is_expert_param_func
-        return (
-            spec
-            if is_expert is None
-            else dataclasses.replace(spec, expert=bool(is_expert(parameter)))
-        )
 
     def _slots(self, parameter: Any, given: Any, spec: Spec) -> Slots:
         """AdaGC's slots for `given`, which is the parameter or a slice that fleet has made."""
@@ -150,7 +141,7 @@ class Roles:
             self._wrappers.fused or self._wrappers.whole.values()
         )
         for each in self._wrappers.fused:
-            spec = self._with_users_experts(spec_of(each), each)
+            spec = self._options.with_users_experts(spec_of(each), each)
             if spec.later_copy or spec.on_every_stage or (spec.expert and not spec.all_experts):
                 raise NotImplementedError(
                     f"Fleet's tensor_fusion hides parameter '{name_of(each)}', which is tied or an "

@@ -33,11 +33,8 @@ def remember_names(model: paddle.nn.Layer) -> None:
     remembered(list(model.named_parameters()))
 
 
-def remembered(parameters: paddle.nn.Layer | list[Any]) -> list[Any]:
-    """The parameters of a layer, or the items of a list, without the names, which are kept."""
-    if isinstance(parameters, paddle.nn.Layer):
-        remember_names(parameters)
-        return list(parameters.parameters())
+def remembered(parameters: list[Any]) -> list[Any]:
+    """The items without their names, which are kept."""
     for name, parameter in filter(_is_named, parameters):
         _remember_name(parameter, name)
     return [each[1] if _is_named(each) else each for each in parameters]

@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from paddle_moe._paddle.optimizers import ParamGroup, add_option
 from paddle_moe.interop import fleet_ties
-from paddle_moe.layout.names import remembered
+from paddle_moe.layout.names import remember_names, remembered
 from paddle_moe.optimizer.front import Front
 from paddle_moe.optimizer.groups import mark_norms_and_gates
 from paddle_moe.optimizer.job import Job
@@ -121,7 +121,8 @@ def _listed(parameters: Any) -> Any:
     if isinstance(parameters, paddle.nn.Layer):
         fleet_ties.mark_ties(parameters)
         mark_norms_and_gates(parameters)
-        return remembered(parameters)
+        remember_names(parameters)
+        return parameters.parameters()
     if isinstance(parameters, Tensor | Mapping) or not isinstance(parameters, Iterable):
         return parameters  # for Paddle to judge
     items = list(parameters)

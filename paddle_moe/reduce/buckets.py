@@ -38,3 +38,7 @@ def spans_within(spans: list[Span], part: range, offset: int = 0) -> list[Span]:
         for span, low, high in ends
         if low < high
     ]
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -16,7 +16,7 @@ from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.grid import Grid
 from paddle_moe.layout.spec import SUM_AXES
 from paddle_moe.reduce import buckets, views
-from paddle_moe.reduce.buckets import Span
+from paddle_moe.reduce.buckets import Span, round_up
 from paddle_moe.reduce.plan import Plan
 
 _ALIGNMENT = 64  # elements, so that every kernel takes its fast way
@@ -49,10 +49,10 @@ class FlatBucket:
         # What comes after the sum works on whole gradients.
         self._same_slice = None if kind.is_copy or kind.stages > 1 else ranks.same_slice
         self._scatter_group = ranks.sum if self._same_slice is None else zero
-        size = _round_up(spans[-1].offset + spans[-1].size, _ALIGNMENT * ranks.multiple)
+        size = round_up(spans[-1].offset + spans[-1].size, _ALIGNMENT * ranks.multiple)
         self._part = size // zero.nranks
         self.own = range(zero.rank * self._part, (zero.rank + 1) * self._part)
-        padded = _round_up(size, self._scatter_group.nranks)
+        padded = round_up(size, self._scatter_group.nranks)
         self.tensor = uninitialised(padded, kind.dtype, self.device)
         self.route = ops.Route(plan.parameters, ops.Part.GRADIENT, spans)
         self.early_sum: Tensor | None = None  # this rank's part of it, with overlap
@@ -131,7 +131,7 @@ class FlatBucket:
     def _plan_gather(self, parameters: ops.ParameterList) -> list[tuple[int, ops.Route, ops.Route]]:
         group, windows = self.zero_group, []
         size = buckets.ELEMENTS // 8 if self.device == HOST else buckets.ELEMENTS * 2
-        most = _round_up(size // group.nranks + 1, _ALIGNMENT)
+        most = round_up(size // group.nranks + 1, _ALIGNMENT)
         for start in range(0, self._part, most):
             width = min(most, self._part - start)
             firsts = enumerate(range(start, self._part * group.nranks, self._part))
@@ -171,9 +171,7 @@ def make_buckets(plan: Plan, grid: Grid, widen: bool, purpose: str) -> list[Flat
             is_wider = is_widened(parameter, widen) and parameter.dtype in HALF_TYPES
             notes = position in copies, plan.stages.get(position, 1)
             lists = by_kind[_Kind(axis, *notes, dtype, "float32" if is_wider else dtype)]
-            offset = (
-                _round_up(lists[-1][-1].offset + lists[-1][-1].size, _ALIGNMENT) if lists else 0
-            )
+            offset = round_up(lists[-1][-1].offset + lists[-1][-1].size, _ALIGNMENT) if lists else 0
             if not lists or offset >= most:
                 lists.append([])
             lists[-1].append(Span(position, 0, size, offset if lists[-1] else 0))
@@ -204,7 +202,3 @@ def _require_alike(by_kind: dict[_Kind, list[list[Span]]], plan: Plan, axis: str
                 f"Ranks {found[0][0][0]} and {found[1][0][0]} hold copies of the same parameters, "
                 "but with other dtypes, marks or main_grad. Give them the same, and one grad_dtype."
             )
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

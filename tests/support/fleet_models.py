@@ -14,7 +14,7 @@ from paddle.distributed.fleet.utils import mix_precision_utils
 
 import paddle_moe as pm
 from support import ranks
-from support.runs import Run, casting
+from support.runs import Run, casting, step_and_clear
 from support.tensors import tensor, values
 
 VOCABULARY, WIDTH, BLOCKS, STEPS, LIMIT = 16, 8, 8, 3, 0.1
@@ -177,12 +177,7 @@ class Job:
 
     def step_by_hand(self, step):
         self.backward(step)
-        if self.scaler:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        else:
-            self.optimizer.step()
-        self.optimizer.clear_grad()
+        step_and_clear(self.optimizer, self.scaler)
 
     def step(self, step):
         if self.layout.pp == 1:

@@ -7,7 +7,7 @@ from paddle_moe.models import CausalLM, CausalLMConfig
 from support import reference
 from support.decoders import fields_of
 from support.packing import own_batches, step_of
-from support.runs import casting
+from support.runs import casting, step_and_clear
 
 AUX, STEPS = 0.3, 3
 
@@ -42,12 +42,7 @@ class Job:
                 aux_loss_coef=AUX,
                 z_loss_coef=reference.Z_LOSS,
             )
-        if self.scaler:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        else:
-            self.optimizer.step()
-        self.optimizer.clear_grad()
+        step_and_clear(self.optimizer, self.scaler)
         getattr(self.model, "update_balance", id)(reference.BALANCE_RATE)
         losses = (
             0 if e is None else e.item() for e in (result.loss, result.aux_loss, result.z_loss)

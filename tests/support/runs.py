@@ -45,6 +45,15 @@ def fresh_amp_state():
     vars(state).update(before)
 
 
+def step_and_clear(optimizer, scaler):
+    if scaler:
+        scaler.step(optimizer)
+        scaler.update()
+    else:
+        optimizer.step()
+    optimizer.clear_grad()
+
+
 def casting(level, dtype, **options):
     if level is None:
         return contextlib.nullcontext()

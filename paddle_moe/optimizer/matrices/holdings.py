@@ -1,6 +1,5 @@
 """What a rank has of Muon's weights, as it tells the others."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -80,10 +79,7 @@ class Sharing:
         return self._reduces_all or is_averaged or tracking.reductions.get(parameter) is not None
 
     def spec_of(self, parameter: Tensor) -> Spec:
-        spec, is_expert = spec_of(parameter), self._options.is_expert_param_func
-        if is_expert is None:
-            return spec
-        return dataclasses.replace(spec, expert=bool(is_expert(parameter)))
+        return self._options.with_users_experts(spec_of(parameter), parameter)
 
     def scope(self, parameter: Tensor, spec: Spec) -> str:
         ownership, rank = self._ownership, self._ownership.rank
@@ -121,7 +117,7 @@ def holdings_of(
     stepped, spans = choice.stepped(), {**spans, **calls.spans_of_split_param()}
     trained = [each for each in choice.settled() if not each.parameter.stop_gradient]
     tied = {id(p): key for key, p in ties.tied_by_key([e.parameter for e in trained]).items()}
-    by_group = {id(group): Recipe.of(job.option(group)) for _, group in stepped.values() if group}
+    by_group = {id(group): Recipe.of(job.option(group)) for group in job.groups}
     plain, found, recipes = Recipe.of(job.option({})), [], {}
     knows_heads = any((spec_of(e.parameter).parts or Parts()).head_size for e in choice.known)
     for known in trained:

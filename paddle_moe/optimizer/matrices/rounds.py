@@ -17,6 +17,7 @@ from paddle_moe.optimizer.matrices.pieces import Lines, Matrix, Piece
 from paddle_moe.optimizer.matrices.schedule import Turn, batch_key
 from paddle_moe.optimizer.rules.muon import Recipe
 from paddle_moe.optimizer.update import Loaded
+from paddle_moe.reduce.buckets import round_up
 
 _ALIGNMENT = 8  # elements. It is also the least that a message has, as none may be empty
 _ONE_LINE = 1 << 62
@@ -176,7 +177,7 @@ def _line_of(piece: Piece, offset: int) -> Lines:
 
 
 def _aligned(count: int) -> int:
-    return -(-count // _ALIGNMENT) * _ALIGNMENT
+    return round_up(count, _ALIGNMENT)
 
 
 def _zeros(size: int, dtype: str, device: int) -> Tensor:
