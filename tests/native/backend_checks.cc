@@ -166,35 +166,6 @@ void check_fingerprint(Backend& backend, DType dtype, int64_t size) {
   CHECK(found == expected && found != 0);
 }
 
-// Adds one bit at a time, and rounds by looking at them. It shares nothing with ExactSum.
-class BitSum {
- public:
-  void add(double term) {
-    int exponent;
-    const auto mantissa = static_cast<uint64_t>(ldexp(frexp(term, &exponent), 53));
-    for (int bit = 0; bit < 53; ++bit) {
-      if (!(mantissa >> bit & 1)) continue;
-      for (int at = kOne + exponent - 53 + bit; !(bits_[at] = !bits_[at]);) ++at;
-    }
-  }
-
-  bool bit(int exponent) const { return bits_[kOne + exponent]; }
-
-  double rounded() const {
-    int top = 2 * kOne - 1;
-    while (top > 60 && !bits_[top]) --top;
-    double leading = 0;
-    for (int at = top; at > top - 53; --at) leading = 2 * leading + bits_[at];
-    const bool is_past_half = std::count(bits_, bits_ + top - 53, true) > 0;
-    leading += bits_[top - 53] && (is_past_half || bits_[top - 52]);
-    return ldexp(leading, top - 52 - kOne);
-  }
-
- private:
-  static constexpr int kOne = 400;
-  bool bits_[2 * kOne] = {};
-};
-
 // Subtotal 0 has the arrays, subtotal 1 a tie that at most the smallest float breaks.
 void check_exact(Backend& backend, Table& table, Order order, int top, int width) {
   std::vector<Array> arrays;
@@ -233,10 +204,7 @@ void check_exact(Backend& backend, Table& table, Order order, int top, int width
   backend.download(totals, 1)->values();
   CHECK(totals[0] == expected[0].rounded() && totals[1] == 1 + width % 2 * 0x1p-52);
   CHECK(decision.verdict.norm == root(order, totals[0]));
-  for (int bit = 0; bit < kDigits * kDigitBits; ++bit) {
-    const auto digit = static_cast<uint64_t>(digits[bit / kDigitBits]);
-    CHECK((digit >> bit % kDigitBits & 1) == expected[0].bit(kLowestExponent + bit));
-  }
+  CHECK(expected[0].has_digits(digits));
 }
 
 // A stack of 300 experts of 113 ones, of which two spike. Its slice begins inside the first.
@@ -317,6 +285,7 @@ void check_backend(Backend& backend) {
   for (const size_t rows : {22, 1}) {
     for (const bool adds : {false, true}) check_transfer(backend, transfers, adds, rows);
   }
+  check_edges(backend, table, transfers);
 }
 
 }  // namespace paddle_moe

@@ -1,6 +1,7 @@
 // What the checks share: exactly sized heap arrays, for the sanitizers to watch.
 #pragma once
 
+#include <algorithm>
 #include <cstdio>
 #include <random>
 
@@ -52,7 +53,43 @@ struct Array {
   }
 };
 
+// Adds one bit at a time, and rounds by looking at them. It shares nothing with ExactSum.
+class BitSum {
+ public:
+  void add(double term) {
+    int exponent;
+    const auto mantissa = static_cast<uint64_t>(ldexp(frexp(term, &exponent), 53));
+    for (int bit = 0; bit < 53; ++bit) {
+      if (!(mantissa >> bit & 1)) continue;
+      for (int at = kOne + exponent - 53 + bit; !(bits_[at] = !bits_[at]);) ++at;
+    }
+  }
+
+  bool has_digits(const double* digits) const {
+    for (int bit = 0; bit < kDigits * kDigitBits; ++bit) {
+      const auto digit = static_cast<uint64_t>(digits[bit / kDigitBits]);
+      if ((digit >> bit % kDigitBits & 1) != bits_[kOne + kLowestExponent + bit]) return false;
+    }
+    return true;
+  }
+
+  double rounded() const {
+    int top = 2 * kOne - 1;
+    while (top > 60 && !bits_[top]) --top;
+    double leading = 0;
+    for (int at = top; at > top - 53; --at) leading = 2 * leading + bits_[at];
+    const bool is_past_half = std::count(bits_, bits_ + top - 53, true) > 0;
+    leading += bits_[top - 53] && (is_past_half || bits_[top - 52]);
+    return ldexp(leading, top - 52 - kOne);
+  }
+
+ private:
+  static constexpr int kOne = 400;
+  bool bits_[2 * kOne] = {};
+};
+
 void check_backend(Backend& backend);
+void check_edges(Backend& backend, Table& table, TransferTable& transfers);
 void check_compact_state(Backend& backend, UpdateTable& table);
 void check_pieces(Backend& backend, UpdateTable& table);
 void check_cpu();
