@@ -1,10 +1,12 @@
 """Paddle's random generators, and fleet's named ones, as plain lists."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
+import paddle
 from paddle.base import core
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
@@ -37,3 +39,21 @@ def set_current_state(saved: list[Any]) -> None:
         state = own.__new__(own.__class__)
         state.__setstate__((own.__getstate__()[0], *fields))
         generator.set_state(state)
+
+
+@contextmanager
+def forked(branch: int) -> Iterator[None]:
+    """A context in which the current device draws other numbers for each `branch`.
+
+    They depend only on the generator's state, so activation recomputation draws them again. The
+    generator then goes on alike, whatever the branch.
+    """
+    generator = _generators()[-1]
+    state = generator.get_state()
+    digest = sha256(repr((state.__getstate__()[1:], branch)).encode()).digest()
+    generator.manual_seed(int.from_bytes(digest[:7], "little"))
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+        paddle.rand([1], "float32")

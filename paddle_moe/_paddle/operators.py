@@ -14,9 +14,6 @@ from paddle_moe._paddle.runtime import HOST
 from paddle_moe._paddle.tensors import HALF_TYPES, device_of, dtype_name, zeros
 
 _SORTS_STABLY = "stable" in inspect.signature(paddle.argsort).parameters
-_ATTENTION = functional.scaled_dot_product_attention
-# Before, it lacked either grouped heads or a way to run on the CPU and in float32.
-HAS_ATTENTION = "enable_gqa" in inspect.signature(_ATTENTION).parameters
 _SWIGLU = getattr(functional, "swiglu", None) or getattr(incubating, "swiglu", None)
 _is_traced = getattr(paddle.base.dygraph.base, "in_sot_simulation_mode", lambda: False)
 _VERSION = tuple(int(each) for each in paddle.version.full_version.split(".")[:3] if each.isdigit())
@@ -46,16 +43,17 @@ def swiglu(gate_and_up: Tensor) -> Tensor | None:
     return None if _SWIGLU is None or _is_traced() else _SWIGLU(gate_and_up)
 
 
-def flashmask(
-    query: Tensor, key: Tensor, value: Tensor, ends: Tensor, rate: float
-) -> Tensor | None:
-    """Causal attention, with each key hidden from its row in `ends` on. None with no kernel."""
-    if query.dtype not in HALF_TYPES:
-        return None
-    if not _has_flashmask(device_of(query), dtype_name(query), query.shape[-1], rate > 0):
-        return None
-    rows = ends.astype("int32").unsqueeze([1, 3])
+def flashmask(query: Tensor, key: Tensor, value: Tensor, ends: Tensor, rate: float) -> Tensor:
+    """Causal flash attention, with each key hidden from its row in the int32 `ends` on."""
+    rows = ends.unsqueeze([1, 3])
     return functional.flashmask_attention(query, key, value, rows, dropout=rate, causal=True)
+
+
+def has_flashmask(query: Tensor, drops: bool) -> bool:
+    """Whether Paddle has a flash attention kernel for such queries, with or without dropout."""
+    if query.dtype not in HALF_TYPES:
+        return False
+    return _has_flashmask(device_of(query), dtype_name(query), query.shape[-1], drops)
 
 
 @cache

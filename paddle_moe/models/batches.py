@@ -49,12 +49,19 @@ class Batch:
                 own = own if starts is None else _unless(starts, own, IGNORED_LABEL)
                 self.targets = _next(own, IGNORED_LABEL)
 
-    def bias(self) -> Tensor | None:
-        """`ends` as a dense term for the scores, `[batch, 1, queries, keys]`."""
-        if self._bias is None and self.ends is not None:
+    def document_ends(self) -> Tensor:
+        """`ends` as flash attention takes them, also where each row is one document."""
+        if self.ends is None:
+            return paddle.full(self.ids.shape, self.ids.shape[1], "int32")
+        return self.ends.astype("int32")
+
+    def bias(self) -> Tensor:
+        """The mask as a dense term for the scores, `[batch or 1, 1, queries, keys]`."""
+        if self._bias is None:
             with without_auto_cast():
-                queries = paddle.arange(self.ids.shape[1]).unsqueeze(1)
-                is_seen = queries < self.ends.unsqueeze([1, 2])
+                queries = paddle.arange(self.ids.shape[1], dtype="int32").unsqueeze(1)
+                ends = self.document_ends()[:1] if self.ends is None else self.document_ends()
+                is_seen = queries < ends.unsqueeze([1, 2])
                 self._bias = paddle.log(paddle.tril(is_seen.astype("float32")))
         return self._bias
 

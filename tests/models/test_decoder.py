@@ -189,14 +189,6 @@ def test_layouts_that_do_not_fit_are_refused(shared_path):
             load(shared_path, layout=pm.Layout(**degrees))
 
 
-@pytest.mark.parametrize("batch", [plain_batch, padded_batch])
-def test_our_attention_is_paddles(monkeypatch, batch):
-    model = tiny_decoder("llama")
-    expected = model(**batch()).logits
-    monkeypatch.setattr("paddle_moe.models.attention.HAS_ATTENTION", False)
-    np.testing.assert_allclose(values(model(**batch()).logits), values(expected), atol=1e-5)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_padding_and_later_tokens_are_not_seen(family):
     model, plain = tiny_decoder(family), ids(batch=1)

@@ -16,10 +16,11 @@ from support.stand_ins import native  # noqa: E402
 
 native.load_before_paddle()
 
-from support.stand_ins import accelerator, flashmask, half_types, nccl  # noqa: E402
+from support.stand_ins import accelerator, flashmask, half_types, memory_efficient, nccl  # noqa: E402
 
 half_types.enable()
 accelerator.enable()
 flashmask.enable()
+memory_efficient.enable()
 with nccl.enabled():
     runpy.run_path(sys.argv[0], run_name="__main__")
