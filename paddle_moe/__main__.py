@@ -5,7 +5,7 @@ import sys
 import paddle
 
 from paddle_moe import __version__, _selfcheck, ops
-from paddle_moe._paddle.runtime import HOST, build_name, current_device
+from paddle_moe._paddle.runtime import HOST, build_name, current_device, lacks_kernels_for
 
 
 def main() -> int:
@@ -18,6 +18,12 @@ def main() -> int:
     places = {"cpu": paddle.CPUPlace()}
     if (device := current_device()) != HOST:
         places[f"gpu:{device}"] = paddle.CUDAPlace(device)
+    if lacks_kernels_for(device):
+        print(
+            f"warning: Paddle {paddle.__version__} has no kernels of its own for this GPU, so no "
+            "model can run on it. Install the GPU build of Paddle 3 from Paddle's own package "
+            "index, and build paddle_moe again."
+        )
     results = {name: _selfcheck.failures(place) for name, place in places.items()}
     for name, failures in results.items():
         print(f"self-check on {name}: {'FAILED: ' + ', '.join(failures) if failures else 'ok'}")

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import ops
+from paddle_moe._paddle.tensors import device_of, to_numpy
 
 # How far two devices may differ: a unit in the last place, or the order of a sum.
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5, "float64": 1e-11}
@@ -147,7 +148,7 @@ def _transfer(inputs: _Inputs) -> _Results:
     route.pack(flat)
     ops.transfer(flat, total, 2, adds=True)
     route.unpack(total, 0.3, b"")
-    return [flat, total, *tensors]
+    return [flat, total, ops.zeros([1029], "int16", device_of(flat)), *tensors]
 
 
 def _fingerprint(inputs: _Inputs) -> _Results:
@@ -156,16 +157,9 @@ def _fingerprint(inputs: _Inputs) -> _Results:
     return [[float(each >> bit & 1) for bit in range(32)] for each in found]
 
 
-def _swiglu_experts(_: _Inputs) -> _Results:
-    """Checks the experts' operator, which is for float32 on the CPU and uses Paddle's matmul."""
-    inputs = _Inputs("float32", paddle.CPUPlace())
-    given = [inputs.random(shape) for shape in ((2, 3), (2, 1), (1, 3, 74), (1, 37, 3))]
-    for each in given:
-        each.stop_gradient = False
-    rows, weights, w1, w2 = given
-    mixed = ops.swiglu_experts(rows, weights, inputs.tensor([[0], [0]], "int64"), w1, w2)
-    mixed.backward(inputs.random((2, 3)))
-    return [mixed, *(each.grad for each in given)]
+def _swiglu(_: _Inputs) -> _Results:
+    """The experts' loops are for float32 on the CPU. 37 values end in a part of a vector."""
+    return [ops.swiglu_row(np.linspace(-4, 5, 2 * 37).tolist(), 0.3)]
 
 
 # With the CUDA kernels that each launches.
@@ -181,7 +175,7 @@ CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     _muon_passes: ("update_chunks", "measure_chunks", "total_ranges", "finish_rows"),
     _transfer: ("transfer_chunks",),
     _fingerprint: ("fingerprint_parts",),
-    _swiglu_experts: (),
+    _swiglu: (),
 }
 
 
@@ -208,7 +202,7 @@ def _matches_numpy(place: Any) -> bool:
 
 
 def _values(result: Tensor | list[float]) -> NDArray[np.float64]:
-    array = np.asarray(result) if isinstance(result, list) else result.numpy()
+    array = np.asarray(result) if isinstance(result, list) else to_numpy(result)
     if array.dtype == np.uint16:
         array = (array.astype(np.uint32) << 16).view(np.float32)
     return array.astype(np.float64)

@@ -9,14 +9,16 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks, _extension, _threads
 from paddle_moe._paddle.runtime import current_device, run_custom_op
 from paddle_moe._paddle.static import is_static_value
-from paddle_moe._paddle.tensors import local_shard
+from paddle_moe._paddle.tensors import local_shard, uninitialised
 
 if TYPE_CHECKING:
     from paddle_moe import _C
@@ -49,6 +51,7 @@ UpdateRule = _C.UpdateRule
 Updater = _C.Updater
 joined = _C.joined
 remainder_of = _C.remainder_of
+swiglu_row = _C.swiglu_row
 CUDA_ARCHS = _C.cuda_archs
 NVCC_WARNING = _C.nvcc_warning
 
@@ -118,6 +121,23 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
 def transfer(source: Tensor | None, target: Tensor, factor: float = 1, adds: bool = False) -> None:
     """target (+)= factor * source, between contiguous tensors of any types. None is zeros."""
     _C.transfer(source, target, factor, adds)
+
+
+def zeros(shape: Sequence[int], dtype: Any, device: int) -> Tensor:
+    """A new tensor of floats or int16, filled by our own kernel."""
+    made = uninitialised(shape, dtype, device)
+    if 0 not in shape:
+        _C.fill_zeros(made)
+    return made
+
+
+def download_counts(counts: Tensor) -> NDArray[np.int64]:
+    """Reads integers, and waits for the current stream alone.
+
+    `Tensor.numpy` would also wait for NCCL's streams, and so for every reduction that overlaps.
+    """
+    values = Download(counts.astype("float64")).values()
+    return np.array(values, np.int64).reshape(tuple(counts.shape))
 
 
 class Fingerprint:

@@ -15,6 +15,7 @@ from support.ranks import (
     shared_path,
 )
 from support.runs import fresh_amp_state
+from support.slim_paddle import pytest_runtest_call
 from support.tensors import HAS_GPU
 from support.zero import timing
 
@@ -22,6 +23,7 @@ __all__ = [
     "fresh_amp_state",
     "pytest_collection_modifyitems",
     "pytest_pyfunc_call",
+    "pytest_runtest_call",
     "pytest_runtest_logreport",
     "shared_path",
     "timing",

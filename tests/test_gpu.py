@@ -5,8 +5,9 @@ import paddle
 import pytest
 
 import paddle_moe as pm
-from paddle_moe import ops
+from paddle_moe import _selfcheck, ops
 from paddle_moe._paddle.runtime import current_device
+from support.slim_paddle import recording_kernels
 from support.tensors import pairs, parameter, tensor, values, with_state
 
 
@@ -18,6 +19,14 @@ def keep_the_gpu_busy(rounds):
     return ballast
 
 
+def test_the_self_check_reaches_none_of_paddles_kernels(device):
+    """Not even matmul, which such a Paddle has for the GPU alone."""
+    place = paddle.CUDAPlace(0) if device == "gpu" else paddle.CPUPlace()
+    with recording_kernels(working={"empty"}) as reached:
+        assert _selfcheck.failures(place) == []
+    assert not reached
+
+
 def test_two_places_are_refused_by_name(gpu):
     on_gpu, on_host = tensor([3]), tensor([4], place=paddle.CPUPlace())
     with pytest.raises(ValueError, match=r"tensors\[0\] is on gpu:0, but tensors\[1\] is on cpu"):
@@ -25,11 +34,11 @@ def test_two_places_are_refused_by_name(gpu):
     assert values(on_gpu) == 3
 
 
-def test_hundreds_of_steps_queued_while_gradients_come_and_go(gpu):
+def test_hundreds_of_steps_queued_while_gradients_come_and_go(device):
     clip, kept = pm.ClipGradByGlobalNorm(1, nonfinite="propagate"), []
     weights = [parameter(weight=[0]) for _ in range(2)]
     steps = [[tensor([3.0 * n]), tensor([4.0 * n] + [0] * n)] for n in range(1, 301)]
-    ballast = keep_the_gpu_busy(100)
+    ballast = keep_the_gpu_busy(100) if device == "gpu" else None
     while steps:
         first, second = steps.pop()
         clip(list(zip(weights, (first, second), strict=True)))

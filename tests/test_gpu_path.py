@@ -1,6 +1,12 @@
 """What the package does only on a GPU, or with a later Paddle, as far as a CPU can show it."""
 
+import importlib
 import inspect
+import mmap
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -9,10 +15,22 @@ from paddle.nn import functional
 
 import paddle_moe as pm
 from paddle_moe._paddle.tensors import flat_view
+from paddle_moe.files.tensor_files import to_array
 from paddle_moe.optimizer.stock import fuse_in_place
 from support.decoders import plain_batch, tiny_decoder
 from support.models import randomise
-from support.tensors import ROUNDING, backward, parameter, tensor, values
+from support.slim_paddle import recording_kernels
+from support.tensors import (
+    PADDLE,
+    ROUNDING,
+    backward,
+    needs_paddle_3,
+    parameter,
+    sparse_parameter,
+    tensor,
+    values,
+    with_state,
+)
 
 
 @pytest.mark.stand_ins
@@ -127,3 +145,110 @@ def test_a_trainers_optimizer_with_such_an_argument_is_not_fused(with_maximize, 
     optimizer = stock(parameters=[parameter([1])], maximize=maximize)
     fuse_in_place(optimizer)
     assert type(optimizer) is (stock if maximize else ours)
+
+
+def test_the_compact_remainder_is_zeroed_by_our_own_kernel():
+    weight = parameter([0.0] * 999, "bfloat16", weight=[1.0] * 999)
+    for _ in range(9):  # which leaves Paddle's allocator with used memory of that size
+        paddle.to_tensor(np.full(999, 77, np.int16))
+    with recording_kernels() as reached:
+        optimizer = with_state("Adam", [weight], compact_state=True)
+    assert not reached and not optimizer.rule_state.of(weight)["master"].numpy().any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int16", "bool"])
+def test_reading_a_view_copies_only_its_elements(dtype):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    whole = tensor(np.arange(1 << 24) % 7, dtype)
+    before = resident()
+    kept = [to_array(flat_view(whole, range(start, start + 6), [2, 3])) for start in range(8)]
+    assert resident() - before < 1 << 24
+    assert (kept[1] == (np.arange(1, 7).reshape(2, 3)).astype(kept[1].dtype)).all()
+
+
+def test_nothing_that_may_be_a_view_is_read_by_paddles_numpy():
+    """Those that do read a small tensor which they have just made."""
+    package = Path(pm.__file__).parent
+    readers = {p.name for p in package.rglob("*.py") if ".numpy()" in p.read_text()}
+    assert readers == {"tensors.py", "streams.py", "collectives.py", "gradient_norms.py"}
+
+
+@pytest.fixture
+def float64_rate(monkeypatch):
+    """AdamW makes its learning rate in float64, as it does after Paddle 3.3."""
+    stock = paddle.optimizer.Optimizer._create_global_learning_rate
+
+    def create(self):
+        dtype, self._dtype = self._dtype, paddle.float64
+        stock(self)
+        self._dtype = dtype
+
+    monkeypatch.setattr(paddle.optimizer.AdamW, "_create_global_learning_rate", create, False)
+
+
+@pytest.mark.parametrize("way", ["dense", "strided", "sparse", "lazy"])
+def test_a_learning_rate_in_float64(float64_rate, way):
+    def stepped(kind):
+        is_sparse = way in ("sparse", "lazy")
+        weight = sparse_parameter([0, 1], [3, -4]) if is_sparse else parameter([[3, 3], [-4, -4]])
+        if way == "strided" and kind is pm.optimizer.AdamW:
+            weight.detach().T._share_underline_tensor_to(weight)
+        kind(0.1, parameters=[weight], lazy_mode=way == "lazy").step()
+        return values(weight)[:2, 0]
+
+    expected = stepped(paddle.optimizer.Adam) if way == "lazy" else [-0.1, 0.1]
+    assert stepped(pm.optimizer.AdamW) == pytest.approx(expected, rel=1e-5)
+
+
+@needs_paddle_3
+def test_a_learning_rate_in_float64_in_a_static_program(float64_rate):
+    paddle.enable_static()
+    try:
+        main, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(main, startup):
+            weight = paddle.create_parameter([2], "float32", is_bias=True)
+            (optimizer := pm.optimizer.AdamW(0.1)).minimize((weight * 3).sum())
+            assert optimizer._global_learning_rate().dtype == paddle.float64
+            doubled = weight * 2
+        executor = paddle.static.Executor()
+        executor.run(startup)
+        assert executor.run(main, fetch_list=[doubled])[0] == pytest.approx([-0.2] * 2, rel=1e-5)
+    finally:
+        paddle.disable_static()
+
+
+@pytest.mark.skipif(PADDLE < (3, 3), reason="has no FSDP")
+@pytest.mark.parametrize("package", ["auto_parallel", "fsdp"])
+def test_fsdp_is_found_where_a_later_paddle_keeps_it(monkeypatch, package):
+    """Its step swaps the parameters for flat buffers, so the fused step must not pass it by."""
+    weight, flat = parameter([1, 1]), parameter([3, 4])
+    buffers = SimpleNamespace(
+        params_buffer=SimpleNamespace(data_buffer=flat),
+        grads_buffer=SimpleNamespace(data_buffer=flat.grad),
+    )
+    fields = {
+        "__module__": f"paddle.distributed.{package}.fully_shard_fusion",
+        "comm_sync_and_reset_status": lambda _: None,
+        "buffer_manager": SimpleNamespace(buffer_groups=[buffers], _fsdp_group=None),
+    }
+    context, registry = type("FSDP", (), fields)(), "paddle.distributed.fsdp._fsdp_context"
+    monkeypatch.setitem(sys.modules, registry, SimpleNamespace(get_fsdp_context=lambda: context))
+    old = importlib.import_module("paddle.distributed.auto_parallel.fully_shard_fusion")
+    monkeypatch.delattr(old, "get_fsdp_context")
+    stock = paddle.optimizer.Optimizer._apply_optimize
+
+    def later(*given, **named):
+        with mock.patch.object(old, "get_fsdp_context", lambda: context, create=True):
+            return stock(*given, **named)
+
+    monkeypatch.setattr(paddle.optimizer.Optimizer, "_apply_optimize", later)
+    optimizer = pm.optimizer.SGD(1.0, [weight], grad_clip=pm.ClipGradByGlobalNorm(2.5))
+    if package == "fsdp":
+        with pytest.raises(NotImplementedError, match="fsdp hides which weights are experts"):
+            optimizer.step()
+    else:
+        optimizer.step()
+    assert values(weight).tolist() == [0, 0]
+    assert values(flat).tolist() == ([0, 0] if package == "fsdp" else [-1.5, -2])

@@ -12,6 +12,7 @@ import pytest
 
 import paddle_moe as pm
 from paddle_moe import _selfcheck, _threads
+from paddle_moe._paddle import runtime
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
@@ -105,4 +106,16 @@ def test_the_workloads_have_their_models_sizes():
         "moe-ep8": (2739, 5.16e9),
         "moe-fine": (3000, 197e6),
         "tiny": (10_000, 2.56e6),
+        "stacked": (108, 1.14e9),
+        "unaligned": (600, 780e6),
     }
+
+
+@pytest.mark.parametrize(
+    ("major", "capability", "expected"),
+    [("2", (9, 0), True), ("2", (12, 0), True), ("2", (8, 0), False), ("3", (9, 0), False)],
+)
+def test_a_paddle_without_kernels_for_the_gpu_is_named(monkeypatch, major, capability, expected):
+    monkeypatch.setattr(paddle.version, "major", major)
+    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda _: capability)
+    assert runtime.lacks_kernels_for(0) == expected and not runtime.lacks_kernels_for(runtime.HOST)

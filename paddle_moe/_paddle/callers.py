@@ -26,7 +26,7 @@ class Wrappers:
     fused: list[paddle.Tensor] = field(default_factory=list)  # which reach a clip as flat buffers
 
 
-def frames(package: str, *names: str) -> Iterator[FrameType]:
+def frames(package: str | tuple[str, ...], *names: str) -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         is_named = not names or frame.f_code.co_name in names

@@ -12,10 +12,14 @@ from paddle.nn.clip import ClipGradBase as ClipGradBase
 from paddle.optimizer import Optimizer as Optimizer
 
 from paddle_moe._paddle.declarations import members
-from paddle_moe._paddle.tensors import HALF_TYPES
+from paddle_moe._paddle.tensors import HALF_TYPES, cast
 
 ParamGroup = dict[str, Any]  # empty, where it stands for an optimizer without groups
 _CREATED = ("_already_create_accumulator", "_already_create_accumulater")  # the second in 2.6
+_FSDP_REGISTRIES = (
+    "paddle.distributed.fsdp._fsdp_context",  # after Paddle 3.3
+    "paddle.distributed.auto_parallel.fully_shard_fusion",
+)
 # What GradScaler and users' training loops take from whatever optimizer they are given.
 READ_THROUGH_WRAPPERS = ("_learning_rate", "_grad_clip", "_parameter_list", "_auxiliary_vars")
 
@@ -254,7 +258,24 @@ def run_update_pass(optimizer: Optimizer, group: ParamGroup, pairs: list[Any]) -
 
 
 def run_stock_update(kind: Any, optimizer: Optimizer, block: Any, param_and_grad: Any) -> None:
-    kind._append_optimize_op(optimizer, block, param_and_grad)
+    """Runs the update of one of Paddle's classes, which need not be the optimizer's own.
+
+    After Paddle 3.3, some of them take their learning rate in float64.
+    """
+    dtype, own_rate = _rate_dtype(kind, optimizer._dtype), optimizer._create_param_lr
+    optimizer._create_param_lr = lambda pair: cast(own_rate(pair), dtype)
+    try:
+        kind._append_optimize_op(optimizer, block, param_and_grad)
+    finally:
+        del optimizer._create_param_lr
+
+
+@cache
+def _rate_dtype(kind: Any, weights_dtype: Any) -> Any:
+    with paddle.utils.unique_name.guard():
+        probe = kind(parameters=[paddle.empty([1], weights_dtype)])
+        probe._create_global_learning_rate()
+    return probe._global_learning_rate().dtype
 
 
 def allow_no_gradients(optimizer: Optimizer) -> None:
@@ -267,12 +288,20 @@ def allow_no_gradients(optimizer: Optimizer) -> None:
 def optimizer_has_detour() -> bool:
     """Whether a mode is on in which Paddle's `_apply_optimize` swaps or drops the gradients."""
     automatic = sys.modules.get("paddle.distributed.auto_parallel.auto_dp_utils")
-    fully_sharded = sys.modules.get("paddle.distributed.auto_parallel.fully_shard_fusion")
     return bool(
         getattr(paddle.optimizer.optimizer, "g_shard_bypass_dygraph_optimizer", False)
         or (automatic and automatic.in_auto_dp_mode())
-        or (fully_sharded and fully_sharded.get_fsdp_context() is not None)
+        or fsdp_context() is not None
     )
+
+
+def fsdp_context() -> Any | None:
+    """What `fully_shard` has registered for the optimizer's step, wherever this Paddle keeps it."""
+    for name in _FSDP_REGISTRIES:
+        find = getattr(sys.modules.get(name), "get_fsdp_context", None)
+        if find is not None and (context := find()) is not None:
+            return context
+    return None
 
 
 def skip_flag(optimizer: Optimizer) -> Any:

@@ -15,6 +15,12 @@ def build_name() -> str:
     return f"Paddle {version.full_version} ({kind}, commit {version.commit[:10]})"
 
 
+def lacks_kernels_for(device: int) -> bool:
+    """Whether this is Paddle 2's build, which ends at Ampere, on Hopper or a later GPU."""
+    is_old = paddle.version.major == "2"
+    return is_old and device != HOST and paddle.device.cuda.get_device_capability(device)[0] >= 9
+
+
 def register_custom_ops(library: str) -> None:
     core.load_op_meta_info_and_register_op(library)
 

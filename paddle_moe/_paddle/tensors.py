@@ -52,7 +52,7 @@ def has_float_values(tensor: object) -> bool:
 
 
 def has_distinct_values(tensor: paddle.Tensor) -> bool:
-    values = tensor.numpy()
+    values = to_numpy(tensor)
     return bool(values.size and values.min() != values.max())
 
 
@@ -83,7 +83,7 @@ def copy_into(target: paddle.Tensor, source: paddle.Tensor) -> None:
     if device_of(target) == device_of(source):
         target.detach()[...] = source
     else:
-        target.get_tensor().set(source.numpy(), _own_place(target))
+        target.get_tensor().set(to_numpy(source), _own_place(target))
 
 
 def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
@@ -279,6 +279,20 @@ def is_lazy() -> bool:
 def forget_initializer(parameter: paddle.Tensor) -> None:
     """Drops the initializer of a parameter that was made under `LazyGuard`."""
     parameter._init_func = parameter._init_op_creator = None
+
+
+def to_numpy(tensor: paddle.Tensor) -> Any:
+    """A copy on the host, with bf16 as uint16. Of a view it copies only the view's elements.
+
+    `Tensor.numpy` copies and keeps the whole allocation, of which a ZeRO partition or a weight in
+    a flat buffer is a small part.
+    """
+    if tensor.is_dist() or not tensor.is_dense() or not tensor._is_initialized():
+        return tensor.numpy()
+    copy = contiguous(tensor)._copy_to(paddle.CPUPlace(), True)
+    name = "uint16" if copy.dtype == paddle.bfloat16 else dtype_name(copy)
+    memory = None if name.startswith("float8") else host_bytes(copy)
+    return copy.numpy() if memory is None else memory.view(name).reshape(tuple(copy.shape))
 
 
 def from_numpy(array: Any, like: paddle.Tensor) -> paddle.Tensor:

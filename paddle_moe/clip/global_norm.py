@@ -11,6 +11,7 @@ from paddle_moe import _checks, _warnings, ops
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.optimizers import (
     allow_no_gradients,
+    fsdp_context,
     innermost,
     option_of,
     param_groups,
@@ -300,6 +301,12 @@ class ClipGradForMOEByGlobalNorm(Readings):
             raise NotImplementedError(
                 "Tensor fusion in dist.shard_optimizer hides which weights are split over "
                 "'mp', so replicated ones would count several times. Turn tensor fusion off."
+            )
+        if type(fsdp_context()).__module__.startswith("paddle.distributed.fsdp."):
+            raise NotImplementedError(
+                "paddle.distributed.fsdp hides which weights are experts or tensor parallel in its "
+                "flat buffers, so the norm could be wrong. Use DistributedOptimizer with "
+                "Layout(sharding=...), or paddle.nn.ClipGradByGlobalNorm."
             )
         self.judge.meter.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe._paddle.tensors import dtype_name, host_bytes
+from paddle_moe._paddle.tensors import dtype_name, host_bytes, to_numpy
 
 
 def optional(name: str) -> ModuleType:
@@ -29,7 +29,7 @@ def dtype_of(tensor: Tensor) -> np.dtype[Any]:
 
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
-    return tensor.numpy().view(dtype_of(tensor))  # Paddle gives bfloat16 as uint16
+    return to_numpy(tensor).view(dtype_of(tensor))
 
 
 def view(tensor: Tensor) -> NDArray[Any]:

@@ -21,6 +21,7 @@ __all__ = [
     "spans_of_split_param",
     "stock_caller",
 ]
+PADDLEFORMERS = ("paddleformers.", "paddlefleet.")  # it has been merged into the second package
 _UNSCALING = ("_unscale", "unscale_method")  # fleet and its helpers put in the second
 
 
@@ -47,7 +48,7 @@ def in_group_sharded_step() -> bool:
 
 
 def in_paddleformers_trainer() -> bool:
-    return any(frames("paddleformers.trainer.", "__init__"))
+    return any(frames(tuple(f"{each}trainer." for each in PADDLEFORMERS), "__init__"))
 
 
 def in_replay() -> bool:

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe._paddle.tensors import contiguous
+from paddle_moe._paddle.tensors import contiguous, to_numpy
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import named
@@ -49,7 +49,7 @@ def fingerprint_of(tensor: Tensor) -> int:
 
 
 def _digest(parameter: Tensor) -> str:
-    return sha256(parameter.numpy().tobytes()).hexdigest()[:16]
+    return sha256(to_numpy(parameter).tobytes()).hexdigest()[:16]
 
 
 @paddle.no_grad()

@@ -51,7 +51,7 @@ class Experts(nn.Layer):
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """The weighted sum, for each token, of what its chosen experts make of it."""
-        return self._run(tokens, weights, chosen, tally(chosen, self.count).numpy())
+        return self._run(tokens, weights, chosen, ops.download_counts(tally(chosen, self.count)))
 
     def _run(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
         mixed = self._project(rows, weights, chosen, counts)
@@ -136,7 +136,7 @@ class ParallelExperts(Experts):
         for group in (ep, pool):
             counts = paddle.stack(collectives.all_gather(counts, group))
         counts = counts.reshape([pool.nranks, ep.nranks, ep.nranks, local])  # pool, from, to
-        known = counts.numpy()  # the layer's one wait for the device
+        known = ops.download_counts(counts)  # the layer's one wait for the device
         sent, arrived = known[pool.rank].sum(2), known[:, :, ep.rank]
         pooled = arrived.sum((1, 2))
 

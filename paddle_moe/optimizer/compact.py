@@ -9,13 +9,12 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.tensors import (
-    contiguous,
     copy_into,
     device_of,
     flat_view,
     from_numpy,
     place_of,
-    zeros,
+    to_numpy,
 )
 
 Ties = tuple[NDArray[np.intp], NDArray[np.uint16]]  # places, and the weights that rounding gave
@@ -33,7 +32,7 @@ class CompactMaster:
     def __init__(self, parameter: Tensor, span: range | None) -> None:
         self.parameter, self._span = parameter, span
         shape = parameter.shape if span is None else [len(span)]
-        self.remainder = zeros(shape, "int16", device_of(parameter))
+        self.remainder = ops.zeros(shape, "int16", device_of(parameter))
         self._ties: Ties | None = None
         self._lent: tuple[Tensor, int] | None = None  # with its fingerprint
         self._loaded: NDArray[np.uint16] | None = None  # the upper half of such a master
@@ -43,14 +42,14 @@ class CompactMaster:
         part = self._part()
         if self._ties is None:
             return part
-        weights, (places, even) = part.numpy(), self._ties
-        flat, rest = weights.reshape(-1), self.remainder.numpy().reshape(-1)
+        weights, (places, even) = to_numpy(part), self._ties
+        flat, rest = weights.reshape(-1), to_numpy(self.remainder).reshape(-1)
         places, even = places[places < flat.size], even[places < flat.size]
         flat[places[(flat[places] == even) & (rest[places] == -0x8000)]] += 1
         return from_numpy(weights, part)
 
     def whole(self) -> Tensor:
-        return self._joined(contiguous(self.upper_half()).numpy())
+        return self._joined(to_numpy(self.upper_half()))
 
     def load(self, master: NDArray[np.float32]) -> None:
         """Takes a master that may come without its weight."""
@@ -85,16 +84,20 @@ class CompactMaster:
         """Leaves all in the weight and the remainder, for the kernel."""
         self._take_back()
         if self._ties is not None:
-            copy_into(self._part(), self.upper_half())
+            part, moved = self._part(), self.upper_half()
+            if part.is_contiguous():
+                ops.transfer(moved, part)
+            else:
+                copy_into(part, moved)
         self._ties = self._lent = self._loaded = None
 
     def _take_back(self) -> None:
         if (lent := self._lent) and (now := int(ops.Fingerprint(lent[0]))) != lent[1]:
-            self.load(lent[0].numpy())
+            self.load(to_numpy(lent[0]))
             self._lent = lent[0], now
 
     def _joined(self, weights: NDArray[np.uint16]) -> Tensor:
-        values = np.asarray(ops.joined(weights, self.remainder.numpy()), np.float32)
+        values = np.asarray(ops.joined(weights, to_numpy(self.remainder)), np.float32)
         return paddle.to_tensor(values, place=paddle.CPUPlace())
 
     def _part(self) -> Tensor:

@@ -21,6 +21,7 @@ from paddle_moe._paddle.tensors import (
     is_freed,
     on_device,
     place_of,
+    to_numpy,
     uninitialised,
 )
 from paddle_moe.comm.collectives import Group
@@ -131,14 +132,14 @@ class State:
                 tensor.set_value(value)
                 continue
             if shard and tuple(value.shape) == shard.whole_shape != tuple(parameter.shape):
-                value = from_numpy(shard.take(value.numpy(), parameter.shape), value)
+                value = from_numpy(shard.take(to_numpy(value), parameter.shape), value)
             value = on_device(contiguous(value), device_of(tensor))
             if span is not None and value.size == parameter.size and tensor.size == len(span):
                 value = flat_view(value, span) if value.size != tensor.size else value
             require_size(parameter, field, value, {int(tensor.size)})
             if field == "master" and (compact := self.compact.get(parameter.name)):
                 ops.transfer(value, wide := uninitialised(value.shape, "float32", device_of(value)))
-                compact.load(wide.numpy())
+                compact.load(to_numpy(wide))
                 self.is_unsettled = True
             elif tensor.size:
                 ops.transfer(value, tensor)
@@ -234,8 +235,10 @@ class State:
 
     def _add_master(self, parameter: Tensor, name: str) -> None:
         part = self.stepped_part(parameter)
-        if part.is_dist() or not part.is_contiguous() or 0 in part.shape:
+        if part.is_dist() or not part.is_contiguous():
             master = part.astype("float32")
+        elif 0 in part.shape:
+            master = uninitialised(part.shape, "float32", device_of(part))
         else:
             master = uninitialised(part.shape, "float32", device_of(part))
             ops.transfer(part, master)
@@ -280,12 +283,9 @@ def _new(
     )
     if field.is_scalar:
         return paddle.to_tensor([float(start)], dtype, place_of(device))
-    made = uninitialised(part.shape, dtype, device)
     if start:
-        made.fill_(start)
-    elif not hollow and 0 not in part.shape:
-        ops.transfer(None, made)
-    return made
+        return uninitialised(part.shape, dtype, device).fill_(start)
+    return (uninitialised if hollow else ops.zeros)(part.shape, dtype, device)
 
 
 def _before_copying(name: str) -> str:

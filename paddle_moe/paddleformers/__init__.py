@@ -24,7 +24,7 @@ from paddle_moe._paddle.optimizers import (
 from paddle_moe._paddle.tensors import HALF_TYPES
 from paddle_moe.clip import ClipGradByGlobalNorm, attachment
 from paddle_moe.comm import collectives, process_groups
-from paddle_moe.interop import fleet_ties, paddles_reducers
+from paddle_moe.interop import calls, fleet_ties, paddles_reducers
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.muon import Muon
 from paddle_moe.optimizer.stock import fuse_in_place, turn_into_muon
@@ -75,7 +75,7 @@ class TrainerMixin(_Trainer):
             made = create(*arguments, **options)
         finally:
             self.args.optim = asked
-        if is_new and create.__module__.startswith("paddleformers."):
+        if is_new and create.__module__.startswith(calls.PADDLEFORMERS):
             self._give_masters()
         self._adopt(is_finished=False)
         return made

@@ -5,6 +5,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from paddle_moe.interop.calls import PADDLEFORMERS
 from paddle_moe.layout import matrices
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.spec import spec_of
@@ -41,9 +42,14 @@ def muon_options(model: nn.Layer, args: Any) -> dict[str, Any]:
     return options | {"muon_qkv_update_mode": "split_head" if by_head else "split_qkv"}
 
 
+def _is_paddleformers(kind: type) -> bool:
+    """PaddleFleet's own layers fuse their weights in other ways, which depend on their config."""
+    module = kind.__module__
+    return module.startswith(PADDLEFORMERS) and not module.startswith("paddlefleet.transformer.")
+
+
 def _declare(layer: nn.Layer, name: str, weight: Tensor, mode: str, splits_ffn: bool) -> None:
-    kinds = type(layer).__mro__
-    family = next((k.__name__ for k in kinds if k.__module__.startswith("paddleformers.")), "")
+    family = next((kind.__name__ for kind in type(layer).__mro__ if _is_paddleformers(kind)), "")
     width, parts = weight.shape[-1], None
     if _APART.fullmatch(name) and mode == "split_head":
         size = getattr(layer, "head_dim", 0)

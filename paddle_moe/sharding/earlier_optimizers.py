@@ -7,7 +7,7 @@ from functools import partial
 from paddle import Tensor
 
 from paddle_moe._paddle.optimizers import Optimizer, has_accumulators, stepped_parameters
-from paddle_moe._paddle.tensors import replace_values
+from paddle_moe._paddle.tensors import replace_values, to_numpy
 from paddle_moe.interop import notices
 from paddle_moe.interop.state import state_of
 from paddle_moe.layout.spec import spec_of
@@ -31,7 +31,7 @@ def _cut(optimizer: Optimizer, parameter: Tensor) -> None:
                 "Shard the model before the first step."
             )
         if shape != list(tensor.shape):
-            replace_values(tensor, spec.shard.along(axes, shape).take(tensor.numpy(), shape))
+            replace_values(tensor, spec.shard.along(axes, shape).take(to_numpy(tensor), shape))
 
 
 def retire(before: list[Tensor], after: list[Tensor], cause: str) -> None:

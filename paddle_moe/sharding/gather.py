@@ -8,7 +8,7 @@ from paddle import Tensor, nn
 
 from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe._paddle.tensors import from_numpy
+from paddle_moe._paddle.tensors import from_numpy, to_numpy
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout, require_layout
@@ -42,7 +42,7 @@ def gathered(state: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     for name, tensor in state.items():
         if id(tensor) in whole:
             continue
-        pieces = [(shards[name], tensor.numpy())]
+        pieces = [(shards[name], to_numpy(tensor))]
         for group in _groups_that_cut(tensor, layout):
             pieces = [theirs for piece in pieces for theirs in _all_gather(piece, group)]
         array = np.empty(shards[name].whole_shape, pieces[0][1].dtype)

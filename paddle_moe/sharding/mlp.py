@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe._paddle.tensors import from_numpy
+from paddle_moe._paddle.tensors import from_numpy, to_numpy
 from paddle_moe.layout.shard import Shard
 from paddle_moe.sharding.shards import DEFAULT_GRANULARITY, fused_ranges, shard_range
 
@@ -175,7 +175,7 @@ def _to_numpy(name: str, param: object) -> NDArray[Any]:
             f"{name} must be a Paddle tensor or a NumPy array, not {type(param).__name__}."
         )
     _checks.has_storage(name, param)
-    return param.numpy()
+    return to_numpy(param)
 
 
 def _like(original: Any, array: NDArray[Any]) -> Any:

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe._paddle.tensors import from_numpy, new_parameter
+from paddle_moe._paddle.tensors import from_numpy, new_parameter, to_numpy
 from paddle_moe.interop import data_parallel
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.parts import Parts, Range
@@ -79,7 +79,7 @@ def cut_parameter(
         local = new_parameter(paddle.empty(padded_shape or shard.shape, whole.dtype))
     else:
         _checks.has_storage(f"Parameter '{whole.name}'", whole)
-        values = shard.take(whole.numpy(), padded_shape)
+        values = shard.take(to_numpy(whole), padded_shape)
         local = new_parameter(from_numpy(values, whole))
     vars(local).update(vars(whole), is_distributed=split)
     declare(local, shard=shard, parts=spec_of(whole).parts or Parts((1,) * parts))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import paddle_moe as pm
 from support.compact import has_lowprecision, master_of, nearest_bits, state_bits
-from support.tensors import bits, needs_paddle_3, parameter, tensor, values
+from support.tensors import bits, needs_paddle_3, parameter, set_gradient, tensor, values
 
 STEPS, SIZE = 10_000, 64
 
@@ -176,7 +176,7 @@ def test_the_moments_of_an_idle_weight_end_at_zero(kernels, is_compact):
     optimizer = pm.optimizer.Adam(1e-3, 0.8, 0.9, parameters=[weight], compact_state=is_compact)
     for _ in range(300):
         optimizer.step()
-        optimizer.clear_grad()
+        set_gradient(weight, [0.0] * 3)
     own = optimizer.rule_state.of(weight)
     assert not values(own["moment1"]).any() and not values(own["moment2"]).any()
 

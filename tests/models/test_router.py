@@ -346,6 +346,7 @@ def counting_transfers():
             stack.enter_context(spy(paddle.Tensor, name))
         for name in ("to_tensor", "bincount", "nonzero", "unique", "masked_select"):
             stack.enter_context(spy(paddle, name))
+        stack.enter_context(spy(pm.ops, "download_counts"))
         yield calls
 
 
@@ -370,7 +371,7 @@ def test_forward_and_backward_read_the_counts_once_a_layer_and_nothing_else(fami
             (output.loss + output.aux_loss).backward()
             getattr(model, "update_balance", list)()
         pm.sync_gradients(model.parameters(), layout)
-    assert calls == ["numpy"] * 2
+    assert calls == ["download_counts"] * 2
 
 
 def test_on_a_gpu_bad_ids_are_found_a_few_steps_late(monkeypatch):

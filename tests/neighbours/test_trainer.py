@@ -3,6 +3,8 @@
 import math
 import subprocess
 import sys
+import types
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -378,3 +380,26 @@ def test_compact_state_follows_full_state_and_resumes(tmp_path, form):
 def test_compact_state_is_refused_where_it_would_have_no_effect(tmp_path):
     with pytest.raises(ValueError, match="compact_state would have no effect"):
         train(mixed(compact_state=True), tmp_path, optim="adamw_mini")
+
+
+@pytest.fixture
+def paddlefleets_trainer():
+    """PaddleFormers' own source, under the name that it has inside PaddleFleet."""
+    from paddleformers.trainer import trainer
+
+    module = types.ModuleType("paddlefleet.trainer.trainer")
+    module.__package__, module.__file__ = trainer.__package__, trainer.__file__
+    exec(compile(Path(trainer.__file__).read_bytes(), trainer.__file__, "exec"), vars(module))
+    return module.Trainer
+
+
+def test_paddlefleets_trainer_is_taken_for_paddleformers(tmp_path, paddlefleets_trainer):
+    def model():
+        return tiny_moe().to(dtype="bfloat16")
+
+    options = {"bf16": True, "fp16_opt_level": "O1"}
+    trained = train(mixed(paddlefleets_trainer), tmp_path, model=model, **options)
+    masters = trained.optimizer.state_dict()["master_weights"]
+    assert masters.keys() == {each.name for each in trained.model.parameters()}
+    with pytest.raises(TypeError, match="labels are shifted already"):
+        paddlefleets_trainer(tiny_gpt2(), args=arguments(tmp_path))

@@ -8,6 +8,8 @@ import pytest
 
 import paddle_moe as pm
 from paddle_moe._paddle.optimizers import innermost
+from paddle_moe.layout.spec import spec_of
+from paddle_moe.paddleformers.muon import muon_options
 from support import muon, ranks
 from support.fleet_models import own_part, start_of
 from support.runs import Run, assert_follows
@@ -195,3 +197,16 @@ def test_what_it_cannot_do_is_refused(tmp_path):
         train(tiny_moe(), enable_auto_parallel=False, tensorwise_offload_optimizer=True)
     with pytest.raises(ValueError, match="which matrices or heads 'qkv.weight'.*declare_parts"):
         train(paddle.nn.LayerDict({"qkv": paddle.nn.Linear(4, 12)}))
+
+
+@alone
+def test_the_fused_weights_of_models_inside_paddlefleet_are_known(monkeypatch, tmp_path):
+    def parts(model):
+        muon_options(model, arguments(tmp_path))
+        return [spec_of(each).parts for each in model.parameters()]
+
+    expected, model = parts(model_of("GptOss")), model_of("GptOss")
+    for kind in {base for layer in model.sublayers() for base in type(layer).__mro__[:-2]}:
+        moved = kind.__module__.replace("paddleformers.", "paddlefleet.")
+        monkeypatch.setattr(kind, "__module__", moved)
+    assert any(expected) and parts(model) == expected

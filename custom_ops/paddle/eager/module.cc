@@ -36,6 +36,26 @@ void transfer(py::handle source, py::handle target, double factor, bool adds) {
   transfers.run(to.device);
 }
 
+void fill_zeros(py::handle tensor) {
+  const phi::DenseTensor* dense = as_dense(require_tensor(tensor, "The tensor"));
+  const auto to = dense ? plain_elements_of(*dense, /*takes_int16=*/true) : std::nullopt;
+  if (!to) throw std::invalid_argument("The tensor must be contiguous, and of floats or int16.");
+  transfers.begin();
+  transfers.add({nullptr, to->data, to->size, 1, nullptr, to->dtype, to->dtype, false});
+  transfers.run(to->device);
+}
+
+// The experts' loops on one row, without the matmuls around them, which are Paddle's. Gives the
+// result, the gradients of the gate and the up projection, and that of the share.
+std::vector<float> swiglu_row(const std::vector<float>& gate_and_up, float share) {
+  const auto width = static_cast<int64_t>(gate_and_up.size() / 2);
+  const cpu::SwigluRow row{gate_and_up.data(), width, share};
+  std::vector<float> results(3 * width + 1);
+  cpu::active_variant().swiglu(row, results.data());
+  results.back() = cpu::active_variant().swiglu_backward(row, results.data(), &results[width]);
+  return results;
+}
+
 py::object fingerprint(py::handle tensor) {
   const Elements own = flat_elements_of(tensor, "The tensor");
   const paddle::Tensor parts = new_float64({kFingerprintParts}, own.device);
@@ -83,6 +103,7 @@ void bind_operators(py::module_& module) {
     return to_python(
         workspace.verdict(require_tensor(total, "total"), {max_norm, order, skip_nonfinite}));
   });
+  module.def("swiglu_row", swiglu_row);
   module.def("any_distributed", [](const py::list& list) {
     for (const paddle::Tensor* tensor : unpack(list)) {
       if (tensor->impl() && tensor->is_dist_tensor()) return true;
@@ -93,6 +114,7 @@ void bind_operators(py::module_& module) {
 
 void bind_reducer(py::module_& module) {
   module.def("transfer", transfer);
+  module.def("fill_zeros", fill_zeros);
   module.def("fingerprint", fingerprint);
   py::enum_<Part>(module, "Part", py::module_local())
       .value("GRADIENT", Part::kGradient)

@@ -5,7 +5,7 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.runtime import HOST
-from paddle_moe._paddle.tensors import HALF_TYPES, device_of, on_device, widened
+from paddle_moe._paddle.tensors import HALF_TYPES, device_of, widened
 from paddle_moe.optimizer.rules.muon import Coefficients
 
 # Rounding gives the Gram matrix negative eigenvalues, which grow with each step taken on it alone.
@@ -15,35 +15,31 @@ _FIRST_ON_GRAM, _LATER_ON_GRAM = 2, 3
 def orthogonalised(stack: Tensor, coefficients: Coefficients) -> Tensor:
     short, long = sorted(stack.shape[1:])
     # Below that ratio it would be more work, and a half type has too few digits for it.
-    if 2 * long <= 3 * short or stack.dtype in HALF_TYPES:
-        for a, b, c in coefficients:
-            product = _applied(_polynomial(_gram(stack), b, c), stack)
-            ops.transfer(stack, product, a, adds=True)
-            stack = product
-        return stack
-    identity, count = (
-        on_device(paddle.eye(short, dtype=stack.dtype), device_of(stack)),
-        _FIRST_ON_GRAM,
-    )
+    is_on_gram = 2 * long > 3 * short and stack.dtype not in HALF_TYPES
+    count = _FIRST_ON_GRAM if is_on_gram else 1
     while coefficients:
-        stack = _applied(_factor(_gram(stack), coefficients[:count], identity), stack)
-        coefficients, count = coefficients[count:], _LATER_ON_GRAM
+        diagonal, rest = _factor(_gram(stack), coefficients[:count])
+        stack = _plus(_applied(rest, stack), diagonal, stack)
+        coefficients, count = coefficients[count:], _LATER_ON_GRAM if is_on_gram else 1
     return stack
 
 
-def _factor(gram: Tensor, coefficients: Coefficients, identity: Tensor) -> Tensor:
-    """What these steps multiply X by, given X Xᵀ."""
+def _factor(gram: Tensor, coefficients: Coefficients) -> tuple[float, Tensor]:
+    """What these steps multiply X by, given X Xᵀ, as a multiple of the identity and the rest."""
     (a, b, c), *later = coefficients
-    step = _polynomial(gram, b, c).add_(identity * a)
+    own = _product(gram, gram)
+    ops.transfer(own, own, c)
+    own = _plus(own, b, gram)
     if not later:
-        return step
-    return _product(_factor(_product(_product(step, gram), step), tuple(later), identity), step)
+        return a, own
+    half_stepped = _plus(_product(own, gram), a, gram)
+    diagonal, rest = _factor(_plus(_product(half_stepped, own), a, half_stepped), tuple(later))
+    return a * diagonal, _plus(_plus(_product(rest, own), a, rest), diagonal, own)
 
 
-def _polynomial(gram: Tensor, b: float, c: float) -> Tensor:
-    total = _product(gram, gram)
-    ops.transfer(total, total, c)
-    ops.transfer(gram, total, b, adds=True)
+def _plus(total: Tensor, factor: float, term: Tensor) -> Tensor:
+    """Adds `factor * term` to `total` in place, and returns it."""
+    ops.transfer(term, total, factor, adds=True)
     return total
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import ops
-from paddle_moe._paddle.tensors import flat_view, uninitialised
+from paddle_moe._paddle.tensors import flat_view
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.optimizer.matrices.iteration import orthogonalised
@@ -182,5 +182,4 @@ def _aligned(count: int) -> int:
 
 def _zeros(size: int, dtype: str, device: int) -> Tensor:
     """In a skipped step, and for a weight without a gradient, nothing else is written there."""
-    ops.transfer(None, made := uninitialised(max(size, 1), dtype, device))
-    return made
+    return ops.zeros([max(size, 1)], dtype, device)
