@@ -8,7 +8,7 @@ ARGS ?=
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 BIN := $(VENV)/bin
-NATIVE := $(shell find custom_ops tests tools -name '*.cc' -o -name '*.h' -o -name '*.cu*')
+NATIVE := $(shell find custom_ops tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 DEMO := examples/train.py $(if $(TEXT),"$(TEXT)") --steps 150 --quiet
 
 # Without cached bytecode, every rank of every launch compiles the package and the tests anew.
@@ -29,23 +29,23 @@ demo: $(VENV)/with-demo
 	@printf '\nThe same on two ranks, with half of the experts on each\n'
 	@$(BIN)/python tools/launch.py 2 $(DEMO) --ep 2 --out runs/demo/two-ranks 2>&1 \
 	  | grep --line-buffered -Ev $(LAUNCH_NOISE)
-	@$(BIN)/python tools/compare_runs.py runs/demo/alone runs/demo/two-ranks
+	@$(BIN)/python examples/compare_runs.py runs/demo/alone runs/demo/two-ranks
 
 test: $(VENV)/with-test
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow' $(ARGS)
 
 bench: $(VENV)/with-bench
-	$(BIN)/python tools/bench.py $(ARGS)
-	$(if $(ARGS),,$(BIN)/python tools/bench_limits.py)
-	$(if $(ARGS),,$(BIN)/python tools/bench_compact.py)
-	$(if $(ARGS),,$(BIN)/python tools/bench_muon.py)
-	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_muon.py)
-	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_reduce.py)
-	$(if $(ARGS),,$(BIN)/python tools/bench_checkpoint.py)
-	$(if $(ARGS),,$(BIN)/python tools/bench_bookkeeping.py)
-	$(if $(ARGS),,$(BIN)/python tools/bench_moe.py)
-	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_loading.py --tp 2)
-	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 tools/bench_recipe.py)
+	$(BIN)/python benchmarks/kernels.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/exact_and_adaptive.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/compact_state.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/muon.py)
+	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 benchmarks/muon.py)
+	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 benchmarks/reduce.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/checkpoint.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/checkpoint_metadata.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/moe_layer.py)
+	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 benchmarks/model_loading.py --tp 2)
+	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 benchmarks/forward_backward.py)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

@@ -92,7 +92,7 @@ def test_the_estimate_for_muon():
     work = 5 * 2 * sum(map(schedule.cost_of, shapes)) / 1e12
     text = " ".join((ROOT / "docs/benchmarks.md").read_text().split())
     assert f"{len(shapes):,} matrices take {work:.0f} TFLOP in bfloat16, or {work / 64:.1f}" in text
-    assert f"that is {work / 64 / 400 * 1e3:.0f} ms" in text
+    assert f"takes 40.9 ms for 11.0 TFLOP, so that is {work / 64 * 40.9 / 11:.0f} ms" in text
 
 
 def test_links_lead_somewhere():

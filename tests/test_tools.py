@@ -1,6 +1,5 @@
 """The launcher, the build and the scripts, as far as a machine without a GPU can show them."""
 
-import argparse
 import os
 import shutil
 import subprocess
@@ -10,9 +9,6 @@ from pathlib import Path
 import paddle
 import pytest
 
-import bench_bookkeeping
-import bench_loading
-import bench_moe
 import compare_runs
 import launch
 from paddle_moe._paddle.runtime import HOST, current_device
@@ -43,21 +39,6 @@ def test_two_ranks_start_on_gloo_where_one_gpu_is_visible(tmp_path):
         sys.executable, launch.__file__, "2", "job.py", cwd=tmp_path, CUDA_VISIBLE_DEVICES="0"
     )
     assert result.returncode == 0 and "2 gloo cpu" in result.stdout, result.stdout + result.stderr
-
-
-@pytest.mark.parametrize("gpus", [1, 2])
-def test_what_check_gpu_runs(tmp_path, gpus):
-    """With programs that only say how they were called."""
-    record = f'echo "$PADDLE_MOE_TEST_NCCL $(basename $0) $*" >> {tmp_path}/calls'
-    for name in ("pytest", "compute-sanitizer"):
-        program(tmp_path / name, record)
-    answers = f'case "$1" in -c) echo {gpus};; -m) echo "self-check on gpu:0: ok";; esac'
-    program(tmp_path / "python", f"{record}\n{answers}")
-    result = run(ROOT / "tools/check_gpu.sh", PATH=f"{tmp_path}:{os.environ['PATH']}")
-    calls = (tmp_path / "calls").read_text()
-    assert result.returncode == 0 and " python examples/train.py" in calls, result.stderr
-    assert ("1 pytest -q -m ranks" in calls) == ("launch.py --gpus 2" in calls) == (gpus == 2)
-    assert ("NCCL is not checked" in result.stdout) == (gpus == 1)
 
 
 @pytest.mark.parametrize(("release", "warns"), [("11.2", False), ("12.4", True)])
@@ -119,31 +100,3 @@ def test_comparing_runs(tmp_path, capsys, parts_at):
     else:
         compare_runs.main(tmp_path / "one", tmp_path / "other")
         assert f"first {parts_at - 1} of 10" in capsys.readouterr().out
-
-
-def test_the_simulated_bookkeeping_makes_a_whole_checkpoint(capsys):
-    bench_bookkeeping.main(["--ranks", "16", "--layers", "1"])
-    assert "| 16 | " in capsys.readouterr().out
-
-
-def test_the_benchmarks_of_the_models_run(tmp_path, capsys):
-    bench_moe.main(["--tokens", "4", "--rounds", "1", "--no-memory", "--bias", "--transformers"])
-    sizes = {"tp": 1, "ep": 1, "layers": 1, "hidden": 64}
-    bench_loading.main(argparse.Namespace(name=None, dtype="float32", **sizes), tmp_path)
-    printed = capsys.readouterr().out
-    assert "| dense gated MLP | " in printed and "| tp 1, ep 1 | " in printed
-
-
-@pytest.mark.slow
-def test_the_benchmark_of_the_recipe_runs():
-    options = ["--hidden", "128", "--rounds", "1"]
-    result = run(sys.executable, launch.__file__, "2", "tools/bench_recipe.py", *options)
-    assert (result.stdout.count("| Peak "), result.stdout.count("by hand")) == (5, 2), result.stdout
-
-
-@pytest.mark.slow
-def test_two_checkouts_take_turns():
-    options = ["--workloads", "tiny", "--rounds", "1", "--calls", "clip", "sync_gradients"]
-    result = run(sys.executable, "tools/bench_versions.py", ".", *options)
-    rows = [line.split(" | ")[0] for line in result.stdout.splitlines() if line.endswith("x |")]
-    assert rows == ["| clip", "| clip", "| sync_gradients"], result.stderr

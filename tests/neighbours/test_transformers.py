@@ -186,9 +186,9 @@ def test_the_defaults_are_those_of_transformers(family):
 
 
 def test_the_benchmark_runs_beside_their_block(capsys):
-    import bench_moe
+    import moe_layer
 
-    bench_moe.main(["--tokens", "8", "--rounds", "1", "--no-memory"])
+    moe_layer.main(["--tokens", "8", "--rounds", "1", "--no-memory"])
     assert capsys.readouterr().out.count("| transformers, ") == 2
 
 

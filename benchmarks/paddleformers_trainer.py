@@ -1,15 +1,13 @@
 """Times PaddleFormers' trainer with and without TrainerMixin. It needs the neighbours extra.
 
-The two take turns at short runs of a GPT-OSS. A time is the median over all steps, and a ratio the
-median of each round's.
+The two take turns at short runs of a GPT-OSS. A round's time is the median of its run's steps.
 """
 
-import argparse
 import contextlib
 import io
 import tempfile
-import time
 from collections import defaultdict
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -19,7 +17,8 @@ from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddleformers.transformers import GptOssConfig, GptOssForCausalLM
 from paddleformers.utils.log import logger
 
-import paddle_moe as pm
+import harness
+from harness import Table, Timing
 from paddle_moe.paddleformers import TrainerMixin
 
 WARM_UP, TIMED = 2, 5
@@ -58,21 +57,15 @@ class Stopwatch(TrainerCallback):
         self._stop("whole step")
 
     def _start(self, part: str) -> None:
-        self._starts[part] = _now()
+        self._starts[part] = harness.idle_clock()
 
     def _stop(self, part: str) -> None:
-        self.times[part].append(_now() - self._starts[part])
+        self.times[part].append(harness.idle_clock() - self._starts[part])
 
 
-def _now() -> float:
-    if paddle.get_device() != "cpu":
-        paddle.device.synchronize()
-    return time.perf_counter()
-
-
-def make_model(width: int) -> GptOssForCausalLM:
+def make_model(width: int, layers: int) -> GptOssForCausalLM:
     sizes = {"hidden_size": width, "intermediate_size": width, "head_dim": width // 4}
-    counts = {"num_hidden_layers": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    counts = {"num_hidden_layers": layers, "num_attention_heads": 4, "num_key_value_heads": 2}
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
     config = GptOssConfig(vocab_size=1024, fuse_rms_norm=False, **sizes, **counts, **experts)
     return GptOssForCausalLM(config)
@@ -96,32 +89,24 @@ def run(kind: type[Trainer], model: GptOssForCausalLM, tokens: int) -> Times:
     return {part: seconds[WARM_UP:] for part, seconds in watch.times.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(arguments: list[str] | None = None) -> None:
+    parser = harness.Parser(__doc__, rounds=3, threads=2)
     parser.add_argument("--widths", type=int, nargs="+", default=[64, 256])
+    parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+    options = parser.start(arguments)
     logger.set_level("ERROR")
-    for library in (pm, paddle.base.core):
-        library.set_num_threads(2)
-
-    print(
-        "| tensors | elements | part | ours | stock | our speed over theirs |\n" + "|---" * 6 + "|"
-    )
+    table = Table("tensors", "elements", "part", "ours", "Paddle's own", "our speed over theirs")
     for width in options.widths:
-        model = make_model(width)
-        rounds = [
-            [run(kind, model, options.tokens) for kind in (OurTrainer, Trainer)]
-            for _ in range(options.rounds)
-        ]
+        model = make_model(width, options.layers)
+        trainers = {"ours": OurTrainer, "theirs": Trainer}
+        turns = {name: partial(run, kind, model, options.tokens) for name, kind in trainers.items()}
+        runs = harness.take_turns(turns, options.rounds, warm_up=0)
         size = sum(int(each.size) for each in model.parameters())
-        for part in rounds[0][0]:
-            seconds = np.array([[times[part] for times in pair] for pair in rounds])
-            ours, stock = np.median(seconds, axis=(0, 2)) * 1e3
-            ratio = median(median(theirs) / median(own) for own, theirs in seconds)
-            cells = [len(model.parameters()), f"{size / 1e6:.1f} M", part, f"{ours:.4g} ms"]
-            print("|", *(f"{each} |" for each in [*cells, f"{stock:.4g} ms", f"{ratio:.2f}x"]))
+        for part in runs["ours"][0]:
+            ours, theirs = (Timing([median(each[part]) for each in runs[name]]) for name in runs)
+            cells = [part, ours, theirs, f"{ours.speed_over(theirs):.2f}x"]
+            table.row(len(model.parameters()), f"{size / 1e6:.1f} M", *cells)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,22 @@
 """Times forward and backward of an MoE layer, beside a dense MLP of the same work and transformers.
 
-Contenders take turns, each on the same number of threads. A ratio is the median of the rounds'.
+All contenders have the same number of threads.
 """
 
-import argparse
 import os
-import time
-from collections.abc import Callable
-from statistics import median
 
 import paddle
 from paddle import nn
 
+import harness
 import paddle_moe as pm
-from bench_checkpoint import seconds_and_bytes
+from harness import Call, Table
 from paddle_moe.moe.activations import activate
 
 HIDDEN, INNER, EXPERTS, TOP_K = 512, 256, 64, 8
-Pass = Callable[[], None]
 
 
-def passes_of(layer: nn.Layer, rows: int) -> Pass:
+def passes_of(layer: nn.Layer, rows: int) -> Call:
     x, gradient = paddle.randn([rows, HIDDEN]), paddle.randn([rows, HIDDEN])
     x.stop_gradient = False
 
@@ -28,13 +24,11 @@ def passes_of(layer: nn.Layer, rows: int) -> Pass:
         layer(x).backward(gradient)
         for each in (x, *layer.parameters()):
             each.clear_gradient(False)
-        if x.place.is_gpu_place():
-            paddle.device.synchronize()
 
     return run
 
 
-def ours(tokens: int, experts: int = EXPERTS, bias: bool = False) -> Pass:
+def ours(tokens: int, experts: int = EXPERTS, bias: bool = False) -> Call:
     layer = pm.MoELayer(HIDDEN, INNER, experts, TOP_K, gated=True, activation="silu", bias=bias)
     return passes_of(layer, tokens)
 
@@ -51,12 +45,12 @@ class Dense(nn.Layer):
         return self.down(activate(self.up(x), "silu", gated=True))
 
 
-def transformers_block(tokens: int, implementation: str, threads: int) -> Pass:
+def transformers_block(tokens: int, implementation: str, threads: int) -> Call:
     import torch
     from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
 
     torch.set_num_threads(threads)
-    device = "cpu" if paddle.get_device() == "cpu" else "cuda"
+    device = "cuda" if harness.on_gpu() else "cpu"
     sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": INNER, "num_experts": EXPERTS}
     config = qwen.Qwen3MoeConfig(**sizes, num_experts_per_tok=TOP_K, norm_topk_prob=True)
     config._experts_implementation = implementation
@@ -70,37 +64,24 @@ def transformers_block(tokens: int, implementation: str, threads: int) -> Pass:
         block(x).backward(gradient)
         block.zero_grad()
         x.grad = None
-        if device == "cuda":
-            torch.cuda.synchronize()
 
     return run
 
 
-def compare(contenders: dict[str, Pass], rounds: int) -> None:
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):  # the first warms up
-        for name, run in contenders.items():
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
-    print(f"| contender | time | our speed over theirs |\n{'|---' * 3}|")
-    for name, own in times.items():
-        ratio = median(a / b for a, b in zip(own[1:], times["MoELayer"][1:], strict=True))
-        print(f"| {name} | {median(own[1:]) * 1e3:,.0f} ms | {ratio:.2f}x |")
-
-
-def show_memory(tokens: int) -> None:
-    """What more tokens add to the peak, which leaves out the weights' gradients."""
-    print(f"\n| experts | peak bytes for each further token |\n{'|---' * 2}|")
+def report_memory(tokens: int) -> None:
+    """Shows what more tokens add to the peak, which leaves out the weights' gradients."""
+    table = Table("experts", "peak bytes for each further token")
     for experts in (16, 64, 256):
-        few, many = (seconds_and_bytes(ours(n, experts))[1] for n in (tokens, 3 * tokens))
-        print(f"| {experts} | {(many - few) / (2 * tokens):,.0f} |")
+        few, many = (
+            harness.peak_memory(ours(count, experts), warm_up=True).temporary
+            for count in (tokens, 3 * tokens)
+        )
+        table.row(experts, f"{(many - few) / (2 * tokens):,.0f}")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.Parser(__doc__, rounds=15)
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--bias", action="store_true", help="time our layer with biases")
     parser.add_argument("--no-memory", action="store_true", help="which is measured on the CPU")
     parser.add_argument(
@@ -109,15 +90,19 @@ def main(arguments: list[str] | None = None) -> None:
         default=["grouped_mm", "eager"],
         help="its implementations of experts to time",
     )
-    options = parser.parse_args(arguments)
-    threads = int(os.environ["OMP_NUM_THREADS"])  # which Paddle has set to 1 if it was unset
+    options = parser.start(arguments)
+    # Paddle has set the variable to 1 if it was unset.
+    threads = options.threads or int(os.environ["OMP_NUM_THREADS"])
     contenders = {"MoELayer": ours(options.tokens, bias=options.bias)}
     contenders["dense gated MLP"] = passes_of(Dense(), options.tokens * TOP_K)
     for each in options.transformers:
         contenders[f"transformers, {each}"] = transformers_block(options.tokens, each, threads)
-    compare(contenders, options.rounds)
-    if paddle.get_device() == "cpu" and not options.no_memory:
-        show_memory(options.tokens)
+    timings = harness.time_in_turns(contenders, options.rounds, warm_up=1)
+    table = Table("contender", "time", "our speed over theirs")
+    for name, timing in timings.items():
+        table.row(name, timing, f"{timings['MoELayer'].speed_over(timing):.2f}x")
+    if not harness.on_gpu() and not options.no_memory:
+        report_memory(options.tokens)
 
 
 if __name__ == "__main__":

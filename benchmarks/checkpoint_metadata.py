@@ -1,21 +1,19 @@
-"""One rank's bookkeeping in a save and a load of Qwen3-30B-A3B under ZeRO, on a simulated world.
+"""Times one rank's bookkeeping in a save and a load of Qwen3-30B-A3B, on a simulated ZeRO world.
 
 It runs the package's own code on the model's shapes, with tensors that have no memory. The
 collectives are replaced by parsing what they would deliver.
 """
 
-import argparse
 import json
 import tempfile
-import time
-import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+import harness
+from harness import Call, Table, megabytes, milliseconds
 from paddle_moe.checkpoint import manifest, merging, pieces, writers
 from paddle_moe.checkpoint.holdings import Entry
 from paddle_moe.checkpoint.optimizers import Held
@@ -132,37 +130,29 @@ def find_pieces(rank: int, world: int, layers: int, folder: Path) -> None:
             assert reader.pieces_for(entry.key, shard)
 
 
-def measured(call: Callable[[], Any], repeats: int = 5) -> str:
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return f"{min(seconds) * 1e3:,.0f} ms, {peak / 1e6:,.1f} MB"
+def cost_of(call: Call, rounds: int) -> str:
+    best = min(harness.time_alone(call, rounds, warm_up=0).rounds)
+    return f"{milliseconds(best)}, {megabytes(harness.peak_python_bytes(call))}"
 
 
-def row_for(world: int, layers: int, folder: Path) -> str:
+def costs_for(world: int, layers: int, folder: Path, rounds: int) -> list[str]:
     grid, rank = Grid.of_degrees(world, 1, 1, EP, 1, world), world // 2 + 1
     reports = [report_of(each, grid, layers) for each in range(world)]
-    first = measured(lambda: commit(reports, grid, folder), 1)
-    save = measured(lambda: report_of(rank, grid, layers))
-    load = measured(lambda: find_pieces(rank, world, layers, folder))
-    return f"| {world:,} | {save} | {load} | {first} |"
+    on_rank_0 = cost_of(lambda: commit(reports, grid, folder), 1)
+    save = cost_of(lambda: report_of(rank, grid, layers), rounds)
+    load = cost_of(lambda: find_pieces(rank, world, layers, folder), rounds)
+    return [save, load, on_rank_0]
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.Parser(__doc__, rounds=5, cpu_only=True)
     parser.add_argument("--ranks", type=int, nargs="+", default=[32, 1024])
     parser.add_argument("--layers", type=int, default=48)
-    options = parser.parse_args(arguments)
-    print(f"| Ranks | A rank's save | A rank's load | The manifest, on rank 0 |\n{'|---' * 4}|")
+    options = parser.start(arguments)
+    table = Table("Ranks", "A rank's save", "A rank's load", "The manifest, on rank 0")
     with tempfile.TemporaryDirectory() as folder:
         for world in options.ranks:
-            print(row_for(world, options.layers, Path(folder)))
+            table.row(f"{world:,}", *costs_for(world, options.layers, Path(folder), options.rounds))
 
 
 if __name__ == "__main__":

@@ -3,37 +3,19 @@
 Exits with an error if memory is over its limit or grows.
 """
 
-import ctypes
-import gc
 import sys
-import time
-from collections.abc import Callable
-from pathlib import Path
-from statistics import median
 
 import numpy as np
 import paddle
 
+import harness
 import paddle_moe as pm
+from harness import Table, bytes_in_use
 from paddle_moe.clip.gradients import Gradients
 from paddle_moe.optimizer.update import Update
 
 MIB = 2**20
-
-
-def resident() -> int:
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
-
-
-def seconds(call: Callable[[], object], rounds: int = 21) -> float:
-    times = []
-    for _ in range(rounds):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return median(times)
+SIZES = [(10_000, 256), (100_000, 256), (300, 65_536), (300, 655_360)]
 
 
 def parameters(count: int, size: int) -> list[paddle.Tensor]:
@@ -46,7 +28,7 @@ def parameters(count: int, size: int) -> list[paddle.Tensor]:
     return made
 
 
-def measure(count: int, size: int) -> bool:
+def measure(count: int, size: int, rounds: int, table: Table) -> bool:
     weights = parameters(count, size)
     pairs = [(weight, weight.grad) for weight in weights]
     clip, inner = (pm.ClipGradByGlobalNorm(100.0, layout=pm.Layout()) for _ in range(2))
@@ -55,9 +37,9 @@ def measure(count: int, size: int) -> bool:
         clip.clip_norm *= 0.9
         clip(pairs)
 
-    before = resident()
+    before = bytes_in_use()
     clip_lower()
-    extra = resident() - before
+    extra = bytes_in_use() - before
     optimizer = pm.optimizer.AdamW(parameters=weights, grad_clip=inner)
     optimizer.step()
 
@@ -74,17 +56,14 @@ def measure(count: int, size: int) -> bool:
         optimizer.step,
         lambda: clip.judge.refusal_of(Gradients([pairs], pm.ops.Source.PAIRS)),
     ]
-    whole_clip, whole_step, host_clip, host_step = map(seconds, [*calls, read_for_step])
-    cells = [
-        f"{count:,} x {size:,}",
-        *(f"{each * 1e3:.3g} ms" for each in (whole_clip, whole_step)),
-    ]
-    cells += [f"{each / count * 1e6:.2f} µs" for each in (host_clip, host_step)]
-    print(f"| {' | '.join(cells)} | {extra / MIB:.1f} MiB |", flush=True)
+    # Each call is repeated alone, which leaves the tensors' descriptions in the cache.
+    timings = [harness.time_alone(call, rounds) for call in [*calls, read_for_step]]
+    per_tensor = (f"{each.seconds / count * 1e6:.2f} µs" for each in timings[2:])
+    table.row(f"{count:,} x {size:,}", *timings[:2], *per_tensor, f"{extra / MIB:.1f} MiB")
     return extra < max(16 * MIB * max(1, count / 10_000), 0.01 * 4 * count * size)
 
 
-def soak(steps: int = 10_000) -> bool:
+def soak(steps: int) -> bool:
     weights, random = parameters(50, 1000), np.random.default_rng(0)
     groups = pm.split_params_into_different_groups_for_optimizer(weights)
     clip = pm.ClipGradByGlobalNorm(1.0, layout=pm.Layout())
@@ -97,18 +76,30 @@ def soak(steps: int = 10_000) -> bool:
         optimizer.step()
         clip([(weight, weight.main_grad) for weight in weights])
         if step % (steps // 10) == 0:
-            sizes.append(resident())
+            sizes.append(bytes_in_use())
     growth = (sizes[-1] - sizes[0]) / MIB
     print(f"\nFrom step {steps // 10:,} to step {steps:,}, memory grew by {growth:.2f} MiB.")
     return growth < 1
 
 
+def count_and_size(text: str) -> tuple[int, int]:
+    count, size = map(harness.positive_int, text.split("x"))
+    return count, size
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = harness.Parser(__doc__, rounds=21, threads=2, cpu_only=True)
+    parser.add_argument("--tensors", nargs="+", type=count_and_size, metavar="COUNTxSIZE")
+    parser.add_argument("--steps", type=int, default=10_000, help="of the soak, at least 10")
+    options = parser.start(arguments)
+    if options.steps < 10:
+        parser.error("--steps must be at least 10")
+    titles = ["clip", "clip + AdamW", "host, clip", "host, clip + AdamW", "the clip's memory"]
+    table = Table("tensors", *titles)
+    within = [measure(*each, options.rounds, table) for each in options.tensors or SIZES]
+    if not (soak(options.steps) and all(within)):
+        sys.exit("Memory is over its limit.")
+
+
 if __name__ == "__main__":
-    paddle.set_device("cpu")
-    pm.set_num_threads(2)
-    print("| tensors | clip | clip + AdamW | host, clip | host, clip + AdamW | the clip's memory |")
-    print("|---" * 6 + "|")
-    within = [
-        measure(*shape) for shape in [(10_000, 256), (100_000, 256), (300, 65_536), (300, 655_360)]
-    ]
-    sys.exit(0 if soak() and all(within) else "Memory is over its limit.")
+    main()

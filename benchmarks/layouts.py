@@ -1,6 +1,6 @@
-"""Draws docs/layouts.png and docs/muon-layouts.png: tools/launch.py 4 tools/plot_layouts.py
+"""Draws docs/layouts.png and docs/muon-layouts.png: tools/launch.py 4 benchmarks/layouts.py
 
-Trains the example on each layout: with AdamW, where it asks Paddle's MoE clip about the same
+It trains the example on each layout: with AdamW, where it asks Paddle's MoE clip about the same
 gradients, and with Muon.
 """
 
