@@ -38,12 +38,22 @@ class Folder:
         return self.path / f"{self.prefix}{uuid.uuid4().hex}"
 
     @contextmanager
-    def drafting(self, draft: Path) -> Iterator[None]:
-        """Waits for other writers, and makes the draft. The lock ends with the process."""
+    def drafting(self, draft: Path, check: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """Waits for other writers, and makes the draft. The lock ends with the process.
+
+        `check` raises FileExistsError if the folder must not be written.
+        """
         lock = tensor_files.optional("filelock").FileLock(self.path / self.lock)
+        if not (self.path / self.lock).exists():  # so that such a folder does not even get a lock
+            try:
+                check()
+            except FileExistsError:
+                if not (self.path / self.lock).exists():  # or it saw another writer at work
+                    raise
         self.path.mkdir(parents=True, exist_ok=True)
         with lock:
             self._tidy()
+            check()
             try:
                 self.give_up([draft.name])
                 draft.mkdir()
@@ -60,14 +70,17 @@ class Folder:
 
     def switch(self, draft: Path, names: Collection[str], obsolete: Collection[str] = ()) -> None:
         """Puts the draft's files of those names, with the key, in the place of the folder's."""
-        tensor_files.flush(draft)
+        _flush_folders(draft, names)
         every = {*names, *obsolete}
         if len(every) > 1 and self._link_old_files(every, draft):
             self._point(_CURRENT, draft.name, draft)
         else:
-            for name in sorted(names, key=lambda name: name == self.key):
-                (draft / name).replace(self.path / name)
-        tensor_files.flush(self.path)
+            # A hidden file, which may describe the others, is the last to go and the first to come.
+            for name in sorted(every - {self.key}, reverse=True):
+                (self.path / name).unlink(missing_ok=True)
+            for name in sorted(names, key=lambda name: (name == self.key, name)):
+                (draft / name).replace(_with_parents(self.path / name))
+        _flush_folders(self.path, names)
 
     def read(
         self, attempt: Callable[[], _Result], world: collectives.Group, may_repeat: bool
@@ -101,8 +114,8 @@ class Folder:
             old.mkdir()
             os.link(draft / self.key, draft / ".trial")
             for name in present:
-                os.link((self.path / name).resolve(), old / name)
-            tensor_files.flush(old)
+                os.link((self.path / name).resolve(), _with_parents(old / name))
+            _flush_folders(old, present)
             self._point(_CURRENT, old.name, draft)
         except OSError as error:
             if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV):
@@ -115,13 +128,13 @@ class Folder:
             ) from error
         tensor_files.flush(self.path)
         for name in names:
-            self._point(name, f"{_CURRENT}/{name}", draft)
-        tensor_files.flush(self.path)
+            self._point(name, _through_current(name), draft)
+        _flush_folders(self.path, names)
         return True
 
     def _point(self, name: str, target: str, draft: Path) -> None:
         (draft / ".link").symlink_to(target)
-        (draft / ".link").replace(self.path / name)
+        (draft / ".link").replace(_with_parents(self.path / name))
 
     def _tidy(self) -> None:
         """Finishes what a switch has left, and removes the drafts that are not in use."""
@@ -141,16 +154,22 @@ class Folder:
                     each.unlink()
 
     def _make_plain(self, current: Path) -> None:
-        for each in list(self.path.iterdir()):
-            if not each.is_symlink() or os.readlink(each) != f"{_CURRENT}/{each.name}":
+        drafts = list(self.path.glob(f"{self.prefix}*"))
+        nested = {str(each.relative_to(draft)) for draft in drafts for each in draft.glob("*/**/*")}
+        for name in (names := [*os.listdir(self.path), *nested]):
+            each = self.path / name
+            if not each.is_symlink() or os.readlink(each) != _through_current(name):
                 continue
             if each.exists():
                 (twin := current / ".twin").unlink(missing_ok=True)
-                os.link(current / each.name, twin)
+                os.link(current / name, twin)
                 twin.replace(each)
             else:
                 each.unlink()
-        tensor_files.flush(self.path)
+        for name in nested:
+            with suppress(OSError):  # only subfolders that the switch has emptied go
+                os.removedirs((self.path / name).parent)
+        _flush_folders(self.path, names)
         current.unlink()
 
     def _remove(self, draft: Path) -> None:
@@ -159,7 +178,7 @@ class Folder:
             return
         for file in list(draft.iterdir()):
             if re.fullmatch(self.own_files, file.name):
-                file.unlink()
+                self._remove(file) if file.is_dir() and not file.is_symlink() else file.unlink()
         try:
             draft.rmdir()
         except OSError as error:
@@ -167,6 +186,23 @@ class Folder:
             has_new_files = any(re.fullmatch(self.own_files, each.name) for each in draft.iterdir())
             if error.errno != errno.ENOTEMPTY or has_new_files:
                 raise
+
+
+def _through_current(name: str) -> str:
+    return f"{'../' * name.count('/')}{_CURRENT}/{name}"
+
+
+def _with_parents(path: Path) -> Path:
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True)
+    return path
+
+
+def _flush_folders(root: Path, names: Collection[str]) -> None:
+    """Flushes `root`, and its subfolders that hold those files."""
+    for folder in {root, *(root / parent for name in names for parent in Path(name).parents)}:
+        if folder.is_dir():
+            tensor_files.flush(folder)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe._paddle.tensors import contiguous, to_numpy
+from paddle_moe._paddle.tensors import contiguous, has_float_values, to_numpy
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import named
@@ -19,20 +19,25 @@ from paddle_moe.layout.ties import find_ties
 def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
     """The names of the parameters whose copies differ in any bit: the same list on every rank.
 
-    Every rank must call it. It copies each parameter to the host, so do not call it every step.
+    Every rank must call it. It compares checksums, which it makes on the device and then waits for.
     Pass `model.named_parameters()` to get those names.
     """
     require_layout(layout)
-    with collectives.failing_together(layout.world):
+    with collectives.patiently(layout.world):
         listed = named(parameters)
-    digests = {id(parameter): _digest(parameter) for _, parameter in listed}
+        specs = {id(parameter): spec_of(parameter) for _, parameter in listed}
+        digests = {
+            id(parameter): _digest(parameter)
+            for _, parameter in listed
+            if (spec := specs[id(parameter)]).is_tied or layout.groups[spec.copies_axis].nranks > 1
+        }
     names = {id(parameter): name for name, parameter in listed}
     drifted = []
     for axis in SUM_AXES:
-        held = [id(p) for _, p in listed if spec_of(p).copies_axis == axis]
-        on_ranks = collectives.all_gather_json([digests[key] for key in held], layout.groups[axis])
+        held = [key for key in digests if specs[key].copies_axis == axis]
+        kinds = collectives.all_gather_distinct([digests[key] for key in held], layout.groups[axis])
         for index, key in enumerate(held):
-            if any(theirs[index : index + 1] != [digests[key]] for theirs in on_ranks):
+            if any(theirs[index : index + 1] != [digests[key]] for _, theirs in kinds):
                 drifted.append(names[key])
     for tie in find_ties([parameter for _, parameter in listed], layout):
         on_stages = collectives.all_gather_json(digests.get(id(tie.parameter)), layout.pp_group)
@@ -49,6 +54,8 @@ def fingerprint_of(tensor: Tensor) -> int:
 
 
 def _digest(parameter: Tensor) -> str:
+    if has_float_values(parameter):
+        return f"{parameter.dtype} {parameter.shape} {fingerprint_of(parameter)}"
     return sha256(to_numpy(parameter).tobytes()).hexdigest()[:16]
 
 

@@ -54,8 +54,14 @@ class Exports:
 
     def __init__(self, models, load):
         self.models, self.load = models, load
-        models[0].companions = {"tokenizer.json": b"old", "merges.txt": b"old"}
+        models[0].companions = {
+            "tokenizer.json": b"old",
+            "merges.txt": b"old",
+            "additional_chat_templates/old.jinja": b"old",
+        }
         models[1].companions = {"tokenizer.json": b"new", "generation_config.json": b"{}"}
+        models[1].companions["tokenizer_config.json"] = b'{"vocab_file": "words/new.txt"}'
+        models[1].companions["words/new.txt"] = b"new"
 
     def write(self, folder, which):
         usual, export.FILE_BYTES = export.FILE_BYTES, [1 << 30, 8000][which]
@@ -137,11 +143,28 @@ def test_at_each_file_operation(tmp_path, kind, mishap, stride):
         seen.append(writer.read(folder))
         writer.write(folder, 0)
         left = list(folder.rglob("*"))
+        assert writer.read(folder) == 0  # so no file of the stopped writer passed for the user's
         assert len(left) == tidy and not any(each.is_symlink() for each in left), (at, left)
         if process.exitcode == NOT_REACHED:
             break
     assert seen == sorted(seen) and (seen[0], seen[-1]) == (0, 1) and len(seen) * stride > 15
     assert (folder / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_killed_export_does_not_take_over_the_users_tokenizer(tmp_path, stride):
+    writer, plain = WRITERS["GPT-2"](), tiny_gpt2(n_layer=1)
+    for at in range(1, 500, stride):
+        (folder := tmp_path / str(at)).mkdir()
+        (folder / "tokenizer.json").write_bytes(b"new")  # the very bytes that the model has
+        process = FORK.Process(target=write_with_a_mishap, args=(writer, folder, kill, at))
+        process.start()
+        process.join(60)
+        plain.save_pretrained(folder)
+        assert (folder / "tokenizer.json").read_bytes() == b"new", at
+        if process.exitcode == NOT_REACHED:
+            break
+    assert process.exitcode == NOT_REACHED and at > 15
 
 
 @pytest.mark.parametrize("kind", ["decoder", "GPT-2"])

@@ -42,7 +42,7 @@ def edit_weights(folder, change):
 
 
 def files_in(folder):
-    return sorted(set(os.listdir(folder)) - {".export.lock"})
+    return sorted(set(os.listdir(folder)) - {".export.lock", ".export.json"})
 
 
 def arrays_in(folder):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import sys
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from paddle_moe import _checks
 from paddle_moe.files import tensor_files
+from paddle_moe.models import limits
 from paddle_moe.models.decoder import rotary
 from paddle_moe.models.decoder.families import (
     CARRIED,
@@ -19,12 +21,15 @@ from paddle_moe.models.decoder.families import (
     SCALARS,
     Family,
 )
-from paddle_moe.models.limits import MOST_EXPERTS, MOST_LAYERS
 from paddle_moe.models.output import NO_ROUTER_LOGITS
 from paddle_moe.models.trainers import refusing_trainers
 from paddle_moe.moe.activations import ACTIVATIONS
 
-_TOO_LONG = 1 << 30  # twice that, for gate and up, would not fit an int32
+_MOST = {
+    "vocab_size": limits.MOST_TOKENS,
+    "num_hidden_layers": limits.MOST_LAYERS,
+    "max_position_embeddings": limits.MOST_POSITIONS,
+}
 _LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
 
 
@@ -115,25 +120,12 @@ class CausalLMConfig:
 
     def _require_fit(self) -> None:
         heads, shared = self.num_attention_heads, self.num_key_value_heads
-        layers = _checks.at_most("num_hidden_layers", self.num_hidden_layers, MOST_LAYERS)
-        _checks.at_most(
-            "The number of experts in all layers", layers * self.num_experts, MOST_EXPERTS
-        )
+        self._require_within_limits()
         if heads % shared:
             raise ValueError(
                 f"num_key_value_heads={shared} does not divide num_attention_heads={heads}. "
                 f"Use {_checks.divisors(heads)}."
             )
-        shared_width = max(self.moe_num_shared_experts, 1) * self.moe_intermediate_size
-        for name, size in {
-            "vocab_size": self.vocab_size,
-            "hidden_size": self.hidden_size,
-            "num_attention_heads times head_dim": heads * self.head_dim,
-            "intermediate_size": self.intermediate_size,
-            "The width of the experts": shared_width,
-        }.items():
-            if size >= _TOO_LONG:
-                raise ValueError(f"{name} is {size}. Paddle needs it to be under {_TOO_LONG}.")
         if self.head_dim % 2:
             raise ValueError(f"head_dim is {self.head_dim}. Rotary positions need an even one.")
         if self.num_experts_per_tok > self.num_experts:
@@ -147,6 +139,27 @@ class CausalLMConfig:
                 f"pad_token_id={self.pad_token_id} is outside the vocabulary of {self.vocab_size}. "
                 "Correct it, or make it null."
             )
+
+    def _require_within_limits(self) -> None:
+        def sizes(*names: str) -> dict[str, int]:
+            return {spellings.get(name, (name,))[0]: getattr(self, name) for name in names}
+
+        spellings = _spellings(self.family)
+        [(name, experts)] = sizes("num_experts").items()
+        in_all = {f"{name} in all layers": experts * self.num_hidden_layers}
+        limits.require_at_most(limits.MOST_EXPERTS, in_all)
+        for width in (
+            sizes("vocab_size"),
+            sizes("num_attention_heads", "head_dim"),
+            sizes("intermediate_size"),
+            sizes("moe_num_shared_experts", "moe_intermediate_size"),
+            sizes("num_experts", "moe_intermediate_size"),
+        ):
+            limits.require_at_most(limits.MOST_WIDTH, width)
+            limits.require_at_most(limits.MOST_WEIGHTS, sizes("hidden_size") | width)
+        for name, value in self.rope_parameters.items():
+            if isinstance(value, int) and value > sys.float_info.max:
+                raise ValueError(f"{name} is too large. It must be {sys.float_info.max} or less.")
 
     @property
     def family(self) -> Family:
@@ -257,7 +270,8 @@ def _checked(name: str, spelling: str, value: Any, earlier: dict[str, Any]) -> A
             raise ValueError(f"{spelling} is {value}. It must be finite, and more than 0.")
         return value
     if kind is int:
-        return _checks.integer(spelling, value, least=_LEAST.get(name, 1))
+        value = _checks.integer(spelling, value, least=_LEAST.get(name, 1))
+        limits.require_at_most(_MOST.get(name, limits.MOST_WIDTH), {spelling: value})
     if kind is bool:
         _checks.instance(spelling, value, bool, "true or false")
     if kind is float and not 0 <= (value := _checks.real(spelling, value)) <= 1:

@@ -61,6 +61,7 @@ class CausalLM(LanguageModel):
     ) -> None:
         super().__init__()
         self.companions: dict[str, bytes] = {}  # the small files that it has come with
+        self.origin: list[int] | None = None  # identifies the weights that it was loaded from
         if layout is not None:
             require_layout(layout)
         is_left_hollow = is_lazy()  # for the caller to fill

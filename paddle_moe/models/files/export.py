@@ -4,6 +4,7 @@ The files are dealt out among the ranks that hold their tensors. A rank puts one
 time, from its own part and those of the ranks that it shares the tensors with.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -27,6 +28,7 @@ from paddle_moe.layout.replicas import check_replicas
 from paddle_moe.layout.shard import Box, Shard
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.models.files import replacing, source
+from paddle_moe.models.files.replacing import WeightFile
 from paddle_moe.models.files.stored import HEAD, Stored, copy_block, part_held, stored_tensors
 from paddle_moe.sharding import hollow
 from paddle_moe.sharding.engine import layout_of
@@ -49,17 +51,27 @@ class _Team(NamedTuple):
 
 
 def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) -> None:
-    layout, rank = layout_of(model), paddle.distributed.get_rank()
+    layout = layout_of(model)
     world = world_of(layout)
-    leads, target = rank == world.ranks[0], source.folder_at(folder)
-    draft, metadata = target.new_draft(), replacing.metadata_for(model.companions)
+    leads = paddle.distributed.get_rank() == world.ranks[0]
+    with collectives.patiently(world):
+        _require_as_configured(model, make_reference)
+        stored = [each for each in stored_tensors(model) if not spec_of(each.tensor).later_copy]
+        config = json.loads(json.dumps(model.config.to_dict()))
+    if layout is not None:
+        _require_one_model(model, config, layout)
+    teams, count = _teams(stored, layout)
+    names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+    names = [source.WEIGHTS] if count == 1 else names
     with ExitStack() as stack:
         with collectives.patiently(world):
-            _require_as_configured(model, make_reference)
-            stored = [each for each in stored_tensors(model) if not spec_of(each.tensor).later_copy]
+            draft = source.folder_at(folder).new_draft()
             if leads:
-                stack.enter_context(target.drafting(draft))
-        _require_one_tie(model, layout)
+                largest = max((each.tensor for each in stored), key=lambda each: prod(each.shape))
+                config["architectures"] = [model.naming().architecture]
+                config |= dict.fromkeys(("dtype", "torch_dtype"), dtype_name(largest))
+                replacement = replacing.Replacement(folder, model, config, names)
+                stack.enter_context(replacement.folder.drafting(draft, replacement.plan))
         draft = folder / collectives.all_gather_json(draft.name, world)[0]
         with collectives.failing_together(world):
             if not draft.is_dir():
@@ -67,16 +79,11 @@ def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) 
                     f"{folder} is not the folder that rank 0 writes to. Give every rank the same "
                     "one, on a file system that they share."
                 )
-        teams, count = _teams(stored, layout)
-        written = [e for team in teams for e in _write_files(team, count, draft, metadata, world)]
+        written = [each for team in teams for each in _write_files(team, names, draft, world)]
         everyone = collectives.all_gather_json(written, world)
-        with collectives.patiently(world):
+        with collectives.patiently(world), stack:  # no rank returns before the folder is tidy
             if leads:
-                config = model.config.to_dict() | {"architectures": [model.naming().architecture]}
-                largest = max((each.tensor for each in stored), key=lambda each: prod(each.shape))
-                config |= dict.fromkeys(("dtype", "torch_dtype"), dtype_name(largest))
-                every = [entry for each in everyone for entry in each]
-                replacing.commit(target, draft, config, every, model.companions)
+                replacement.commit(draft, [WeightFile(*e) for each in everyone for e in each])
 
 
 def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Layer]) -> None:
@@ -102,12 +109,15 @@ def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Laye
         )
 
 
-def _require_one_tie(model: nn.Layer, layout: Layout | None) -> None:
-    tied = [(name, each) for name, each in model.named_parameters() if spec_of(each).is_tied]
-    if layout is not None and layout.pp > 1 and (differing := check_replicas(tied, layout)):
+def _require_one_model(model: nn.Layer, config: dict[str, Any], layout: Layout) -> None:
+    """Ranks write different files, so replicas that differ would be spliced into one model."""
+    configs = collectives.all_gather_distinct(sorted(config.items()), layout.world)
+    differing = ["the config"] if len(configs) > 1 else check_replicas(live_entries(model), layout)
+    if differing:
         raise ValueError(
-            f"The copies of {differing[0]} differ between the stages, and an export would keep "
-            "only one. Set it alike on all ranks."
+            "Ranks that should hold replicas have different values, of which an export would keep "
+            f"only one. {_checks.listing(differing=differing)} Seed all ranks alike, and load or "
+            "change the model on all of them."
         )
 
 
@@ -168,10 +178,8 @@ def _files_of(stored: list[Stored], limit: int) -> list[File]:
     return files
 
 
-def _write_files(
-    team: _Team, count: int, draft: Path, metadata: dict[str, str], world: Group
-) -> list[tuple[str, str, int]]:
-    """Returns the key, the file and the size of each tensor that this rank has written."""
+def _write_files(team: _Team, names: list[str], draft: Path, world: Group) -> list[WeightFile]:
+    """Returns the files that this rank has written."""
     gatherer, written = _Gatherer(team), []
     rounds = max(collectives.all_gather_json(-(-len(team.files) // len(team.ranks)), world))
     for start in range(0, rounds * len(team.ranks), len(team.ranks)):
@@ -179,18 +187,14 @@ def _write_files(
         for index, writer in zip(range(start, len(team.files)), team.ranks, strict=False):
             is_mine = writer == paddle.distributed.get_rank()
             if is_mine:
-                number = team.first_number + index
-                name = (
-                    source.WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
-                )
+                name = names[team.first_number + index - 1]
                 arrays = {each.key: gatherer.whole(each) for each in team.files[index]}
             elif writer in team.cutters.ranks:
                 for each in team.files[index]:
                     gatherer.contribute(each)
         with collectives.patiently(world):
             if arrays:
-                tensor_files.write(draft / name, arrays, **metadata)
-                written += [(key, name, each.nbytes) for key, each in arrays.items()]
+                written.append(replacing.write_weights(draft / name, arrays))
     return written
 
 

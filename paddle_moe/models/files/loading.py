@@ -36,10 +36,15 @@ class Request(NamedTuple):
 
 
 def load(make: Callable[[Any], _Model], request: Request, layout: Layout | None) -> _Model:
-    def open_files() -> tuple[Any, WeightFiles, dict[str, bytes]]:
+    def open_files() -> tuple[Any, WeightFiles, dict[str, bytes], list[int] | None]:
         with collectives.patiently(world):
             config = request.read_config(folder / source.CONFIG)
-            return config, WeightFiles(folder), source.companions_in(folder)
+            return (
+                config,
+                WeightFiles(folder),
+                source.companions_in(folder),
+                source.origin_of(folder),
+            )
 
     if layout is not None:
         require_layout(layout)
@@ -47,7 +52,9 @@ def load(make: Callable[[Any], _Model], request: Request, layout: Layout | None)
     with collectives.patiently(world):
         dtype, progress = name_of_dtype(request.dtype), _checks.flag("progress", request.progress)
         folder = source.locate(request.name_or_path, request.revision, request.read_config)
-    config, files, companions = source.folder_at(folder).read(open_files, world, may_repeat=True)
+    config, files, companions, origin = source.folder_at(folder).read(
+        open_files, world, may_repeat=True
+    )
     with collectives.patiently(world):
         model = hollow.build(lambda: make(config), dtype)
         files.require_fit(model)
@@ -57,7 +64,7 @@ def load(make: Callable[[Any], _Model], request: Request, layout: Layout | None)
         shard_model(model, layout)
     with collectives.patiently(world):
         _fill(model, files, progress and paddle.distributed.get_rank() == 0)
-    model.companions = companions
+    model.companions, model.origin = companions, origin
     model.eval()
     return model
 

@@ -1,79 +1,239 @@
-"""Finishes an export's draft, and puts it in the place of the model that the folder holds."""
+"""Decides what an export may replace in its folder, and puts its draft there.
+
+An export records the checksum of each file that it writes. The record is switched with the files,
+so the two agree wherever an export stops. A file that does not match it is the user's.
+"""
 
 import json
 import os
 import re
+import time
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
+import numpy as np
+from numpy.typing import NDArray
+from paddle import nn
+
 from paddle_moe.files import tensor_files
-from paddle_moe.files.folder import Folder
 from paddle_moe.files.reader import TensorFile
-from paddle_moe.models.files import source
-from paddle_moe.models.files.source import COMPANIONS, CONFIG, GENERATION, INDEX, WEIGHTS
+from paddle_moe.models.files import companions, source
+from paddle_moe.models.files.companions import GENERATION
+from paddle_moe.models.files.source import CONFIG, INDEX, WEIGHTS
+from paddle_moe.models.files.stored import HEAD
 
-_PART = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+RECORD = ".export.json"
 _UNREADABLE = (OSError, ValueError, TypeError, LookupError, AttributeError)
-
-
-def metadata_for(companions: dict[str, bytes]) -> dict[str, str]:
-    """Goes into the weights' files, so that the next export can tell these from the user's."""
-    return {"companions": json.dumps({name: crc32(each) for name, each in companions.items()})}
-
-
-def commit(
-    folder: Folder,
-    draft: Path,
-    config: dict[str, Any],
-    written: list[Any],
-    companions: dict[str, bytes],
-) -> None:
-    """`written` has the key, the file and the size of each tensor."""
-    homes = {key: name for key, name, _ in sorted(written)}
-    if missing := set(homes.values()) - set(os.listdir(draft)):
-        raise FileNotFoundError(
-            f"{draft / min(missing)} was written, but rank 0 does not see it. Export to a file "
-            "system that all ranks share."
+# The keys that a loader of ours reads, and those of masks and rotary tables, which are not learnt.
+_REPLACEABLE_KEY = re.compile(
+    r"""(model\.|transformer\.)?(
+        (embed_tokens|norm|lm_head|wte|wpe|ln_f)\.(weight|bias)
+      | h\.\d+\.((ln_[12]|(attn|mlp)\.c_(attn|fc|proj))\.(weight|bias) | attn\.(masked_)?bias)
+      | layers\.\d+\.(
+            (input_layernorm|post_attention_layernorm|self_attn\.[qkvo]_(proj|norm))\.(weight|bias)
+          | (mlp|block_sparse_moe)\.(experts\.(\d+\.)?|shared_experts\.)?(
+                (gate|up|down|gate_up)_proj|w[123]|(in|out)put_linear|gate|router\.layer
+              | (gate\.)?moe_statics\.e_score_correction_bias
+            )(\.weight|\.bias)?
         )
-    names = {*homes.values(), CONFIG}
-    tensor_files.write_json(draft / CONFIG, config)
-    if WEIGHTS not in names:
-        total = sum(size for *_, size in written)
-        tensor_files.write_json(
-            draft / INDEX, {"metadata": {"total_size": total}, "weight_map": homes}
+      | (layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq
+    )""",
+    re.VERBOSE,
+)
+
+
+class WeightFile(NamedTuple):
+    name: str
+    sizes: dict[str, int]  # of its tensors, by key
+    checksum: int
+    stamp: list[int]
+
+
+class _Record(NamedTuple):
+    checksums: dict[str, int]  # of the files that are ours
+    stamps: dict[str, list[int]]  # of the weights, which need not be read while these hold
+    config: dict[str, Any]
+    companions: dict[str, int]  # the checksums of those that the model had, written or not
+
+
+def write_weights(path: Path, arrays: dict[str, NDArray[Any]]) -> WeightFile:
+    with ThreadPoolExecutor(1) as thread:  # the checksum is ready before the disk is
+        checksum = thread.submit(_checksum, arrays.items())
+        tensor_files.write(path, arrays)
+    # The kernel's clock is coarse, so a write just after ours could get the same time.
+    os.utime(path, ns=(time.time_ns(),) * 2)
+    sizes = {key: each.nbytes for key, each in arrays.items()}
+    return WeightFile(path.name, sizes, checksum.result(), source.stamp(path))
+
+
+def _checksum(tensors: Iterable[tuple[str, NDArray[Any]]]) -> int:
+    return sum(
+        crc32(
+            each.reshape(-1).view(np.uint8).data, crc32(f"{key}{each.dtype}{each.shape}".encode())
         )
-        names.add(INDEX)
-    kept = _users_companions(folder.path, tensor_files.read_json(draft / CONFIG))
-    for name in companions.keys() - kept:
-        tensor_files.write_bytes(draft / name, companions[name])
-        names.add(name)
-    earlier = {WEIGHTS, INDEX, *_parts_in(folder.path), *COMPANIONS} - kept
-    folder.switch(draft, names, [name for name in earlier if (folder.path / name).is_file()])
+        for key, each in tensors
+    )
 
 
-def _parts_in(folder: Path) -> set[str]:
-    with suppress(*_UNREADABLE):
-        return set(
-            filter(_PART.fullmatch, tensor_files.read_json(folder / INDEX)["weight_map"].values())
+def _checksum_of_weights(path: Path, *_stamp: int) -> int:
+    """The stamp is there for a cache to tell two contents apart."""
+    file = TensorFile(path)
+    return _checksum((k, file.rows(k, slice(0, e.shape[0]))) for k, e in file.entries.items())
+
+
+class Replacement:
+    """One model's export into one folder. `weights` are the names of its safetensors files."""
+
+    def __init__(
+        self, path: Path, model: nn.Layer, config: dict[str, Any], weights: list[str]
+    ) -> None:
+        self.folder, self._path, self._model = source.folder_at(path), path, model
+        self._config, self._names = config, {CONFIG, *weights, *[INDEX] * (len(weights) > 1)}
+        self._brought = {name: crc32(each) for name, each in model.companions.items()}
+        self._checksum_of_weights = cache(_checksum_of_weights)
+
+    def commit(self, draft: Path, weights: list[WeightFile]) -> None:
+        if missing := {each.name for each in weights} - set(os.listdir(draft)):
+            raise FileNotFoundError(
+                f"{draft / min(missing)} was written, but rank 0 does not see it. Export to a file "
+                "system that all ranks share."
+            )
+        tensor_files.write_json(draft / CONFIG, self._config)
+        if INDEX in self._names:
+            total = sum(size for each in weights for size in each.sizes.values())
+            homes = dict(sorted((key, each.name) for each in weights for key in each.sizes))
+            index = {"metadata": {"total_size": total}, "weight_map": homes}
+            tensor_files.write_json(draft / INDEX, index)
+        # The user may have written a file while the weights were written.
+        names, obsolete, checksums = self.plan()
+        for name in names & self._brought.keys():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            tensor_files.write_bytes(draft / name, self._model.companions[name])
+        checksums |= {each.name: each.checksum for each in weights}
+        checksums |= {name: crc32((draft / name).read_bytes()) for name in names - checksums.keys()}
+        stamps = {each.name: each.stamp for each in weights}
+        record = _Record(checksums, stamps, self._config, self._brought)
+        tensor_files.write_json(draft / RECORD, record._asdict())
+        self.folder.switch(draft, {*names, RECORD}, obsolete)
+
+    def plan(self) -> tuple[set[str], set[str], dict[str, int]]:
+        """The files to write, those that may go, and the checksums of our files that stay.
+
+        Raises:
+            FileExistsError: The export would cost the user a file.
+        """
+        has_record = os.path.lexists(self._path / RECORD)
+        record = self._read_record() if has_record else self._record_in_weights()
+        ours = {name for name in record.checksums if self._is_unchanged(name, record)}
+        kept = self._companions_to_keep(ours, record)
+        names = self._names | (self._brought.keys() - kept)
+        obsolete = (ours - kept) | (set() if has_record else self._files_of_a_model())
+        if CONFIG not in obsolete and (self._path / CONFIG).is_file():
+            self._require_config_carried_over(record.config)
+            obsolete.add(CONFIG)
+        # A loader prefers WEIGHTS to an index, so that file would hide the new model.
+        taken = [n for n in {*names, WEIGHTS} - obsolete if os.path.lexists(self._path / n)]
+        for parent in {
+            parent for name in {*names, *obsolete} for parent in Path(name).parents[:-1]
+        }:
+            if (self._path / parent).is_symlink() or (self._path / parent).is_file():
+                taken.append(str(parent))
+        if taken:
+            raise self._refusal(taken, "which no export wrote, or which has changed since")
+        return names, obsolete, {name: record.checksums[name] for name in ours & kept}
+
+    def _read_record(self) -> _Record:
+        with suppress(*_UNREADABLE):
+            fields = tensor_files.read_json(self._path / RECORD)
+            return _Record(*(dict(fields[name]) for name in _Record._fields))
+        raise self._refusal([RECORD], "which is not a readable record of an export")
+
+    def _record_in_weights(self) -> _Record:
+        """Earlier releases recorded only the companions, in the weights' metadata."""
+        with suppress(*_UNREADABLE):
+            metadata = TensorFile(source.weight_files(self._path)[0]).metadata
+            checksums = dict(json.loads(metadata["companions"]))
+            return _Record(checksums, {}, {}, checksums)
+        return _Record({}, {}, {}, {})
+
+    def _is_unchanged(self, name: str, record: _Record) -> bool:
+        path, checksum = self._path / name, record.checksums[name]
+        if not companions.is_inside(name) or not path.is_file():
+            return False
+        if name not in record.stamps:
+            return crc32(path.read_bytes()) == checksum
+        with suppress(*_UNREADABLE):
+            stamp = source.stamp(path)
+            return stamp == record.stamps[name] or checksum == self._checksum_of_weights(
+                path, *stamp
+            )
+        return False
+
+    def _files_of_a_model(self) -> set[str]:
+        """The config and the weights in a folder without a record, if it holds both."""
+        try:
+            config = tensor_files.read_json(self._path / CONFIG)
+            files = source.weight_files(self._path)
+            keys = [key for each in files if each.exists() for key in TensorFile(each).entries]
+        except _UNREADABLE:
+            return set()
+        if not keys or not config.keys() & {"model_type", "n_embd"}:  # GPT-2's may have no type
+            return set()
+        names = {each.name for each in files if each.parent == self._path and each.is_file()}
+        unread = [key for key in keys if not _REPLACEABLE_KEY.fullmatch(key)]
+        if not hasattr(self._model, "lm_head") and config.get("tie_word_embeddings") is False:
+            unread += [HEAD] * (HEAD in keys)
+        if unread:
+            raise self._refusal(names, f"with tensors that we do not load, such as {min(unread)}")
+        return {CONFIG, *names, *[INDEX] * (WEIGHTS not in names)}
+
+    def _require_config_carried_over(self, written: dict[str, Any]) -> None:
+        """A config of the user's may go only if the new one has every value that the user set."""
+        fields = companions.fields_in((self._path / CONFIG).read_bytes())
+        if not fields:
+            raise self._refusal([CONFIG], "which is not a model's config")
+        known = [*written.items(), *self._config.items()]
+        if lost := [name for name, value in fields.items() if (name, value) not in known]:
+            cause = f"where no export set {', '.join(lost[:5])}, and the model does not have that"
+            raise self._refusal([CONFIG], cause)
+
+    def _companions_to_keep(self, ours: set[str], record: _Record) -> set[str]:
+        """The names to leave alone. A tokenizer that the user has changed stays whole."""
+        brought, found = self._model.companions, companions.read(self._path)
+        users = found.keys() - ours
+        differing = {name for name in users if found[name] != brought.get(name)}
+        # Without another model there, the user has put those files there for this one.
+        is_of_another = record.companions != self._brought and (
+            source.origin_of(self._path) not in (None, self._model.origin)
         )
-    return set()
+        if is_of_another and GENERATION in differing & brought.keys():
+            theirs, own = (companions.fields_in(each[GENERATION]) for each in (found, brought))
+            if theirs.get("eos_token_id") != own.get("eos_token_id"):
+                raise self._refusal([GENERATION], "which has another model's eos_token_id")
+        if not (changed := differing - {GENERATION}):
+            return users
+        if brought.keys() - {GENERATION}:
+            if is_of_another:
+                raise self._refusal(changed, "of a tokenizer that is not this model's")
+            if _all_match(changed, companions.TEMPLATES):
+                return users
+            if _all_match(found, (GENERATION, "*.py", *companions.SETTINGS)):  # no vocabulary
+                raise self._refusal(changed, "which would mix with this model's tokenizer")
+        return users | ({*found, *brought, *record.companions} - {GENERATION})
+
+    def _refusal(self, names: Collection[str], cause: str) -> FileExistsError:
+        listed = ", ".join(sorted(names)[:5]) + (" and more" if len(names) > 5 else "")
+        return FileExistsError(
+            f"{self._path} has {listed}, {cause}. An export loses no file of yours, so nothing was "
+            "changed. Export to another folder, or move that away first."
+        )
 
 
-def _users_companions(folder: Path, config: dict[str, Any]) -> set[str]:
-    """The names to leave alone: of files that the user has put there for this very model.
-
-    That is any in a folder without a model, and any that has been added or edited since an export
-    of the same config. A tokenizer's files stay or go together.
-    """
-    present, brought = [name for name in COMPANIONS if (folder / name).is_file()], None
-    if not (folder / WEIGHTS).exists() and not (folder / INDEX).exists():
-        brought = {}
-    with suppress(*_UNREADABLE):
-        if tensor_files.read_json(folder / CONFIG) == config:
-            brought = json.loads(TensorFile(source.weight_files(folder)[0]).metadata["companions"])
-    if brought is None:
-        return set()
-    own = {name for name in present if crc32((folder / name).read_bytes()) != brought.get(name)}
-    return own | (set(COMPANIONS) - {GENERATION} if own - {GENERATION} else set())
+def _all_match(names: Iterable[str], patterns: Collection[str]) -> bool:
+    return all(any(fnmatch(name, each) for each in patterns) for name in names)

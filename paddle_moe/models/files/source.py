@@ -9,15 +9,9 @@ from typing import Any
 from paddle_moe import _checks, _warnings
 from paddle_moe.files import tensor_files
 from paddle_moe.files.folder import Folder
+from paddle_moe.models.files import companions
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
-GENERATION = "generation_config.json"
-# What goes with a model from its source into its export.
-COMPANIONS = (
-    *(GENERATION, "tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
-    *("chat_template.jinja", "chat_template.json"),
-)
 
 
 def folder_at(path: Path) -> Folder:
@@ -52,15 +46,31 @@ def locate(name_or_path: Any, revision: str | None, read_config: Callable[[Path]
             ) from error
 
     read_config(download(hub.hf_hub_download, filename=CONFIG))
-    wanted = [CONFIG, INDEX, "model*.safetensors", *COMPANIONS]
-    return download(hub.snapshot_download, allow_patterns=wanted)
+    wanted = {CONFIG, INDEX, "model*.safetensors", *companions.PATTERNS}
+    while True:  # a tokenizer's config names its code, which names further files
+        folder = download(hub.snapshot_download, allow_patterns=sorted(wanted))
+        found = companions.read(folder).items()
+        if (needed := {path for each in found for path in companions.needed_by(*each)}) <= wanted:
+            return folder
+        wanted |= needed
 
 
 def companions_in(folder: Path) -> dict[str, bytes]:
-    found = {name: (folder / name).read_bytes() for name in COMPANIONS if (folder / name).is_file()}
+    found = companions.read(folder)
     for name, content in found.items():
         tensor_files.require_content(folder / name, content)
     return found
+
+
+def stamp(path: Path) -> list[int]:
+    """Changes with every write to the file."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def origin_of(folder: Path) -> list[int] | None:
+    """Identifies the weights that a folder holds now, if it has any."""
+    return next((stamp(folder / n) for n in (WEIGHTS, INDEX) if (folder / n).is_file()), None)
 
 
 def weight_files(folder: Path) -> list[Path]:

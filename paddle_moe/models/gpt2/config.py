@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_moe import _checks
 from paddle_moe.files import tensor_files
-from paddle_moe.models.limits import MOST_LAYERS
+from paddle_moe.models import limits
 from paddle_moe.models.trainers import refusing_trainers
 from paddle_moe.moe.activations import ACTIVATIONS
 
@@ -38,9 +38,16 @@ class GPT2Config:
     other: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "inner_size"):
-            _checks.integer(name.replace("inner_size", "n_inner"), getattr(self, name))
-        _checks.at_most("n_layer", self.n_layer, MOST_LAYERS)
+        for name, most in _MOST.items():
+            size = self.inner_size if name == "n_inner" else getattr(self, name)
+            limits.require_at_most(most, {name: _checks.integer(name, size)})
+        for name, size in {
+            "vocab_size": self.vocab_size,
+            "n_positions": self.n_positions,
+            "n_inner": self.inner_size,
+            "3 * n_embd": 3 * self.n_embd,
+        }.items():
+            limits.require_at_most(limits.MOST_WEIGHTS, {"n_embd": self.n_embd, name: size})
         for name in (
             "resid_pdrop",
             "embd_pdrop",
@@ -88,6 +95,14 @@ class GPT2Config:
         return {**own.pop("other"), **own, "model_type": "gpt2"}
 
 
+_MOST = {
+    "vocab_size": limits.MOST_TOKENS,
+    "n_positions": limits.MOST_TOKENS,
+    "n_embd": limits.MOST_WIDTH,
+    "n_layer": limits.MOST_LAYERS,
+    "n_head": limits.MOST_WIDTH,
+    "n_inner": 4 * limits.MOST_WIDTH,
+}
 _ALIASES = {
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",

@@ -29,6 +29,7 @@ class Pretrained(MarkedLayer):
         _checks.instance("config", config, GPT2Config, "a GPT2Config")
         self.config = config
         self.companions: dict[str, bytes] = {}  # the small files that it has come with
+        self.origin: list[int] | None = None  # identifies the weights that it was loaded from
 
     @classmethod
     def from_pretrained(
