@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from hashlib import sha256
+from zlib import crc32
 
 import paddle
 from paddle import Tensor
@@ -33,9 +34,16 @@ def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
         }
     names = {id(parameter): name for name, parameter in listed}
     drifted = []
-    for axis in SUM_AXES:
-        held = [key for key in digests if specs[key].copies_axis == axis]
-        kinds = collectives.all_gather_distinct([digests[key] for key in held], layout.groups[axis])
+    held_over = {axis: [k for k in digests if specs[k].copies_axis == axis] for axis in SUM_AXES}
+    own = {axis: [digests[key] for key in held] for axis, held in held_over.items()}
+    # One short message settles the usual case, in which all agree.
+    summary = {f"{a} {layout.groups[a].ranks[0]}": crc32(repr(own[a]).encode()) for a in SUM_AXES}
+    heard = {pair for e in collectives.all_gather_json(summary, layout.world) for pair in e.items()}
+    all_agree = len(heard) == len(dict(heard))
+    if all_agree and layout.pp == 1:
+        return []
+    for axis, held in {} if all_agree else held_over.items():
+        kinds = collectives.all_gather_distinct(own[axis], layout.groups[axis])
         for index, key in enumerate(held):
             if any(theirs[index : index + 1] != [digests[key]] for _, theirs in kinds):
                 drifted.append(names[key])

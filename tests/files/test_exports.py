@@ -79,6 +79,16 @@ def test_all_files_that_a_tokenizer_needs_come_along_and_go_again(tmp_path):
     assert {e.name for e in target.glob("[!.]*")} == {"config.json", "model.safetensors"}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_config_that_was_edited_by_hand(tmp_path, encoding):
+    text = '// mine\r\n{"auto_map": ["a/b--own.Own"], "a": "wo\u0308rter.bin", "b": "\\u00e4.bin",}'
+    files = dict.fromkeys(("own.py", "wo\u0308rter.bin", "\u00e4.bin"), b"")
+    files["tokenizer_config.json"] = text.encode(encoding)
+    tiny_decoder("llama").save_pretrained(tmp_path)
+    write(tmp_path, files)
+    assert load(tmp_path).companions == files
+
+
 def test_they_come_from_a_hub_too(tmp_path):
     files = contents(with_own_tokenizer(tmp_path / "source"))
 

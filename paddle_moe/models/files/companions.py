@@ -39,14 +39,15 @@ def read(folder: Path) -> dict[str, bytes]:
 
 
 def is_inside(name: str) -> bool:
-    """Whether a path is relative, and has no part that is hidden, `..` or too long for a file."""
-    return all(re.fullmatch(r"\w[\w .+-]{0,200}", part) for part in name.split("/"))
+    """Whether a path is short and relative, with no hidden part, no `..` and no wildcard."""
+    is_plain = name.isprintable() and len(name.encode()) < 256
+    return is_plain and all(re.fullmatch(r"[^.*?[][^*?[]*", part) for part in name.split("/"))
 
 
 def needed_by(name: str, content: bytes) -> list[str]:
     """The paths that a tokenizer's config or code may refer to. Not all of them exist."""
     if name == TOKENIZER_CONFIG:
-        paths = [*_AMBIGUOUS, *_named_in_config(fields_in(content))]
+        paths = [*_AMBIGUOUS, *_named_in_config(content)]
     else:
         paths = list(_named_in_code(name, content)) if name.endswith(".py") else []
     paths = list(map(posixpath.normpath, paths))
@@ -54,7 +55,7 @@ def needed_by(name: str, content: bytes) -> list[str]:
 
 
 def fields_in(content: bytes) -> dict[str, Any]:
-    """Empty unless it is a JSON object. A companion that no program can read still goes along."""
+    """Empty unless it is a JSON object."""
     try:
         fields = json.loads(content)
     except (ValueError, RecursionError):
@@ -62,14 +63,13 @@ def fields_in(content: bytes) -> dict[str, Any]:
     return fields if isinstance(fields, dict) else {}
 
 
-def _named_in_config(fields: dict[str, Any]) -> Iterator[str]:
-    for field, value in fields.items():
-        if field == "auto_map":  # classes, as 'module.Class' or 'repository--module.Class'
-            for module in re.findall(r'([\w.-]+)\.\w+"', json.dumps(value, ensure_ascii=False)):
-                yield f"{module.rpartition('--')[2].replace('.', '/')}.py"
-        elif field.endswith(("_file", "_files")):
-            paths = value if isinstance(value, list) else [value]
-            yield from (each for each in paths if isinstance(each, str))
+def _named_in_config(content: bytes) -> Iterator[str]:
+    """It goes by the strings alone, so a stray comma or a comment hides no file."""
+    utf8 = content.decode(json.detect_encoding(content), "replace").encode()
+    for literal in re.findall(rb'"[^"\n]+\.\w+"', utf8):
+        yield (text := fields_in(b'{"": %s}' % literal).get("", ""))
+        # `auto_map` has 'module.Class', or 'repository--module.Class'.
+        yield f"{text.rpartition('--')[2].rpartition('.')[0].replace('.', '/')}.py"
 
 
 def _named_in_code(name: str, content: bytes) -> Iterator[str]:

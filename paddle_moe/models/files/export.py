@@ -48,6 +48,7 @@ class _Team(NamedTuple):
     cutters: Group  # those of them that hold one copy with this rank
     files: list[File]
     first_number: int
+    rounds: int  # in each of which a rank writes one file. Every pipeline stage has as many
 
 
 def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) -> None:
@@ -136,7 +137,7 @@ def _teams(stored: list[Stored], layout: Layout | None) -> tuple[list[_Team], in
     if layout is None or layout.world_size == 1:
         share = max(sum(map(_bytes_of, stored)) // _FILES_A_RANK, _SMALL)
         files, alone = _files_of(stored, min(share, FILE_BYTES)), process_groups.alone()
-        return [_Team(alone.ranks, alone, files, 1)], len(files)
+        return [_Team(alone.ranks, alone, files, 1, len(files))], len(files)
     teams, stage = [], layout.groups["stage"].ranks
     same_experts, all_experts = layout.groups["expert_copies"].ranks, _one_copy_of_experts(layout)
     kinds = {
@@ -147,11 +148,16 @@ def _teams(stored: list[Stored], layout: Layout | None) -> tuple[list[_Team], in
     for kind, (ranks, cutters) in kinds.items():
         own = [each for each in stored if (spec_of(each.tensor).expert, each.is_stack) == kind]
         share = sum(map(_bytes_of, own)) // (len(ranks) * _FILES_A_RANK)
-        teams.append(_Team(ranks, cutters, _files_of(own, min(share, FILE_BYTES)), 0))
+        teams.append(_Team(ranks, cutters, _files_of(own, min(share, FILE_BYTES)), 0, 0))
     own_counts = [(kind, each.ranks[0], len(each.files)) for kind, each in enumerate(teams)]
     counts = {tuple(c) for e in collectives.all_gather_json(own_counts, layout.world) for c in e}
-    firsts = [1 + sum(other[2] for other in counts if other < each) for each in own_counts]
-    numbered = [team._replace(first_number=n) for team, n in zip(teams, firsts, strict=True)]
+    numbered = [
+        team._replace(
+            first_number=1 + sum(other[2] for other in counts if other < own),
+            rounds=max(-(-files // len(team.ranks)) for kind, _, files in counts if kind == own[0]),
+        )
+        for team, own in zip(teams, own_counts, strict=True)
+    ]
     return numbered, sum(each[2] for each in counts)
 
 
@@ -181,8 +187,7 @@ def _files_of(stored: list[Stored], limit: int) -> list[File]:
 def _write_files(team: _Team, names: list[str], draft: Path, world: Group) -> list[WeightFile]:
     """Returns the files that this rank has written."""
     gatherer, written = _Gatherer(team), []
-    rounds = max(collectives.all_gather_json(-(-len(team.files) // len(team.ranks)), world))
-    for start in range(0, rounds * len(team.ranks), len(team.ranks)):
+    for start in range(0, team.rounds * len(team.ranks), len(team.ranks)):
         arrays: dict[str, NDArray[Any]] = {}
         for index, writer in zip(range(start, len(team.files)), team.ranks, strict=False):
             is_mine = writer == paddle.distributed.get_rank()
@@ -210,6 +215,9 @@ class _Gatherer:
         self._last: tuple[Tensor | None, NDArray[Any]] = None, np.empty(0)
 
     def whole(self, stored: Stored) -> NDArray[Any]:
+        is_as_in_file = not stored.is_transposed and tuple(stored.tensor.shape) == stored.shape
+        if is_as_in_file and not self._is_cut(stored):
+            return tensor_files.view(stored.tensor)
         array = np.empty(stored.shape, tensor_files.dtype_of(stored.tensor))
         for rows in stored.runs_of_rows():
             if self._is_cut(stored):

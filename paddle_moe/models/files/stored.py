@@ -15,7 +15,7 @@ from paddle_moe.layout.spec import spec_of
 HEAD = "lm_head.weight"
 _Axis = TypeVar("_Axis")
 _VALUES_AT_A_TIME = 1 << 20
-_ROWS_A_STRIP = 64
+_ROWS_A_STRIP = 16  # more evict each other from the cache when the width is a power of two
 
 
 class Stored(NamedTuple):
