@@ -70,7 +70,9 @@ def falling_from(norm: float) -> Iterator[float]:
 def pairs_of(setup: Setup) -> Pairs:
     """Returns parameters and their gradients. A clip alone needs no parameters of full size."""
     if setup.optimizer is None:
-        pairs = [(parameter([1], setup.dtype), normal(s, setup.dtype)) for s in setup.shapes]
+        # With gradients of their own, they would spread what the clip reads over more of the heap.
+        make = paddle.base.framework.EagerParamBase.from_tensor
+        pairs = [(make(normal([1], setup.dtype)), normal(s, setup.dtype)) for s in setup.shapes]
     else:
         gradient_dtype = "float32" if setup.main_grad else None
         weights = [parameter(shape, setup.dtype, gradient_dtype) for shape in setup.shapes]
