@@ -11,8 +11,10 @@ from paddle.incubate.distributed.models import moe
 
 import paddle_moe as pm
 from paddle_moe.comm import late
+from support.programs import static_program
 from support.tensors import (
     bits,
+    needs_paddle_3,
     norm_of,
     pairs,
     parameter,
@@ -342,3 +344,25 @@ def test_a_bad_gradient_is_named_and_changes_nothing():
     with pytest.raises(TypeError, match="must hold .* pairs"):
         clip([*pairs([good]), good])
     assert (values(good.grad).tolist(), clip.last_norm) == ([3, 4], None)
+
+
+@pytest.mark.parametrize("zero", [0, 0.0, -0.0])
+def test_a_max_norm_of_zero_is_refused(zero):
+    """Other trainers take it to turn clipping off."""
+    with pytest.raises(ValueError, match=r"make every gradient 0.*float\('inf'\)"):
+        pm.ClipGradByGlobalNorm(zero)
+    clip = pm.ClipGradByGlobalNorm(1)
+    with pytest.raises(ValueError, match="make every gradient 0"):
+        clip.clip_norm = zero
+    assert clip.clip_norm == 1
+
+
+@needs_paddle_3
+def test_the_max_norm_of_a_static_program_cannot_be_set():
+    clip = pm.ClipGradByGlobalNorm(2)
+    clip.clip_norm = 1
+    with static_program():
+        weight = paddle.create_parameter([2], "float32")
+        pm.optimizer.SGD(grad_clip=clip).minimize(weight.sum())
+    with pytest.raises(RuntimeError, match="clip_norm was fixed when it was built"):
+        clip.clip_norm = 0.5

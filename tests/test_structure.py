@@ -20,7 +20,7 @@ SOURCES = {
 }
 MODULES = {name: ast.parse(text) for name, text in SOURCES.items()}
 # Private to the project, and open to all its parts.
-SHARED = {"_by_parameter", "_checks", "_paddle", "_warnings"}
+SHARED = {"_by_parameter", "_checks", "_paddle", "_run_settings", "_shutdown", "_warnings"}
 BASE = {"ops", "comm", "interop", "layout"}
 MAY_IMPORT = {
     "__main__": {"_selfcheck", "ops"},

@@ -32,12 +32,23 @@ constexpr uint32_t kHalfUnit = 0x8000;
 // Added to a moment's bits, it rounds that up or down in proportion. Rounded to nearest, a second
 // moment could not fall, since a decay by 0.999 is under half a unit.
 //
-// It is a hash of the gradient's element, plus the step's number times the golden ratio. Under a
-// steady gradient, or none, that sequence is more even than chance. A hash of the moments would
-// let one rounding steer the next, which biases them.
+// It is a hash of the gradient's element, plus the step's offset. A hash of the moments would let
+// one rounding steer the next, which biases them. The hash must not be linear in the bits, or a
+// gradient that drifts at the right speed would cancel the offset, and always round the same way.
 template <class U, class F>
-PM_INLINE U dither(F gradient, uint32_t step) {
-  return (bit_cast<U>(gradient) * (2 * 0x2c1b3c6du) + step * 0x9e3779b9u) >> 16;  // -0 is as 0
+PM_INLINE U dither(F gradient, uint32_t offset) {
+  const U hash = bit_cast<U>(gradient) * (2 * 0x2c1b3c6du);  // -0 is as 0
+  return (hash * (hash >> 16) + offset) >> 16;
+}
+
+// Multiples of the golden ratio, which under a steady gradient, or none, are more even than chance.
+// Each run of 16 comes in an order of its own, or the roundings of a gradient that alternates
+// between two values would depend on each other.
+PM_INLINE uint32_t dither_offset(uint32_t step) {
+  uint32_t order = ((step >> 4) + 1) * 0x85ebca6bu;
+  order = (order ^ order >> 15) * 0xc2b2ae35u;
+  order ^= order >> 16;
+  return ((step & ~15u) | ((step * (order | 1) + (order >> 8)) & 15)) * 0x9e3779b9u;
 }
 
 // The step's number is the bits of beta1's power, so it needs no state that Paddle's Adam lacks.

@@ -46,8 +46,9 @@ struct UpdateRow {
 
   PM_INLINE int master_width() const { return has_remainder ? 2 : 4; }
   PM_INLINE bool is_dithered() const { return state_type == DType::kBFloat16; }
-  PM_INLINE uint32_t step_number() const {
-    return is_dithered() ? bit_cast<uint32_t>(*reinterpret_cast<const float*>(powers[0])) : 0;
+  PM_INLINE uint32_t offset_of_dither() const {
+    if (!is_dithered()) return 0;
+    return dither_offset(bit_cast<uint32_t>(*reinterpret_cast<const float*>(powers[0])));
   }
 
   // The row whose arrays start at an element of a piece.

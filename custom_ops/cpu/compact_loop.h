@@ -77,7 +77,7 @@ class CompactLoop {
   }
 
   static PM_INLINE int loop(Functor functor, const UpdateArrays arrays, DType gradient_type,
-                            bool is_plain, uint32_t step, int count) {
+                            bool is_plain, uint32_t offset, int count) {
     functor.terms.is_plain = is_plain;  // a constant here
     int index = 0;
     Pair waiting{};
@@ -96,8 +96,8 @@ class CompactLoop {
 #pragma GCC unroll 3
       for (int state = 0; state < Functor::kStates; ++state) {
         store_upper_halves(arrays.states[state], index,
-                           U(even[state]) + dither<U>(gradient.even, step),
-                           U(odd[state]) + dither<U>(gradient.odd, step));
+                           U(even[state]) + dither<U>(gradient.even, offset),
+                           U(odd[state]) + dither<U>(gradient.odd, offset));
       }
       if (index > 0) move_weights(functor, arrays, index - kBlock, waiting);
       waiting = quotient;
@@ -109,11 +109,12 @@ class CompactLoop {
  public:
   // Returns how many elements it has taken.
   static __attribute__((noinline)) int run(const Functor& functor, const UpdateArrays& arrays,
-                                           DType gradient, uint32_t step, int count) {
+                                           DType gradient, uint32_t offset, int count) {
     if (gradient == DType::kFloat16) return 0;
-    if (!functor.terms.is_plain) return loop(functor, arrays, gradient, false, step, count);
-    return gradient == DType::kFloat32 ? loop(functor, arrays, DType::kFloat32, true, step, count)
-                                       : loop(functor, arrays, DType::kBFloat16, true, step, count);
+    if (!functor.terms.is_plain) return loop(functor, arrays, gradient, false, offset, count);
+    return gradient == DType::kFloat32
+               ? loop(functor, arrays, DType::kFloat32, true, offset, count)
+               : loop(functor, arrays, DType::kBFloat16, true, offset, count);
   }
 };
 

@@ -82,7 +82,7 @@ class UpdateLoops {
   // `count` is a multiple of the vector's width.
   template <class S, class Functor>
   static PM_INLINE void loop(const Functor functor, const Arrays arrays, const Types types,
-                             uint32_t step, int first, int count) {
+                             uint32_t offset, int first, int count) {
     for (int index = first; index < count; index += kLanes<Isa, S>) {
       auto weight = load_weight<S>(arrays, types, index);
       const auto gradient = load_as<S>(types.gradient, arrays.gradient, index);
@@ -96,7 +96,7 @@ class UpdateLoops {
       for (int state = 0; state < Functor::kStates; ++state) {
         if constexpr (std::is_same_v<S, float>) {
           if (types.state == DType::kBFloat16) {
-            const U bits = (carry_safe<U>(states[state]) + dither<U>(gradient, step)) >> 16;
+            const U bits = (carry_safe<U>(states[state]) + dither<U>(gradient, offset)) >> 16;
             Isa::store_u16(arrays.states[state] + 2 * index, bits);
             continue;
           }
@@ -109,12 +109,12 @@ class UpdateLoops {
 
   template <class S, class Functor>
   static __attribute__((noinline)) void loop_for(const Functor& functor, const Arrays& arrays,
-                                                 Types types, uint32_t step, int count) {
+                                                 Types types, uint32_t offset, int count) {
     constexpr DType kFloat = DType::kFloat32, kBFloat = DType::kBFloat16, kHalf = DType::kFloat16;
     int done = 0;
     const auto ran = [&](Types known) __attribute__((always_inline)) {
       const bool fits = memcmp(&known, &types, sizeof(types)) == 0;
-      if (fits) loop<S>(functor, arrays, known, step, 0, count);
+      if (fits) loop<S>(functor, arrays, known, offset, 0, count);
       return fits;
     };
     if constexpr (std::is_same_v<S, float>) {
@@ -129,10 +129,10 @@ class UpdateLoops {
       if constexpr (Functor::kStates > 0) {
         if (ran({kFloat, kFloat, kBFloat, false})) return;
         if (types.has_remainder && types.state == kBFloat)
-          done = CompactLoop<Isa, Functor>::run(functor, arrays, types.gradient, step, count);
+          done = CompactLoop<Isa, Functor>::run(functor, arrays, types.gradient, offset, count);
       }
     }
-    loop<S>(functor, arrays, types, step, done, count);
+    loop<S>(functor, arrays, types, offset, done, count);
   }
 
   template <class S, class Functor>
@@ -140,7 +140,7 @@ class UpdateLoops {
     const Functor functor = Functor::of(row, rate, factor);
     const Types types{row.weight_type,       row.gradient_type, row.state_type,
                       row.master != nullptr, row.weight_leads,  row.has_remainder};
-    const uint32_t step = row.step_number();
+    const uint32_t offset = row.offset_of_dither();
     // Gives each of the row's arrays, from element `begin` on, to place(number, address, width).
     const auto arrays_at = [&](int64_t begin, auto place) {
       const auto at = [&](int number, char* array, DType dtype) {
@@ -154,14 +154,14 @@ class UpdateLoops {
     };
     const int rest = chunk.count % kLanes<Isa, S>, whole = chunk.count - rest;
     loop_for<S>(functor, arrays_at(chunk.begin, [](int, char* data, int) { return data; }), types,
-                step, whole);
+                offset, whole);
     if (rest == 0) return;
 
     char padded[3 + kMaxStates][sizeof(typename Isa::F)] = {};
     const Arrays copies = arrays_at(chunk.begin + whole, [&](int number, char* data, int width) {
       return static_cast<char*>(memcpy(padded[number], data, rest * width));
     });
-    loop_for<S>(functor, copies, types, step, kLanes<Isa, S>);
+    loop_for<S>(functor, copies, types, offset, kLanes<Isa, S>);
     arrays_at(chunk.begin + whole, [&](int number, char* data, int width) {
       return padded[number] == copies.gradient
                  ? data

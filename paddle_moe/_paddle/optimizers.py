@@ -247,6 +247,11 @@ def scheduler_of(optimizer: Optimizer) -> Any | None:
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
 
 
+def has_stepped(optimizer: Optimizer) -> bool:
+    """Paddle's optimizers make a tensor of their learning rate in their first step."""
+    return bool(vars(optimizer).get("has_stepped") or optimizer._learning_rate_map)
+
+
 def rate_in_program(optimizer: Optimizer, parameter: Any, gradient: Any) -> Any:
     return optimizer._create_param_lr((parameter, gradient))
 

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.recompute.recompute import RecomputeFunction
 
 from paddle_moe._paddle.tensors import own_gradient
@@ -25,6 +26,23 @@ def _before(kind: type, name: str, listener: Callable[..., object]) -> None:
 
 
 @cache
+def before_stock_steps(listener: Callable[[paddle.optimizer.Optimizer], None]) -> None:
+    """Calls it once in each eager step of one of Paddle's optimizers, before its first group."""
+
+    def if_first(
+        optimizer: paddle.optimizer.Optimizer,
+        loss: Any = None,
+        startup_program: Any = None,
+        params_grads: Any = None,
+        param_group_idx: int = 0,
+    ) -> None:
+        if paddle.in_dynamic_mode() and param_group_idx == 0:
+            listener(optimizer)
+
+    _before(paddle.optimizer.Optimizer, "_apply_optimize", if_first)
+
+
+@cache
 def before_stock_updates(listener: Callable[[paddle.optimizer.Optimizer], None]) -> None:
     """Calls it whenever one of Paddle's optimizers is about to clip and update a group."""
 
@@ -33,6 +51,18 @@ def before_stock_updates(listener: Callable[[paddle.optimizer.Optimizer], None])
             listener(optimizer)
 
     _before(paddle.optimizer.Optimizer, "_apply_optimize", if_eager)
+
+
+@cache
+def before_setting_rate(listener: Callable[[paddle.optimizer.Optimizer, object], None]) -> None:
+    _before(paddle.optimizer.Optimizer, "set_lr", lambda self, value: listener(self, value))
+
+
+@cache
+def before_wrapping_layers(listener: Callable[[paddle.nn.Layer, object], None]) -> None:
+    """Calls it with each new DataParallel or wrapper of fleet's, and the model that goes in."""
+    for kind in (paddle.DataParallel, MetaParallelBase):
+        _before(kind, "__init__", lambda wrapper, layers, *_, **__: listener(wrapper, layers))
 
 
 @cache

@@ -12,7 +12,7 @@ Tree = dict[Any, Any]
 
 def state_of(clip: Any, weights: list[Weight]) -> Tree:
     """A clip's state, with each history under the model's names and the expert's number."""
-    state = clip.state_dict()
+    state = clip.state_dict() | {"clip_norm": clip.initial_clip_norms.state(clip.clip_norm)}
     if (rule := _ada_gc(state)) is not None:
         known = [(each, rule["history"].get(each.tensor.name, [])) for each in weights]
         if rule["history"] and not any(values for _, values in known):

@@ -61,6 +61,7 @@ def find_job(
         schedulers = _schedulers(scheduler, list(map(scheduler_of, stepping)))
         # Schedulers come last, since an optimizer's set_state_dict sets its scheduler too.
         kept = [*keepers.of_layers(model, wrappers, held), *keepers.of_optimizers(parts)]
+        kept += [k for each in steppers for k in keepers.of_rate(each.label, each.optimizer)]
         kept += keepers.of_clips(stepping, held)
         kept += [] if scaler is None else [keepers.of_scaler(scaler)]
         kept += [each for item in schedulers.items() for each in keepers.of_scheduler(*item)]

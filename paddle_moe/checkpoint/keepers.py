@@ -15,13 +15,16 @@ from paddle_moe._paddle.optimizers import (
     has_accumulators,
     option_of,
     param_groups,
+    scheduler_of,
     tables_of,
 )
 from paddle_moe._paddle.tensors import is_freed
 from paddle_moe.checkpoint import clips, values, weights
+from paddle_moe.interop.learning_rates import initial_rates
 from paddle_moe.layout.names import live_entries, registered_tensors
 
 Tree = dict[Any, Any]
+RATE = "learning rate of "
 _SETTERS = ("set_state_dict", "load_state_dict")
 _SAVED_ELSEWHERE = ("master_weights", "LR_Scheduler")  # keys of Paddle's optimizers
 
@@ -56,6 +59,46 @@ def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
         # An inner one is often in the outer one's state as well.
         yield Keeper(path, each, each.state_dict, each.set_state_dict, True, each is not scheduler)
         yield from _of_attributes(path, each, may_differ=True)
+
+
+def of_rate(label: str, optimizer: Any) -> Iterator[Keeper]:
+    """A learning rate that is a plain number, which `set_lr` may have changed during the run."""
+    if scheduler_of(optimizer) is not None or not isinstance(optimizer.get_lr(), float):
+        return
+    initial = initial_rates(optimizer)
+
+    def put(saved: Tree) -> None:
+        optimizer.set_lr(initial.resume(saved, optimizer.get_lr()))
+
+    def doubts(saved: Tree) -> Iterator[str]:
+        if not saved["is_certain"] and initial.differs_from(saved):
+            yield (
+                f"the learning rate was {saved['value']} and is now {optimizer.get_lr()}. If it "
+                "came from set_lr, call that again"
+            )
+
+    yield Keeper(
+        RATE + label,
+        initial,
+        lambda: initial.state(optimizer.get_lr()),
+        put,
+        may_differ=True,
+        is_optional=True,
+        doubts=doubts,
+    )
+
+
+def of_counts(label: str, layer: Any) -> Keeper:
+    """The experts' token counts since the last `update_balance`, as one sum over all ranks."""
+
+    def merge(states: Iterable[Tree]) -> Tree:
+        listed = list(states)
+        parts = [listed[0]["of all ranks"], *(each["own"][1] for each in listed if each["own"])]
+        return {"of all ranks": list(map(sum, zip(*filter(None, parts), strict=True))), "own": None}
+
+    return Keeper(
+        label, layer, layer.pending_counts, layer.set_pending_counts, True, True, merge=merge
+    )
 
 
 def of_scaler(scaler: Any) -> Keeper:
@@ -133,6 +176,8 @@ def of_layers(
     tensors, live = [each.tensor for each in saved], live_entries(model).keys()
     ids = set(map(id, tensors))
     for path, layer in model.named_sublayers(include_self=True):
+        if hasattr(layer, "pending_counts"):
+            yield of_counts(f"counts of model.{path}", layer)
         if not path:
             yield _of_the_rest("model", layer, lambda: tensors, live)
         elif has_own(layer, "state_dict"):

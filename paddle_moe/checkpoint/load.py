@@ -9,7 +9,7 @@ from paddle import nn
 
 from paddle_moe import _warnings
 from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe.checkpoint import manifest, random_state, values, version_1
+from paddle_moe.checkpoint import keepers, manifest, random_state, values, version_1
 from paddle_moe.checkpoint.job import OWN_SCHEDULER, Job, find_job
 from paddle_moe.checkpoint.pieces import Reader
 from paddle_moe.checkpoint.restoring import Restoration
@@ -107,7 +107,9 @@ def _unclaimed(content: manifest.Manifest, labels: set[str]) -> list[str]:
     saved = {
         label: f"the state of {label}"
         for label, variants in content["state"].items()
-        if variants[0]["value"].keys() != {"skipped_steps"}  # which changes no step
+        # A job may do without a clip that has nothing but its options.
+        if variants[0]["value"].keys() - {"skipped_steps", "clip_norm"}
+        if not label.startswith(keepers.RATE)  # which goes with an optimizer's other state
     }
     ties = {name: names for names in content["tied"] for name in names}
     for key in content["tensors"]:

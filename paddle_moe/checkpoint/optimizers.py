@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from paddle_moe._paddle.declarations import (
     members,
     stock_class,
 )
-from paddle_moe._paddle.fleet import slices_of
+from paddle_moe._paddle.fleet import fleet_keeps_gradients_in_buffers, slices_of
 from paddle_moe._paddle.optimizers import (
     Optimizer,
     ParamGroup,
@@ -28,6 +29,7 @@ from paddle_moe._paddle.optimizers import (
     stepped_parameters,
     take_pending_state,
 )
+from paddle_moe._paddle.tensors import is_freed
 from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.files import tensor_files
 from paddle_moe.interop import notices
@@ -162,6 +164,8 @@ def require_declared_state(parts: list[Any]) -> None:
 def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
     by_id = {id(each.tensor): each for each in weights}
     slices = [each for part in parts for each in slices_of(part)]
+    for each in filter(lambda each: each.span, slices):
+        each.fill()
     for index, optimizer in enumerate(filter(has_accumulators, parts)):
         notices.deliver(optimizer)
         stepped, kept, listed = {}, state_of(optimizer), stepped_parameters(optimizer)
@@ -183,14 +187,17 @@ def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
 def renew_copies(loaded: list[Tensor], but_in: list[Optimizer]) -> None:
     """Other optimizers' masters and slow weights would bring back what a load has overwritten."""
     notices.post("loaded", loaded, _renew, known_to=but_in)
+    if fleet_keeps_gradients_in_buffers():
+        notices.post_for_every_tensor("loaded", partial(_renew, only_masters=True), but_in)
 
 
-def _renew(optimizer: Optimizer, parameter: Tensor) -> None:
+def _renew(optimizer: Optimizer, parameter: Tensor, only_masters: bool = False) -> None:
     if not has_accumulators(optimizer) or hasattr(optimizer, "rule_state"):
         return  # in ours the weight leads anyway
     state = state_of(optimizer).tensors(parameter)
     for field in filter(state.__contains__, copies_of_weight(optimizer)):
-        if field == "master":
+        if field == "master" and not is_freed(parameter):
             let_weight_lead(state[field].tensor, parameter.detach())
-        elif not pending_state(optimizer):  # or it has been given its own since
+        # With pending state, it has been given its own since.
+        elif field != "master" and not only_masters and not pending_state(optimizer):
             tensor_files.assign(state[field].tensor, tensor_files.view(parameter))

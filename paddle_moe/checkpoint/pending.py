@@ -1,13 +1,11 @@
 """The save that is being written in the background. Its failure always reaches the user."""
 
-import atexit
 import os
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from functools import cache
+
+from paddle_moe import _shutdown
 
 
 class PendingSave(Future[None]):
@@ -25,6 +23,7 @@ class PendingSave(Future[None]):
 
 
 _saves: list[PendingSave] = []
+os.register_at_fork(after_in_child=_saves.clear)
 
 
 def start(write: Callable[[], None]) -> PendingSave:
@@ -36,10 +35,15 @@ def start(write: Callable[[], None]) -> PendingSave:
         else:
             save.set_result(None)
 
-    _watch_the_process()
+    _shutdown.before_exit(finish)
     _saves.append(save := PendingSave())
     save.set_running_or_notify_cancel()
     threading.Thread(target=run, name="save_checkpoint", daemon=False).start()
+    return save
+
+
+def finished() -> PendingSave:
+    (save := PendingSave()).set_result(None)
     return save
 
 
@@ -50,19 +54,3 @@ def finish() -> None:
         if not save.is_heard and (error := save.exception()) is not None:
             kind = OSError if isinstance(error, OSError) else RuntimeError
             raise kind(f"An earlier save_checkpoint(wait=False) has failed: {error}") from error
-
-
-@cache
-def _watch_the_process() -> None:
-    atexit.register(_before_exit)
-    os.register_at_fork(after_in_child=_saves.clear)
-
-
-def _before_exit() -> None:
-    try:
-        finish()
-    except (OSError, RuntimeError):
-        traceback.print_exc()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # an exception from here would leave the exit code at 0

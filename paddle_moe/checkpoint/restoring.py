@@ -254,14 +254,32 @@ class Restoration:
                 (
                     held.tensor,
                     field not in had and not stepper.kept.gives_views,
-                    self._threads.submit(self._read, key, held),
+                    self._threads.submit(
+                        self._read, key, held, self._beta_ratio(stepper, weight, field)
+                    ),
                 )
             )
         return reads
 
-    def _read(self, key: str, held: Held) -> NDArray[Any] | Callable[[], None]:
+    def _beta_ratio(self, stepper: Stepper, weight: Weight, field: str) -> float:
+        """A beta's power is stored with the next step's factor, which must be this job's beta."""
+        if (name := field.removesuffix("_pow_acc")) == field:
+            return 1
+        labels = [
+            f"{stepper.label} of {each}" for each in (weight.name, *self._saved_names(weight))
+        ]
+        found: list[Any] = next(filter(None, map(self._content["adjustable"].get, labels)), [{}])
+        saved = found[0]
+        old, new = (
+            values.plain(e.get(name)) for e in (saved, self._job.adjustable_settings[labels[0]])
+        )
+        return new / old if old and new is not None else 1
+
+    def _read(self, key: str, held: Held, factor: float) -> NDArray[Any] | Callable[[], None]:
         parts = [self._reader.read(key, *part) for part in held.parts()]
         array = parts[0] if held.span is None else np.concatenate([each.ravel() for each in parts])
+        if factor != 1:
+            array = np.asarray(array.astype(np.float64) * factor)
         if held.halved is not None:
             return held.halved.taker(array.astype(np.float32, copy=False))
         return array.astype(tensor_files.dtype_of(held.tensor), copy=False)

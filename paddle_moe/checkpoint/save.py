@@ -4,12 +4,11 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from paddle import nn
 
-from paddle_moe import _checks
+from paddle_moe import _checks, _shutdown
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.checkpoint import optimizers, pending, values, writers
 from paddle_moe.checkpoint.holdings import Holdings, Snapshot
@@ -19,6 +18,7 @@ from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
 
 
+@_shutdown.saving()
 @without_auto_cast()
 def save_checkpoint(
     path: str | os.PathLike[str],
@@ -45,7 +45,9 @@ def save_checkpoint(
     world = job.layout.world
     with ExitStack() as undo:
         with collectives.patiently(world):
-            wait = _checks.flag("wait", wait)
+            # Nothing would wait for a thread in a process that is about to end.
+            is_ending = _shutdown.has_begun() or _shutdown.may_end_abruptly()
+            in_background = not _checks.flag("wait", wait) and not is_ending
             if extras is not None:
                 _checks.instance("extras", extras, Mapping, "a dict")
             encoded = values.encode(extras or {}, "extras")
@@ -57,9 +59,9 @@ def save_checkpoint(
         statistics = {f"model/{name}" for name in job.running_statistics}
         own = writers.own_entries(holdings.entries.values(), job.layout, statistics)
         with collectives.patiently(world):
-            snapshot = Snapshot.of(own, holdings.description, copies=not wait)
+            snapshot = Snapshot.of(own, holdings.description, copies=in_background)
     writing = Writing(job.folder, job.layout, snapshot, encoded)
-    if not wait:
-        return pending.start(partial(writing.run, hurries=False))
-    writing.run(hurries=True)
-    return None
+    if in_background:
+        return pending.start(writing.run)
+    writing.run()
+    return None if wait else pending.finished()

@@ -11,7 +11,8 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from paddle_moe import _checks
 from paddle_moe._paddle.declarations import arguments_of, is_stock_layer, nested, scheduler_settings
-from paddle_moe._paddle.optimizers import coefficient_of, default_options
+from paddle_moe._paddle.fleet import clip_inside
+from paddle_moe._paddle.optimizers import coefficient_of, default_options, option_of
 from paddle_moe.checkpoint import values
 from paddle_moe.checkpoint.optimizers import Stepper
 from paddle_moe.sharding.engine import unsharded_attributes
@@ -76,6 +77,9 @@ def _of_optimizer(stepper: Stepper) -> Iterator[tuple[str, Mapping[str, Any]]]:
         if isinstance(decay, L1Decay | L2Decay):
             decay = coefficient_of(decay) * (-1 if isinstance(decay, L1Decay) else 1)
         derived = {"weight_decay": decay or 0, "rate factor": group.get("learning_rate", 1.0)}
+        clip = clip_inside(option_of(optimizer, group, "grad_clip"))
+        if type(clip).__module__.startswith("paddle."):  # ours knows what the run has changed
+            derived["clip_norm"] = getattr(clip, "clip_norm", None)
         yield f"{stepper.label} of {weight.name}", own | derived
 
 

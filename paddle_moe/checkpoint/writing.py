@@ -1,11 +1,11 @@
 """Writes the ranks' snapshots, and switches to them. It makes no collective, and runs no op."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
+from paddle_moe import _shutdown
 from paddle_moe.checkpoint import manifest, merging
 from paddle_moe.checkpoint.holdings import Snapshot
 from paddle_moe.comm import collectives
@@ -25,8 +25,7 @@ class Writing:
         name = collectives.all_gather_json(self._folder.new_draft().name, layout.world)[0]
         self._draft, self._meeting = self._folder.path / name, Meeting(name)
 
-    def run(self, hurries: bool) -> None:
-        """`hurries` takes another thread, which Python no longer starts once the program ends."""
+    def run(self) -> None:
         leads, together = self._layout.rank == 0, self._meeting.together
         with closing(self._meeting), ExitStack() as turn:
             turn.callback(self._snapshot.arrays.clear)
@@ -35,7 +34,7 @@ class Writing:
                     manifest.require_ours(self._folder.path / manifest.NAME)
                     turn.enter_context(self._folder.drafting(self._draft))
             with together():
-                report = self._write(hurries)
+                report = self._write()
                 if not leads:
                     tensor_files.write_json(
                         self._file(self._layout.rank, "json"), report, compact=True
@@ -53,7 +52,7 @@ class Writing:
         last = self._file(rank)
         return [*(last.with_stem(f"{last.stem}-{n:07}") for n in range(count - 1)), last]
 
-    def _write(self, hurries: bool) -> dict[str, Any]:
+    def _write(self) -> dict[str, Any]:
         if not self._draft.is_dir():
             raise FileNotFoundError(
                 f"{self._folder.path} is not the folder that rank 0 saves to. Give every rank the "
@@ -65,13 +64,9 @@ class Writing:
         def write(index: int) -> None:
             tensor_files.write(files[index], {n: snapshot.arrays[n] for n in contents[index]})
 
-        for index in range(len(files) - hurries):
+        for index in range(len(files) - 1):
             write(index)
-        if hurries:
-            with ThreadPoolExecutor(1) as thread:  # so that the checksums cost no time
-                writing, report = thread.submit(write, -1), snapshot.report()
-                writing.result()
-        else:
+        with _shutdown.beside(lambda: write(-1)):  # so that the checksums cost no time
             report = snapshot.report()
         snapshot.arrays.clear()
         return report | {"sizes": [each.stat().st_size for each in files]}

@@ -20,6 +20,7 @@ from paddle_moe._paddle.optimizers import (
     stepped_parameters,
 )
 from paddle_moe._paddle.tensors import merged_rows
+from paddle_moe._run_settings import InitialValues
 from paddle_moe.adaptive import AdaptiveRule
 from paddle_moe.clip import attachment, loss_scaling
 from paddle_moe.clip.adaptive.states import RuleStates
@@ -31,7 +32,7 @@ from paddle_moe.clip.readings import Readings
 from paddle_moe.clip.static import StaticClip
 from paddle_moe.clip.verdict import Verdict
 from paddle_moe.comm.collectives import Group
-from paddle_moe.interop import paddles_reducers
+from paddle_moe.interop import learning_rates, paddles_reducers
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import spec_of
 
@@ -90,7 +91,8 @@ class ClipGradForMOEByGlobalNorm(Readings):
         adaptive: AdaptiveRule | Sequence[AdaptiveRule] | None = None,
     ) -> None:
         super().__init__()
-        self.clip_norm = clip_norm
+        self._clip_norm = _checked_max_norm(clip_norm)
+        self.initial_clip_norms = InitialValues(self._clip_norm)
         self.group_name = group_name
         self._options = Options(
             is_expert_param_func,
@@ -110,6 +112,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
     def _start(self) -> None:
         """Makes all that a copy does not take along."""
         self.judge = Judge(self._options)
+        learning_rates.watch()  # the optimizer that takes this clip may be one of Paddle's
         self._late_attachment = attachment.LateAttachment()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -136,18 +139,26 @@ class ClipGradForMOEByGlobalNorm(Readings):
 
     @clip_norm.setter
     def clip_norm(self, value: float) -> None:
-        self._clip_norm = _checks.limit("clip_norm", value)
+        if (value := _checked_max_norm(value)) != self._clip_norm and self._static.is_built:
+            raise RuntimeError(
+                "This clip is part of a static program, whose clip_norm was fixed when it was "
+                "built. Build the program again with a new clip."
+            )
+        self._clip_norm = value
+        self.initial_clip_norms.note(value, has_stepped=self.judge.last is not None)
 
     def state_dict(self) -> dict[str, Any]:
         """What the clip keeps from step to step. Only AdaGC's history differs between ranks."""
         with self.judge.lock:
             rules = {"adaptive": self.judge.rules.state_dict()} if self.adaptive else {}
+        if self.initial_clip_norms.has_changed(self._clip_norm):
+            rules["clip_norm"] = self.initial_clip_norms.state(self._clip_norm)
         return {"skipped_steps": self.skipped_steps} | rules
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes what `state_dict` has given. With AdaGC, every rank must call it, with its own."""
         _checks.instance("state_dict", state_dict, Mapping, "a dict")
-        given, known = set(map(str, state_dict)) - {"adaptive"}, {"skipped_steps"}
+        given, known = set(map(str, state_dict)) - {"adaptive", "clip_norm"}, {"skipped_steps"}
         if problems := _checks.listing(missing=[*known - given], unexpected=sorted(given - known)):
             raise ValueError(f"This is not what a clip's state_dict() gives. {problems}")
         count = _checks.integer("skipped_steps", state_dict["skipped_steps"], least=0)
@@ -155,6 +166,10 @@ class ClipGradForMOEByGlobalNorm(Readings):
         if self.adaptive and state_dict.get("adaptive") is None:
             _warnings.warn("The state is of a clip with no adaptive rule, so these start anew.")
         self._catch_up()
+        if (saved := state_dict.get("clip_norm")) is not None:
+            _checks.instance("The state's clip_norm", saved, Mapping, "what state_dict() gives")
+            _checked_max_norm(saved.get("value"))
+            self._clip_norm = self.initial_clip_norms.resume(saved, self._clip_norm)
         self.judge.skips.count, self.judge.rules = count - self._static.skipped_steps(), rules
 
     def attach(self, optimizer: _Optimizer) -> _Optimizer:
@@ -309,6 +324,16 @@ class ClipGradForMOEByGlobalNorm(Readings):
                 "Layout(sharding=...), or paddle.nn.ClipGradByGlobalNorm."
             )
         self.judge.meter.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
+
+
+def _checked_max_norm(value: object) -> float:
+    if (number := _checks.real("clip_norm", value)) > 0:
+        return number
+    effect = ", which would make every gradient 0" if number == 0 else ""
+    raise ValueError(
+        f"clip_norm is {number}{effect}. Use a positive number, or float('inf') to measure the "
+        "norm without clipping."
+    )
 
 
 ClipGradByGlobalNorm = ClipGradForMOEByGlobalNorm

@@ -26,6 +26,10 @@ class StaticClip:
         self._nonfinite = options.nonfinite
         self._norm_name = self._skips_name = ""
 
+    @property
+    def is_built(self) -> bool:
+        return bool(self._norm_name)
+
     def last_norm(self) -> float | None:
         norm = read_persistable(self._norm_name) if self._norm_name else None
         return None if norm is None or norm < 0 else norm

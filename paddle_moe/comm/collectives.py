@@ -3,8 +3,8 @@
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from hashlib import sha256
 from itertools import accumulate, pairwise
 from typing import Any
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
-from paddle_moe import ops
+from paddle_moe import _shutdown, ops
 from paddle_moe._paddle.runtime import HOST, own_gpu
 from paddle_moe._paddle.tensors import HALF_TYPES, device_of, flat_view, on_device, uninitialised
 
@@ -229,16 +229,16 @@ def patiently(group: Group) -> Iterator[None]:
         while not done.wait(_SECONDS_BETWEEN_SIGNS):
             anyone_is_busy(busy)
 
+    def wait_for_the_others() -> None:
+        while anyone_is_busy(flag(0)):
+            pass
+
     done = threading.Event()
-    with failing_together(group), ThreadPoolExecutor(1) as thread:
-        signs = thread.submit(give_signs_of_life, flag(1))
-        try:
-            yield
-        finally:
-            done.set()
-            signs.result()
-            while anyone_is_busy(flag(0)):
-                pass
+    with failing_together(group), ExitStack() as after:
+        after.callback(wait_for_the_others)
+        after.enter_context(_shutdown.beside(partial(give_signs_of_life, flag(1))))
+        after.callback(done.set)
+        yield
 
 
 def broadcast(tensor: Tensor, group: Group, source: int | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from paddle_moe import _shutdown
 from paddle_moe.comm import collectives, process_groups
 
 PATIENCE = 600.0  # seconds in which no rank has come, or given a sign of life
@@ -24,6 +25,7 @@ class Meeting:
         self._lock, self._closed = threading.Lock(), threading.Event()
         if self._size > 1:
             self._store = _store()
+        if self._size > 1 and not _shutdown.has_begun():
             threading.Thread(target=self._give_signs_of_life, daemon=True).start()
 
     @contextmanager

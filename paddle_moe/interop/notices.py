@@ -17,6 +17,7 @@ Notice = Callable[[Optimizer, Tensor], None]  # it may raise, and then comes aga
 
 _posted: ByParameter[dict[str, tuple[int, Notice]]] = ByParameter()
 _heard: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+_for_every_tensor: dict[str, tuple[int, Notice]] = {}
 _count = 0
 
 
@@ -32,11 +33,18 @@ def post(
     _heard.update(dict.fromkeys(known_to, _count))
 
 
+def post_for_every_tensor(subject: str, notice: Notice, known_to: Iterable[Optimizer]) -> None:
+    """Leaves a notice for optimizers that step views of flat buffers in place of parameters."""
+    post(subject, (), notice, known_to)
+    _for_every_tensor[subject] = _count, notice
+    before_stock_updates(deliver)
+
+
 def deliver(optimizer: Optimizer) -> None:
     if (heard := _heard.setdefault(optimizer, 0)) == _count:
         return
     for parameter, _ in stepped_parameters(optimizer):
-        for number, notice in list((_posted.get(parameter) or {}).values()):
+        for number, notice in (_for_every_tensor | (_posted.get(parameter) or {})).values():
             if number > heard:
                 notice(optimizer, parameter)
     _heard[optimizer] = _count

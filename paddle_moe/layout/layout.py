@@ -11,7 +11,7 @@ from paddle_moe import _checks
 from paddle_moe._paddle.fleet import fleet_topology
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
-from paddle_moe.interop import data_parallel
+from paddle_moe.interop import data_parallel, learning_rates
 from paddle_moe.layout.fleet_grid import fleet_grid, fleet_groups
 from paddle_moe.layout.grid import AXES, Grid, Place
 from paddle_moe.layout.placement import Placement
@@ -105,6 +105,7 @@ class Layout:
 
     def _settle(self, grid: Grid, adopted: dict[str, Group]) -> None:
         data_parallel.watch()
+        learning_rates.watch()
         self.grid = grid
         self.rank: int = dist.get_rank()
         self.world_size = len(grid.places)

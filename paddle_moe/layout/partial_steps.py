@@ -6,6 +6,7 @@ from paddle import Tensor, nn
 from paddle.incubate.optimizer import LarsMomentumOptimizer
 from paddle.optimizer import Lamb
 
+from paddle_moe import ops
 from paddle_moe._by_parameter import ByParameter
 from paddle_moe._paddle.declarations import nested
 from paddle_moe._paddle.optimizers import (
@@ -17,7 +18,12 @@ from paddle_moe._paddle.optimizers import (
     parameters_of,
     stepped_parameters,
 )
-from paddle_moe._paddle.patches import before_stock_updates, before_unscaling
+from paddle_moe._paddle.patches import before_stock_steps, before_stock_updates, before_unscaling
+from paddle_moe._paddle.tensors import gradient_of, has_float_values
+from paddle_moe.comm import collectives
+from paddle_moe.comm.late import FIRST_STEPS
+from paddle_moe.interop import calls
+from paddle_moe.layout import agreement
 from paddle_moe.layout.grid import Grid
 from paddle_moe.layout.spec import spec_of
 
@@ -31,6 +37,41 @@ def watch(parameters: Iterable[Tensor], grid: Grid) -> None:
             _parts.put(each, spec.split or spec.stacked)
             before_stock_updates(require_whole_norms)
             before_unscaling(_require_shared_overflow)
+
+
+def watch_replicas(grid: Grid) -> None:
+    """Has Paddle's optimizers check, in their first steps, that gradients have been reduced."""
+    if grid.degree("dp") > 1:
+        before_stock_steps(_require_reduced_over_dp)
+
+
+def _require_reduced_over_dp(optimizer: Optimizer) -> None:
+    """Our clip and optimizers make this check themselves, and fleet's wrappers always reduce."""
+    if vars(optimizer).get("checked_steps", 0) >= FIRST_STEPS or hasattr(optimizer, "rule_state"):
+        return
+    specs = [(each, spec_of(each)) for each, _ in stepped_parameters(optimizer)]
+    layout, wrappers = next((s.layout for _, s in specs if s.layout), None), calls.fleet_wrappers()
+    if layout is None or has_our_clip(optimizer) or wrappers.averages_over or wrappers.zero_over:
+        vars(optimizer)["checked_steps"] = FIRST_STEPS
+        return
+    group, own = layout.dp_group, {}
+    for parameter, spec in specs:
+        if spec.layout and layout.groups[spec.sum_axis].ranks == group.ranks and not spec.no_sync:
+            gradient = None if parameter.stop_gradient else gradient_of(parameter)
+            squares = ops.squared_l2_norm([gradient]).item() if has_float_values(gradient) else 0.0
+            own[spec.name] = squares, agreement.tolerance_for(parameter)
+    (_, first), *others = collectives.all_gather_distinct(own, group)
+    for (rank, *_), theirs in others:
+        for name in filter(theirs.__contains__, first):
+            (ours, tolerance), other = first[name], theirs[name][0]
+            if abs(ours - other) > tolerance * min(ours, other):
+                raise RuntimeError(
+                    f"The gradient of parameter '{name}' differs between the data-parallel ranks "
+                    f"{group.ranks[0]} and {rank}, so its replicas would diverge. Call "
+                    "paddle_moe.sync_gradients before the step, pass the optimizer to "
+                    "forward_backward, or use DistributedOptimizer."
+                )
+    vars(optimizer)["checked_steps"] = vars(optimizer).get("checked_steps", 0) + 1
 
 
 def has_our_clip(optimizer: Optimizer) -> bool:

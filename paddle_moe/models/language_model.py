@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import paddle
@@ -9,6 +10,7 @@ from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.patches import before_wrapping_layers
 from paddle_moe._paddle.tensors import cast, widened
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
@@ -28,6 +30,10 @@ Batches = Iterable[Mapping[str, Tensor]]
 
 class LanguageModel(MarkedLayer):
     """A subclass has `config` and `lm_head`, and gives the five members that raise here."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        before_wrapping_layers(_lend_methods)
 
     @property
     def blocks(self) -> nn.LayerList:
@@ -139,6 +145,7 @@ class LanguageModel(MarkedLayer):
         entering = links.receive(pipeline.BEFORE, [*shape, self.hidden_size])
         output = self._predict(batch, entering, return_logits)
         links.send(pipeline.AFTER, output.last_hidden_state)
+        links.wait_for_all_stages()
         with without_auto_cast():
             results = {"last_hidden_state": cast(output.last_hidden_state, dtype)}
             if return_logits:
@@ -152,6 +159,22 @@ class LanguageModel(MarkedLayer):
                 )
                 setattr(output, name, last.reshape(like.shape))
         return output
+
+
+def _lend_methods(wrapper: nn.Layer, model: object) -> None:
+    """DataParallel and fleet's wrappers pass on nothing but `forward`."""
+    if isinstance(model, LanguageModel):
+        names = filter(partial(hasattr, model), ("evaluate", "save_pretrained", "update_balance"))
+        vars(wrapper).update({name: getattr(model, name) for name in names})
+        vars(wrapper)["forward_backward"] = _refuse_forward_backward
+
+
+def _refuse_forward_backward(*_: object, **__: object) -> None:
+    raise TypeError(
+        "forward_backward reduces the gradients itself, and does not run inside DataParallel or "
+        "fleet's wrappers. Leave the wrapper out: pass the model through paddle_moe.shard_model, "
+        "and call model.forward_backward(batches, optimizer=optimizer)."
+    )
 
 
 def through_blocks(blocks: nn.LayerList, x: Tensor, context: object, recomputes: bool) -> Tensor:

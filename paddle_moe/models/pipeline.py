@@ -15,7 +15,7 @@ from paddle import Tensor
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.runtime import current_device
 from paddle_moe._paddle.tensors import cast, uninitialised
-from paddle_moe.comm import collectives
+from paddle_moe.comm import collectives, store_barrier
 from paddle_moe.layout.layout import Layout
 from paddle_moe.sharding.stages import pairs_of_stages, rank_of_stage, stage_of
 
@@ -32,9 +32,10 @@ class Links:
 
     def __init__(self, layout: Layout | None, dtype: Any) -> None:
         stage, self.stages_after = stage_of(layout)
-        self._dtype, self._ways = dtype, {}
+        self._dtype, self._ways, self._layout = dtype, {}, layout
         if layout is None or layout.pp == 1:
             return
+        store_barrier.connect()
         pairs = [(each, each + 1) for each in range(layout.pp - 1)]
         groups = [pairs_of_stages(layout, pairs[parity::2]) for parity in (0, 1)]
         for side, group in ((BEFORE, groups[(stage + 1) % 2]), (AFTER, groups[stage % 2])):
@@ -45,6 +46,7 @@ class Links:
     def send(self, side: int, tensor: Tensor) -> None:
         if side in self._ways:
             group, rank, _ = self._ways[side]
+            store_barrier.wait_for(group)
             collectives.broadcast(cast(tensor.detach(), self._dtype), group, rank)
 
     @without_auto_cast()
@@ -53,7 +55,13 @@ class Links:
             return None
         group, _, peer = self._ways[side]
         inbox = uninitialised(shape, self._dtype, current_device())
+        store_barrier.wait_for(group)
         return collectives.broadcast(inbox, group, peer)
+
+    def wait_for_all_stages(self) -> None:
+        """Comes before a collective across the stages, which may finish far apart."""
+        if self._layout is not None and self._ways:
+            store_barrier.wait_for(self._layout.world)
 
 
 def run(

@@ -22,6 +22,7 @@ from paddle_moe.models.head import summed_loss
 from paddle_moe.models.micro_batches import Report, checksum
 from paddle_moe.models.output import StepResult, moe_layers
 from paddle_moe.moe import recomputing
+from paddle_moe.reduce import tracking
 from paddle_moe.reduce.sync import sync_gradients
 from paddle_moe.sharding import bounds
 from paddle_moe.sharding.engine import layout_of
@@ -70,8 +71,12 @@ class Step:
         with without_auto_cast():
             dp = 1 if self._layout is None else self._layout.dp  # which the reduction divides by
             self._weight = dp / self._tokens.clip(min=1).astype("float64")
+        for weight in self._model.lm_head.parameters():
+            if self._layout is not None and spec_of(weight).is_tied:
+                tracking.expect_reduction(weight, self._layout, is_due=True)
         with paddle.enable_grad(), self._recording_z_loss(), bounds.checked_already():
             pipeline.run(self._links, self._shapes, self._forward_with_loss, self._backward)
+        self._links.wait_for_all_stages()
         if optimizer is not None and self._layout is not None and not hasattr(optimizer, "no_sync"):
             sync_gradients(self._model.parameters(), self._layout)
         return self._result()
@@ -85,6 +90,7 @@ class Step:
             for shape in self._shapes:
                 output, *_ = self._forward(self._links.receive(pipeline.BEFORE, shape))
                 self._links.send(pipeline.AFTER, output)
+        self._links.wait_for_all_stages()
         return self._result()
 
     def _read(self, given: Any) -> Report:

@@ -1,6 +1,6 @@
 """What keeps the experts' load even: the router's losses, and the correction bias."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import paddle
@@ -66,24 +66,52 @@ def figures_of(
     ), zero
 
 
+@dataclass(frozen=True)
+class _Counts:
+    """The tokens of each expert since the last update. The layer would take tensors for buffers."""
+
+    pooled: Tensor | None = None
+    own: Tensor | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Counts":
+        return _Counts()
+
+
 class Correction(UncastLayer):
     """A bias on the choice of experts. In a half type, its small steps would be rounded away."""
 
     def __init__(self, experts: int) -> None:
         super().__init__()
         self.register_buffer("bias", paddle.zeros([experts], "float32"))
-        self._since_update = Figures()
+        self._counts = _Counts()
 
-    def count(self, loads: Tensor) -> None:
-        earlier = self._since_update.tokens_per_expert
-        self._since_update = Figures(None, loads if earlier is None else earlier + loads)
+    def count(self, loads: Tensor, are_pooled: bool) -> None:
+        """`are_pooled` says that they are of the global batch, and not of this rank's alone."""
+        name = "pooled" if are_pooled else "own"
+        earlier = getattr(self._counts, name)
+        self._counts = replace(
+            self._counts, **{name: loads if earlier is None else earlier + loads}
+        )
+
+    def pending_counts(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the counts since the last update."""
+        pooled, own = self._counts.pooled, self._counts.own
+        return {
+            "of all ranks": [] if pooled is None else pooled.tolist(),
+            "own": None if own is None else [paddle.distributed.get_rank(), own.tolist()],
+        }
+
+    def set_pending_counts(self, state: dict[str, Any]) -> None:
+        listed = state["of all ranks"], state["own"] and state["own"][1]
+        self._counts = _Counts(*(paddle.to_tensor(each) if each else None for each in listed))
 
     @paddle.no_grad()
     def update(self, rate: float, group: Group) -> None:
         """Moves the bias. `group` is of the ranks whose counts are still to be added up."""
-        loads, self._since_update = self._since_update.tokens_per_expert, Figures()
-        loads = paddle.zeros(self.bias.shape, "int64") if loads is None else loads
-        loads = collectives.all_reduce(loads.clone(), group)
+        counts, self._counts = self._counts, _Counts()
+        loads = paddle.zeros(self.bias.shape, "int64") if counts.own is None else counts.own.clone()
+        loads = collectives.all_reduce(loads, group)
+        loads = loads if counts.pooled is None else loads + counts.pooled
         with without_auto_cast():
             shortfall = (loads.sum() - loads * loads.shape[0]).astype("float32")
             # The ranks may have moved apart before anything showed that they train together.

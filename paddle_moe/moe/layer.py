@@ -197,7 +197,8 @@ class MoELayer(MarkedLayer):
         recomputing.note(figures)
         if self.correction_bias is None:
             return
-        count, loads = self.correction.count, figures.tokens_per_expert
+        count = partial(self.correction.count, are_pooled=self.layout is not None)
+        loads = figures.tokens_per_expert
         if self.training and not is_replay:
             count(loads)
         elif not self.training and not mixed.stop_gradient:

@@ -36,7 +36,7 @@ from paddle_moe._paddle.tensors import (
 )
 from paddle_moe.clip import attachment
 from paddle_moe.clip.static import TakesSkipFlag
-from paddle_moe.interop import calls, notices, paddles_reducers
+from paddle_moe.interop import calls, learning_rates, notices, paddles_reducers
 from paddle_moe.optimizer import arguments, copying, sparse, state_dicts, static
 from paddle_moe.optimizer.exchange import Exchange
 from paddle_moe.optimizer.job import Job
@@ -56,7 +56,7 @@ class Front(TakesSkipFlag, ShowsTables):
     """An optimizer for a rule. It takes the arguments of the Paddle class that follows it."""
 
     rule_state: State
-    takes_compact_state = False
+    takes_compact_state = has_stepped = False
     wrapper: Callable[[], object] | None = None  # a weak reference to its DistributedOptimizer
     _exchange: Exchange | None = None  # during a step of that
 
@@ -99,6 +99,7 @@ class Front(TakesSkipFlag, ShowsTables):
         self.clear_gradients = self.clear_grad
         self._step, self._staged = Step(self.rule_state, self), StagedUpdate(self.rule_state)
         notices.introduce(self)
+        learning_rates.watch()
         paddles_reducers.keep_gradients_in_reach(p for p, _ in stepped_parameters(self))
         attachment.attach_all(param_groups(self))
 
@@ -203,6 +204,7 @@ class Front(TakesSkipFlag, ShowsTables):
             )
         if paddle.in_dynamic_mode():
             notices.deliver(self)
+        self.has_stepped = True
         return paddle.in_dynamic_mode() and not optimizer_has_detour()
 
     # The rest are Paddle's hooks.

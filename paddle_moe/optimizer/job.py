@@ -1,6 +1,7 @@
 """What a step is told: the groups and settings of the optimizer in front of it."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -94,6 +95,11 @@ class Job:
     def rate_ratio(self, parameter: Tensor) -> float:
         lr_ratio = self.option({})("lr_ratio")
         return 1.0 if lr_ratio is None else _checks.real("lr_ratio", lr_ratio(parameter))
+
+    def has_other_ratios(self, earlier: Iterable[tuple[Tensor, float]]) -> bool:
+        """Whether `lr_ratio`, which may follow a schedule, has changed an answer."""
+        lr_ratio = self.option({})("lr_ratio")
+        return any(lr_ratio(parameter) != ratio for parameter, ratio in earlier)
 
     def decays(self, parameter: Tensor) -> bool:
         chooses = self.option({})("apply_decay_param_fun")

@@ -116,8 +116,9 @@ class State:
                 tables.names.append(made.name)
             elif field.is_scalar and not part.is_dist():  # Paddle keeps them on the host
                 self.replace(parameter, field.name, on_device(held[owner.name], device))
-            elif field.is_dithered and held[owner.name].dtype in (paddle.float32, paddle.float16):
-                self.replace(parameter, field.name, held[owner.name].astype("bfloat16"))
+            # After a cast to or from float64, or a load of state that was kept in another type.
+            if held[owner.name].dtype != (dtype := field.dtype_beside(owner.dtype)):
+                self.replace(parameter, field.name, held[owner.name].astype(dtype))
         if (loaded := self.waiting.get(parameter.name)) is not None:
             self.write(parameter, loaded)
             del self.waiting[parameter.name]
@@ -276,8 +277,7 @@ def require_size(parameter: Tensor, field: str, value: Tensor, sizes: set[int]) 
 def _new(
     field: Field, group: ParamGroup, part: Tensor, dtype: object, device: int, hollow: bool
 ) -> Tensor:
-    if dtype != paddle.float64:
-        dtype = paddle.bfloat16 if field.is_dithered else paddle.float32
+    dtype = field.dtype_beside(dtype)
     start = (
         given if isinstance(given := group.get(field.start_option), numbers.Real) else field.start
     )

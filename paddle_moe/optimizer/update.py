@@ -45,6 +45,7 @@ class Update:
         self._state, self._rule = state, state.rule
         self.updater = ops.Updater(state.rule.kernel or ops.UpdateRule.SGD)
         self._signature: tuple[object, ...] = ()
+        self._ratios: dict[int, tuple[Tensor, float]] = {}  # what lr_ratio has said, by id
         self._groups: list[ParamGroup] = []
         self._left_out: list[tuple[Tensor, Tensor, int]] = []  # with the index of its group
 
@@ -70,13 +71,17 @@ class Update:
             if state.compacts(parameter):
                 _require_own_master(job, parameter)
             state.create(parameter, groups[index])
+            if job.option({})("lr_ratio") is not None:
+                self._ratios[id(parameter)] = parameter, job.rate_ratio(parameter)
             how = job.treatment(parameter, state.of(parameter), state.spans.get(parameter.name))
             how = how._replace(matrix=self._rule.matrix_number(parameter))
             return None if how.matrix >= 0 and (how.l1 or how.l2) else how
 
         if self._rule.kernel is None:
             return self._load_each(job, groups, gradients)
-        if (signature := (*job.signature, id(state.spans))) != self._signature:
+        signature = (*job.signature, id(state.spans))
+        if signature != self._signature or job.has_other_ratios(self._ratios.values()):
+            self._ratios.clear()
             self._signature, self._spans = signature, state.spans  # kept, so that its id is too
             updater.forget()
         settings = self._rule.settings_of(list(map(job.option, groups)))

@@ -93,7 +93,7 @@ class TrainerMixin(_Trainer):
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> Any:
         saved, clip = super()._save_checkpoint(*arguments, **options), self.global_norm_clip
-        if clip is not None and clip.adaptive:
+        if clip is not None and clip.state_dict().keys() != {"skipped_steps"}:
             file = self._state_file(
                 Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
             )
@@ -102,17 +102,26 @@ class TrainerMixin(_Trainer):
         return saved
 
     def _load_scheduler(self, checkpoint: Any) -> Any:
-        if checkpoint and (clip := self.global_norm_clip) is not None and clip.adaptive:
+        if checkpoint and (clip := self.global_norm_clip) is not None:
             file, world = self._state_file(Path(checkpoint)), process_groups.world()
             if all(collectives.all_gather_json(file.exists(), world)):
                 with collectives.failing_together(world):
                     clip.set_state_dict(json.loads(file.read_bytes()))
             else:
-                self._warn_once(
-                    f"{checkpoint} has no state of adaptive rules for these parallel degrees, so "
-                    "they start anew."
-                )
+                self._load_at_other_degrees(clip, Path(checkpoint))
         return super()._load_scheduler(checkpoint)
+
+    def _load_at_other_degrees(self, clip: ClipGradByGlobalNorm, folder: Path) -> None:
+        """Takes a `clip_norm` that the run had set, which is the same on all ranks."""
+        if clip.adaptive:
+            self._warn_once(
+                f"{folder} has no state of adaptive rules for these parallel degrees, so they "
+                "start anew."
+            )
+        states = (json.loads(each.read_bytes()) for each in folder.glob("paddle_moe_clip-*.json"))
+        own = next((each.get("clip_norm") for each in states), None)
+        if saved := next(filter(None, collectives.all_gather_json(own, process_groups.world())), 0):
+            clip.set_state_dict(clip.state_dict() | {"clip_norm": saved})
 
     def _state_file(self, folder: Path) -> Path:
         kinds = ("tensor_model", "pipeline_model", "expert_model", "sharding")

@@ -5,6 +5,9 @@ ranks would start it on different sides of a layer's collective, and deadlock. S
 into windows, by those collectives and by its end. In the first step, ranks agree on a window and a
 place in the order for each bucket. It starts once it is full and in turn, or as its window closes.
 
+Only a step's last backward starts buckets, and only if all ranks have entered it, so that a rank
+may leave out any of its micro-batches.
+
 An early sum goes into memory of its own. A fingerprint shows at the step whether anything has
 written to the bucket since, and if so the early sums are thrown away.
 """
@@ -46,6 +49,7 @@ class Overlap:
         self._roll_call = RollCall(str(plan.number), plan.layout)
         self._stream = SideStream(buckets[0].device if buckets else HOST)
         self._learnt: list[tuple[float, int]] = []  # the window and the index of each bucket
+        self._last_pass_begins = 0  # the first window of the backward that starts the buckets
         self._expected = [len(each.spans) for each in buckets]
         self._blank_starts: list[Callable[[], None]] = []
         self._wasted = self._resting = 0
@@ -65,6 +69,8 @@ class Overlap:
         self._fingerprints: dict[int, ops.Fingerprint] = {}  # of the buckets that have started
         self._counts, self._last = [0] * len(self._buckets), [(-1, 0)] * len(self._buckets)
         self._window = self._started = self.arrivals = 0
+        # The first windows of this backward, and of the last one that had gradients.
+        self._pass_began = self._latest_pass_began = 0
         self._awaits_end = False
         self._verdict: bool | None = None
         self._roll_call.begin_step()
@@ -73,7 +79,7 @@ class Overlap:
         if self.is_paused:
             return
         self._await_end()
-        self.arrivals += 1
+        self.arrivals, self._latest_pass_began = self.arrivals + 1, self._pass_began
         self._counts[index] += 1
         self._last[index] = self._window, self.arrivals
         self._advance(is_closing=False)
@@ -87,7 +93,7 @@ class Overlap:
         """Does what the other ranks have done by the end of their backward."""
         self._awaits_end = False
         if not self.is_paused:
-            self.start_the_rest()
+            self._close_all_windows()
 
     def start_the_rest(self) -> None:
         """Starts what is left, so that all ranks start every bucket, whatever backward did."""
@@ -118,13 +124,19 @@ class Overlap:
     def learn(self, plan: Plan) -> None:
         """Agrees on the next steps' order, from this one. Every rank must call it."""
         places = []
+        begins = max(
+            collectives.all_gather_json(self._latest_pass_began, plan.layout.groups["stage"])
+        )
         for number, axis in enumerate(SUM_AXES):
             indices = [index for index, each in enumerate(self._buckets) if each.kind.axis == axis]
             own = [self._last[index] for index in indices]
             on_ranks = zip(*collectives.all_gather_json(own, plan.sums[axis].group), strict=True)
             for index, (window, arrival) in zip(indices, map(max, on_ranks), strict=True):
-                places.append((math.inf if window < 0 else window, arrival, number, index))
+                places.append(
+                    (math.inf if window < 0 else max(window, begins), arrival, number, index)
+                )
         self._learnt = [(each[0], each[-1]) for each in sorted(places)]
+        self._last_pass_begins = begins
         self._expected = list(map(max, self._expected, self._counts))
         self._become_newest()
 
@@ -146,6 +158,11 @@ class Overlap:
         self._advance(is_closing=True)
         self._window += 1
 
+    def _close_all_windows(self) -> None:
+        """Leaves only the buckets that get no gradient from backward, which start at the step."""
+        while self.is_armed and _newest is self and self._order[self._started][0] < math.inf:
+            self._start_next()
+
     def _start_next(self) -> None:
         if not self._roll_call.is_complete():
             self._order = []
@@ -164,7 +181,7 @@ class Overlap:
     def _await_end(self) -> None:
         if not self._awaits_end:
             self._awaits_end = True
-            if self.is_armed:
+            if self.is_armed and self._pass_began >= self._last_pass_begins:
                 self._roll_call.answer()
             after_this_backward(self._end)
 
@@ -172,6 +189,9 @@ class Overlap:
         self._awaits_end = False
         if calls.backward_depth() < 2:  # or it is only that of a recomputed part
             self._close_window()
+            if self._pass_began >= self._last_pass_begins:
+                self._close_all_windows()
+            self._pass_began = self._window
 
 
 def _before_collective() -> None:

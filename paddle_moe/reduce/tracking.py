@@ -105,7 +105,7 @@ def expect_reduction(parameter: Tensor, layout: Layout, *, is_due: bool) -> None
         spec = spec_of(parameter)
         ranks = list(layout.grid.peers(spec.sum_axis, layout.rank))
         is_plain_mean = ranks == layout.dp_group.ranks and (len(ranks) == 1 or not spec.no_sync)
-        if is_plain_mean or parameter.stop_gradient:
+        if (is_plain_mean and not spec.is_tied) or parameter.stop_gradient:
             return
         found = track(parameter)
         found.is_a_layers = found.needs_reduction = True

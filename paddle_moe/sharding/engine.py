@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from paddle import Tensor, nn
 
 from paddle_moe import _checks
+from paddle_moe._paddle.fleet import fleet_topology
 from paddle_moe._paddle.tensors import take_over
 from paddle_moe.comm import collectives
 from paddle_moe.interop import data_parallel
@@ -29,13 +30,20 @@ _UNSHARDED = "unsharded_attributes"
 
 
 def shard_model(
-    model: _Model, layout: Layout, policy: Policy | type[Policy] | None = None
+    model: _Model,
+    layout: Layout,
+    policy: Policy | type[Policy] | None = None,
+    *,
+    is_stage: bool = False,
 ) -> _Model:
     """Cuts a model down to this rank's part, in place, and returns it. Every rank must call it.
 
     The policy is found by the model's class, unless one is given. MoE layers are sharded in any
     model. Parameters stay the same objects, so ties hold, and their copies are made equal to the
     first rank's. If any rank refuses, none has changed its model.
+
+    Under pipeline parallelism, a policy must cut the model into stages, or the stages must pass
+    different models. Where they look alike, `is_stage=True` says that each is a stage of its own.
     """
     require_layout(layout)
     with collectives.failing_together(layout.world):
@@ -55,6 +63,9 @@ def shard_model(
                 changes.describe(path or type(model).__name__, layer, descriptions[kind])
                 changes.drop(path, descriptions[kind])
         changes.check(model)
+        is_stage = _checks.flag("is_stage", is_stage)
+    if layout.pp > 1:
+        _require_stages(model, layout, changes, is_stage)
     before = model.parameters()
     changes.apply()
     remember_names(model)
@@ -63,6 +74,7 @@ def shard_model(
     for each in model.parameters():
         assign_layout(each, layout)
     partial_steps.watch(model.parameters(), layout.grid)
+    partial_steps.watch_replicas(layout.grid)
     retire(before, model.parameters(), "shard_model")
     # Ranks that were not seeded alike would otherwise train different models, without a sign.
     equalise_copies([each for each in model.parameters() if not is_hollow(each)], layout)
@@ -78,6 +90,22 @@ def layout_of(model: nn.Layer) -> Layout | None:
 def unsharded_attributes(layer: nn.Layer) -> dict[str, Any]:
     """What those were that a policy has replaced, by their names without a leading underscore."""
     return getattr(layer, _UNSHARDED, {})
+
+
+def _require_stages(model: nn.Layer, layout: Layout, changes: "_Changes", is_stage: bool) -> None:
+    """Stages that hold the same weights would each count them in the norm, and train apart."""
+    topology = fleet_topology()
+    is_stage |= topology is not None and topology.get_pipe_parallel_world_size() > 1
+    held = [(name, list(each.shape)) for name, each in model.named_parameters()]
+    replaced = [(name, type(value).__name__) for _, name, value in changes.assignments]
+    own = [layout.pp_rank] if is_stage else [held, replaced, changes.dropped]
+    is_uncut = bool(held) and len(collectives.all_gather_distinct(own, layout.pp_group)) == 1
+    error = ValueError(
+        f"The layout has pp={layout.pp}, but no policy cuts this {type(model).__name__} into "
+        "pipeline stages, so every stage would hold all of it. Use pp=1. If each stage has built "
+        "its own part of a larger model, pass is_stage=True."
+    )
+    collectives.raise_together(error if is_uncut else None, layout.world)
 
 
 def _policies(model: nn.Layer, given: Any) -> Iterator[Policy]:

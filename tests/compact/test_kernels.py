@@ -51,6 +51,39 @@ def test_the_weights_travel_as_in_float64(travelled, pattern):
     assert np.linalg.norm(ours - expected) < 0.03 * np.linalg.norm(expected)
 
 
+SMOOTH = {
+    "rising": lambda start, share: start * (1 + share),
+    "hardly rising": lambda start, share: start * (1 + share / 1000),
+    "falling": lambda start, share: start * (2 - share),
+    "rising in fp16": lambda start, share: (start * (1 + 3 * share)).astype(np.float16),
+    "alternating": lambda start, share: start * (1 + 0.7 * (round(share * STEPS) % 2)),
+    "steady": lambda start, share: start,
+}
+
+
+@pytest.fixture(scope="module")
+def errors_of_smooth_gradients():
+    """By pattern, how far each element's travel is from float64 Adam's, as a share of that."""
+    start = np.random.default_rng(0).uniform(1, 2, 4096)
+    weight = parameter(weight=np.zeros((len(SMOOTH), start.size)))
+    optimizer = pm.optimizer.Adam(1.0, parameters=[weight], compact_state=True)
+    first = second = distance = 0
+    for step in range(1, STEPS + 1):
+        gradient = np.array([each(start, step / STEPS) for each in SMOOTH.values()])
+        weight.main_grad = tensor(gradient)
+        optimizer.step()
+        first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+        distance += first / np.sqrt(second) * (np.sqrt(1 - 0.999**step) / (1 - 0.9**step))
+    return dict(zip(SMOOTH, abs(values(weight) / distance + 1), strict=True))
+
+
+@pytest.mark.xdist_group("smooth")
+@pytest.mark.parametrize("pattern", SMOOTH)
+def test_no_element_is_rounded_with_a_bias(errors_of_smooth_gradients, pattern):
+    """Random rounding would leave a steady gradient 0.3% off on average, and 1% at most."""
+    assert errors_of_smooth_gradients[pattern].max() < (0.004 if pattern == "steady" else 0.03)
+
+
 SPECIAL = [0, 1, 0x7FFF, 0x8000, 0x8001, 0x18000, 0x7FFFFF, 0x3F808000, 0x3F818000, 0x7F7F7FFF]
 SPECIAL += [0x7F7F8000, 0x7F7FFFFF]
 FINITE = st.integers(0, 0x7F7FFFFF) | st.integers(0, 0x7F7F).map(lambda high: high << 16 | 0x8000)

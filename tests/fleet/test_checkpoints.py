@@ -112,3 +112,18 @@ def test_declared_parts_are_put_in_order():
         pm.gather_state_dict(layer, layout)
     pm.sharding.declare_parts(layer.weight, 2)
     assert values(pm.gather_state_dict(layer, layout)["weight"]).tolist() == [list(range(8))]
+
+
+@pytest.mark.parametrize("saves_first", [False, True])
+def test_weights_that_are_loaded_alone_hold_under_split_param(shared_path, saves_first):
+    job = Job("bfloat16", **TP | SPLIT).with_optimizer(paddle.optimizer)
+    pm.save_checkpoint(shared_path / "start", job.model)
+    start = job.weights()
+    moved = job.run(steps=[0, 1]).weights
+    assert any((moved[name] != each).any() for name, each in start.items())
+    pm.load_checkpoint(shared_path / "start", job.model)
+    if saves_first:
+        save(shared_path / "again", job)
+    job.optimizer.set_lr(0.0)
+    after = job.run(steps=[2]).weights
+    assert all((after[name] == each).all() for name, each in start.items())

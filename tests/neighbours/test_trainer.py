@@ -382,6 +382,25 @@ def test_compact_state_is_refused_where_it_would_have_no_effect(tmp_path):
         train(mixed(compact_state=True), tmp_path, optim="adamw_mini")
 
 
+def test_a_max_norm_that_the_run_has_set_comes_back(tmp_path):
+    class Lowering(mixed()):
+        def training_step(self, *given, **named):
+            if self.state.global_step == 1:
+                self.global_norm_clip.clip_norm = 0.01
+            return super().training_step(*given, **named)
+
+    options = {f"{way}_checkpoint_format": "sharding_io" for way in ("save", "load")}
+    options |= {"save_strategy": "steps", "save_steps": 2}
+    options |= {"save_to_hf": False, "convert_from_hf": False}
+    train(Lowering, tmp_path / "a", **options)
+    folder = tmp_path / "a/checkpoint-2"
+    for _ in ("at the same degrees", "at others"):
+        resumed = train(Lowering, tmp_path / "b", resume=folder, **options)
+        assert resumed.global_norm_clip.clip_norm == 0.01
+        [file] = folder.glob("paddle_moe_clip-*")
+        file.rename(folder / "paddle_moe_clip-2-1-1-1-1.0.json")
+
+
 @pytest.fixture
 def paddlefleets_trainer():
     """PaddleFormers' own source, under the name that it has inside PaddleFleet."""

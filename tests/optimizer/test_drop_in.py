@@ -117,6 +117,21 @@ def test_each_argument(run, kind, name):
 
 
 @pytest.mark.parametrize("run", [eagerly, pytest.param(in_program, marks=needs_paddle_3)])
+def test_an_lr_ratio_that_follows_a_schedule():
+    weights = [paddle.create_parameter([1], "float64") for _ in range(2)]
+    ratios = dict.fromkeys((each.name for each in weights), 1.0)
+    optimizer = pm.optimizer.AdamW(
+        0.1, parameters=weights, weight_decay=0.0, lr_ratio=lambda each: ratios[each.name]
+    )
+    for ratio in (1.0, 1.0, 0.25, 0.0, 2.0):
+        ratios[weights[1].name], before = ratio, [each.item() for each in weights]
+        sum(weights).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        moves = [old - each.item() for old, each in zip(before, weights, strict=True)]
+        assert moves == pytest.approx([0.1, 0.1 * ratio], rel=1e-5)
+
+
 def test_lr_ratio(run):
     halved = run(pm, "AdamW", "lr_ratio", lambda: lambda _: 0.5)
     assert_alike(halved, run(paddle, "AdamW", "learning_rate", lambda: 0.05))

@@ -101,6 +101,39 @@ def test_a_rank_has_a_mishap_and_joins_a_collective_of_the_users(layout, mishap,
     assert ends(weights) == [-11, -11]
 
 
+@pytest.mark.parametrize("left_out", [0, 1, 2])
+@pytest.mark.parametrize("loss_of_each", [False, True])
+def test_a_rank_leaves_out_one_of_its_micro_batches(layout, left_out, loss_of_each, monkeypatch):
+    """Without no_sync. The second weight gets its gradient from the first micro-batch alone."""
+    monkeypatch.setattr(roll_call, "PATIENCE", 0.05)
+    weights = [parameter(weight=0 * ONES) for _ in range(4)]
+    optimizer = distributed(weights, layout())
+    for step in range(6):
+        for number in range(3):
+            if not (step in (2, 3) and number == left_out and mine(False, True)):
+                give(weights if number == 0 else weights[::2], 2)
+            if loss_of_each or number == 2:
+                dist.all_reduce(count := paddle.ones([1]))
+                assert count.item() == 2
+        optimizer.step()
+        optimizer.clear_grad()
+    assert ends(weights) == [-34, -10 if left_out == 0 else -12] * 2
+
+
+@with_overlap
+def test_the_last_of_several_backward_passes_overlaps():
+    weights = [parameter(weight=0 * ONES) for _ in range(2)]
+    optimizer = distributed(weights, pm.Layout())
+    for _ in range(3):
+        with counting_collectives() as in_first:
+            give(weights, 2)
+        with counting_collectives() as in_last:
+            give(weights, 2)
+        optimizer.step()
+        optimizer.clear_grad()
+    assert in_first == [] and in_last == ["reduce_scatter_tensor"] and ends(weights) == [-12] * 2
+
+
 def test_each_rank_leaves_out_another_of_two_equal_weights():
     with paddle.utils.unique_name.guard():  # as in a job whose ranks have built the same layers
         layers = [paddle.nn.Linear(2, 2) for _ in range(2)]

@@ -60,3 +60,12 @@ class Job:
     def moved(self):
         [found] = {tuple(-values(each)[at] for each in self.model) for at in range(ONES.size)}
         return [found[0], found[1] * self.layout.ep, *found[2:]]
+
+
+on_both_back_ends = pytest.mark.parametrize(
+    "back_end",
+    [
+        pytest.param("gloo", marks=pytest.mark.ranks(2)),
+        pytest.param("NCCL", marks=[pytest.mark.ranks(2), pytest.mark.stand_ins]),
+    ],
+)

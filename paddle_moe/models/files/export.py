@@ -17,7 +17,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
-from paddle_moe import _checks
+from paddle_moe import _checks, _shutdown
 from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
@@ -51,6 +51,7 @@ class _Team(NamedTuple):
     rounds: int  # in each of which a rank writes one file. Every pipeline stage has as many
 
 
+@_shutdown.saving()
 def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) -> None:
     layout = layout_of(model)
     world = world_of(layout)

@@ -9,7 +9,6 @@ import os
 import re
 import time
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cache
@@ -21,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import nn
 
+from paddle_moe import _shutdown
 from paddle_moe.files import tensor_files
 from paddle_moe.files.reader import TensorFile
 from paddle_moe.models.files import companions, source
@@ -63,13 +63,12 @@ class _Record(NamedTuple):
 
 
 def write_weights(path: Path, arrays: dict[str, NDArray[Any]]) -> WeightFile:
-    with ThreadPoolExecutor(1) as thread:  # the checksum is ready before the disk is
-        checksum = thread.submit(_checksum, arrays.items())
-        tensor_files.write(path, arrays)
+    with _shutdown.beside(lambda: tensor_files.write(path, arrays)):
+        checksum = _checksum(arrays.items())  # which is ready before the disk is
     # The kernel's clock is coarse, so a write just after ours could get the same time.
     os.utime(path, ns=(time.time_ns(),) * 2)
     sizes = {key: each.nbytes for key, each in arrays.items()}
-    return WeightFile(path.name, sizes, checksum.result(), source.stamp(path))
+    return WeightFile(path.name, sizes, checksum, source.stamp(path))
 
 
 def _checksum(tensors: Iterable[tuple[str, NDArray[Any]]]) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor
 
 from paddle_moe import ops
@@ -25,6 +26,11 @@ class Field(NamedTuple):
     start_option: str = ""  # a group's option that takes the place of `start`
     is_scalar: bool = False  # or it has a value for each element of the weight
     is_dithered: bool = False  # so kept in bfloat16, which the kernel rounds stochastically
+
+    def dtype_beside(self, weight_dtype: Any) -> Any:
+        if weight_dtype == paddle.float64:
+            return paddle.float64
+        return paddle.bfloat16 if self.is_dithered else paddle.float32
 
 
 class KernelSettings(NamedTuple):

@@ -1,5 +1,6 @@
 """Wherever Paddle would make a gloo group, makes one with the name and all the calls of NCCL's."""
 
+import atexit
 import contextlib
 import re
 import shutil
@@ -78,16 +79,19 @@ def enabled():
         plain = name.removesuffix("_on_calc_stream")
         setattr(_Group, name, _method(plain, **{} if plain == name else {"sync_op": True}))
     paddle.device.synchronize = paddle.device.cuda.synchronize = synchronize
+    atexit.register(_end)  # after the script's own handlers, which may communicate
     try:
         yield
-    except SystemExit as end:
-        if end.code:
-            raise
-    if _channels:
-        _end(_channels[0])
+    except BaseException as end:
+        if not isinstance(end, SystemExit) or end.code:
+            atexit.unregister(_end)
+        raise
 
 
-def _end(world):
+def _end():
+    if not _channels:
+        return None
+    world = _channels[0]
     world.barrier()  # or the first to end would take its stores from the others
     if world.rank > 0:
         return world.put("last", 0, "end", None)

@@ -1,0 +1,35 @@
+"""Tells a setting that a run has changed, which is state, from an argument of the script."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class InitialValues:
+    """What a script has given a learning rate or a max norm before its first step.
+
+    That is the constructor's argument, and the last value that was set after it.
+    """
+
+    def __init__(self, value: float, is_certain: bool = True) -> None:
+        self._values, self._is_certain, self._is_resumed = [value], is_certain, False
+
+    def note(self, value: float, has_stepped: bool) -> None:
+        if not has_stepped and not self._is_resumed:
+            self._values[1:] = [value]
+
+    def has_changed(self, current: float) -> bool:
+        return self._values != [current]
+
+    def state(self, current: float) -> dict[str, Any]:
+        return {"value": current, "initial": list(self._values), "is_certain": self._is_certain}
+
+    def differs_from(self, saved: Mapping[str, Any]) -> bool:
+        """Whether this script starts from another value than the one that saved did."""
+        return self._values[-1] not in saved["initial"]
+
+    def resume(self, saved: Mapping[str, Any], current: float) -> float:
+        if self.differs_from(saved):
+            return current
+        own, self._is_resumed = self._values[-1:], True
+        self._values = [each for each in saved["initial"] if each not in own] + own
+        return float(saved["value"])
