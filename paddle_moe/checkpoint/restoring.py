@@ -265,9 +265,8 @@ class Restoration:
         """A beta's power is stored with the next step's factor, which must be this job's beta."""
         if (name := field.removesuffix("_pow_acc")) == field:
             return 1
-        labels = [
-            f"{stepper.label} of {each}" for each in (weight.name, *self._saved_names(weight))
-        ]
+        names = (weight.name.partition(ON_STAGE)[0], *self._saved_names(weight))
+        labels = [f"{stepper.label} of {each}" for each in names]
         found: list[Any] = next(filter(None, map(self._content["adjustable"].get, labels)), [{}])
         saved = found[0]
         old, new = (
