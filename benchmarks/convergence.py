@@ -137,8 +137,8 @@ def run_state(arguments: list[str], variant: tuple[float, str]) -> tuple[list[fl
         records += [record] if record else []
         moments = moments or {n: t for n, t in trainer.inner.state_dict().items() if "moment" in n}
         for each in moments.values() if state == "nearest" else ():
-            pm.ops.transfer(each, narrow := paddle.empty(each.shape, "bfloat16"))
-            pm.ops.transfer(narrow, each)
+            pm.ops.copy_scale_add(each, narrow := paddle.empty(each.shape, "bfloat16"))
+            pm.ops.copy_scale_add(narrow, each)
     second = [t.astype("float32").numpy().ravel() for n, t in moments.items() if "moment2" in n]
     losses = [each["loss"] for each in records]
     return losses, records[-1]["held_out_loss"], float(np.concatenate(second).mean())

@@ -26,7 +26,7 @@ import harness
 import paddle_moe as pm
 from contenders import WIDTHS, Setup
 from harness import Call, Table, Timing, milliseconds, on_gpu
-from paddle_moe.optimizer.rules.muon import COEFFICIENTS
+from paddle_moe.optimizer.muon.rule import COEFFICIENTS
 from torch_views import alias, normal, parameter, synchronize
 from workloads import MATRICES, WORKLOADS, Shapes, shrunk
 
@@ -145,7 +145,7 @@ def norm(case: Case, shapes: Shapes) -> Entrants:
 def copy(case: Case, shapes: Shapes) -> Entrants:
     source_dtype, target_dtype, factor, adds = COPIES[case.variant]
     source = normal(shapes[0], source_dtype) if source_dtype else None
-    call = partial(pm.ops.transfer, source, normal(shapes[0], target_dtype), factor, adds)
+    call = partial(pm.ops.copy_scale_add, source, normal(shapes[0], target_dtype), factor, adds)
     width = WIDTHS.get(source_dtype, 0) + WIDTHS[target_dtype] * (1 + adds)
     return Entrants({"ours": lambda: call}, prod(shapes[0]) * width)
 

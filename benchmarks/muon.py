@@ -19,7 +19,7 @@ import paddle_moe as pm
 from contenders import Setup
 from harness import Call, Table
 from paddle_moe.comm import collectives
-from paddle_moe.optimizer.matrices import iteration, rounds
+from paddle_moe.optimizer.muon import newton_schulz, rounds
 from torch_views import parameter
 from workloads import MATRICES, Shapes
 
@@ -88,7 +88,7 @@ def in_one_process(options: argparse.Namespace) -> None:
         else:
             calls["PyTorch"] = contenders.pytorch(setup, torch.optim.Muon)
         ours, peer = harness.time_in_turns(calls, options.rounds).values()
-        in_matmuls, whole = seconds_inside(iteration, "_product", calls["ours"])
+        in_matmuls, whole = seconds_inside(newton_schulz, "_product", calls["ours"])
         table.row(name, ours, list(calls)[1], peer.beside(ours), f"{in_matmuls / whole:.0%}")
     if harness.on_gpu():
         return

@@ -11,7 +11,8 @@ import paddle
 import harness
 import paddle_moe as pm
 from harness import Table, bytes_in_use
-from paddle_moe.clip.gradients import Gradients
+from paddle_moe.clip.context import Gradients
+from paddle_moe.interop.context import clip_context
 from paddle_moe.optimizer.update import Update
 
 MIB = 2**20
@@ -43,18 +44,19 @@ def measure(count: int, size: int, rounds: int, table: Table) -> bool:
     optimizer = pm.optimizer.AdamW(parameters=weights, grad_clip=inner)
     optimizer.step()
 
-    update, job = Update(optimizer.rule_state), optimizer.job()
+    update, inputs = Update(optimizer.rule_state), optimizer.inputs()
+    context = clip_context()
 
     # Reading the tensors into tables is all that the host does on a GPU, besides the launches.
     def read_for_step() -> None:
         gradients = Gradients([weights], pm.ops.Source.PARAMETERS)
-        update.load(job, job.groups, gradients)
-        inner.judge.refusal_of(gradients)
+        update.load(inputs, inputs.groups, gradients)
+        inner.grad_norm.load(gradients, context)
 
     calls = [
         clip_lower,
         optimizer.step,
-        lambda: clip.judge.refusal_of(Gradients([pairs], pm.ops.Source.PAIRS)),
+        lambda: clip.grad_norm.load(Gradients([pairs], pm.ops.Source.PAIRS), context),
     ]
     # Each call is repeated alone, which leaves the tensors' descriptions in the cache.
     timings = [harness.time_alone(call, rounds) for call in [*calls, read_for_step]]

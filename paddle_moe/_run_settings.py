@@ -25,11 +25,11 @@ class InitialValues:
 
     def differs_from(self, saved: Mapping[str, Any]) -> bool:
         """Whether this script starts from another value than the one that saved did."""
-        return self._values[-1] not in saved["initial"]
+        (argument, *set_later), theirs = self._values, saved["initial"]
+        return argument != theirs[0] or set_later not in ([], theirs[-1:])
 
     def resume(self, saved: Mapping[str, Any], current: float) -> float:
         if self.differs_from(saved):
             return current
-        own, self._is_resumed = self._values[-1:], True
-        self._values = [each for each in saved["initial"] if each not in own] + own
+        self._values, self._is_resumed = list(saved["initial"]), True
         return float(saved["value"])

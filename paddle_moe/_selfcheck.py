@@ -146,7 +146,7 @@ def _transfer(inputs: _Inputs) -> _Results:
     route = ops.Route(ops.ParameterList(tensors), ops.Part.WEIGHT, spans)
     flat, total = (inputs.random(sum(_SIZES), inputs.wide) for _ in range(2))
     route.pack(flat)
-    ops.transfer(flat, total, 2, adds=True)
+    ops.copy_scale_add(flat, total, 2, adds=True)
     route.unpack(total, 0.3, b"")
     return [flat, total, ops.zeros([1029], "int16", device_of(flat)), *tensors]
 

@@ -118,7 +118,9 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
     return verdict[0]
 
 
-def transfer(source: Tensor | None, target: Tensor, factor: float = 1, adds: bool = False) -> None:
+def copy_scale_add(
+    source: Tensor | None, target: Tensor, factor: float = 1, adds: bool = False
+) -> None:
     """target (+)= factor * source, between contiguous tensors of any types. None is zeros."""
     _C.transfer(source, target, factor, adds)
 

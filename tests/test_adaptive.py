@@ -320,8 +320,8 @@ def test_fleets_zero(split_param):
     optimizer = fleet.distributed_optimizer(pm.optimizer.SGD(1.0, [stack, plain], grad_clip=clip))
     for sizes in ([1, 1, 1, 1], [0.5, 4, 2, 8]):
         (stack.sum() + plain.sum()).backward()
-        pm.ops.transfer(tensor(np.repeat(sizes[:3], 70)), stack.grad)  # in fleet's own buffer
-        pm.ops.transfer(tensor([sizes[3]] * 9), plain.grad)
+        pm.ops.copy_scale_add(tensor(np.repeat(sizes[:3], 70)), stack.grad)  # in fleet's own buffer
+        pm.ops.copy_scale_add(tensor([sizes[3]] * 9), plain.grad)
         optimizer.step()
     assert values(stack) == pytest.approx(np.ones((3, 70)) * [[-1.5], [-2], [-2]])
     assert values(plain) == pytest.approx([-2] * 9)

@@ -10,7 +10,7 @@ import pytest
 from paddle.incubate.distributed.models import moe
 
 import paddle_moe as pm
-from paddle_moe.comm import late
+from paddle_moe.comm import deferred_read
 from support.programs import static_program
 from support.tensors import (
     bits,
@@ -210,15 +210,15 @@ def test_state_dict():
 
 
 def test_on_a_gpu_a_skipped_step_is_reported_later_or_on_demand(monkeypatch):
-    monkeypatch.setattr(late, "delay_on", lambda device: late.GPU_DELAY)
+    monkeypatch.setattr(deferred_read, "delay_on", lambda device: deferred_read.GPU_DELAY)
     weight, clip = parameter([np.nan], name="w"), Clip(1)
     optimizer = pm.optimizer.SGD(1.0, [weight], grad_clip=clip)
-    for _ in range(late.GPU_DELAY):
+    for _ in range(deferred_read.GPU_DELAY):
         optimizer.step()
     with pytest.warns(RuntimeWarning, match="'w' is not finite.*1 so far"):
         optimizer.step()
     with pytest.warns(RuntimeWarning, match="so far"):
-        assert (clip.skipped_steps, weight.item()) == (late.GPU_DELAY + 1, 0)
+        assert (clip.skipped_steps, weight.item()) == (deferred_read.GPU_DELAY + 1, 0)
 
 
 @pytest.mark.parametrize(

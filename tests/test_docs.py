@@ -13,7 +13,7 @@ import pytest
 import paddle_moe as pm
 from paddle_moe import paddleformers
 from paddle_moe.layout.grid import Grid
-from paddle_moe.optimizer.matrices import schedule
+from paddle_moe.optimizer.muon import schedule
 from support import ranks
 from support.tensors import needs_paddle_3
 from support.trainers import with_paddleformers

@@ -16,7 +16,7 @@ from paddle.nn import functional
 import paddle_moe as pm
 from paddle_moe._paddle.tensors import flat_view
 from paddle_moe.files.tensor_files import to_array
-from paddle_moe.optimizer.stock import fuse_in_place
+from paddle_moe.optimizer.drop_ins import fuse_in_place
 from support.decoders import plain_batch, tiny_decoder
 from support.models import randomise
 from support.slim_paddle import recording_kernels
@@ -102,7 +102,7 @@ def test_views_of_tensors_that_are_not_on_the_current_device_share_their_memory(
     finally:
         tracer._expected_place = usual
     for view, original in zip(views, (weight, whole), strict=True):
-        pm.ops.transfer(tensor([1, 2, 3]), view)
+        pm.ops.copy_scale_add(tensor([1, 2, 3]), view)
         assert values(original).tolist() == [[0, 0, 1], [2, 3, 0]]
 
 

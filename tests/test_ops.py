@@ -116,7 +116,7 @@ def test_an_empty_list(device):
 
 
 VIEWS = {
-    "unaligned": lambda x: x.reshape([-1])[1:],
+    "unaligned": lambda x: x[1:],  # by 257 elements
     "column": lambda x: x[:, 0],
     "block": lambda x: x[3:290, 5:200],
     "every other": lambda x: x[::2, 1::3],

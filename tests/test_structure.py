@@ -122,7 +122,7 @@ def test_only_interop_reads_the_stack():
     users = {
         m for m, tree in MODULES.items() if "paddle_moe._paddle.callers" in imported_modules(tree)
     }
-    assert users == {"paddle_moe.interop.calls"}
+    assert users == {"paddle_moe.interop.context"}
 
 
 def test_nothing_scans_the_heap():

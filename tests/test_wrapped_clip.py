@@ -10,7 +10,7 @@ import pytest
 from paddle.nn.clip import ClipGradBase
 
 import paddle_moe as pm
-from paddle_moe.clip.gradients import ClipCall, current_call
+from paddle_moe.interop.context import clip_context
 from support.tensors import backward, pairs, parameter, set_gradient
 
 Clip = pm.ClipGradByGlobalNorm
@@ -183,7 +183,7 @@ def test_the_work_of_a_step_is_linear_in_the_number_of_groups(optimizers):
 def test_paddle_still_has_the_frames_that_we_look_for(kind):
     class Spy(ClipGradBase):
         def _dygraph_clip(self, params_grads):
-            seen.append(current_call())
+            seen.append(clip_context()[2:5])
             return params_grads
 
     seen, spy = [], Spy()
@@ -194,7 +194,7 @@ def test_paddle_still_has_the_frames_that_we_look_for(kind):
     plain.apply_gradients(pairs(weights))
     spy([])
     expected = [(optimizer, spy, True), (optimizer, spy, False), (plain, None, False)]
-    assert seen == [*(ClipCall(*each) for each in expected), None]
+    assert seen == [*expected, (None, None, False)]
 
 
 @pytest.mark.filterwarnings("ignore:The optimizer calls the clip once")

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import paddle
 from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core, framework
 
-
-def _settings() -> Any:
-    """Eager mode and programs share them from Paddle 3 on."""
-    get = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)
-    return get()
+# Eager mode and programs share their settings from Paddle 3 on.
+_settings = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)
 
 
 def is_auto_casting() -> bool:

@@ -1,98 +1,159 @@
-"""Reads the call stack, for `interop` alone. Every search goes to its top."""
+"""Reads the call stack, which is the only way to learn who has called a clip or an optimizer.
+
+A public call reads it once, at its entry, with `find_callers`. The rest is for hooks.
+"""
 
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import FrameType
 from typing import Any
 
 import paddle
 
 from paddle_moe._paddle.fleet import slices_of
-from paddle_moe._paddle.optimizers import Optimizer, ParamGroup, innermost
+from paddle_moe._paddle.optimizers import Optimizer, innermost
 
-FLEET = "paddle.distributed.fleet."
+PADDLEFORMERS = ("paddleformers.", "paddlefleet.")  # it has been merged into the second package
+_FLEET = "paddle.distributed.fleet."
+_STEPS, _PIPELINE_STEPS = ("step", "minimize"), ("_forward_step", "train_batch")
+_UNSCALING = ("_unscale", "unscale_method")  # fleet and its helpers put in the second
 
 
 @dataclass
-class Wrappers:
-    """What fleet does around this step."""
+class FleetWrappers:
+    """What fleet's optimizer wrappers do around a step. Each list is made when it is first read."""
 
-    averages_over: list[int] = field(default_factory=list)  # every gradient, whatever its marks
-    zero_over: list[int] = field(default_factory=list)
-    divided: list[paddle.Tensor] = field(default_factory=list)  # by ZeRO, with other ranks' too
-    # By name, the parameters behind the slices of `split_param`, which drop most marks.
-    whole: dict[str, paddle.Tensor] = field(default_factory=dict)
-    fused: list[paddle.Tensor] = field(default_factory=list)  # which reach a clip as flat buffers
+    optimizers: list[Any] = field(default_factory=list)  # from the inside out
+
+    @cached_property
+    def dp_ranks(self) -> list[int]:
+        """The ranks that fleet averages every gradient over, whatever its attributes say."""
+        fields = self._with("_dp_enable")
+        return fields["_hcg"].get_data_parallel_group().ranks if fields else []
+
+    @cached_property
+    def zero_ranks(self) -> list[int]:
+        fields = self._with("_sharding_world_size")
+        return fields["_hcg"].get_sharding_parallel_group().ranks if fields else []
+
+    @cached_property
+    def zero_parameters(self) -> list[paddle.Tensor]:
+        """All that fleet's ZeRO partitions, those of other ranks included."""
+        listed = self._with("_sharding_world_size").get("_parameter_list", ())
+        return [each for each in listed if isinstance(each, paddle.Tensor)]
+
+    @cached_property
+    def unsplit(self) -> dict[str, paddle.Tensor]:
+        """By name, the parameters behind the slices of `split_param`, which drop attributes."""
+        return {each.name: each for each in self._with("_slice_params").get("_parameter_list", ())}
+
+    @cached_property
+    def fused(self) -> list[paddle.Tensor]:
+        """The parameters that reach a clip inside the flat buffers of `tensor_fusion`."""
+        fields = self._with("tensor_fusion")
+        return fields["_origin_parameter_list"] if fields.get("fuse_optimizer") else []
+
+    def spans(self) -> dict[str, range]:
+        """By name, the elements of each parameter that its slice on this rank stands for."""
+        slices = next(filter(None, map(slices_of, self.optimizers)), [])
+        return {each.whole.name: each.span for each in slices}
+
+    def freed_names(self) -> frozenset[str]:
+        """The parameters that `split_param` frees between steps, and fills from master weights."""
+        fields = self._with("clear_color")
+        by_color = fields.get("_color_to_comm_buffer_list", {})
+        buffers = (b for color in fields.get("clear_color", ()) for b in by_color.get(color, ()))
+        return frozenset(parameter.name for each in buffers for parameter in each.params)
+
+    def _with(self, name: str) -> dict[str, Any]:
+        return next((vars(each) for each in self.optimizers[::-1] if vars(each).get(name)), {})
 
 
-def frames(package: str | tuple[str, ...], *names: str) -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        is_named = not names or frame.f_code.co_name in names
-        if is_named and frame.f_globals.get("__name__", "").startswith(package):
-            yield frame
-        frame = frame.f_back
+@dataclass(slots=True)
+class Callers:
+    """The optimizers, wrappers, scalers and pipelines of Paddle's that a call is inside."""
+
+    optimizer: Optimizer | None = None  # that is calling a clip
+    group_clip: object = None  # the `grad_clip` of the group that it is clipping, if it has groups
+    in_whole_step: bool = False  # so that every group gets its turn, in order
+    in_zero_stage_2_or_3: bool = False
+    in_unscale: bool = False
+    # The optimizers that a GradScaler which knows nothing of `main_grad` is stepping or unscaling.
+    scaler_steps: Any = None
+    scaler_unscales: Any = None
+    pipeline: Any = None  # the model whose schedule, or whose `train_batch`, is running
+    fleet: FleetWrappers = field(default_factory=FleetWrappers)
 
 
-def client_of_plain_scaler(*methods: str) -> Any | None:
-    """The optimizer in such a call of a GradScaler that knows nothing of `main_grad`."""
-    for frame in frames("paddle.amp.grad_scaler", *methods):
-        scaler = frame.f_locals["self"]
-        # Fleet puts its own method on the object, which `unscale_` passes by.
-        is_fleets = "_unscale" in vars(scaler) and frame.f_code.co_name != "_unscale"
-        is_plain = type(scaler)._unscale is paddle.amp.GradScaler._unscale
-        if scaler._enable and is_plain and not is_fleets:
-            return frame.f_locals["optimizer"]
-    return None
-
-
-def stock_caller() -> tuple[Optimizer, Any] | None:
-    """The optimizer of Paddle's that is calling a clip, and its group's `grad_clip`, if any."""
-    for frame in frames("paddle.optimizer.", "_apply_optimize", "apply_gradients"):
-        names = frame.f_locals
-        group: ParamGroup = names["params_grads"] if isinstance(names["params_grads"], dict) else {}
-        return innermost(names["self"]), group.get("grad_clip")
-    return None
-
-
-def fleet_wrappers() -> Wrappers:
-    found = Wrappers()
-    for frame in frames(FLEET + "meta_optimizers.", "step", "minimize"):
-        fields = getattr(frame.f_locals.get("self"), "__dict__", {})
-        if fields.get("_dp_enable"):
-            found.averages_over = fields["_hcg"].get_data_parallel_group().ranks
-        if "_sharding_world_size" in fields:
-            found.zero_over = fields["_hcg"].get_sharding_parallel_group().ranks
-            found.divided = [p for p in fields["_parameter_list"] if isinstance(p, paddle.Tensor)]
-        if "_slice_params" in fields:
-            found.whole = {parameter.name: parameter for parameter in fields["_parameter_list"]}
-        if fields.get("tensor_fusion") and fields.get("fuse_optimizer"):
-            found.fused = fields["_origin_parameter_list"]
+def find_callers() -> Callers:
+    """Walks the stack once. Of several candidates, the innermost counts."""
+    found = Callers()
+    for module, function, frame in _frames("paddle."):
+        found.in_whole_step |= function == "step"
+        found.in_unscale |= function in _UNSCALING
+        if module.startswith("paddle.optimizer."):
+            if function in ("_apply_optimize", "apply_gradients") and found.optimizer is None:
+                given = frame.f_locals["params_grads"]
+                found.optimizer = innermost(frame.f_locals["self"])
+                found.group_clip = given.get("grad_clip") if isinstance(given, dict) else None
+        elif module == "paddle.amp.grad_scaler" and function in (*_STEPS, "_unscale"):
+            name = "scaler_unscales" if function == "_unscale" else "scaler_steps"
+            if getattr(found, name) is None:
+                setattr(found, name, _client_of_plain_scaler(frame))
+        elif module.startswith(_FLEET + "meta_optimizers.") and function in _STEPS:
+            if hasattr(wrapper := frame.f_locals.get("self"), "__dict__"):
+                found.fleet.optimizers.append(wrapper)
+        elif module.startswith(_FLEET + "meta_parallel.sharding.group_sharded"):
+            found.in_zero_stage_2_or_3 = True
+        elif module.startswith(_FLEET + "meta_parallel.") and function in _PIPELINE_STEPS:
+            own = getattr(frame.f_locals.get("self"), "_layers", None)
+            found.pipeline = own if found.pipeline is None else found.pipeline
     return found
 
 
-def spans_of_split_param() -> dict[str, range]:
-    """By name, the elements of each parameter that this rank's slice stands for."""
-    for frame in frames(FLEET + "meta_optimizers.", "step", "minimize"):
-        if hasattr(owner := frame.f_locals.get("self"), "__dict__") and (own := slices_of(owner)):
-            return {each.whole.name: each.span for each in own}
-    return {}
+def in_paddles_step() -> bool:
+    """Whether an optimizer or a scaler of Paddle's is collecting gradients."""
+    return bool(_count("paddle.", *_STEPS, "unscale_", *_UNSCALING))
 
 
-def running_pipeline() -> Any | None:
-    """The model whose schedule, or whose `train_batch`, we are inside."""
-    for frame in frames(FLEET + "meta_parallel.", "_forward_step", "train_batch"):
-        return getattr(frame.f_locals.get("self"), "_layers", None)
-    return None
+def in_gradient_helper() -> bool:
+    return bool(_count("paddle.nn.", "zero_grad", "clip_grad_norm_", "clip_grad_value_"))
 
 
-def emptied_parameters() -> frozenset[str]:
-    """The names of those whose memory `split_param` frees between steps, to fill from masters."""
-    for frame in frames(FLEET + "meta_optimizers.", "step"):
-        fields = getattr(frame.f_locals.get("self"), "__dict__", {})
-        if colors := fields.get("clear_color"):
-            by_color = fields["_color_to_comm_buffer_list"]
-            buffers = (each for color in colors for each in by_color.get(color, ()))
-            return frozenset(parameter.name for each in buffers for parameter in each.params)
-    return frozenset()
+def in_paddleformers_trainer() -> bool:
+    return bool(_count(tuple(f"{each}trainer." for each in PADDLEFORMERS), "__init__"))
+
+
+def in_recomputation() -> bool:
+    """Whether this forward is one that activation recomputation repeats."""
+    return bool(backward_depth() or _count(_FLEET + "recompute.", "backward", "unpack"))
+
+
+def backward_depth() -> int:
+    """0 outside a backward pass, and 2 or more inside that of a recomputed part."""
+    packages = ("paddle.base.dygraph.tensor_patch_methods", "paddle.autograd.backward_mode")
+    return _count(packages, "backward")
+
+
+def _count(packages: str | tuple[str, ...], *functions: str) -> int:
+    return sum(function in functions for _, function, _ in _frames(packages))
+
+
+def _frames(packages: str | tuple[str, ...]) -> list[tuple[str, str, FrameType]]:
+    """The module, function and frame of each call in these packages, innermost first."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if (module := frame.f_globals.get("__name__", "")).startswith(packages):
+            found.append((module, frame.f_code.co_name, frame))
+        frame = frame.f_back
+    return found
+
+
+def _client_of_plain_scaler(frame: FrameType) -> Any:
+    scaler = frame.f_locals["self"]
+    # Fleet puts its own method on the object, which `unscale_` passes by.
+    is_fleets = "_unscale" in vars(scaler) and frame.f_code.co_name != "_unscale"
+    is_plain = type(scaler)._unscale is paddle.amp.GradScaler._unscale and not is_fleets
+    return frame.f_locals["optimizer"] if scaler._enable and is_plain else None

@@ -221,6 +221,11 @@ def option_of(optimizer: Optimizer, group: ParamGroup, name: str) -> Any:
     return getattr(optimizer, f"_{name}", None)
 
 
+def options_of(optimizer: Optimizer, names: tuple[str, ...]) -> list[Any]:
+    """Arguments of the optimizer as a whole."""
+    return [getattr(optimizer, f"_{name}", None) for name in names]
+
+
 def default_options(optimizer: Optimizer) -> dict[str, Any]:
     """A step overwrites the attributes of these names with each group's values in turn."""
     return getattr(optimizer, "_default_dict", {})
@@ -375,7 +380,6 @@ def leave_pending_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     optimizer._accumulators_holder = state
 
 
-@cache
 def overridden_hooks(kind: type, below: type) -> set[str]:
     """The steps of Paddle's update that a class replaces, in the bases that come before `below`."""
     stock = [each for each in kind.__mro__ if each.__module__.startswith("paddle.")]

@@ -26,29 +26,18 @@ def _before(kind: type, name: str, listener: Callable[..., object]) -> None:
 
 
 @cache
-def before_stock_steps(listener: Callable[[paddle.optimizer.Optimizer], None]) -> None:
-    """Calls it once in each eager step of one of Paddle's optimizers, before its first group."""
+def before_paddles_updates(listener: Callable[[paddle.optimizer.Optimizer, bool], object]) -> None:
+    """Calls it before one of Paddle's optimizers clips and updates, with whether that is a group."""
 
-    def if_first(
+    def if_eager(
         optimizer: paddle.optimizer.Optimizer,
         loss: Any = None,
         startup_program: Any = None,
         params_grads: Any = None,
         param_group_idx: int = 0,
     ) -> None:
-        if paddle.in_dynamic_mode() and param_group_idx == 0:
-            listener(optimizer)
-
-    _before(paddle.optimizer.Optimizer, "_apply_optimize", if_first)
-
-
-@cache
-def before_stock_updates(listener: Callable[[paddle.optimizer.Optimizer], None]) -> None:
-    """Calls it whenever one of Paddle's optimizers is about to clip and update a group."""
-
-    def if_eager(optimizer: paddle.optimizer.Optimizer, *_: Any, **__: Any) -> None:
         if paddle.in_dynamic_mode():
-            listener(optimizer)
+            listener(optimizer, isinstance(params_grads, dict))
 
     _before(paddle.optimizer.Optimizer, "_apply_optimize", if_eager)
 

@@ -316,9 +316,8 @@ def adopt(tensor: paddle.Tensor, array: Any) -> None:
     tensor.get_tensor().set(array, _own_place(tensor), tensor.place.is_cpu_place())
 
 
-def names_given_like(parameter: paddle.Tensor) -> int:
-    """How many names of its kind Paddle has given out: 3 for linear_0.w_0, after linear_2.w_0."""
-    kind = parameter.name.partition(".")[0].rpartition("_")[0]
+def layers_built(kind: str) -> int:
+    """How many layers of a kind Paddle has named: 3 for "linear", after linear_2."""
     return paddle.base.unique_name.generator.ids.get(kind, 0)
 
 

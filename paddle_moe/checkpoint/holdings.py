@@ -17,7 +17,7 @@ from paddle_moe.checkpoint.job import Job
 from paddle_moe.checkpoint.optimizers import Held
 from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.files import tensor_files
-from paddle_moe.layout.replicas import fingerprint_of
+from paddle_moe.layout.replica_check import fingerprint_of
 from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import spec_of
 
@@ -177,8 +177,8 @@ class Holdings:
         self.entries[key] = Entry(
             key, held.tensor, shard.whole_shape, list(held.parts()), by_expert, axis
         )
-        if held.halved is not None:
-            self.entries[key].upper_half = held.halved.upper_half()
+        if held.compact is not None:
+            self.entries[key].upper_half = held.compact.upper_half()
 
     def _store(self, array: NDArray[Any]) -> str:
         """Named by its content, so that ranks that have different ones can all write theirs."""

@@ -15,12 +15,12 @@ from paddle_moe._paddle.optimizers import (
     has_accumulators,
     option_of,
     param_groups,
-    scheduler_of,
     tables_of,
 )
 from paddle_moe._paddle.tensors import is_freed
 from paddle_moe.checkpoint import clips, values, weights
-from paddle_moe.interop.learning_rates import initial_rates
+from paddle_moe.clip.base import GlobalNormClipBase
+from paddle_moe.interop.paddle_optimizers import initial_rates
 from paddle_moe.layout.names import live_entries, registered_tensors
 
 Tree = dict[Any, Any]
@@ -63,9 +63,8 @@ def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
 
 def of_rate(label: str, optimizer: Any) -> Iterator[Keeper]:
     """A learning rate that is a plain number, which `set_lr` may have changed during the run."""
-    if scheduler_of(optimizer) is not None or not isinstance(optimizer.get_lr(), float):
+    if (initial := initial_rates(optimizer)) is None:
         return
-    initial = initial_rates(optimizer)
 
     def put(saved: Tree) -> None:
         optimizer.set_lr(initial.resume(saved, optimizer.get_lr()))
@@ -137,7 +136,7 @@ def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Kee
     for index, clip in enumerate(found.values()):
         label = f"clip{index + 1 if index else ''}"
         is_ours = type(clip).state_dict.__module__.startswith("paddle_moe.")
-        if not hasattr(clip, "verdict_for"):
+        if not isinstance(clip, GlobalNormClipBase):
             yield Keeper(label, clip, clip.state_dict, _setter(label, clip))
             continue
         yield Keeper(

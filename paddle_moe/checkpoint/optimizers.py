@@ -33,10 +33,10 @@ from paddle_moe._paddle.tensors import is_freed
 from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.files import tensor_files
 from paddle_moe.interop import notices
-from paddle_moe.interop.split_param import SplitState
-from paddle_moe.interop.state import Halved, OptimizerState, let_weight_lead, state_of
+from paddle_moe.interop.optimizer_state import OptimizerState, SplitState, state_of
 from paddle_moe.layout.names import name_of
 from paddle_moe.layout.shard import Shard, boxes_of_span
+from paddle_moe.layout.state_tensor import CompactMasterView, reset_overwritten_master
 
 _COUNTER = re.compile(r"_\d+$")  # which Paddle puts behind a name
 
@@ -47,7 +47,7 @@ class Held(NamedTuple):
     is_by_expert: bool = False  # whether its first axis is the weight's
     span: range | None = None  # under ZeRO, the elements that it has of a tensor of `shape`
     shape: Sequence[int] = ()
-    halved: Halved | None = None
+    compact: CompactMasterView | None = None
 
     def parts(self) -> Iterator[tuple[Shard, list[int]]]:
         """A tensor's blocks, with their local shapes. It is those, flattened, end to end."""
@@ -81,10 +81,10 @@ class Stepper:
     def state(self, weight: Weight) -> dict[str, Held]:
         pieces = self.kept.tensors(weight.tensor)
         state = {}
-        for field, (tensor, axes, span, halved) in pieces.items():
+        for field, (tensor, axes, span, compact) in pieces.items():
             shape = tensor.shape if span is None else weight.tensor.shape
             state[field] = Held(
-                tensor, weight.shard.along(axes, shape), axes[:1] == (0,), span, shape, halved
+                tensor, weight.shard.along(axes, shape), axes[:1] == (0,), span, shape, compact
             )
         return state
 
@@ -197,7 +197,7 @@ def _renew(optimizer: Optimizer, parameter: Tensor, only_masters: bool = False) 
     state = state_of(optimizer).tensors(parameter)
     for field in filter(state.__contains__, copies_of_weight(optimizer)):
         if field == "master" and not is_freed(parameter):
-            let_weight_lead(state[field].tensor, parameter.detach())
+            reset_overwritten_master(state[field].tensor, parameter.detach())
         # With pending state, it has been given its own since.
         elif field != "master" and not only_masters and not pending_state(optimizer):
             tensor_files.assign(state[field].tensor, tensor_files.view(parameter))

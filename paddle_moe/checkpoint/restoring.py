@@ -265,9 +265,8 @@ class Restoration:
         """A beta's power is stored with the next step's factor, which must be this job's beta."""
         if (name := field.removesuffix("_pow_acc")) == field:
             return 1
-        labels = [
-            f"{stepper.label} of {each}" for each in (weight.name, *self._saved_names(weight))
-        ]
+        names = (weight.name.partition(ON_STAGE)[0], *self._saved_names(weight))
+        labels = [f"{stepper.label} of {each}" for each in names]
         found: list[Any] = next(filter(None, map(self._content["adjustable"].get, labels)), [{}])
         saved = found[0]
         old, new = (
@@ -280,8 +279,8 @@ class Restoration:
         array = parts[0] if held.span is None else np.concatenate([each.ravel() for each in parts])
         if factor != 1:
             array = np.asarray(array.astype(np.float64) * factor)
-        if held.halved is not None:
-            return held.halved.taker(array.astype(np.float32, copy=False))
+        if held.compact is not None:
+            return held.compact.taker(array.astype(np.float32, copy=False))
         return array.astype(tensor_files.dtype_of(held.tensor), copy=False)
 
     def _add_accumulators(self, stepper: Stepper, weight: Weight, owner: str) -> None:

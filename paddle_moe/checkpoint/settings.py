@@ -77,6 +77,9 @@ def _of_optimizer(stepper: Stepper) -> Iterator[tuple[str, Mapping[str, Any]]]:
         if isinstance(decay, L1Decay | L2Decay):
             decay = coefficient_of(decay) * (-1 if isinstance(decay, L1Decay) else 1)
         derived = {"weight_decay": decay or 0, "rate factor": group.get("learning_rate", 1.0)}
+        derived["own rate factor"] = getattr(weight.tensor, "optimize_attr", {}).get(
+            "learning_rate"
+        )
         clip = clip_inside(option_of(optimizer, group, "grad_clip"))
         if type(clip).__module__.startswith("paddle."):  # ours knows what the run has changed
             derived["clip_norm"] = getattr(clip, "clip_norm", None)

@@ -1,16 +1,18 @@
 """A model's tensors: their names, ties included, and which part of each this rank has."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from paddle import Tensor, nn
 
 from paddle_moe._paddle.declarations import batch_statistics
 from paddle_moe.comm import collectives
-from paddle_moe.layout import ties
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.names import live_entries
+from paddle_moe.layout.plan import ParallelPlan
 from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import spec_of
+from paddle_moe.layout.topology import topology_of
 from paddle_moe.sharding.gather import has_unknown_order, known_shard
 
 ON_STAGE = " on stage "
@@ -42,22 +44,18 @@ def weights_of(model: nn.Layer, layout: Layout) -> list[Weight]:
 
 
 def add_names_on_other_stages(weights: list[Weight], layout: Layout) -> None:
-    by_id = {id(each.tensor): each for each in weights}
-    tied = ties.tied_by_key([each.tensor for each in weights])
-    own = {key: [spec_of(each).first_copy, by_id[id(each)].names] for key, each in tied.items()}
-    stages = collectives.all_gather_json(own, layout.pp_group)
-    for key, tensor in tied.items():
-        copies = [stage[key] for stage in stages if key in stage]
-        if sum(is_first for is_first, _ in copies) == 1:  # or the key may stand for several ties
-            weight = by_id[id(tensor)]
-            weight.is_tied_to_another_stage = len(copies) > 1
-            names = (name for _, theirs in copies for name in theirs)
-            weight.names = list(dict.fromkeys([*weight.names, *names]))
+    if layout.pp == 1:
+        return
+    tied = [each for each in weights if spec_of(each.tensor).is_tied]
+    specs, names = [spec_of(each.tensor) for each in tied], [each.names for each in tied]
+    for tie in ParallelPlan(specs, topology_of(layout), details=names).ties:
+        if tie.position is not None and tie.first_copies == 1:  # or it may stand for several ties
+            weight, theirs = tied[tie.position], (each.details for each in tie.copies.values())
+            weight.is_tied_to_another_stage = len(tie.copies) > 1
+            weight.names = list(dict.fromkeys(chain(weight.names, *theirs)))
     # Fleet builds a shared layer on each of its stages, under one name, and ties only a part of it.
-    tied_ids = set(map(id, tied.values()))
-    untied = [
-        w for w in weights if w.name.startswith("shared_layers.") and id(w.tensor) not in tied_ids
-    ]
+    shared = (each for each in weights if each.name.startswith("shared_layers."))
+    untied = [each for each in shared if not spec_of(each.tensor).is_tied]
     stages = collectives.all_gather_json([each.name for each in untied], layout.pp_group)
     for each in untied:
         if any(each.name in names for names in stages[: layout.pp_rank]):

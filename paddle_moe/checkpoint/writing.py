@@ -9,7 +9,7 @@ from paddle_moe import _shutdown
 from paddle_moe.checkpoint import manifest, merging
 from paddle_moe.checkpoint.holdings import Snapshot
 from paddle_moe.comm import collectives
-from paddle_moe.comm.meeting import Meeting
+from paddle_moe.comm.store_barrier import StoreBarrier
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import Layout, signature
 
@@ -23,7 +23,7 @@ class Writing:
         self._folder, self._layout = manifest.folder_at(path.absolute()), layout
         self._snapshot, self._extras = snapshot, extras
         name = collectives.all_gather_json(self._folder.new_draft().name, layout.world)[0]
-        self._draft, self._meeting = self._folder.path / name, Meeting(name)
+        self._draft, self._meeting = self._folder.path / name, StoreBarrier(name)
 
     def run(self) -> None:
         leads, together = self._layout.rank == 0, self._meeting.together

@@ -1,4 +1,4 @@
-"""The gradient clip. A step goes one way: measure, decide, apply."""
+"""Gradient clipping by the global norm: measure the norm, compute the coefficient, and scale."""
 
 from paddle_moe.clip.global_norm import ClipGradByGlobalNorm, ClipGradForMOEByGlobalNorm
 

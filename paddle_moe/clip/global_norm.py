@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 import paddle
@@ -22,25 +23,25 @@ from paddle_moe._paddle.optimizers import (
 from paddle_moe._paddle.tensors import merged_rows
 from paddle_moe._run_settings import InitialValues
 from paddle_moe.adaptive import AdaptiveRule
-from paddle_moe.clip import attachment, loss_scaling
-from paddle_moe.clip.adaptive.states import RuleStates
-from paddle_moe.clip.gradients import Gradients, Pair, current_call
-from paddle_moe.clip.judge import Judge
-from paddle_moe.clip.options import Options
-from paddle_moe.clip.ownership import find_ownership
-from paddle_moe.clip.readings import Readings
+from paddle_moe.clip.adaptive_state import RuleStates
+from paddle_moe.clip.base import GlobalNormClipBase, clips_inside
+from paddle_moe.clip.context import Gradients, Pair, StepContext, passed_on
+from paddle_moe.clip.grad_norm import GradNorm
+from paddle_moe.clip.options import ClipOptions
+from paddle_moe.clip.result import ClipResult, tell_scaler
 from paddle_moe.clip.static import StaticClip
-from paddle_moe.clip.verdict import Verdict
 from paddle_moe.comm.collectives import Group
-from paddle_moe.interop import learning_rates, paddles_reducers
+from paddle_moe.interop import group_clips, paddle_reducers
+from paddle_moe.interop.context import clip_context, watch_paddle
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import spec_of
+from paddle_moe.layout.topology import find_topology
 
 _Optimizer = TypeVar("_Optimizer")
 
 
 # Not a subclass of nn.ClipGradByGlobalNorm: fleet swaps those for a clip of its own.
-class ClipGradForMOEByGlobalNorm(Readings):
+class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
     """Scales gradients in place by `clip_norm / max(norm, clip_norm)`. Pass it as `grad_clip`.
 
     `norm` is that of the whole, unsharded model, and has the same bits on every rank.
@@ -94,7 +95,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         self._clip_norm = _checked_max_norm(clip_norm)
         self.initial_clip_norms = InitialValues(self._clip_norm)
         self.group_name = group_name
-        self._options = Options(
+        self._options = ClipOptions(
             is_expert_param_func,
             moe_group,
             layout,
@@ -111,12 +112,12 @@ class ClipGradForMOEByGlobalNorm(Readings):
 
     def _start(self) -> None:
         """Makes all that a copy does not take along."""
-        self.judge = Judge(self._options)
-        learning_rates.watch()  # the optimizer that takes this clip may be one of Paddle's
-        self._late_attachment = attachment.LateAttachment()
+        self.grad_norm = GradNorm(self._options)
+        watch_paddle()
+        self._late_attachment = group_clips.LateAttachment()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {k: v for k, v in vars(self).items() if k not in ("judge", "_late_attachment")}
+        kept = {k: v for k, v in vars(self).items() if k not in ("grad_norm", "_late_attachment")}
         return kept | {"_state": self.state_dict()}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -145,12 +146,12 @@ class ClipGradForMOEByGlobalNorm(Readings):
                 "built. Build the program again with a new clip."
             )
         self._clip_norm = value
-        self.initial_clip_norms.note(value, has_stepped=self.judge.last is not None)
+        self.initial_clip_norms.note(value, has_stepped=self.grad_norm.last is not None)
 
     def state_dict(self) -> dict[str, Any]:
         """What the clip keeps from step to step. Only AdaGC's history differs between ranks."""
-        with self.judge.lock:
-            rules = {"adaptive": self.judge.rules.state_dict()} if self.adaptive else {}
+        with self.grad_norm.lock:
+            rules = {"adaptive": self.grad_norm.rules.state_dict()} if self.adaptive else {}
         if self.initial_clip_norms.has_changed(self._clip_norm):
             rules["clip_norm"] = self.initial_clip_norms.state(self._clip_norm)
         return {"skipped_steps": self.skipped_steps} | rules
@@ -170,7 +171,10 @@ class ClipGradForMOEByGlobalNorm(Readings):
             _checks.instance("The state's clip_norm", saved, Mapping, "what state_dict() gives")
             _checked_max_norm(saved.get("value"))
             self._clip_norm = self.initial_clip_norms.resume(saved, self._clip_norm)
-        self.judge.skips.count, self.judge.rules = count - self._static.skipped_steps(), rules
+        self.grad_norm.skips.count, self.grad_norm.rules = (
+            count - self._static.skipped_steps(),
+            rules,
+        )
 
     def attach(self, optimizer: _Optimizer) -> _Optimizer:
         """Makes an optimizer with parameter groups clip by one norm a step, and returns it.
@@ -181,7 +185,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
         _checks.instance("optimizer", inner, paddle.optimizer.Optimizer, "a Paddle optimizer")
         groups, current = param_groups(inner), option_of(inner, {}, "grad_clip")
         given = (current, *(group.get("grad_clip") for group in groups))
-        if not any(self in attachment.clips_inside(each) for each in given):
+        if not any(self in clips_inside(each) for each in given):
             if current is not None:
                 raise ValueError(
                     f"The optimizer already has another grad_clip, a {type(current).__name__}. "
@@ -190,9 +194,9 @@ class ClipGradForMOEByGlobalNorm(Readings):
             set_option(inner, "grad_clip", self)
             for group in groups:
                 group["grad_clip"] = group.get("grad_clip") or self
-        attachment.attach_all(groups)
+        group_clips.attach_all(groups)
         for each in (inner, optimizer):  # inside fleet's ZeRO, there are only this rank's slices
-            paddles_reducers.keep_gradients_in_reach(p for p, _ in stepped_parameters(each))
+            paddle_reducers.keep_gradients_in_reach(p for p, _ in stepped_parameters(each))
         return optimizer
 
     @staticmethod
@@ -223,18 +227,17 @@ class ClipGradForMOEByGlobalNorm(Readings):
             wide = 0 < value < 2.0**-126 or 2.0**127 < value < math.inf
         return (total, "float64") if wide else (total.astype("float32"), "float32")
 
-    def verdict_for(self, gradients: Gradients, *, scale: bool = False) -> Verdict:
-        """Measures and decides: the way in for this package's optimizers. Every rank must call it.
-
-        With `scale`, the verdict is also applied to the gradients.
-        """
-        self._follow_auto_parallel()
-        verdict = self.judge.verdict_for(gradients, self._clip_norm, scale)
+    def compute(self, gradients: Gradients, context: StepContext, scale: bool) -> ClipResult:
+        if self.should_comm_on_shard_dim:
+            self._use_auto_parallel_slices()
+        result = self.grad_norm.compute(gradients, context, self._clip_norm, scale)
         if "_global_norm" in self.__dict__:
-            with without_auto_cast():
-                square = verdict.tensor[:1] ** 2
-                self._global_norm(square, paddle.zeros_like(square))
-        return verdict
+            square = result.tensor[:1] ** 2
+            self._global_norm(square, paddle.zeros_like(square))
+        return result
+
+    def is_plain(self) -> bool:
+        return vars(self).keys().isdisjoint(_HOOKS) and _hooks_of(type(self)) == _OWN_HOOKS
 
     def _dygraph_clip(self, params_grads: Iterable[Pair]) -> list[Pair]:
         if "_comm_and_clip" in self.__dict__:
@@ -246,32 +249,27 @@ class ClipGradForMOEByGlobalNorm(Readings):
         pairs: Any = params_grads
         if type(pairs) is not list:  # copying a long list would cost a tenth of the whole call
             pairs = _checks.sequence("params_grads", pairs, of="(parameter, gradient) pairs")
-        call = current_call()
-        with self.judge.lock:
-            if call is None:
-                return self._clip_pairs(pairs)
-            return self._late_attachment.run(pairs, call, self._clip_pairs)
+        context = passed_on.get() or clip_context()
+        with self.grad_norm.lock:
+            if context.optimizer is None:
+                return self._clip_pairs(pairs, context)
+            return self._late_attachment.run(pairs, context, self._clip_pairs)
 
-    def _clip_pairs(self, pairs: list[Pair]) -> list[Pair]:
-        call = current_call()
-        optimizer = None if call is None else call.optimizer
-        gradients = Gradients([pairs], ops.Source.PAIRS, call)
-        verdict = self.verdict_for(gradients, scale=True)
+    @without_auto_cast()
+    def _clip_pairs(self, pairs: list[Pair], context: StepContext) -> list[Pair]:
+        gradients, optimizer = Gradients([pairs], ops.Source.PAIRS), context.optimizer
+        result = self.compute(gradients, context, scale=True)
         is_scaled = optimizer is not None and skip_flag(optimizer) is not None
-        is_guarded = call is not None and call.guard is not None
-        if (self._options.skips_steps or is_scaled or is_guarded) and verdict.outcome.skip:
+        may_skip = self._options.skips_steps or is_scaled or context.guard is not None
+        if may_skip and result.outcome.skip:
             if optimizer is not None:
-                loss_scaling.join(optimizer, verdict, self.judge)
+                tell_scaler(optimizer, result, self.grad_norm)
                 allow_no_gradients(optimizer)
             self._catch_up()
             return []  # which makes Paddle leave out the whole update, weight decay included
         if gradients.summed:
             pairs = [(p, gradients.summed.pop(id(p), g)) for p, g in pairs]
-        return (
-            [pair for pair in pairs if pair[1] is not None]
-            if self.judge.meter.table.missing
-            else pairs
-        )
+        return [each for each in pairs if each[1] is not None] if result.table.missing else pairs
 
     def _pir_clip(self, params_grads: Iterable[Pair]) -> list[Pair]:
         if self.exact or self.adaptive:
@@ -280,8 +278,8 @@ class ClipGradForMOEByGlobalNorm(Readings):
             )
         pairs = list(params_grads)
         by_placement = any(g is not None and g.is_dist() for _, g in pairs)
-        ownership = find_ownership(self._options, Gradients([], ops.Source.PAIRS))
-        needs_ranks = ownership.group and (self.verify or not ownership.has_only_copies)
+        topology = find_topology(list, self._options.layout, self.moe_group, self.verify)
+        needs_ranks = topology.group and (self.verify or not topology.has_only_copies)
         given = self._options.names_ranks
         if self.should_comm_on_shard_dim or (
             needs_ranks and (given or self.verify or not by_placement)
@@ -290,7 +288,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
                 "In a static program the clip follows DistTensor placements only, and not "
                 "a layout, a moe_group, fleet, verify=True or fused ZeRO buffers. Use eager mode."
             )
-        return self._static.build(pairs, self._clip_norm)
+        return self._static.build(pairs, self._clip_norm, clip_context().optimizer)
 
     def _static_clip(self, params_grads: Iterable[Pair]) -> list[Pair]:
         raise NotImplementedError(
@@ -309,9 +307,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
             paddle.assign(self._last.tensor[:1] ** 2, squares[0])
         return clipped
 
-    def _follow_auto_parallel(self) -> None:
-        if not self.should_comm_on_shard_dim:
-            return
+    def _use_auto_parallel_slices(self) -> None:
         if hasattr(self, "mp_group"):
             raise NotImplementedError(
                 "Tensor fusion in dist.shard_optimizer hides which weights are split over "
@@ -323,7 +319,7 @@ class ClipGradForMOEByGlobalNorm(Readings):
                 "flat buffers, so the norm could be wrong. Use DistributedOptimizer with "
                 "Layout(sharding=...), or paddle.nn.ClipGradByGlobalNorm."
             )
-        self.judge.meter.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
+        self.grad_norm.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
 
 
 def _checked_max_norm(value: object) -> float:
@@ -337,14 +333,6 @@ def _checked_max_norm(value: object) -> float:
 
 
 ClipGradByGlobalNorm = ClipGradForMOEByGlobalNorm
-_OWN_METHODS = {
-    name: getattr(ClipGradByGlobalNorm, name)
-    for name in ("__call__", "_dygraph_clip", "_comm_and_clip")
-}
-
-
-def gives_verdicts(clip: Any) -> bool:
-    """Whether `verdict_for` does all that a call would, which an override may have changed."""
-    return isinstance(clip, ClipGradByGlobalNorm) and all(
-        getattr(getattr(clip, name), "__func__", None) is own for name, own in _OWN_METHODS.items()
-    )
+_HOOKS = ("__call__", "_dygraph_clip", "_comm_and_clip")
+_hooks_of = attrgetter(*_HOOKS)
+_OWN_HOOKS = _hooks_of(ClipGradByGlobalNorm)

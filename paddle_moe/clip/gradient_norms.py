@@ -1,6 +1,7 @@
 """The norm of each whole tensor's gradient, to see which one has spiked."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,16 @@ from paddle_moe import ops
 from paddle_moe._paddle.fleet import fleet_topology
 from paddle_moe._paddle.runtime import current_device
 from paddle_moe._paddle.tensors import flat_view, gradient_of, rows_as_dense
-from paddle_moe.clip.adaptive import slots
+from paddle_moe.clip.adaptive_state import Slots, count_of, number_tensors, require_numberable
 from paddle_moe.comm import collectives
+from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout, require_layout, require_same_cut
 from paddle_moe.layout.names import named
+from paddle_moe.layout.plan import ParallelPlan
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.reduce import tracking
-from paddle_moe.reduce.flat import Flat
+from paddle_moe.layout.topology import topology_of
+from paddle_moe.reduce import grad_hooks
+from paddle_moe.reduce.grad_buffer import GradBuffer
 
 _SUBTOTALS = 4  # one that counts, and the extra totals of core/clip_rule.h
 
@@ -25,11 +29,23 @@ _SUBTOTALS = 4  # one that counts, and the extra totals of core/clip_rule.h
 def gradient_norms(
     named_parameters: Iterable[tuple[str, Tensor]], layout: Layout
 ) -> dict[str, float | NDArray[np.float64]]:
-    """Each name's unsharded L2 norm, or for a stack an array over all of its layer's experts.
+    """Returns the L2 norm of each whole parameter's gradient. Every rank must call it.
 
-    Every rank must call it, with gradients that are reduced: after `sync_gradients`, or between a
-    DistributedOptimizer's `step` and `clear_grad`. A missing gradient has the norm 0. It waits for
-    the device, and exchanges names, so a large job should not call it at every step.
+    The gradients must be reduced: call it after `sync_gradients`, or between a DistributedOptimizer's
+    `step` and `clear_grad`. It waits for the device and exchanges names, so a large job should not
+    call it at every step.
+
+    Args:
+        named_parameters: A model, or its parameters with their names.
+        layout: The parallel layout.
+
+    Returns:
+        By name, the unsharded norm, or for stacked experts an array over all experts of the layer.
+        A missing gradient has the norm 0.
+
+    Raises:
+        ValueError: A gradient has not been reduced, or the ranks' names do not match.
+        NotImplementedError: A parameter is a DistTensor, or under fleet's ZeRO.
 
     >>> layer = pm.MoELayer(2, 4, num_experts=2, bias=False)
     >>> (layer.experts.w1[1, 0] * 1.5).sum().backward()
@@ -38,31 +54,42 @@ def gradient_norms(
     (0.0, [0.0, 3.0])
     """
     require_layout(layout)
-    grid, rank = layout.grid, layout.rank
     with collectives.failing_together(layout.world):
         listed = named(named_parameters)
-        entries = slots.entries_of(listed, lambda each: grid.scope(rank, spec_of(each)))
-        parts = {name: _counted_part(name, parameter, layout) for name, parameter in listed}
-    directory, table = slots.Directory(entries, layout.world, {}), ops.GradientTable()
-    items = []
-    for name, parameter in listed:
-        if (part := parts[name]) is not None:
-            own = slots.Slots.of(parameter, directory.spans[name].start, part[1])
-            items.append((parameter, part[0], (0, 0, False, 0, own)))
+        specs = [replace(spec_of(parameter), name=name) for name, parameter in listed]
+        require_numberable(specs, [name for name, _ in listed])
+        parts = [_counted_part(name, parameter, layout) for name, parameter in listed]
+    plan = ParallelPlan(specs, topology_of(layout), details=list(map(count_of, specs)))
+    slots, table = number_tensors(plan), ops.GradientTable()
+    items = [
+        (parameter, part[0], (0, 0, False, 0, Slots.of(spec, slots[key].start, part[1])))
+        for (_, parameter), part, spec, key in zip(listed, parts, specs, plan.keys, strict=True)
+        if part is not None
+    ]
     with collectives.failing_together(layout.world):
         table.load([], ops.Source.PAIRS, max, items, _SUBTOTALS, current_device())
-        totals = table.measure(ops.Order.L2, True, 1, None, False, len(directory.values), False)
+        count = sum(map(len, slots.values()))
+        totals = table.measure(ops.Order.L2, True, 1, None, False, count, False)
     norms = np.sqrt(collectives.all_reduce(totals, layout.world).numpy()[_SUBTOTALS + 1 :])
 
     found: dict[str, Any] = {}
-    for name, parameter in listed:
-        spec, spans = spec_of(parameter), [directory.spans[name]]
+    for spec, own_key in zip(specs, plan.keys, strict=True):
+        keys = [own_key]
         if spec.stacked and (spec.expert or spec.expert_over_tp):
-            peers = grid.peers("ep" if spec.expert else "tp", rank)
-            spans = [directory.span_in(grid.scope(peer, spec), name) for peer in peers]
-        values = np.concatenate([norms[span.start : span.stop] for span in spans])
-        found[name] = values if spec.stacked else float(values[0])
+            peers = layout.grid.peers("ep" if spec.expert else "tp", layout.rank)
+            keys = [_key_on(plan, peer, spec.name) for peer in peers]
+        values = np.concatenate([norms[slots[key].start : slots[key].stop] for key in keys])
+        found[spec.name] = values if spec.stacked else float(values[0])
     return found
+
+
+def _key_on(plan: ParallelPlan, rank: int, name: str) -> str:
+    if (key := plan.keys_by_name(rank).get(name)) is None:
+        raise ValueError(
+            f"Other ranks hold experts of '{name}', but list none under that name. Give every "
+            "rank's parameters the same names."
+        )
+    return key
 
 
 def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor, int] | None:
@@ -77,9 +104,9 @@ def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor,
     if gradient is None or parameter.stop_gradient:
         return None
     holders, copies, _ = layout.placement(parameter)
-    reduction, home = tracking.reductions.get(parameter), tracking.home_of(parameter)
-    if isinstance(home, Flat) and not home.is_replaced and layout.world_size > 1:
-        if (span := home.reduced_span(parameter)) is None:
+    reduction, store = records.read(parameter).reduction, grad_hooks.store_of(parameter)
+    if isinstance(store, GradBuffer) and not store.is_replaced and layout.world_size > 1:
+        if (span := store.reduced_span(parameter)) is None:
             raise ValueError(
                 f"DistributedOptimizer has not reduced the gradient of '{name}'. Call "
                 "gradient_norms after its step, and before clear_grad."

@@ -3,23 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from paddle import Tensor
 
 from paddle_moe import _checks, ops
 from paddle_moe.adaptive import SkipSpikes
-from paddle_moe.clip.adaptive import states
+from paddle_moe.clip import adaptive_state
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout, require_layout
-from paddle_moe.layout.spec import LABELS, Spec
+from paddle_moe.layout.spec import LABELS, Spec, spec_of
 
 _ORDERS = {1.0: ops.Order.L1, 2.0: ops.Order.L2, math.inf: ops.Order.MAX}
 
 
 @dataclass
-class Options:
+class ClipOptions:
+    """The checked arguments of ClipGradByGlobalNorm, and what follows from them."""
+
     is_expert_param_func: Callable[[Tensor], bool] | None = None
     moe_group: Group | None = None
     layout: Layout | None = None
@@ -40,13 +41,20 @@ class Options:
         self.norm_type = norm_type
         _checks.choice("nonfinite", self.nonfinite, ("skip", "raise", "propagate"))
         self.verify = None if self.verify is None else _checks.flag("verify", self.verify)
-        self.exact, self.adaptive = _checks.flag("exact", self.exact), states.checked(self.adaptive)
+        self.exact, self.adaptive = (
+            _checks.flag("exact", self.exact),
+            adaptive_state.checked(self.adaptive),
+        )
         if (self.label_func is None) != (self.labels is None):
             raise ValueError(
                 "label_func and labels go together: every rank needs the whole list of labels, "
                 "even those that none of its own parameters has."
             )
         listed = LABELS if self.labels is None else self.labels
+        self.order, self.skips_nonfinite = _ORDERS[norm_type], self.nonfinite != "propagate"
+        self.takes_digits = self.exact and self.order != ops.Order.MAX  # which is exact as it is
+        skips_spikes = any(isinstance(rule, SkipSpikes) for rule in self.adaptive)
+        self.skips_steps = self.nonfinite == "skip" or skips_spikes  # without raising
         self.labels = tuple(dict.fromkeys(_checks.sequence("labels", listed, "strings")))
         if self.layout is not None and self.moe_group is not None:
             raise ValueError(
@@ -62,31 +70,20 @@ class Options:
                     "Give each rank the group that it belongs to."
                 )
 
-    @cached_property
-    def order(self) -> ops.Order:
-        return _ORDERS[self.norm_type]
-
-    @property
-    def skips_nonfinite(self) -> bool:
-        return self.nonfinite != "propagate"
-
-    @property
-    def skips_steps(self) -> bool:
-        """Whether the clip may skip a step without raising."""
-        return self.nonfinite == "skip" or any(isinstance(r, SkipSpikes) for r in self.adaptive)
-
-    @property
-    def takes_digits(self) -> bool:
-        """The inf-norm is exact as it is."""
-        return self.exact and self.order != ops.Order.MAX
-
     @property
     def names_ranks(self) -> bool:
         return self.layout is not None or self.moe_group is not None
 
-    def with_users_experts(self, spec: Spec, parameter: Any) -> Spec:
-        is_expert = self.is_expert_param_func
+    def spec_of(self, parameter: Any) -> Spec:
+        """The parameter's spec, with the answer of `is_expert_param_func` if there is one."""
+        spec, is_expert = spec_of(parameter), self.is_expert_param_func
         return spec if is_expert is None else replace(spec, expert=bool(is_expert(parameter)))
+
+    def of_ranks(self) -> "ClipOptions":
+        """Only the options that say which ranks hold what."""
+        return ClipOptions(
+            self.is_expert_param_func, self.moe_group, self.layout, verify=self.verify
+        )
 
     def to_compare(self) -> dict[str, str]:
         """What all ranks must have alike."""

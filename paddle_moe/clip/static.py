@@ -7,21 +7,17 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_moe import ops
-from paddle_moe._paddle.optimizers import set_skip_flag, skip_flag
+from paddle_moe._paddle.optimizers import ShowsTables, set_skip_flag, skip_flag
 from paddle_moe._paddle.static import is_static_value, new_persistable, read_persistable
-from paddle_moe.clip.options import Options
-from paddle_moe.interop import calls, meshes
+from paddle_moe.clip.options import ClipOptions
+from paddle_moe.layout import meshes
 from paddle_moe.layout.spec import spec_of
-
-
-class TakesSkipFlag:
-    """Marks an optimizer whose ops in a program read `found_inf`."""
 
 
 class StaticClip:
     """Adds the ops, and knows where the program keeps the norm and the count of skipped steps."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ClipOptions) -> None:
         self._order = options.order
         self._nonfinite = options.nonfinite
         self._norm_name = self._skips_name = ""
@@ -37,7 +33,7 @@ class StaticClip:
     def skipped_steps(self) -> int:
         return int((self._skips_name and read_persistable(self._skips_name)) or 0)
 
-    def build(self, params_grads: list[Any], limit: float) -> list[Any]:
+    def build(self, params_grads: list[Any], limit: float, optimizer: Any) -> list[Any]:
         pairs = [(p, _dense(g)) for p, g in params_grads if g is not None]
         clipped = [index for index, (p, _) in enumerate(pairs) if spec_of(p).clipped]
         if not clipped:
@@ -58,7 +54,7 @@ class StaticClip:
             scaled = ops.scale_in_program(gradients, _beside(factor, gradients[0]))
             for index, gradient in zip(indices, scaled, strict=True):
                 pairs[index] = (pairs[index][0], gradient)
-        return self._skipping(pairs, bad) if self._nonfinite == "skip" else pairs
+        return self._skipping(pairs, bad, optimizer) if self._nonfinite == "skip" else pairs
 
     def _total(self, gradients: list[Any]) -> Any:
         """The total, by one op for each placement. In a mixed list, replicas would be copied."""
@@ -73,12 +69,11 @@ class StaticClip:
                 total = total + _beside(part, total)
         return total
 
-    def _skipping(self, pairs: list[Any], bad: Any) -> list[Any]:
+    def _skipping(self, pairs: list[Any], bad: Any, optimizer: Any) -> list[Any]:
         added = bad.astype("float64")
         skips, self._skips_name = new_persistable("paddle_moe_skips", 0.0, like=added)
         paddle.assign(skips + added, skips)
-        optimizer, _ = calls.stock_caller() or (None, None)
-        if isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW | TakesSkipFlag):
+        if isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW | ShowsTables):
             flag, earlier = bad.reshape([1]), skip_flag(optimizer)
             if is_static_value(earlier) and _same_program(earlier, flag):
                 flag = paddle.logical_or(flag, earlier.reshape([1]))

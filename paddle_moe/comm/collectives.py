@@ -97,7 +97,7 @@ def reduce_scatter(flat: Tensor, group: Group, factor: float) -> Tensor:
     if _goes_in_pairs(flat, group):
         _reduce_scatter_in_pairs(flat, group, factor)
     elif is_gloo(group):  # which reduces to one rank no faster than to all
-        ops.transfer(part_of(all_reduce(flat, group), group.rank, group.nranks), own, factor)
+        ops.copy_scale_add(part_of(all_reduce(flat, group), group.rank, group.nranks), own, factor)
     else:
         reduce_scatter_into(own, flat, group, factor)
     return own
@@ -107,7 +107,7 @@ def reduce_scatter_into(own: Tensor, flat: Tensor, group: Group, factor: float) 
     """Writes this rank's part of the sum into `own`, and nothing else. It needs NCCL."""
     total = on_device(own, wire_device(group))
     dist.stream.reduce_scatter(total, _message(flat, group), group=group)
-    ops.transfer(_received(total, own), own, factor)
+    ops.copy_scale_add(_received(total, own), own, factor)
 
 
 def _goes_in_pairs(flat: Tensor, group: Group) -> bool:
@@ -129,8 +129,8 @@ def _reduce_scatter_in_pairs(flat: Tensor, group: Group, factor: float) -> None:
             calls = [(dist.send, part_of(parts[partner], piece, pieces)), (dist.recv, theirs)]
             for call, tensor in calls if group.rank < partner else reversed(calls):
                 call(tensor, group.ranks[partner], group=group)
-            ops.transfer(theirs, own, adds=True)
-        ops.transfer(own, own, factor)
+            ops.copy_scale_add(theirs, own, adds=True)
+        ops.copy_scale_add(own, own, factor)
 
 
 def fill_in_parts(flat: Tensor, group: Group) -> Tensor:

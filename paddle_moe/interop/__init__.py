@@ -1,1 +1,4 @@
-"""Adapters that turn other people's marks, wrappers and optimizers into plain records."""
+"""Adapters for other people's optimizers, reducers and wrappers.
+
+They stand above the core of a step, which imports none of them and gets a StepContext instead.
+"""

@@ -1,37 +1,28 @@
-"""Learns which parameters `paddle.DataParallel` reduces, which they do not show."""
+"""Learns which parameters `paddle.DataParallel` reduces, and keeps it away from shards."""
 
 import weakref
 
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe._by_parameter import ByParameter
 from paddle_moe._paddle.fleet import group_of_reducer
 from paddle_moe._paddle.patches import around_data_parallel
-from paddle_moe.comm.collectives import Group
-from paddle_moe.interop import marks
+from paddle_moe.layout import records
+from paddle_moe.layout.spec import spec_of
 
-wrapped: ByParameter[Group] = ByParameter()  # with the ranks that its gradient is averaged over
-left_out: ByParameter[bool] = ByParameter()  # inside a wrapper that does not reduce it
-_barred: ByParameter[str] = ByParameter()
-_seen: "weakref.WeakSet[paddle.DataParallel]" = weakref.WeakSet()
-_living: "weakref.WeakSet[paddle.DataParallel]" = weakref.WeakSet()
+# The living wrappers, each with whether its parameters have been noted.
+_wrappers: "weakref.WeakKeyDictionary[paddle.DataParallel, bool]" = weakref.WeakKeyDictionary()
 
 
 def watch() -> None:
-    """Notes each wrapper from now on, and refuses one around what it would overwrite."""
+    """Notes each wrapper from now on, and raises for one around what it would overwrite."""
     if paddle.distributed.get_world_size() > 1:
-        around_data_parallel(_before_wrapping, _note)
-
-
-def bar(parameter: Tensor, name: str) -> None:
-    """Keeps DataParallel away from a shard, which differs between ranks."""
-    _barred.put(parameter, name)
+        around_data_parallel(_before_wrapping, _before_forward)
 
 
 def require_unwrapped(parameters: list[Tensor]) -> None:
-    """Refuses to cut parameters that a DataParallel averages."""
-    inside = {id(p) for each in _living if group_of_reducer(each) for p in each.parameters()}
+    """Raises if a DataParallel averages parameters that are about to be sharded."""
+    inside = {id(p) for each in _wrappers if group_of_reducer(each) for p in each.parameters()}
     if not inside.isdisjoint(map(id, parameters)):
         raise ValueError(
             "The model is inside a DataParallel already, which would go on averaging the weights "
@@ -39,29 +30,29 @@ def require_unwrapped(parameters: list[Tensor]) -> None:
         )
 
 
-def _reduced_in(model: nn.Layer) -> list[Tensor]:
-    return [each for each in model.parameters() if not marks.read(each)["no_sync"]]
-
-
 def _before_wrapping(wrapper: paddle.DataParallel, model: nn.Layer) -> None:
     if isinstance(model, nn.Layer):
         _require_no_shards(model)
-        _living.add(wrapper)
+        _wrappers[wrapper] = False
 
 
-def _require_no_shards(model: nn.Layer) -> None:
-    if name := next(filter(None, map(_barred.get, _reduced_in(model))), None):
-        raise ValueError(
-            f"Parameter '{name}' is a shard, and DataParallel overwrites every rank's with the "
-            "first's, whatever its group. Leave DataParallel out, and use DistributedOptimizer."
-        )
-
-
-def _note(wrapper: paddle.DataParallel) -> None:
-    if wrapper in _seen or (group := group_of_reducer(wrapper)) is None:
+def _before_forward(wrapper: paddle.DataParallel) -> None:
+    if _wrappers.get(wrapper) or (group := group_of_reducer(wrapper)) is None:
         return
     _require_no_shards(wrapper)
     for each in wrapper.parameters():
-        left_out.put(each, True) if marks.read(each)["no_sync"] else wrapped.put(each, group)
-    _seen.add(wrapper)
-    _living.add(wrapper)
+        if spec_of(each).no_sync:
+            records.edit(each).is_skipped_by_data_parallel = True
+        else:
+            records.note_reducer(each, group)
+    _wrappers[wrapper] = True
+
+
+def _require_no_shards(model: nn.Layer) -> None:
+    for each in model.parameters():
+        if records.read(each).is_our_shard and not (spec := spec_of(each)).no_sync:
+            raise ValueError(
+                f"Parameter '{spec.name}' is a shard, and DataParallel overwrites every rank's "
+                "with the first's, whatever its group. Leave DataParallel out, and use "
+                "DistributedOptimizer."
+            )

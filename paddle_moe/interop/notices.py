@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable
 
 from paddle import Tensor
 
-from paddle_moe._by_parameter import ByParameter
 from paddle_moe._paddle.optimizers import Optimizer, stepped_parameters
-from paddle_moe._paddle.patches import before_stock_updates
+from paddle_moe._paddle.patches import before_paddles_updates
+from paddle_moe.layout import records
 
 Notice = Callable[[Optimizer, Tensor], None]  # it may raise, and then comes again
 
-_posted: ByParameter[dict[str, tuple[int, Notice]]] = ByParameter()
 _heard: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 _for_every_tensor: dict[str, tuple[int, Notice]] = {}
 _count = 0
@@ -28,8 +27,8 @@ def post(
     global _count
     _count += 1
     for each in parameters:
-        (_posted.get(each) or _posted.put(each, {}))[subject] = _count, notice
-        before_stock_updates(deliver)
+        records.edit(each).notices[subject] = _count, notice
+        before_paddles_updates(deliver)
     _heard.update(dict.fromkeys(known_to, _count))
 
 
@@ -37,14 +36,14 @@ def post_for_every_tensor(subject: str, notice: Notice, known_to: Iterable[Optim
     """Leaves a notice for optimizers that step views of flat buffers in place of parameters."""
     post(subject, (), notice, known_to)
     _for_every_tensor[subject] = _count, notice
-    before_stock_updates(deliver)
+    before_paddles_updates(deliver)
 
 
-def deliver(optimizer: Optimizer) -> None:
+def deliver(optimizer: Optimizer, _is_group: bool = False) -> None:
     if (heard := _heard.setdefault(optimizer, 0)) == _count:
         return
     for parameter, _ in stepped_parameters(optimizer):
-        for number, notice in (_for_every_tensor | (_posted.get(parameter) or {})).values():
+        for number, notice in (_for_every_tensor | records.read(parameter).notices).values():
             if number > heard:
                 notice(optimizer, parameter)
     _heard[optimizer] = _count

@@ -7,7 +7,7 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_moe._paddle.tensors import gradient_of
-from paddle_moe.layout import matrices
+from paddle_moe.layout import muon_rules
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import named
 from paddle_moe.layout.shard import Shard
@@ -31,7 +31,7 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
         kept += _bytes_kept(parameter, next(len(each) for each in copies if layout.rank in each))
         owner = _ranks(copies[0])
         owner = "first copy" if spec.later_copy else owner if spec.clipped else "none"
-        rule = matrices.summary(parameter, _whole_shape(parameter, spec, layout))
+        rule = muon_rules.summary(parameter, _whole_shape(parameter, spec, layout))
         rows.append([name, str(list(parameter.shape)), _role(spec), _ranks(holders), owner, rule])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,6 +1,7 @@
 """Which ranks hold what, and the groups that they talk in."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 from zlib import crc32
 
@@ -11,11 +12,10 @@ from paddle_moe import _checks
 from paddle_moe._paddle.fleet import fleet_topology
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
-from paddle_moe.interop import data_parallel, learning_rates
-from paddle_moe.layout.fleet_grid import fleet_grid, fleet_groups
-from paddle_moe.layout.grid import AXES, Grid, Place
-from paddle_moe.layout.placement import Placement
+from paddle_moe.layout.grid import AXES, Grid, Place, Placement, fleet_grid, fleet_groups
 from paddle_moe.layout.spec import Spec, spec_of
+
+on_creation: list[Callable[[], None]] = []  # by which `interop` starts to watch Paddle
 
 
 class Layout:
@@ -104,8 +104,8 @@ class Layout:
         return layout
 
     def _settle(self, grid: Grid, adopted: dict[str, Group]) -> None:
-        data_parallel.watch()
-        learning_rates.watch()
+        for listener in on_creation:
+            listener()
         self.grid = grid
         self.rank: int = dist.get_rank()
         self.world_size = len(grid.places)

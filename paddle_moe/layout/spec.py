@@ -3,17 +3,17 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from paddle_moe.interop import marks
+from paddle_moe._paddle.pipelines import FleetTie
 from paddle_moe.layout.names import name_of
-from paddle_moe.layout.parts import Parts
-from paddle_moe.layout.shard import Shard
+from paddle_moe.layout.shard import Parts, Shard
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 LABELS = ("dense", "expert", "gate", "norm")
 SUM_AXES = ("dp", "stage", "expert_dp", "expert_copies")  # in the order that all ranks follow
-_DECLARED = "declared_spec"
+_EXPERT_ATTRIBUTES = ("is_expert", "no_sync", "expert", "is_moe_param")
+_DECLARED, _FLEET_TIE = "declared_spec", "tied_by_fleet"
 
 
 class _Declared(TypedDict, total=False):
@@ -25,7 +25,12 @@ class _Declared(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    name: str = field(compare=False)
+    """What a parameter is, and how this rank's tensor relates to the whole of it."""
+
+    name: str = field(compare=False)  # in the model if that is known, and else Paddle's
+    paddle_name: str = field(compare=False)
+    local_shape: tuple[int, ...] = field(compare=False)
+    frozen: bool = field(compare=False)
     shape: tuple[int, ...]  # of the whole, unsharded weight
     split: bool  # over tp, or over expert_tp on an expert
     split_axis: int | None  # if one of fleet's layers has cut it
@@ -82,13 +87,72 @@ class Spec:
 
 
 def spec_of(parameter: object) -> Spec:
-    """Made from what our layers have declared, and from the marks that it has now."""
+    """Reads what our layers have declared, and the attributes of users, fleet and trainers."""
+
+    def has(name: str) -> bool:
+        return bool(getattr(parameter, name, False))
+
     declared: _Declared = getattr(parameter, _DECLARED, _Declared())
-    shard = declared.get("shard")
-    shape = tuple(getattr(parameter, "shape", ())) if shard is None else shard.whole_shape
-    return Spec(name_of(parameter), shape, **marks.read(parameter), **declared)
+    shard, local_shape = declared.get("shard"), tuple(getattr(parameter, "shape", ()))
+    color, tie = _color(parameter), getattr(parameter, _FLEET_TIE, None)
+    firstly_shared = getattr(parameter, "is_firstly_shared", None) if tie is None else tie.is_first
+    tie_name = getattr(parameter, "shared_weight_name", "") if tie is None else tie.name
+    need_clip = getattr(parameter, "need_clip", True)
+    expert = color.get("color") == "moe_expert" or any(map(has, _EXPERT_ATTRIBUTES))
+    expert_over_tp = has("mp_moe") and not expert
+    return Spec(
+        name=name_of(parameter),
+        paddle_name=str(getattr(parameter, "name", "?")),
+        local_shape=local_shape,
+        frozen=has("stop_gradient"),
+        shape=local_shape if shard is None else shard.whole_shape,
+        split=has("is_distributed") or expert_over_tp,
+        split_axis=getattr(parameter, "split_axis", None),
+        expert=expert,
+        expert_over_tp=expert_over_tp,
+        expert_group=str(getattr(parameter, "group_name", None) or "expert"),
+        stacked=has("is_stacked"),
+        all_experts=getattr(parameter, "no_sync", None) is False,
+        no_sync=has("no_sync"),
+        first_copy=bool(firstly_shared),
+        later_copy=firstly_shared is not None and not firstly_shared,
+        tie_name=str(tie_name or color.get("shared_weight_name", "")),
+        fleets_sums=0 if tie is None else tie.sums,
+        on_every_stage=need_clip == "pp_non_distributed" and firstly_shared is None,
+        sequence_parallel=has("sequence_parallel"),
+        gate=has("is_gate"),
+        norm=has("is_norm"),
+        embedding=has("is_embedding"),
+        clipped=need_clip is not False,
+        **declared,
+    )
 
 
 def declare(parameter: object, **fields: "Unpack[_Declared]") -> None:
     """Records what a layer of ours knows. What Paddle must know too, it sets as marks."""
     setattr(parameter, _DECLARED, getattr(parameter, _DECLARED, {}) | fields)
+
+
+def ranks_of_color(parameter: object) -> list[int] | None:
+    """The ranks that fleet's `split_param` slices it over, if it has a group of its own."""
+    return getattr(_color(parameter).get("group"), "ranks", None)
+
+
+def _color(parameter: object) -> dict[str, Any]:
+    return color if isinstance(color := getattr(parameter, "color", None), dict) else {}
+
+
+def set_fleet_tie(parameter: object, tie: FleetTie | None) -> None:
+    """Marks a pipeline's parameter with its tie, or with None if it has none."""
+    setattr(parameter, _FLEET_TIE, tie)
+
+
+def is_in_a_seen_pipeline(parameter: object) -> bool:
+    return hasattr(parameter, _FLEET_TIE)
+
+
+def copy_attributes(twin: object, parameter: object) -> None:
+    """Gives a deep copy the attributes that Paddle has dropped."""
+    of_gradients = {"main_grad", "clear_grad", "clear_gradient"}
+    for name in vars(parameter).keys() - vars(twin).keys() - of_gradients:
+        setattr(twin, name, getattr(parameter, name))

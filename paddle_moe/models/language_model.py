@@ -165,8 +165,9 @@ def _lend_methods(wrapper: nn.Layer, model: object) -> None:
     """DataParallel and fleet's wrappers pass on nothing but `forward`."""
     if isinstance(model, LanguageModel):
         names = filter(partial(hasattr, model), ("evaluate", "save_pretrained", "update_balance"))
-        vars(wrapper).update({name: getattr(model, name) for name in names})
-        vars(wrapper)["forward_backward"] = _refuse_forward_backward
+        lent = {name: getattr(model, name) for name in names}
+        lent["forward_backward"] = _refuse_forward_backward
+        vars(wrapper).update({k: v for k, v in lent.items() if not hasattr(type(wrapper), k)})
 
 
 def _refuse_forward_backward(*_: object, **__: object) -> None:

@@ -10,9 +10,9 @@ from paddle import Tensor
 
 from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe.comm import collectives, hosts
+from paddle_moe.comm import collectives, handshake
 from paddle_moe.layout.layout import Layout
-from paddle_moe.layout.ties import PARTLY_FROZEN
+from paddle_moe.layout.plan import PARTLY_FROZEN
 from paddle_moe.models.batches import Batch
 from paddle_moe.sharding.bounds import require_below, require_in_vocabulary
 from paddle_moe.sharding.layers import IGNORED_LABEL
@@ -63,7 +63,7 @@ def agree(own: Report | Exception, layout: Layout | None) -> list[Report]:
     """Each stage's report, with the most batches that any rank has. It raises on all ranks."""
     failure = own if isinstance(own, Exception) else None
     words = np.array(Report(refuses=1) if failure else own, np.int32)
-    rows = words[None] if layout is None else hosts.all_gather(words)
+    rows = words[None] if layout is None else handshake.all_gather(words)
     every = [Report(*row) for row in rows.tolist()]
     if failure is not None and layout is None:
         raise failure

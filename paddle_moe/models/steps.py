@@ -22,8 +22,8 @@ from paddle_moe.models.head import summed_loss
 from paddle_moe.models.micro_batches import Report, checksum
 from paddle_moe.models.output import StepResult, moe_layers
 from paddle_moe.moe import recomputing
-from paddle_moe.reduce import tracking
-from paddle_moe.reduce.sync import sync_gradients
+from paddle_moe.reduce import grad_hooks
+from paddle_moe.reduce.reducer import sync_gradients
 from paddle_moe.sharding import bounds
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.stages import is_here, stage_of
@@ -47,16 +47,18 @@ class Step:
         self._model, self._layout = model, layout_of(model)
         self._sparse, self._training = moe_layers(model.blocks), training
         self._batches: list[Batch] = []
+        self._links = model.links()
         report: Report | Exception
         try:
             report = self._read(given)
         except Exception as error:
             report = error
+        self._links.wait_for_all_stages()  # one of which may have a slow data loader
         self._stages = micro_batches.agree(report, self._layout)
         self._count = self._stages[0].batches
         fillers = range(self._count - len(self._batches))
         self._batches += [micro_batches.filler(model.batch_of) for _ in fillers]
-        vocab_size, self._links = model.config.vocab_size, model.links()
+        vocab_size = model.config.vocab_size
         with paddle.set_grad_enabled(training is not None):  # or the checks are read at once
             self._tokens = micro_batches.counted_tokens(self._batches, vocab_size, self._layout)
         self._shapes = [[*each.ids.shape, model.hidden_size] for each in self._batches]
@@ -73,10 +75,11 @@ class Step:
             self._weight = dp / self._tokens.clip(min=1).astype("float64")
         for weight in self._model.lm_head.parameters():
             if self._layout is not None and spec_of(weight).is_tied:
-                tracking.expect_reduction(weight, self._layout, is_due=True)
+                grad_hooks.expect_reduction(weight, self._layout, is_due=True)
         with paddle.enable_grad(), self._recording_z_loss(), bounds.checked_already():
             pipeline.run(self._links, self._shapes, self._forward_with_loss, self._backward)
         self._links.wait_for_all_stages()
+        grad_hooks.are_local |= dp > 1 and optimizer is None
         if optimizer is not None and self._layout is not None and not hasattr(optimizer, "no_sync"):
             sync_gradients(self._model.parameters(), self._layout)
         return self._result()

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from paddle_moe.interop import calls
+from paddle_moe._paddle import callers
 
 _Config = TypeVar("_Config", bound=type)
 
@@ -12,7 +12,7 @@ def refusing_trainers(config: _Config) -> _Config:
     set_field: Any = config.__setattr__
 
     def checked(self: Any, name: str, value: Any) -> None:
-        if name == "use_cache" and calls.in_paddleformers_trainer():
+        if name == "use_cache" and callers.in_paddleformers_trainer():
             raise TypeError(
                 f"PaddleFormers' trainer cannot train a model with a {config.__name__}: its labels "
                 "are shifted already, and the model would shift them again. Train the model in a "

@@ -84,7 +84,7 @@ def upcycle(
     dtype = dtype_name(own[0].mlp.parameters()[0]) if own else "float32"
     layers = hollow.build(lambda: nn.LayerList([recipe.make(each.mlp) for each in own]), dtype)
     if layout is not None:
-        shard_model(layers, layout, MoEPolicy)
+        shard_model(layers, layout, MoEPolicy, is_stage=True)
     random, successors = np.random.default_rng(seed), dict(zip(map(id, own), layers, strict=True))
     for block in chosen:
         router = random.normal(

@@ -10,11 +10,10 @@ from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.tensors import UncastLayer, share_values
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import Group
-from paddle_moe.interop import data_parallel
+from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout
 from paddle_moe.moe.router import Routing
 from paddle_moe.moe.sorting import tally
-from paddle_moe.reduce import tracking
 
 
 @dataclass
@@ -124,7 +123,7 @@ def replicas_of(weight: Tensor) -> Group:
     size = paddle.distributed.get_world_size()
     if size == 1:
         return process_groups.alone()
-    found = tracking.reductions.get(weight) or data_parallel.wrapped.get(weight)
+    found = (record := records.read(weight)).reduction or record.data_parallel
     ranks = [] if found is None else found.ranks
     if 1 < len(ranks) < size:
         raise ValueError(

@@ -19,7 +19,7 @@ from paddle_moe.moe import dispatch
 from paddle_moe.moe.activations import activate
 from paddle_moe.moe.dispatch import Integers
 from paddle_moe.moe.sorting import Sorting, tally
-from paddle_moe.reduce import tracking
+from paddle_moe.reduce import grad_hooks
 from paddle_moe.sharding.shards import declare_parts, split_experts
 
 
@@ -108,7 +108,7 @@ class ParallelExperts(Experts):
 
     def expect_reduction(self, *, is_due: bool) -> None:
         for parameter in self.parameters():
-            tracking.expect_reduction(parameter, self.layout, is_due=is_due)
+            grad_hooks.expect_reduction(parameter, self.layout, is_due=is_due)
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         self.expect_reduction(is_due=paddle.is_grad_enabled())

@@ -11,11 +11,11 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import _checks
+from paddle_moe._paddle import callers
 from paddle_moe._paddle.amp import is_auto_casting, without_auto_cast
 from paddle_moe._paddle.tensors import HALF_TYPES, after_this_backward, cast, widened
 from paddle_moe.comm import process_groups
 from paddle_moe.comm.collectives import padded
-from paddle_moe.interop import calls
 from paddle_moe.layout.layout import Layout
 from paddle_moe.moe import recomputing
 from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
@@ -191,7 +191,7 @@ class MoELayer(MarkedLayer):
         return layout if is_together or is_cut else None
 
     def _record(self, figures: Figures, mixed: Tensor) -> None:
-        if is_replay := calls.in_replay():
+        if is_replay := callers.in_recomputation():
             after_this_backward(partial(setattr, self, "_last", self._last))
         self._last = figures
         recomputing.note(figures)

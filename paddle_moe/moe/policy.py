@@ -2,7 +2,7 @@
 
 from paddle import nn
 
-from paddle_moe.layout.replicas import equalise_copies
+from paddle_moe.layout.replica_check import equalise_copies
 from paddle_moe.moe.experts import ParallelExperts
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import MLP, GatedMLP

@@ -4,7 +4,7 @@ Weights of a half type get float32 masters, unless `multi_precision=False` is pa
 """
 
 from paddle_moe.optimizer.distributed import DistributedOptimizer
-from paddle_moe.optimizer.muon import Muon
-from paddle_moe.optimizer.stock import SGD, Adam, AdamW
+from paddle_moe.optimizer.drop_ins import SGD, Adam, AdamW
+from paddle_moe.optimizer.muon.optimizer import Muon
 
 __all__ = ["SGD", "Adam", "AdamW", "DistributedOptimizer", "Muon"]

@@ -86,7 +86,7 @@ class CompactMaster:
         if self._ties is not None:
             part, moved = self._part(), self.upper_half()
             if part.is_contiguous():
-                ops.transfer(moved, part)
+                ops.copy_scale_add(moved, part)
             else:
                 copy_into(part, moved)
         self._ties = self._lent = self._loaded = None

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle_moe._paddle.optimizers import set_option, stepped_parameters
-from paddle_moe.clip import attachment
-from paddle_moe.interop import marks
-from paddle_moe.optimizer.job import Job
+from paddle_moe.clip.base import clips_inside
+from paddle_moe.layout.spec import copy_attributes
 from paddle_moe.optimizer.state import State
+from paddle_moe.optimizer.step_inputs import StepInputs
 
 
 @dataclass(eq=False)
@@ -23,21 +23,23 @@ class _AsBefore:
         return self.by_name[name] if name in self.by_name else self.function(asked)
 
 
-def follow_new_names(original: Job, twin: Job, state: State) -> None:
+def follow_new_names(original: StepInputs, twin: StepInputs, state: State) -> None:
     """Moves the twin's `state` to the new names of its parameters."""
     both = zip(*(stepped_parameters(j.optimizer) for j in (original, twin)), strict=True)
     pairs = [(old, new) for (old, _), (new, _) in both if old.name != new.name]
     for old, new in pairs:
         state.rename(old.name, new.name)
-        marks.copy_to(new, old)
-    for clip in (each for outer in twin.by_clip() for each in attachment.clips_inside(outer)):
-        if (history := clip.judge.rules.history) is not None:
+        copy_attributes(new, old)
+    for clip in (each for outer in twin.by_clip for each in clips_inside(outer)):
+        if (history := clip.grad_norm.rules.history) is not None:
             history.rename({old.name: new.name for old, new in pairs})
     _keep_answers(original, twin, "lr_ratio", pairs)
     _keep_answers(original, twin, "apply_decay_param_fun", [(a.name, b.name) for a, b in pairs])
 
 
-def _keep_answers(original: Job, twin: Job, option: str, pairs: list[tuple[Any, Any]]) -> None:
+def _keep_answers(
+    original: StepInputs, twin: StepInputs, option: str, pairs: list[tuple[Any, Any]]
+) -> None:
     before, now = (each.option({})(option) for each in (original, twin))
     if before is None:
         return

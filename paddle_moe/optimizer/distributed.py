@@ -10,6 +10,7 @@ from paddle import nn
 
 from paddle_moe import _checks
 from paddle_moe._paddle.amp import with_master_grad, without_auto_cast
+from paddle_moe._paddle.callers import find_callers
 from paddle_moe._paddle.optimizers import (
     READ_THROUGH_WRAPPERS,
     ParamGroup,
@@ -19,13 +20,16 @@ from paddle_moe._paddle.optimizers import (
 )
 from paddle_moe._paddle.tensors import HALF_TYPES, GradientHolder, dtype_name, gradient_of
 from paddle_moe.clip import ClipGradByGlobalNorm
+from paddle_moe.clip.context import StepContext
 from paddle_moe.comm import collectives
-from paddle_moe.interop import calls, notices
+from paddle_moe.interop import notices
+from paddle_moe.interop.context import optimizer_context
+from paddle_moe.interop.paddle_optimizers import ReducesGradients
 from paddle_moe.layout.layout import Layout, common_layout, require_layout, signature
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.optimizer.exchange import Exchange
-from paddle_moe.optimizer.front import Front
-from paddle_moe.optimizer.job import Job
+from paddle_moe.optimizer.fused import FusedOptimizer
+from paddle_moe.optimizer.grad_sync import GradSync
+from paddle_moe.optimizer.step_inputs import StepInputs
 
 _GRAD_DTYPES = ("float32", "bfloat16", "float16")
 _UNDER_FLEET = (
@@ -35,7 +39,7 @@ _UNDER_FLEET = (
 
 
 # A subclass only so that `amp.decorate` takes it. All state is that of the optimizer inside.
-class DistributedOptimizer(paddle.optimizer.Optimizer):
+class DistributedOptimizer(ReducesGradients):
     """Reduces, clips and steps, around `pm.optimizer.AdamW`, `Adam`, `SGD` or `Muon`.
 
     It gives the gradients that `sync_gradients` defines, with no further call. With
@@ -60,56 +64,69 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
     """
 
     def __init__(
-        self, optimizer: Front, layout: Layout, *, grad_dtype: Any = None, overlap: bool = True
+        self,
+        optimizer: FusedOptimizer,
+        layout: Layout,
+        *,
+        grad_dtype: Any = None,
+        overlap: bool = True,
     ) -> None:
         require_layout(layout)
         self._inner_opt, self._layout = optimizer, common_layout(layout)
         with collectives.failing_together(layout.world):
             _checks.instance(
-                "optimizer", optimizer, Front, "a paddle_moe.optimizer.AdamW, Adam, SGD or Muon"
+                "optimizer",
+                optimizer,
+                FusedOptimizer,
+                "a paddle_moe.optimizer.AdamW, Adam, SGD or Muon",
             )
             if not paddle.in_dynamic_mode():
                 raise NotImplementedError("DistributedOptimizer works in eager mode only.")
             given = "float32" if grad_dtype is None else grad_dtype
             named = (name for name in _GRAD_DTYPES if given is getattr(paddle, name))
             self._grad_dtype = _checks.choice("grad_dtype", next(named, given), _GRAD_DTYPES)
-            overlaps, job = _checks.flag("overlap", overlap), optimizer.job()
-            self._require_fit(job)
+            overlaps, inputs = _checks.flag("overlap", overlap), optimizer.inputs()
+            self._require_fit(inputs, optimizer_context(optimizer, True))
             notices.deliver(optimizer)
         overlaps = all(collectives.all_gather_json(overlaps, layout.world))
         widens = self._grad_dtype == "float32"
-        self._exchange = Exchange(job, optimizer.rule_state, self._layout, widens, overlaps)
+        self._sync = GradSync(inputs, optimizer.rule_state, self._layout, widens, overlaps)
         self._checked: tuple[object, ...] = ()
         optimizer.wrapper = weakref.ref(self)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """A context in which no bucket starts to reduce, for every backward but a step's last."""
-        before = self._exchange.pause(True)
+        before = self._sync.pause(True)
         try:
             yield
         finally:
-            self._exchange.pause(before)
+            self._sync.pause(before)
 
     @paddle.no_grad()
     @without_auto_cast()
     def step(self) -> None:
         """Reduces, clips, updates and gathers. If one rank refuses, all raise before any change."""
-        inner, exchange = self._inner_opt, self._exchange
+        inner, sync = self._inner_opt, self._sync
         if inner.wrapper is None or inner.wrapper() is not self:
-            exchange.storage.is_replaced, inner.wrapper = True, weakref.ref(self)
+            sync.storage.is_replaced, inner.wrapper = True, weakref.ref(self)
         notices.deliver(inner)
-        job = inner.job()
-        checked = (*job.by_clip(), len(with_master_grad()))
-        exchange.agree(job, has_news=checked != self._checked)
-        if exchange.has_news:
-            with collectives.failing_together(self._layout.world):
-                self._require_fit(job)
-            self._checked = checked
-        if type(inner).step is not Front.step:  # a subclass's may read the gradients first
-            exchange.reduce(None)
-        with inner.exchanging(exchange):
-            inner.step()
+        inputs, context = inner.inputs(), optimizer_context(inner, True)
+        checked = (*inputs.by_clip, len(with_master_grad()))
+        was_paused = sync.pause(True)  # so that overlap takes no collective for one of backward's
+        try:
+            sync.agree(inputs, has_changed=checked != self._checked)
+            if sync.has_changed:
+                with collectives.failing_together(self._layout.world):
+                    self._require_fit(inputs, context)
+                self._checked = checked
+            spans = inner.rule_state.spans
+            context = context._replace(
+                layout=self._layout, are_partitions=sync.are_partitions, spans=spans
+            )
+            inner.step_inside(inputs, context, sync)
+        finally:
+            sync.pause(was_paused)
 
     def minimize(self, *_: Any, **__: Any) -> tuple[list[Any], list[Any]]:
         """Steps, under the name that `GradScaler.minimize` calls."""
@@ -118,9 +135,9 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears the gradients. As in Paddle, one of zeros is stepped, and a missing one is not."""
-        if not self._exchange.storage.is_replaced:
-            self._exchange.storage.clear(bool(set_to_zero))
-        if not self._exchange.fits(Job.of(self._inner_opt)):
+        if not self._sync.storage.is_replaced:
+            self._sync.storage.clear(bool(set_to_zero))
+        if not self._sync.fits(StepInputs(self._inner_opt)):
             self._inner_opt.clear_grad(set_to_zero)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -176,27 +193,26 @@ class DistributedOptimizer(paddle.optimizer.Optimizer):
     @property
     def _param_groups(self) -> list[ParamGroup]:
         """A GradScaler unscales the gradients that it finds here, and overlooks `main_grad`."""
-        exchange, inner = self._exchange, self._inner_opt
-        if not calls.in_scaler():
+        sync, inner = self._sync, self._inner_opt
+        if not (callers := find_callers()).in_unscale:
             return param_groups(inner)
-        step_follows = calls.client_of_plain_scaler("step", "minimize") is not None
-        own = [] if exchange.storage.is_replaced else exchange.storage.for_scaling(step_follows)
-        own += map(gradient_of, exchange.unplanned(Job.of(inner)))
+        step_follows = callers.scaler_steps is not None
+        own = [] if sync.storage.is_replaced else sync.storage.for_scaling(step_follows)
+        own += map(gradient_of, sync.unplanned(StepInputs(inner)))
         return [{"params": list(map(GradientHolder, own))}]
 
-    def _require_fit(self, job: Job) -> None:
-        wrappers = calls.fleet_wrappers()
-        if wrappers.averages_over or wrappers.zero_over:
+    def _require_fit(self, inputs: StepInputs, context: StepContext) -> None:
+        if context.callers.fleet.dp_ranks or context.callers.fleet.zero_ranks:
             raise TypeError(_UNDER_FLEET)
-        for clip in job.by_clip():
+        for clip in inputs.by_clip:
             _require_clip(clip, self._layout)
         if self._grad_dtype != "float32":
-            _require_own_type(job, self._grad_dtype)
+            _require_own_type(inputs, self._grad_dtype)
 
 
 def _require_clip(clip: object, layout: Layout) -> None:
     if isinstance(clip, ClipGradByGlobalNorm):
-        own = clip.judge.options.layout
+        own = clip.grad_norm.options.layout
         is_other = own is not None and signature(own) != signature(layout)
         if is_other or (clip.moe_group is not None and layout.sharding > 1):
             raise ValueError(
@@ -212,9 +228,9 @@ def _require_clip(clip: object, layout: Layout) -> None:
             )
 
 
-def _require_own_type(job: Job, grad_dtype: str) -> None:
+def _require_own_type(inputs: StepInputs, grad_dtype: str) -> None:
     decorated = set(map(id, with_master_grad()))
-    for each in job.parameters():
+    for each in inputs.parameters:
         if each.dtype not in HALF_TYPES or each.stop_gradient:
             continue
         if id(each) in decorated:

@@ -26,7 +26,7 @@ def split_params_into_different_groups_for_optimizer(
     The pieces are, in this order and without empty ones: the rest, under the group's own name;
     "fp32" for float32 weights beside half-precision ones; "norm" and "gate", with `sync_tp=True`;
     and one for each expert `group_name`, with `moe=True`. A name that is taken gets the name of
-    its source group in front.
+    its source group in fused.
 
     >>> dense, expert = (paddle.create_parameter([2], "float32") for _ in range(2))
     >>> expert.is_expert = True

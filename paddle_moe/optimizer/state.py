@@ -25,10 +25,10 @@ from paddle_moe._paddle.tensors import (
     uninitialised,
 )
 from paddle_moe.comm.collectives import Group
-from paddle_moe.interop.state import StateTensor, let_weight_lead
 from paddle_moe.layout.spec import spec_of
+from paddle_moe.layout.state_tensor import StateTensor, reset_overwritten_master
 from paddle_moe.optimizer.compact import CompactMaster
-from paddle_moe.optimizer.rules.rule import Field, Rule
+from paddle_moe.optimizer.update_rules import Field, Rule
 
 Fields = dict[str, Tensor]  # of one parameter, with its "master"
 
@@ -139,11 +139,13 @@ class State:
                 value = flat_view(value, span) if value.size != tensor.size else value
             require_size(parameter, field, value, {int(tensor.size)})
             if field == "master" and (compact := self.compact.get(parameter.name)):
-                ops.transfer(value, wide := uninitialised(value.shape, "float32", device_of(value)))
+                ops.copy_scale_add(
+                    value, wide := uninitialised(value.shape, "float32", device_of(value))
+                )
                 compact.load(to_numpy(wide))
                 self.is_unsettled = True
             elif tensor.size:
-                ops.transfer(value, tensor)
+                ops.copy_scale_add(value, tensor)
 
     def assign(self, parameter: Tensor, values: Mapping[str, Tensor]) -> None:
         """Makes its state anew, for the slice that it has now."""
@@ -172,10 +174,10 @@ class State:
             self._follow_cast(parameter)
         span, sizes = self.spans.get(parameter.name), list(shape or parameter.shape)
         scalars, axes = {f.name for f in self.rule.fields if f.is_scalar}, tuple(range(len(sizes)))
-        halved = {"master": self.compact.get(parameter.name)}
+        compact = {"master": self.compact.get(parameter.name)}
         self.is_unsettled |= bool(self.compact)
         return {
-            field: StateTensor(tensor, axes, span, halved.get(field))
+            field: StateTensor(tensor, axes, span, compact.get(field))
             if field not in scalars and (span is not None or list(tensor.shape) == sizes)
             else StateTensor(tensor, (None,) * tensor.ndim)
             for field, tensor in self.of(parameter).items()
@@ -187,7 +189,7 @@ class State:
         self._follow_cast(parameter)
         master = self.of(parameter).get("master")
         if master is not None and not parameter.is_dist() and not self.compacts(parameter):
-            let_weight_lead(master, self.stepped_part(parameter))
+            reset_overwritten_master(master, self.stepped_part(parameter))
 
     def forget_pending(self) -> None:
         self.waiting.clear()
@@ -242,7 +244,7 @@ class State:
             master = uninitialised(part.shape, "float32", device_of(part))
         else:
             master = uninitialised(part.shape, "float32", device_of(part))
-            ops.transfer(part, master)
+            ops.copy_scale_add(part, master)
         master.name, self.tables.masters[parameter.name], self.has_grown = name, master, True
         self._move_fields(parameter.name, name)
 

@@ -1,184 +1,192 @@
-"""The one step: reduce, measure, decide, apply a rule, gather."""
+"""One optimizer step, from top to bottom: load, reduce, clip, update and all-gather."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 from paddle.distributed import get_world_size
 
 from paddle_moe import ops
 from paddle_moe._paddle.optimizers import ClipGradBase, Optimizer, ParamGroup
-from paddle_moe.clip import ClipGradByGlobalNorm, attachment, loss_scaling
-from paddle_moe.clip.global_norm import gives_verdicts
-from paddle_moe.clip.gradients import ClipCall, Gradients, announcing
-from paddle_moe.clip.judge import Judge
-from paddle_moe.clip.options import Options
-from paddle_moe.clip.verdict import Verdict
-from paddle_moe.comm.late import FIRST_STEPS
-from paddle_moe.interop import calls
-from paddle_moe.layout import partial_steps
+from paddle_moe.clip.base import GlobalNormClipBase, clip_together, clips_inside, guard_among
+from paddle_moe.clip.context import Gradients, Pair, StepContext, passing_on
+from paddle_moe.clip.grad_norm import GradNorm
+from paddle_moe.clip.options import ClipOptions
+from paddle_moe.clip.result import ClipResult, found_inf, restore_found_inf, tell_scaler
+from paddle_moe.comm.deferred_read import FIRST_STEPS
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.optimizer.exchange import Exchange
-from paddle_moe.optimizer.job import Job
-from paddle_moe.optimizer.matrices.step import MatrixStep
-from paddle_moe.optimizer.rules.muon import MuonRule
+from paddle_moe.optimizer.grad_sync import GradSync
+from paddle_moe.optimizer.muon.rule import MuonRule
+from paddle_moe.optimizer.muon.step import MuonStep
 from paddle_moe.optimizer.state import State
+from paddle_moe.optimizer.step_inputs import StepInputs
 from paddle_moe.optimizer.update import Update
-from paddle_moe.reduce import tracking
+from paddle_moe.reduce import grad_hooks
 
 
-@dataclass
-class _Part:
-    """The groups that share a clip."""
+@dataclass(slots=True)
+class _ClipGroup:
+    """The parameter groups that share a `grad_clip`, with their gradients and their update."""
 
     clip: ClipGradBase
     groups: list[ParamGroup]
     gradients: Gradients
     update: Update
-    judged_by: ClipGradByGlobalNorm | None  # the clip, if the update can take its verdict
-    verdict: Verdict | None = field(default=None, init=False)
-
-    @property
-    def is_called(self) -> bool:
-        """Whether the clip must be handed pairs, and gives others back."""
-        return self.clip is not None and self.judged_by is None
+    is_fused: bool  # the clip is ours, and the update's kernel can apply its coefficient
+    is_called: bool  # the clip must be handed pairs, and gives others back
+    result: ClipResult | None = None
 
 
-class Step:
-    def __init__(self, state: State, optimizer: Optimizer) -> None:
-        self.state, self._matrices = state, None
+class OptimizerStep:
+    """Steps an optimizer's state. `check_other_clips` raises for those that are wrong on shards."""
+
+    def __init__(
+        self, state: State, optimizer: Optimizer, check_other_clips: Callable[[Optimizer], None]
+    ) -> None:
+        self._state, self._check_other_clips, self._muon = state, check_other_clips, None
         if isinstance(state.rule, MuonRule):
             state.rule.choice.follow(optimizer)
-            self._matrices = MatrixStep(state, state.rule.choice)
+            self._muon = MuonStep(state, state.rule.choice)
         self._updates: list[Update] = []
-        self._unchecked = FIRST_STEPS if get_world_size() > 1 else 0
+        self._unchecked_steps = FIRST_STEPS if get_world_size() > 1 else 0
 
-    def take(self, job: Job, exchange: Exchange | None = None) -> None:
-        """Takes a step. No weight changes until every part has been checked and judged.
+    def run(self, inputs: StepInputs, context: StepContext, sync: GradSync | None) -> None:
+        """Takes a step. No weight changes until every group has been checked and clipped.
 
-        With an `exchange`, whose ranks have agreed on this step, every rank must call it.
+        With a `sync`, whose ranks have agreed on this step, every rank must call it.
         """
-        loss_scaling.restore(job.optimizer)
-        call = ClipCall(
-            job.optimizer, None, job.pairs is None or calls.in_whole_step(), job.pairs is None
-        )
-        if exchange is not None:
-            call = replace(
-                call, layout=exchange.layout, are_slices=exchange.are_slices, spans=self.state.spans
+        restore_found_inf(inputs.optimizer)
+        clip_groups = self._group_by_clip(inputs, sync)
+        error = self._load(inputs, clip_groups, context, sync is not None and sync.has_changed)
+        if self._muon is not None:
+            error = self._muon.agree(
+                inputs, context, [e.update.updater for e in clip_groups], error
             )
-        parts = self._parts_of(job, exchange)
-        refusal = self._load(
-            job, parts, call, thoroughly=exchange is not None and exchange.has_news
-        )
-        if self._matrices is not None:
-            updaters = [part.update.updater for part in parts]
-            refusal = self._matrices.agree(job, call, updaters, refusal)
-        if exchange is None:
-            return self._finish(job, parts, replace(call, refusal=refusal))
-        exchange.reduce(refusal)
+        if sync is not None:
+            sync.reduce(error)
         try:
-            return self._finish(job, parts, replace(call, refusal=refusal))
+            self._clip(inputs, clip_groups, context._replace(error=error))
+            self._update(inputs, clip_groups)
         finally:  # or a rank that raises would leave the others waiting
-            exchange.gather()
+            if sync is not None:
+                sync.all_gather()
 
-    def _parts_of(self, job: Job, exchange: Exchange | None) -> list[_Part]:
-        by_clip, parts = job.by_clip(), []
-        self._updates += [Update(self.state) for _ in range(len(by_clip) - len(self._updates))]
-        for (clip, groups), update in zip(by_clip.items(), self._updates, strict=False):
-            if job.pairs is not None:
-                gradients = Gradients([job.pairs], ops.Source.PAIRS)
-            elif exchange is None:
-                gradients = Gradients(list(map(job.parameters_of, groups)), ops.Source.PARAMETERS)
+    def _group_by_clip(self, inputs: StepInputs, sync: GradSync | None) -> list[_ClipGroup]:
+        found = []
+        while len(self._updates) < len(inputs.by_clip):
+            self._updates.append(Update(self._state))
+        for (clip, groups), update in zip(inputs.by_clip.items(), self._updates, strict=False):
+            if inputs.pairs is not None:
+                gradients = Gradients([inputs.pairs], ops.Source.PAIRS)
+            elif sync is not None and sync.are_partitions:
+                gradients = sync.partitions_of(inputs, groups)
             else:
-                gradients = exchange.gradients_of(job, list(map(job.parameters_of, groups)))
-            if is_one_of_several := job.pairs is not None and bool(groups[0]):
-                clip = groups[0].get("grad_clip", clip)  # whose stand-in brings in the others
-            is_direct = gives_verdicts(clip) and not is_one_of_several
-            parts.append(_Part(clip, groups, gradients, update, clip if is_direct else None))
-        return parts
+                gradients = Gradients(
+                    list(map(inputs.parameters_of, groups)), ops.Source.PARAMETERS
+                )
+            if is_one_of_several := inputs.pairs is not None and bool(groups[0]):
+                clip = groups[0].get("grad_clip", clip)  # whose proxy brings in the others
+            is_fused = (
+                isinstance(clip, GlobalNormClipBase) and clip.is_plain() and not is_one_of_several
+            )
+            is_called = clip is not None and not is_fused
+            found.append(_ClipGroup(clip, groups, gradients, update, is_fused, is_called))
+        return found
 
     def _load(
-        self, job: Job, parts: list[_Part], call: ClipCall, thoroughly: bool
+        self,
+        inputs: StepInputs,
+        clip_groups: list[_ClipGroup],
+        context: StepContext,
+        has_changed: bool,
     ) -> Exception | None:
-        """Returns what this rank refuses, so that the others can be told."""
+        """Reads and checks the tensors. It returns this rank's error, for the others to be told."""
         try:
-            for part in parts:
-                if thoroughly or not part.is_called or self._matrices is not None:
-                    part.update.load(job, part.groups, part.gradients)
-                if thoroughly and isinstance(part.clip, ClipGradByGlobalNorm):
-                    gradients = replace(part.gradients, call=call)
-                    if (refusal := part.clip.judge.refusal_of(gradients)) is not None:
-                        return refusal
-            if call.layout is None and not any(attachment.clips_inside(p.clip) for p in parts):
-                tracking.require_reduced(job.parameters)
-            if any(part.is_called for part in parts):
-                partial_steps.require_whole_norms(job.optimizer)
+            for each in clip_groups:
+                if has_changed or not each.is_called or self._muon is not None:
+                    each.update.load(inputs, each.groups, each.gradients)
+                if has_changed and isinstance(each.clip, GlobalNormClipBase):
+                    with each.clip.grad_norm.lock:
+                        if error := each.clip.grad_norm.load(each.gradients, context):
+                            return error
+                if each.is_called:
+                    self._check_other_clips(inputs.optimizer)
+            if grad_hooks.awaited and context.layout is None and not _has_our_clip(clip_groups):
+                grad_hooks.require_reduced(inputs.parameters)
         except Exception as error:
             return error
         return None
 
-    def _finish(self, job: Job, parts: list[_Part], call: ClipCall) -> None:
-        if (guard := self._guard_for(parts, call)) is not None:
-            lists = [each for part in parts for each in part.gradients.lists]
-            verdict = guard.verdict_for(Gradients(lists, parts[0].gradients.source, call))
-            loss_scaling.join(job.optimizer, verdict, guard)
-            call = replace(call, guard=verdict)
-        elif call.refusal is not None and not attachment.clips_inside(parts[0].clip):
-            raise call.refusal
-        elif self._unchecked and call.layout is None and job.pairs is None:
-            self._check_copies(job, parts, call)
-        for part in parts:
-            self._decide(job, part, call)
-        tracking.note_step()
+    def _clip(
+        self, inputs: StepInputs, clip_groups: list[_ClipGroup], context: StepContext
+    ) -> None:
+        """Computes each clip's result. The first collective tells all ranks of any rank's error."""
+        guard = guard_among(inputs.by_clip) if len(clip_groups) > 1 else None
+        if guard is None and context.layout is not None and not all(map(_is_ours, inputs.by_clip)):
+            guard = self._own_guard
+        if guard is not None:  # so that all groups skip together
+            lists = [listed for each in clip_groups for listed in each.gradients.lists]
+            result = guard.compute(Gradients(lists, clip_groups[0].gradients.source), context)
+            tell_scaler(inputs.optimizer, result, guard)
+            context = context._replace(guard=result)
+        elif context.error is not None and not clips_inside(clip_groups[0].clip):
+            raise context.error
+        elif (self._unchecked_steps > 0 or grad_hooks.are_local) and not context.layout:
+            self._check_replicas(inputs, clip_groups, context)
+        for each in clip_groups:
+            each.result = context.guard
+            if each.is_fused:
+                each.result = each.clip.compute(each.gradients, context, bool(each.update.left_out))
+                tell_scaler(inputs.optimizer, each.result, each.clip.grad_norm)
+            elif each.is_called:
+                each.gradients = Gradients(_call_clip(inputs, each, context), ops.Source.PAIRS)
+                if context.error is not None:
+                    raise context.error
+                each.update.load(inputs, each.groups, each.gradients)
+
+    def _update(self, inputs: StepInputs, clip_groups: list[_ClipGroup]) -> None:
+        grad_hooks.note_step()
         loaded = []
-        for part in parts:
-            overflow = None if part.verdict else loss_scaling.overflow(job.optimizer)
-            loaded.append(part.update.begin(job, part.verdict, overflow))
-        if self._matrices is not None:
-            self._matrices.run(loaded)
-        for part, each in zip(parts, loaded, strict=True):
-            part.update.run(job, part.gradients.summed, each)
+        for each in clip_groups:
+            overflow = None if each.result else found_inf(inputs.optimizer)
+            loaded.append(each.update.begin(inputs, each.result, overflow))
+        if self._muon is not None:
+            self._muon.run(loaded)
+        for each, own in zip(clip_groups, loaded, strict=True):
+            each.update.run(inputs, each.gradients.summed, own)
 
-    def _check_copies(self, job: Job, parts: list[_Part], call: ClipCall) -> None:
-        """Does a clip's check for a sharded model that has no clip of ours to do it."""
-        is_watched = any(attachment.clips_inside(part.clip) for part in parts)
-        if not is_watched and any(spec_of(each).layout for each in job.parameters()):
-            every = Gradients([job.parameters()], ops.Source.PARAMETERS, call)
-            Judge(Options(nonfinite="propagate")).verdict_for(every)
-        self._unchecked -= 1
-
-    def _guard_for(self, parts: list[_Part], call: ClipCall) -> Judge | None:
-        """What skips all groups together, where no single clip of ours has them all."""
-        guard = attachment.guard_among(part.clip for part in parts)
-        are_ours = all(isinstance(part.clip, ClipGradByGlobalNorm) for part in parts)
-        return guard or (None if are_ours or call.layout is None else self._own_guard)
+    def _check_replicas(
+        self, inputs: StepInputs, clip_groups: list[_ClipGroup], context: StepContext
+    ) -> None:
+        """Makes a clip's check of replicas, for a sharded model that has no clip of ours."""
+        is_checked = inputs.pairs is not None or _has_our_clip(clip_groups)
+        if not is_checked and any(spec_of(each).layout for each in inputs.parameters):
+            every = Gradients([inputs.parameters], ops.Source.PARAMETERS)
+            GradNorm(ClipOptions(nonfinite="propagate")).compute(every, context)
+        self._unchecked_steps -= 1
 
     @cached_property
-    def _own_guard(self) -> Judge:
-        return Judge(Options(verify=False))
+    def _own_guard(self) -> GradNorm:
+        return GradNorm(ClipOptions(verify=False))
 
-    def _decide(self, job: Job, part: _Part, call: ClipCall) -> None:
-        part.verdict = call.guard
-        if (clip := part.judged_by) is not None:
-            part.gradients.call = call
-            part.verdict = clip.verdict_for(
-                part.gradients, scale=part.update.needs_scaled_gradients
-            )
-            loss_scaling.join(job.optimizer, part.verdict, clip.judge)
-        elif part.is_called:
-            part.gradients = Gradients(self._call_clip(job, part, call), ops.Source.PAIRS)
-            if call.refusal is not None:
-                raise call.refusal
-            part.update.load(job, part.groups, part.gradients)
 
-    def _call_clip(self, job: Job, part: _Part, call: ClipCall) -> list[attachment.Pairs]:
-        """Calls a clip: ours with all its groups at once, and any other by group, as in Paddle."""
-        lists, clip = part.gradients.pairs(), part.clip
-        if job.pairs is None and attachment.clips_inside(clip):
-            with announcing(call):
-                return attachment.clip_together(clip, lists)
-        clipped = []
-        for group, pairs in zip(part.groups, lists, strict=True):
-            own = job.option(group)("grad_clip")
-            with announcing(replace(call, grad_clip=own if group else None)):
-                clipped.append(list(own(pairs)))
-        return clipped
+def _is_ours(clip: object) -> bool:
+    return isinstance(clip, GlobalNormClipBase)
+
+
+def _has_our_clip(clip_groups: list[_ClipGroup]) -> bool:
+    return any(clips_inside(each.clip) for each in clip_groups)
+
+
+def _call_clip(inputs: StepInputs, own: _ClipGroup, context: StepContext) -> list[list[Pair]]:
+    """Calls a clip: ours with all its groups at once, and any other by group, as Paddle does."""
+    lists = own.gradients.pairs()
+    if inputs.pairs is None and clips_inside(own.clip):
+        with passing_on(context):
+            return clip_together(own.clip, lists)
+    clipped = []
+    for group, pairs in zip(own.groups, lists, strict=True):
+        clip = inputs.option(group)("grad_clip")
+        with passing_on(context._replace(group_clip=clip if group else None)):
+            clipped.append(list(clip(pairs)))
+    return clipped

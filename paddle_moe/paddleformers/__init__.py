@@ -11,6 +11,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_moe import _checks, _warnings
+from paddle_moe._paddle.callers import PADDLEFORMERS
 from paddle_moe._paddle.fleet import clip_inside
 from paddle_moe._paddle.optimizers import (
     has_accumulators,
@@ -22,12 +23,13 @@ from paddle_moe._paddle.optimizers import (
     stepped_parameters,
 )
 from paddle_moe._paddle.tensors import HALF_TYPES
-from paddle_moe.clip import ClipGradByGlobalNorm, attachment
+from paddle_moe.clip import ClipGradByGlobalNorm
+from paddle_moe.clip.base import behind
 from paddle_moe.comm import collectives, process_groups
-from paddle_moe.interop import calls, fleet_ties, paddles_reducers
+from paddle_moe.interop import group_clips, paddle_reducers
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.optimizer.muon import Muon
-from paddle_moe.optimizer.stock import fuse_in_place, turn_into_muon
+from paddle_moe.optimizer.drop_ins import fuse_in_place, turn_into_muon
+from paddle_moe.optimizer.muon.optimizer import Muon
 from paddle_moe.paddleformers.muon import muon_options
 
 __all__ = ["TrainerMixin"]
@@ -75,7 +77,7 @@ class TrainerMixin(_Trainer):
             made = create(*arguments, **options)
         finally:
             self.args.optim = asked
-        if is_new and create.__module__.startswith(calls.PADDLEFORMERS):
+        if is_new and create.__module__.startswith(PADDLEFORMERS):
             self._give_masters()
         self._adopt(is_finished=False)
         return made
@@ -86,8 +88,8 @@ class TrainerMixin(_Trainer):
         return made
 
     def _wrap_model(self, *arguments: Any, **options: Any) -> Any:
-        fleet_ties.mark_ties(self.model)
-        paddles_reducers.keep_gradients_in_reach(self.model.parameters())
+        paddle_reducers.mark_ties(self.model)
+        paddle_reducers.keep_gradients_in_reach(self.model.parameters())
         self._adopt(is_finished=True)
         return super()._wrap_model(*arguments, **options)
 
@@ -179,7 +181,7 @@ class TrainerMixin(_Trainer):
     def _exchange_clips(self, optimizer: Any, is_finished: bool) -> None:
         groups = param_groups(optimizer)
         given = [option_of(optimizer, group, "grad_clip") for group in ({}, *groups)]
-        given = [clip_inside(attachment.behind(each)) for each in given]
+        given = [clip_inside(behind(each)) for each in given]
         needs_one = is_finished and all(each is None for each in given)
         ours = {
             id(old): self._clip_for(old, optimizer)
@@ -195,7 +197,7 @@ class TrainerMixin(_Trainer):
         for group, old in zip(groups, given[1:], strict=True):
             if id(old) in ours:
                 group["grad_clip"] = ours[id(old)]
-        attachment.attach_all(groups)
+        group_clips.attach_all(groups)
 
         own = (each for each in (*ours.values(), *given) if isinstance(each, ClipGradByGlobalNorm))
         is_known = self.global_norm_clip is not None and self.global_norm_clip in given

@@ -5,8 +5,8 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from paddle_moe.interop.calls import PADDLEFORMERS
-from paddle_moe.layout import matrices
+from paddle_moe._paddle.callers import PADDLEFORMERS
+from paddle_moe.layout import muon_rules
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.sharding.shards import declare_parts
@@ -33,7 +33,7 @@ def muon_options(model: nn.Layer, args: Any) -> dict[str, Any]:
         for name, weight in own.items():
             if not isinstance(weight, Tensor) or weight.stop_gradient or spec_of(weight).parts:
                 continue
-            if matrices.takes_muon(weight, options["muon_exclude_patterns"] or ()):
+            if muon_rules.takes_muon(weight, options["muon_exclude_patterns"] or ()):
                 _declare(layer, name, weight, mode, args.muon_ffn_split)
     # The default asks for heads, where no attention is trained too.
     trained = (spec_of(each).parts for each in model.parameters() if not each.stop_gradient)

@@ -13,21 +13,24 @@ written to the bucket since, and if so the early sums are thrown away.
 """
 
 import math
+import time
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 from paddle_moe import ops
 from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.callers import backward_depth
 from paddle_moe._paddle.patches import after_failed_backward
 from paddle_moe._paddle.runtime import HOST
 from paddle_moe._paddle.streams import SideStream
 from paddle_moe._paddle.tensors import after_this_backward
-from paddle_moe.comm import collectives
+from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
-from paddle_moe.interop import calls
+from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import SUM_AXES
-from paddle_moe.reduce.flat_buckets import FlatBucket
-from paddle_moe.reduce.plan import Plan
-from paddle_moe.reduce.roll_call import RollCall
+from paddle_moe.reduce.buckets import FlatBucket
+from paddle_moe.reduce.plan import ReducePlan
 
 # A loop that edits its gradients at every step would send them twice, so overlap then rests.
 _WASTED_STEPS, _RESTING_STEPS = 8, 200
@@ -43,10 +46,10 @@ class Overlap:
     """Starts buckets once it has learnt an order. `prepare` readies the bucket of an index."""
 
     def __init__(
-        self, plan: Plan, buckets: list[FlatBucket], prepare: Callable[[int], object]
+        self, plan: ReducePlan, buckets: list[FlatBucket], prepare: Callable[[int], object]
     ) -> None:
         self._buckets, self._prepare = buckets, prepare
-        self._roll_call = RollCall(str(plan.number), plan.layout)
+        self._vote = OverlapVote(str(plan.number), plan.layout)
         self._stream = SideStream(buckets[0].device if buckets else HOST)
         self._learnt: list[tuple[float, int]] = []  # the window and the index of each bucket
         self._last_pass_begins = 0  # the first window of the backward that starts the buckets
@@ -73,7 +76,7 @@ class Overlap:
         self._pass_began = self._latest_pass_began = 0
         self._awaits_end = False
         self._verdict: bool | None = None
-        self._roll_call.begin_step()
+        self._vote.begin_step()
 
     def note_gradient(self, index: int) -> None:
         if self.is_paused:
@@ -85,7 +88,7 @@ class Overlap:
         self._advance(is_closing=False)
 
     def before_collective(self) -> None:
-        if not self.is_paused and not self._is_starting and calls.backward_depth():
+        if not self.is_paused and not self._is_starting and backward_depth():
             self._await_end()
             self._close_window()
 
@@ -121,7 +124,7 @@ class Overlap:
         self._stream.join()
         return bool(self._fingerprints)
 
-    def learn(self, plan: Plan) -> None:
+    def learn(self, plan: ReducePlan) -> None:
         """Agrees on the next steps' order, from this one. Every rank must call it."""
         places = []
         begins = max(
@@ -164,7 +167,7 @@ class Overlap:
             self._start_next()
 
     def _start_next(self) -> None:
-        if not self._roll_call.is_complete():
+        if not self._vote.is_complete():
             self._order = []
             return
         index, self._started = self._order[self._started][1], self._started + 1
@@ -182,12 +185,12 @@ class Overlap:
         if not self._awaits_end:
             self._awaits_end = True
             if self.is_armed and self._pass_began >= self._last_pass_begins:
-                self._roll_call.answer()
+                self._vote.answer()
             after_this_backward(self._end)
 
     def _end(self) -> None:
         self._awaits_end = False
-        if calls.backward_depth() < 2:  # or it is only that of a recomputed part
+        if backward_depth() < 2:  # or it is only that of a recomputed part
             self._close_window()
             if self._pass_began >= self._last_pass_begins:
                 self._close_all_windows()
@@ -200,5 +203,57 @@ def _before_collective() -> None:
 
 
 def _after_failure() -> None:
-    if _newest is not None and calls.backward_depth() < 2:
+    if _newest is not None and backward_depth() < 2:
         _newest.after_failure()
+
+
+PATIENCE = 2.0  # seconds, after which a rank that is late only costs the step its overlap
+
+
+class OverlapVote:
+    """One number in the store: 1 for each rank that is here, and more than all those for a veto."""
+
+    def __init__(self, name: str, layout: Layout) -> None:
+        """Every rank must make it. It counts those of its own stage."""
+        self._name, self._store = name, _store_of(tuple(layout.grid.parts("stage")), layout.rank)
+        self._size = layout.grid.degree("stage")
+        self._veto = self._size + 1
+        self._step = self._added = self._seen = 0
+        self._outcome: bool | None = None
+
+    def answer(self) -> None:
+        """Says that this rank is in backward, and so will start all of its buckets there."""
+        if self._outcome is None and not self._added and self._add(1) > self._size:
+            self._add(-1)  # or the count could look complete after the veto
+            self._outcome = False
+
+    def is_complete(self) -> bool:
+        """Whether all have answered: the same on every rank. One that has not, vetoes."""
+        start = time.monotonic()
+        while self._outcome is None:
+            vetoes, present = divmod(self._seen, self._veto)
+            waited = time.monotonic() - start
+            if (present == self._size) != (vetoes > 0):  # both at once is about to be taken back
+                self._outcome = not vetoes
+            elif vetoes or (self._added and waited < PATIENCE):
+                time.sleep(min(waited / 2, 0.02))
+                self._add(0)
+            elif self._add(self._veto) % self._veto == self._size:
+                self._add(-self._veto)  # too late, since another rank may have started
+        return self._outcome
+
+    def begin_step(self) -> None:
+        """Follows a handshake. Steps take turns with two numbers, as ranks reset one unevenly."""
+        if self._added:
+            self._add(-self._added)
+        self._step, self._seen, self._outcome = self._step + 1, 0, None
+
+    def _add(self, amount: int) -> int:
+        self._added += amount
+        self._seen = self._store.add(f"{self._name}/{self._step % 2}", amount)
+        return self._seen
+
+
+@cache
+def _store_of(stages: tuple[tuple[int, ...], ...], rank: int) -> Any:
+    return process_groups.new_store(next(each for each in stages if rank in each))

@@ -25,14 +25,17 @@ from paddle_moe._paddle.tensors import (
     on_device,
     replace_gradient,
     set_gradient,
+    uninitialised,
     zeros,
 )
 from paddle_moe.comm import collectives
+from paddle_moe.comm.deferred_read import DeferredReads
+from paddle_moe.layout import replica_check
 from paddle_moe.layout.names import name_of
 from paddle_moe.reduce import buckets
 from paddle_moe.reduce.buckets import Span, scratch, spans_within
-from paddle_moe.reduce.ledger import Ledger
-from paddle_moe.reduce.plan import Batch, Mask, Member, Plan
+from paddle_moe.reduce.plan import Mask, Member, ReduceGroup, ReducePlan
+from paddle_moe.reduce.reduction_state import ReductionState
 
 _NEEDS_A_COPY = 2  # of `gradient_states`: strided, on another device, or not dense
 
@@ -59,12 +62,12 @@ class PackedBucket:
         """The bucket's gradients, packed into `scratch`."""
         flat = scratch(self.size, self.wire, device)
         if self._has_gaps:
-            ops.transfer(None, flat)
+            ops.copy_scale_add(None, flat)
         self.route.pack(flat)
         return flat
 
 
-def buckets_of(batch: Batch, parameters: ops.ParameterList) -> list[PackedBucket]:
+def buckets_of(batch: ReduceGroup, parameters: ops.ParameterList) -> list[PackedBucket]:
     """A large parameter has buckets of its own. Small ones fill theirs, and may reach over two."""
     shared = [each for each in batch.members if each.size < buckets.ELEMENTS // 8]
     own = [each for each in batch.members if each.size >= buckets.ELEMENTS // 8]
@@ -91,7 +94,7 @@ def _fill(
 class Sum:
     """Makes each gradient of a batch its sum over the group, times a factor."""
 
-    def __init__(self, batch: Batch, parameters: ops.ParameterList, factor: float) -> None:
+    def __init__(self, batch: ReduceGroup, parameters: ops.ParameterList, factor: float) -> None:
         self._group, self._factor = batch.group, factor
         self._buckets = (
             buckets_of(batch, parameters) if (batch.group.nranks, factor) != (1, 1) else []
@@ -110,8 +113,8 @@ class Sum:
 class Packed:
     """The storage of `sync_gradients`: it leaves each gradient where it is."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self.ledger = plan, Ledger(plan, {}, is_for_steps=False)
+    def __init__(self, plan: ReducePlan) -> None:
+        self._plan, self.reduction_state = plan, ReductionState(plan, {}, is_for_steps=False)
         self._sums = [Sum(b, plan.parameters, 1 / plan.layout.dp) for b in plan.sums.values()]
         own = plan.members()
         gradients = (g for g in map(gradient_of, own) if g is not None and g.is_dense())
@@ -119,7 +122,7 @@ class Packed:
         self.device = current_device() if first is None else device_of(first)
 
     def look(self) -> tuple[Mask, int]:
-        self.ledger.require_clear()
+        self.reduction_state.require_clear()
         self._states = np.frombuffer(self._plan.parameters.gradient_states(self.device), np.uint8)
         self._unusual = self._plan.members(self._states == _NEEDS_A_COPY)
         for each in self._unusual:
@@ -167,3 +170,44 @@ def require_reducible(parameter: Tensor) -> None:
             f"The gradient of parameter '{name_of(parameter)}' must have as many elements as that, "
             "of a floating-point type. Set another, or None."
         )
+
+
+class Mean:
+    """Compares and averages the copies of one bucket."""
+
+    def __init__(self, bucket: PackedBucket, batch: ReduceGroup, plan: ReducePlan) -> None:
+        self._bucket, self._group = bucket, batch.group
+        self._names = [plan.specs[span.position].name for span in bucket.spans]
+        own = (plan.parameters[span.position] for span in bucket.spans)
+        self._tolerances = np.array(list(map(replica_check.tolerance_for, own)))
+        self._noise = np.array([replica_check.NOISE[each] for each in self._tolerances])
+        self._waiting: DeferredReads[list[ops.Download]] = DeferredReads()
+
+    def run(self, device: int, at_once: bool) -> ValueError | None:
+        """Returns the error of a gradient that differs. On a GPU it may be an earlier step's."""
+        route = self._bucket.route
+        route.pack(own := uninitialised(self._bucket.size, self._bucket.wire, device))
+        mean = collectives.all_reduce(self._bucket.packed(device), self._group)
+        ops.copy_scale_add(mean, mean, 1 / self._group.nranks)
+        squares = [route.squares(own), route.squares(mean)]
+        ops.copy_scale_add(mean, own, -1, adds=True)
+        downloads = list(map(ops.Download, [*squares, route.squares(own)]))
+        differs = np.zeros(len(self._names), bool)
+        for due in self._waiting.put(downloads, device, at_once):
+            differs |= self._judge(*(np.array(each.values()) for each in due))
+        route.unpack(mean, 1, differs.tobytes())
+        if not differs.any():
+            return None
+        return ValueError(
+            f"The gradient of parameter '{self._names[differs.argmax()]}' differs between the "
+            f"tensor-parallel ranks {self._group.ranks}, which should hold copies of it. "
+            + replica_check.REMEDY
+        )
+
+    def _judge(self, own: np.ndarray, mean: np.ndarray, distance: np.ndarray) -> np.ndarray:
+        """Which copies differ, by sums of squares. The last shows other values of equal size."""
+        sizes = np.maximum(own, mean)
+        noise = self._noise * sizes[np.isfinite(sizes)].sum()
+        with np.errstate(invalid="ignore"):  # what is not finite is left to the clip
+            gaps = np.maximum(2 * abs(own - mean), distance)
+            return gaps > np.maximum(self._tolerances * sizes, noise)

@@ -1,11 +1,10 @@
 """What ranks agree on once for a list of parameters: which are reduced together, and how."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import compress, count
 from typing import Any, NamedTuple
-from zlib import crc32
 
 import numpy as np
 import paddle
@@ -14,16 +13,26 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.tensors import gradient_of
-from paddle_moe.comm import collectives
+from paddle_moe.comm import collectives, handshake
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout, require_same_cut
 from paddle_moe.layout.names import named
-from paddle_moe.layout.spec import SUM_AXES, spec_of
-from paddle_moe.layout.ties import find_ties
-from paddle_moe.reduce import handshake
+from paddle_moe.layout.plan import Listed, ParallelPlan
+from paddle_moe.layout.spec import SUM_AXES, Spec, spec_of
+from paddle_moe.layout.topology import topology_of
 
 Mask = NDArray[np.bool_]  # by position
-_numbers = itertools.count(handshake.NO_PLAN + 1)
+_NUMBERS_BYTES = 24  # of a handshake: the two parts of the weights' checksum, and the rate
+_numbers = count(handshake.NO_PLAN + 1)
+
+
+class _Details(NamedTuple):
+    """What the other ranks are told of a parameter, besides what any parallel plan lists."""
+
+    sum_axis: str
+    tp_axis: str  # the ranks that average it, if it is neither a shard nor summed over tp
+    is_float64: bool
+    is_summed_by_fleet: bool
 
 
 class Member(NamedTuple):
@@ -33,12 +42,13 @@ class Member(NamedTuple):
 
 
 @dataclass
-class Batch:
+class ReduceGroup:
     """Parameters that the ranks of a group reduce together."""
 
     members: list[Member]
     group: Group
     peers: Sequence[int]  # the ranks whose gradients end up in them
+    lists: dict[int, list[Listed]] = field(default_factory=dict)  # its members on those, by rank
 
     @property
     def positions(self) -> list[int]:
@@ -57,7 +67,7 @@ def as_list(parameters: Any) -> Any:
     return list(parameters) if is_collection and type(parameters) is not list else parameters
 
 
-class Plan:
+class ReducePlan:
     """What is reduced with whom. Every rank must make it, and all refuse together.
 
     A position is a parameter's first place in the list. The plan keeps no parameter alive.
@@ -82,25 +92,18 @@ class Plan:
         self.is_member = np.zeros(len(given), bool)
         self.is_member[list(self.specs)] = True
 
-        ties = find_ties(
-            [p for p in listed if layout.pp > 1 and not spec_of(p).fleets_sums], layout
-        )
-        ties = [each for each in ties if not each.is_frozen]
-        self.ties = [(positions.get(id(each.parameter)), each.stages) for each in ties]
-        self.stages = {
-            position: len(stages) for position, stages in self.ties if position is not None
-        }
-        self.sums: dict[str, Batch] = {}
+        specs = list(map(spec_of, listed))
+        details = list(map(_details_of, listed, specs))
+        self.parallel = ParallelPlan(specs, topology_of(layout), details=details)
+        self._positions = [positions[id(each)] for each in listed]
+        self.places = {position: place for place, position in enumerate(self._positions)}  # there
         self._mismatch = ""
-        for axis in SUM_AXES:
-            own = [at for at, spec in self.specs.items() if spec.sum_axis == axis]
-            self.sums[axis] = self._batch(own, layout.groups[axis])
-        self.copies = [self._copies(False, "stage", layout.tp_group)]
-        self.copies.append(self._copies(True, "expert_copies", layout.expert_tp_group))
-        collectives.raise_together(
-            ValueError(self._mismatch) if self._mismatch else None, layout.world
-        )
-        self.tied = self._tied([math.prod(each.shape) for each in ties])
+        self.sums = {axis: self._group("sum_axis", axis, layout.groups[axis]) for axis in SUM_AXES}
+        tp_groups = {"stage": layout.tp_group, "expert_copies": layout.expert_tp_group}
+        self.copies = [self._group("tp_axis", *e) for e in tp_groups.items() if e[1].nranks > 1]
+        self.tied = self._tied_group()
+        error = ValueError(self._mismatch) if self._mismatch else None
+        collectives.raise_together(error, layout.world)
         self._agree_on_bits([*self.sums.values(), *self.copies, self.tied])
 
     def members(self, which: Mask | None = None) -> list[Tensor]:
@@ -118,72 +121,82 @@ class Plan:
                 self.number = handshake.NO_PLAN
         return None if self.number == handshake.NO_PLAN else changed
 
-    def agree(self, has_gradient: Mask, flags: int = 0) -> tuple[int, Mask] | None:
-        """Gives any rank's flags, and which parameters get a gradient. None if plans differ."""
-        bits = np.append(has_gradient, False)[self._bit_positions]
-        if (answer := handshake.exchange(self.number, flags, np.packbits(bits).tobytes())) is None:
+    def agree(
+        self, has_gradient: Mask, flags: int, numbers: Sequence[float]
+    ) -> tuple[int, Mask, NDArray[np.float64]] | None:
+        """The step's handshake. It returns None if the ranks' plans differ.
+
+        Otherwise it gives any rank's flags, which parameters get a gradient, and all `numbers`.
+        """
+        bits = np.packbits(np.append(has_gradient, False)[self._bit_positions])
+        content = np.array(numbers, np.float64).tobytes() + bits.tobytes()
+        if (answer := handshake.exchange(self.number, flags, content)) is None:
             return None
-        merged = [np.bitwise_or.reduce(answer[1][at], axis=0) for at in self._bytes_of_peers]
+        flags, rows = answer
+        merged = np.concatenate(
+            [np.bitwise_or.reduce(rows[at], axis=0) for at in self._peers_bytes]
+        )
         anywhere = np.zeros(len(has_gradient) + 1, bool)
-        anywhere[self._bit_positions[np.unpackbits(np.concatenate(merged)).view(bool)]] = True
-        return answer[0], anywhere[:-1]
+        anywhere[self._bit_positions[np.unpackbits(merged).view(bool)]] = True
+        return flags, anywhere[:-1], rows[:, :_NUMBERS_BYTES].copy().view(np.float64)
 
     def share(self, position: int) -> float:
         """The factor that makes a reduced gradient a local one that would reduce to the same."""
         group = self.sums[self.specs[position].sum_axis].group
         return self.layout.dp / (group.nranks * self.stages.get(position, 1))
 
-    def _batch(self, positions: list[int], group: Group) -> Batch:
-        own = [self.parameters[position] for position in positions]
-        shapes = [list(each.shape) for each in own]
-        doubles = [index for index, each in enumerate(own) if _is_double(each)]
-        description = [len(own), crc32(repr(shapes).encode()), doubles]
-        (_, first), *others = everyone = collectives.all_gather_distinct(description, group)
-        if differing := [(ranks[0], each[0]) for ranks, each in others if each[:2] != first[:2]]:
-            self._mismatch = self._mismatch or (
-                f"Ranks {group.ranks[0]} and {differing[0][0]} should hold copies of the same "
-                f"parameters, but list {first[0]} and {differing[0][1]} of them, or of different "
-                "shapes. Pass the same ones in the same order, and check the marks with describe()."
-            )
-            return Batch([], group, group.ranks)
-        wide = {index for _, each in everyone for index in each[2]}
-        members = [
-            Member(position, math.prod(shape), "float64" if index in wide else "float32")
-            for index, (position, shape) in enumerate(zip(positions, shapes, strict=True))
-        ]
-        return Batch(members, group, group.ranks)
+    def _group(self, detail: str, axis: str, group: Group) -> ReduceGroup:
+        """The parameters that have this axis as that detail, on the ranks along it."""
 
-    def _copies(self, expert: bool, axis: str, group: Group) -> Batch:
-        if group.nranks == 1:
-            return Batch([], group, group.ranks)
-        unsplit = {s: m for s, m in self.specs.items() if not m.split and not m.sequence_parallel}
-        own = [position for position, spec in unsplit.items() if spec.expert == expert]
-        batch = self._batch(own, self.layout.groups[axis])
-        return Batch(batch.members, group, batch.peers)
+        def belongs(each: Listed) -> bool:
+            return not each.is_frozen and getattr(_Details(*each.details), detail) == axis
 
-    def _tied(self, sizes: list[int]) -> Batch:
-        layout, positions = self.layout, [position for position, _ in self.ties]
-        doubles = [
-            position is not None and _is_double(self.parameters[position]) for position in positions
+        peers = self.layout.groups[axis].ranks
+        lists = {r: list(filter(belongs, e)) for r, e in self.parallel.lists(peers).items()}
+        for rank, theirs in lists.items():
+            if [each.shape for each in theirs] != [each.shape for each in lists[peers[0]]]:
+                self._mismatch = self._mismatch or (
+                    f"Ranks {peers[0]} and {rank} should hold copies of the same parameters, but "
+                    f"list {len(lists[peers[0]])} and {len(theirs)} of them, or of different "
+                    "shapes. Pass the same ones in the same order, and check the marks with "
+                    "describe()."
+                )
+                return ReduceGroup([], group, peers)
+        positions = compress(self._positions, map(belongs, self.parallel.listed))
+        return ReduceGroup(
+            list(map(_member, positions, zip(*lists.values(), strict=True))), group, peers, lists
+        )
+
+    def _tied_group(self) -> ReduceGroup:
+        """The weights that we sum across pipeline stages, in the same order on all of those."""
+        layout, members = self.layout, []
+        self.ties: list[tuple[int | None, list[int]]] = []  # a position, and the stages
+        ours = [
+            tie
+            for tie in self.parallel.ties
+            if not any(_Details(*each.details).is_summed_by_fleet for each in tie.copies.values())
         ]
-        on_stages = zip(*collectives.all_gather_json(doubles, layout.pp_group), strict=True)
-        members = [
-            Member(position, size, "float64" if any(wide) else "float32")
-            for position, size, wide in zip(positions, sizes, on_stages, strict=True)
-        ]
+        if layout.pp > 1:
+            self.parallel.require_valid_ties(ours)
+        for copies, place in ours:
+            if len(copies) > 1 and not any(each.is_frozen for each in copies.values()):
+                position = None if place is None else self._positions[place]
+                members.append(_member(position, list(copies.values())))
+                self.ties.append((position, list(copies)))
+        self.stages = {at: len(stages) for at, stages in self.ties if at is not None}
         peers = [rank for rank, at in enumerate(layout.grid.places) if at.tp == layout.tp_rank]
-        return Batch(members, layout.pp_group, peers)
+        return ReduceGroup(members, layout.pp_group, peers)
 
-    def _agree_on_bits(self, batches: list[Batch]) -> None:
+    def _agree_on_bits(self, batches: list[ReduceGroup]) -> None:
         """A rank's message has a bit for each member of each batch, in whole bytes for a batch."""
         sizes = [-(-len(each.members) // 8) for each in batches]
         everyone = np.array(collectives.all_gather_json(sizes, self.layout.world))
-        handshake.make_room(int(everyone.sum(1).max()))
-        starts, self._bytes_of_peers = everyone.cumsum(1) - everyone, []
+        handshake.make_room(_NUMBERS_BYTES + int(everyone.sum(1).max()))
+        starts, self._peers_bytes = _NUMBERS_BYTES + everyone.cumsum(1) - everyone, []
         bit_positions = []
         for index, (batch, size) in enumerate(zip(batches, sizes, strict=True)):
             peers = np.array(batch.peers)[:, None]
-            self._bytes_of_peers.append((peers, starts[peers, index] + np.arange(size)))
+            self._peers_bytes.append((peers, starts[peers, index] + np.arange(size)))
             bit_positions += [
                 -1 if each.position is None else each.position for each in batch.members
             ]
@@ -191,8 +204,12 @@ class Plan:
         self._bit_positions = np.array(bit_positions, np.int64)
 
 
-def _is_double(parameter: Tensor) -> bool:
-    return any(
-        getattr(each, "dtype", None) == paddle.float64
-        for each in (parameter, gradient_of(parameter))
-    )
+def _details_of(parameter: Tensor, spec: Spec) -> _Details:
+    types = (getattr(each, "dtype", None) for each in (parameter, gradient_of(parameter)))
+    tp_axis = "" if spec.split or spec.sequence_parallel else spec.copies_axis
+    return _Details(spec.sum_axis, tp_axis, paddle.float64 in types, bool(spec.fleets_sums))
+
+
+def _member(position: int | None, on_ranks: Sequence[Listed]) -> Member:
+    is_wide = any(_Details(*each.details).is_float64 for each in on_ranks)
+    return Member(position, math.prod(on_ranks[0].shape), "float64" if is_wide else "float32")

@@ -8,10 +8,10 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.tensors import device_of
-from paddle_moe.comm.late import Late
+from paddle_moe.comm.deferred_read import DeferredReads
 
 Complaint = Callable[[int], str]
-_waiting: dict[str, Late[tuple[ops.Download, int, Complaint]]] = {}
+_waiting: dict[str, DeferredReads[tuple[ops.Download, int, Complaint]]] = {}
 _pauses: list[None] = []
 
 
@@ -30,7 +30,7 @@ def require_below(name: str, ids: Tensor, bound: int, complaint: Complaint) -> N
     if _pauses:
         return
     key = name if paddle.is_grad_enabled() else ""
-    at_once, waiting = not key or key not in _waiting, _waiting.setdefault(key, Late())
+    at_once, waiting = not key or key not in _waiting, _waiting.setdefault(key, DeferredReads())
     ends = paddle.stack([ids.min(), ids.max()]).astype("float64")
     check = ops.Download(ends), bound, complaint
     for download, bound, complaint in waiting.put(check, device_of(ids), at_once):

@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle_moe._paddle.optimizers import Optimizer, has_accumulators, stepped_parameters
 from paddle_moe._paddle.tensors import replace_values, to_numpy
 from paddle_moe.interop import notices
-from paddle_moe.interop.state import state_of
+from paddle_moe.interop.optimizer_state import state_of
 from paddle_moe.layout.spec import spec_of
 
 

@@ -9,13 +9,13 @@ from paddle import Tensor, nn
 
 from paddle_moe import _checks
 from paddle_moe._paddle.fleet import fleet_topology
-from paddle_moe._paddle.tensors import take_over
+from paddle_moe._paddle.tensors import has_float_values, take_over
 from paddle_moe.comm import collectives
 from paddle_moe.interop import data_parallel
-from paddle_moe.layout import partial_steps
+from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import remember_names
-from paddle_moe.layout.replicas import equalise_copies
+from paddle_moe.layout.replica_check import equalise_copies, fingerprint_of
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.sharding import replacements
 from paddle_moe.sharding.earlier_optimizers import cut_state, retire
@@ -73,8 +73,7 @@ def shard_model(
         setattr(each, _LAYOUT, layout)
     for each in model.parameters():
         assign_layout(each, layout)
-    partial_steps.watch(model.parameters(), layout.grid)
-    partial_steps.watch_replicas(layout.grid)
+    records.note_grid(model.parameters(), layout.grid)
     retire(before, model.parameters(), "shard_model")
     # Ranks that were not seeded alike would otherwise train different models, without a sign.
     equalise_copies([each for each in model.parameters() if not is_hollow(each)], layout)
@@ -99,7 +98,14 @@ def _require_stages(model: nn.Layer, layout: Layout, changes: "_Changes", is_sta
     held = [(name, list(each.shape)) for name, each in model.named_parameters()]
     replaced = [(name, type(value).__name__) for _, name, value in changes.assignments]
     own = [layout.pp_rank] if is_stage else [held, replaced, changes.dropped]
-    is_uncut = bool(held) and len(collectives.all_gather_distinct(own, layout.pp_group)) == 1
+    # Like layers of one larger model have both other names of Paddle's and other values.
+    tensors = [p for p in model.parameters() if not is_hollow(p) and has_float_values(p)]
+    names, values = [p.name for p in tensors], list(map(fingerprint_of, tensors))
+    is_alike, has_same_names, has_same_values = (
+        len(collectives.all_gather_distinct(each, layout.pp_group)) == 1
+        for each in (own, names, values)
+    )
+    is_uncut = bool(held) and is_alike and (has_same_names or has_same_values)
     error = ValueError(
         f"The layout has pp={layout.pp}, but no policy cuts this {type(model).__name__} into "
         "pipeline stages, so every stage would hold all of it. Use pp=1. If each stage has built "

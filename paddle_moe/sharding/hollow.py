@@ -45,7 +45,7 @@ def filling(tensor: Tensor) -> Iterator[NDArray[Any]]:
     if is_freed(tensor):
         share_values(tensor, paddle.empty(tensor.shape, tensor.dtype))
     if (shard := spec_of(tensor).shard) is not None and shard.shape != tuple(tensor.shape):
-        ops.transfer(None, tensor)
+        ops.copy_scale_add(None, tensor)
     if is_hollow(tensor):
         del tensor.is_hollow
     if host_bytes(tensor) is not None:

@@ -6,7 +6,8 @@ from typing import Any
 from paddle import nn
 
 from paddle_moe._paddle.patches import keep_gradients_when_tracing
-from paddle_moe.interop import data_parallel, marks
+from paddle_moe.interop import data_parallel
+from paddle_moe.layout import spec
 
 
 class MarkedLayer(nn.Layer):
@@ -18,7 +19,7 @@ class MarkedLayer(nn.Layer):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         for parameter in self.parameters():
             twin = memo[id(parameter)] = copy.deepcopy(parameter, memo)
-            marks.copy_to(twin, parameter)
+            spec.copy_attributes(twin, parameter)
         layer: Any = object.__new__(type(self))
         memo[id(self)] = layer
         vars(layer).update(copy.deepcopy(vars(self), memo))

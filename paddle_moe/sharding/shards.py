@@ -9,10 +9,9 @@ from paddle import Tensor
 
 from paddle_moe import _checks
 from paddle_moe._paddle.tensors import from_numpy, new_parameter, to_numpy
-from paddle_moe.interop import data_parallel
+from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout, require_layout
-from paddle_moe.layout.parts import Parts, Range
-from paddle_moe.layout.shard import Shard
+from paddle_moe.layout.shard import Parts, Range, Shard
 from paddle_moe.layout.spec import declare, spec_of
 from paddle_moe.sharding.hollow import is_hollow
 
@@ -43,7 +42,7 @@ def shard_range(size: int, num_shards: int, shard_rank: int, granularity: int) -
 
 
 def coarsest_granularity(size: int, num_shards: int) -> int:
-    """The default, halved until it fits."""
+    """The default, compact until it fits."""
     granularity = DEFAULT_GRANULARITY
     while granularity > 1 and (size % granularity or size // granularity < num_shards):
         granularity //= 2
@@ -195,4 +194,4 @@ def assign_layout(parameter: Tensor, layout: Layout) -> None:
     declare(parameter, layout=layout)
     spec = spec_of(parameter)
     if spec.shard is not None and spec.shard.shape != spec.shape:
-        data_parallel.bar(parameter, spec.name)
+        records.edit(parameter).is_our_shard = True

@@ -16,7 +16,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
-from paddle_moe.comm import meeting
+from paddle_moe.comm import store_barrier
 from paddle_moe.files import tensor_files
 from support import ranks
 from support.training import SAMPLES, job
@@ -189,7 +189,7 @@ def write_slowly(path, arrays, write=tensor_files.write):
 
 if __name__ == "__main__":
     saved = job(pm.Layout(ep=2))
-    meeting.PATIENCE = 10
+    store_barrier.PATIENCE = 10
     if dist.get_rank() == 1:
         tensor_files.write = globals()[sys.argv[1]]
     pm.save_checkpoint(sys.argv[2], *saved, extras={"step": 4})

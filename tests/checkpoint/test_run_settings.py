@@ -81,6 +81,15 @@ def test_a_warm_up_by_hand_and_a_rollback(tmp_path, optimizers):
     assert job.set(1e-2, 1).load(tmp_path).settings == (1e-3, 2)
 
 
+@KINDS
+def test_arguments_are_compared_with_arguments_and_settings_with_settings(tmp_path, optimizers):
+    (job := Job(optimizers).set(1e-3, 0.5)).step()
+    job.set(1e-2, 1).save(tmp_path)
+    assert Job(optimizers, 1e-3, 0.5).load(tmp_path).settings == (1e-3, 0.5)
+    job.set(1e-4, 0.1).save(tmp_path)
+    assert Job(optimizers).set(1e-2, 1).load(tmp_path).settings == (1e-2, 1)
+
+
 def test_a_load_that_fails_leaves_both(tmp_path):
     class Broken(paddle.amp.GradScaler):
         def state_dict(self):

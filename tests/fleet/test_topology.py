@@ -7,7 +7,7 @@ import pytest
 from paddle.distributed import fleet
 
 import paddle_moe as pm
-from paddle_moe.interop import calls
+from paddle_moe._paddle.callers import find_callers
 from support.models import one_process_norm, run_backward, tiny_gpt2
 from support.ranks import init_fleet
 from support.tensors import parameter
@@ -80,11 +80,11 @@ def test_paddle_still_has_the_wrappers_that_we_look_for(split_param):
     layout, seen = init_fleet(dp_degree=2, sharding_degree=2, split_param=split_param), []
     weight = parameter(weight=np.zeros(100))
     optimizer = paddle.optimizer.SGD(1.0, [weight])
-    optimizer._grad_clip = lambda _: seen.append(calls.fleet_wrappers()) or []
+    optimizer._grad_clip = lambda _: seen.append(find_callers().fleet) or []
     optimizer = fleet.distributed_optimizer(optimizer)
     weight.sum().backward()
     optimizer.step()
     [found] = seen
-    assert found.zero_over == layout.sharding_group.ranks
-    assert list(found.whole) == [weight.name] * split_param
-    assert len(found.averages_over) == 2
+    assert found.zero_ranks == layout.sharding_group.ranks
+    assert list(found.unsplit) == [weight.name] * split_param
+    assert len(found.dp_ranks) == 2

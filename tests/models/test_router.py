@@ -11,7 +11,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
-from paddle_moe.comm import late
+from paddle_moe.comm import deferred_read
 from support.decoders import forward, padded_batch, tiny_decoder
 from support.models import assert_close, ids, own_slice, randomise, tiny_gpt2, whole_gradients
 from support.ranks import on_every_rank
@@ -375,9 +375,9 @@ def test_forward_and_backward_read_the_counts_once_a_layer_and_nothing_else(fami
 
 
 def test_on_a_gpu_bad_ids_are_found_a_few_steps_late(monkeypatch):
-    monkeypatch.setattr(late, "delay_on", lambda _: late.GPU_DELAY)
+    monkeypatch.setattr(deferred_read, "delay_on", lambda _: deferred_read.GPU_DELAY)
     embed = pm.sharding.VocabParallelEmbedding(paddle.nn.Embedding(31, 2), pm.Layout())
-    for batch in (ids(), ids() + 31, *[ids()] * (late.GPU_DELAY - 1)):
+    for batch in (ids(), ids() + 31, *[ids()] * (deferred_read.GPU_DELAY - 1)):
         embed(batch)
     with pytest.raises(ValueError, match="outside the vocabulary of 31"):
         embed(ids())

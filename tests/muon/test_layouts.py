@@ -8,8 +8,8 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
-from paddle_moe.optimizer.matrices import rounds
-from paddle_moe.optimizer.matrices import step as matrix_step
+from paddle_moe.optimizer.muon import rounds
+from paddle_moe.optimizer.muon import step as matrix_step
 from support import muon, reference
 from support.decoders import FAMILIES
 from support.jobs import AUX, STEPS, Job, config_of, new_model

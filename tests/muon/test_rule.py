@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paddle_moe as pm
-from paddle_moe.optimizer.matrices import step as matrix_step
+from paddle_moe.optimizer.muon import step as matrix_step
 from paddle_moe.sharding import declare_parts
 from support import muon
 from support.compact import master_of

@@ -98,7 +98,7 @@ def test_training_on_a_2d_mesh(optimizers, kind, stage):
     optimizer = make(optimizers, kind, model.parameters(), pm.ClipGradByGlobalNorm(LIMIT))
     if stage:
         for each in model.parameters():  # gloo cannot reduce-scatter
-            each.register_hook(pm.interop.meshes.reduced)
+            each.register_hook(pm.layout.meshes.reduced)
     if stage is not None:
         sharder = getattr(dist, f"ShardingStage{stage}")("dp", mesh) if stage else None
         optimizer = dist.shard_optimizer(optimizer, sharder)

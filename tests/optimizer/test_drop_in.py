@@ -132,6 +132,19 @@ def test_an_lr_ratio_that_follows_a_schedule():
         assert moves == pytest.approx([0.1, 0.1 * ratio], rel=1e-5)
 
 
+def test_a_weight_decay_that_is_switched_on_later():
+    weight, decayed = paddle.create_parameter([1], "float64"), set()
+    weight.set_value(paddle.ones([1], "float64"))
+    optimizer = pm.optimizer.AdamW(
+        0.1, parameters=[weight], weight_decay=1.0, apply_decay_param_fun=decayed.__contains__
+    )
+    for expected in (1, 0.9, 0.81):
+        (0 * weight).backward()
+        optimizer.step()
+        decayed.add(weight.name)
+        assert weight.item() == pytest.approx(expected)
+
+
 def test_lr_ratio(run):
     halved = run(pm, "AdamW", "lr_ratio", lambda: lambda _: 0.5)
     assert_alike(halved, run(paddle, "AdamW", "learning_rate", lambda: 0.05))

@@ -6,8 +6,8 @@ import pytest
 from paddle import nn
 
 import paddle_moe as pm
-from paddle_moe.optimizer.front import Front
-from paddle_moe.optimizer.rules.rule import Extent, Field, Rule
+from paddle_moe.optimizer.fused import FusedOptimizer
+from paddle_moe.optimizer.update_rules import Field, Granularity, Rule
 from support.ranks import mine
 from support.tensors import parameter, set_gradient, tensor, values
 
@@ -29,13 +29,13 @@ class Averaging(Rule):
 
 
 class Centring(Averaging):
-    smallest_piece = Extent.TENSOR
+    granularity = Granularity.TENSOR
 
     def shaped(self, total):
         return total - total.mean()
 
 
-class Optimizer(Front):
+class Optimizer(FusedOptimizer):
     def __init__(self, rule, *arguments, **options):
         self.rule = rule
         super().__init__(*arguments, **options)

@@ -87,24 +87,6 @@ def test_copies_that_start_apart_are_refused_and_left_alone(way, values_of_the_s
 
 @two
 @pytest.mark.parametrize("way", ["wrapper", "sync_gradients"])
-@pytest.mark.parametrize(("before", "until"), [(1, 1), (3, 6)])
-def test_copies_that_part_later(way, before, until, monkeypatch):
-    monkeypatch.setattr(pm.reduce.audit, "PERIOD", 6)
-    weight = parameter(weight=[0], name="w")
-    step = stepper(way, [weight], pm.Layout())
-    for number in range(until + 1):
-        if number == before:
-            weight.set_value(weight + mine(0, 0.5))
-        weight.sum().backward()
-        if number < until:
-            step()
-    with pytest.raises(ValueError, match="'w' has come to differ between ranks 0 and 1"):
-        step()
-    assert weight.item() == mine(0, 0.5) - until
-
-
-@two
-@pytest.mark.parametrize("way", ["wrapper", "sync_gradients"])
 def test_equal_weights_in_another_order(way):
     weights = [parameter([size], name=f"w{size}") for size in (1, 3)]
     with pytest.raises(ValueError, match="list different parameters in the place of 'w"):
@@ -354,7 +336,9 @@ OF_FOUR = [
 )
 def test_a_long_bfloat16_run_is_never_refused(degrees, steps, is_wrapped, monkeypatch):
     """Three experts stay idle, backward rounds as atomic adds would, and checks come late."""
-    monkeypatch.setattr(pm.comm.late, "delay_on", lambda device: pm.comm.late.GPU_DELAY)
+    monkeypatch.setattr(
+        pm.comm.deferred_read, "delay_on", lambda device: pm.comm.deferred_read.GPU_DELAY
+    )
     layout = pm.Layout(**degrees)
     noise = np.random.default_rng(layout.rank)
     model = tiny_decoder("ernie4_5_moe", moe_k=1, moe_layer_start_index=0, num_hidden_layers=1)

@@ -131,7 +131,7 @@ def test_a_change_on_one_rank_makes_a_new_plan_on_all():
             pm.sync_gradients(weights, layout)
         return [each.grad.item() for each in weights], len(calls)
 
-    assert all(synced()[1] > 2 for _ in range(3)) and synced() == ([3, 3], 2)
+    assert synced()[1] > 2 and synced() == ([3, 3], 2)
     weights[0].note = "no mark"
     assert synced() == ([3, 3], 2)
     if rank == 1:

@@ -6,7 +6,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe as pm
-from paddle_moe.comm import late
+from paddle_moe.comm import deferred_read
 from support.ranks import counting_collectives, mine, on_every_rank
 from support.tensors import bits, needs_paddle_3, pairs, parameter, set_gradient, tensor, values
 
@@ -138,9 +138,11 @@ def test_dense_gradients_under_moe_group_are_checked():
 
 @two
 @pytest.mark.parametrize("degrees", [{"tp": 2}, {}], ids=str)
-@pytest.mark.parametrize(("faulty", "raised_at"), [(0, 0), (2, 2), (5, 5 + late.GPU_DELAY)])
+@pytest.mark.parametrize(
+    ("faulty", "raised_at"), [(0, 0), (2, 2), (5, 5 + deferred_read.GPU_DELAY)]
+)
 def test_on_a_gpu_only_the_first_steps_wait(monkeypatch, degrees, faulty, raised_at):
-    monkeypatch.setattr(late, "delay_on", lambda device: late.GPU_DELAY)
+    monkeypatch.setattr(deferred_read, "delay_on", lambda device: deferred_read.GPU_DELAY)
     weight, clip = parameter([3], name="w"), Clip(1, layout=pm.Layout(**degrees))
     optimizer = pm.optimizer.SGD(1.0, [weight], grad_clip=clip)
     with pytest.raises(RuntimeError, match=DIFFERS):

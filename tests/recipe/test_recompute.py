@@ -79,7 +79,7 @@ def test_a_token_counts_once_where_one_of_two_micro_batches_is_recomputed(reentr
     def run(call):
         layer, x = layer_and_input()
         layer.training, counted = trains, []
-        layer.correction.count = lambda loads: counted.append(loads.tolist())
+        layer.correction.count = lambda loads, are_pooled: counted.append(loads.tolist())
         (call(layer, x[0]).sum() + layer(x[1, :4]).sum()).backward()
         return sorted(counted), layer.tokens_per_expert.sum().item()
 

@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import paddle_moe as pm
-from paddle_moe.comm import late
+from paddle_moe.comm import deferred_read
 from paddle_moe.models import CausalLMConfig
 from support.decoders import fields_of, load, norm_of, plain_batch, tiny_decoder
 from support.models import ids
@@ -209,7 +209,7 @@ def test_a_model_needs_a_layout_to_which_its_optimizer_may_add_zero():
 def test_a_bad_id_that_a_gpu_reports_late_is_raised_once_and_before_a_step(monkeypatch):
     model, good = pm.shard_model(tiny_decoder("llama"), pm.Layout(tp=2)), [plain_batch()] * 3
     model.forward_backward(good)
-    monkeypatch.setattr(late, "delay_on", lambda _: 1)
+    monkeypatch.setattr(deferred_read, "delay_on", lambda _: 1)
     model.forward_backward([{"input_ids": ids() + 1, "labels": ids()}, *good])
     model.clear_gradients(False)
     with pytest.raises(ValueError, match="batches' ids hold 31"):

@@ -42,6 +42,8 @@ def test_paddles_optimizer_does_not_step_unreduced_gradients(back_end, way, grou
         optimizer.clear_grad()
         model.forward_backward([own_batch(layout)])
     assert weights(model) != before and pm.check_replicas(model, layout) == []
+    with pytest.raises(RuntimeError, match="sync_gradients"):  # past the first steps too
+        optimizer.step()
 
 
 @on_both_back_ends
@@ -77,12 +79,14 @@ def test_a_models_methods_through_data_parallel(shared_path, make, world):
     assert wrapped.evaluate([plain_batch()]).loss == model.evaluate([plain_batch()]).loss
     wrapped.save_pretrained(shared_path)
     assert weights(type(model).from_pretrained(shared_path, progress=False)) == weights(model)
+    own = type("Own", (paddle.DataParallel,), dict.fromkeys(("evaluate", "forward_backward"), 7))
+    assert own(model).evaluate == own(model).forward_backward == 7
 
 
 @pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_stage_may_take_longer_than_gloos_timeout():
-    """In forward the last stage waits for a message, and in backward for the results."""
+    """The last stage waits for the first one's batches, and after backward for its results."""
 
     def pause(*_):
         time.sleep(32 * (layout.pp_rank == 0))
@@ -90,9 +94,9 @@ def test_a_stage_may_take_longer_than_gloos_timeout():
     layout, expected = pm.Layout(pp=2), tiny_decoder("qwen3")(**plain_batch()).loss.item()
     model = pm.shard_model(tiny_decoder("qwen3"), layout)
     optimizer = pm.optimizer.SGD(parameters=model.parameters())
-    model.layers[0].register_forward_pre_hook(pause)
     for each in model.layers[0].parameters()[:1]:
         each.register_hook(pause)
-    result = model.forward_backward([plain_batch()], optimizer=optimizer)
+    slow_loader = (pause() or each for each in [plain_batch()])
+    result = model.forward_backward(slow_loader, optimizer=optimizer)
     optimizer.step()
     assert result.loss.item() == pytest.approx(expected)

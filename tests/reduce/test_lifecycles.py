@@ -9,7 +9,7 @@ import pytest
 from paddle import nn
 
 import paddle_moe as pm
-from paddle_moe.reduce import buckets, views
+from paddle_moe.reduce import buckets, gradient_view
 from support.tensors import parameter, tensor, values
 
 SEEDS = int(os.environ.get("PADDLE_MOE_TEST_SEEDS", "8"))
@@ -197,7 +197,7 @@ BACK_ENDS = ["gloo", "NCCL", "overlap"]
 )
 def test_any_lifecycle_gives_what_numpy_does(degrees, dtype, overlap, monkeypatch):
     monkeypatch.setattr(buckets, "ELEMENTS", 600 if overlap else 150)
-    monkeypatch.setattr(views, "_LARGE", 300)
+    monkeypatch.setattr(gradient_view, "_LARGE", 300)
     layout = pm.Layout(**degrees)
     for seed in range(SEEDS // layout.world_size):
         Run(seed, layout, dtype, overlap).play(12)

@@ -11,7 +11,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
-from paddle_moe.reduce import overlap, roll_call
+from paddle_moe.reduce import overlap
 from support.models import (
     linears_around_experts,
     one_process_norm,
@@ -90,7 +90,7 @@ def test_a_rank_has_a_mishap_and_joins_a_collective_of_the_users(layout, mishap,
                 (first + weights[1] * 1).sum().backward()
         return optimizer.clear_grad()
 
-    monkeypatch.setattr(roll_call, "PATIENCE", 0.05)
+    monkeypatch.setattr(overlap, "PATIENCE", 0.05)
     weights, optimizer = steady(layout(), 2)
     for step in range(7):
         go_wrong() if step in (1, 2, 4) and mine(False, True) else give(weights, 2)
@@ -105,7 +105,7 @@ def test_a_rank_has_a_mishap_and_joins_a_collective_of_the_users(layout, mishap,
 @pytest.mark.parametrize("loss_of_each", [False, True])
 def test_a_rank_leaves_out_one_of_its_micro_batches(layout, left_out, loss_of_each, monkeypatch):
     """Without no_sync. The second weight gets its gradient from the first micro-batch alone."""
-    monkeypatch.setattr(roll_call, "PATIENCE", 0.05)
+    monkeypatch.setattr(overlap, "PATIENCE", 0.05)
     weights = [parameter(weight=0 * ONES) for _ in range(4)]
     optimizer = distributed(weights, layout())
     for step in range(6):
@@ -229,8 +229,8 @@ def test_old_buckets_are_freed_without_the_garbage_collector(layout, dtype, monk
         made.append(weakref.ref(bucket))
         make(bucket, *arguments)
 
-    made, make = [], pm.reduce.flat_buckets.FlatBucket.__init__
-    monkeypatch.setattr(pm.reduce.flat_buckets.FlatBucket, "__init__", noting)
+    made, make = [], pm.reduce.buckets.FlatBucket.__init__
+    monkeypatch.setattr(pm.reduce.buckets.FlatBucket, "__init__", noting)
     gc.disable()
     try:
         weights, optimizer = steady(layout(), 2, dtype=dtype)

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_moe import _checks
+from paddle_moe import _checks, _shutdown
 from paddle_moe._paddle.tensors import is_lazy, widened
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout, require_layout, world_of
@@ -126,6 +126,7 @@ class CausalLM(LanguageModel):
 
     set_dict = load_dict = set_state_dict
 
+    @_shutdown.saving()
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that transformers loads. On a sharded model every rank must call it."""
         export.save(self, lambda: CausalLM(self.config), Path(folder).expanduser())

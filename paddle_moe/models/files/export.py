@@ -17,14 +17,14 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
-from paddle_moe import _checks, _shutdown
+from paddle_moe import _checks
 from paddle_moe._paddle.tensors import dtype_name
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import Layout, world_of
 from paddle_moe.layout.names import live_entries
-from paddle_moe.layout.replicas import check_replicas
+from paddle_moe.layout.replica_check import check_replicas
 from paddle_moe.layout.shard import Box, Shard
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.models.files import replacing, source
@@ -51,7 +51,6 @@ class _Team(NamedTuple):
     rounds: int  # in each of which a rank writes one file. Every pipeline stage has as many
 
 
-@_shutdown.saving()
 def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) -> None:
     layout = layout_of(model)
     world = world_of(layout)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from paddle import Tensor
 
-from paddle_moe import _checks
+from paddle_moe import _checks, _shutdown
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout, world_of
 from paddle_moe.models.files import export, loading
@@ -53,6 +53,7 @@ class Pretrained(MarkedLayer):
         request = loading.Request(name_or_path, revision, read_config, dtype, progress)
         return loading.load(cls, request, layout)
 
+    @_shutdown.saving()
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that transformers loads. On a sharded model every rank must call it."""
         with collectives.failing_together(world_of(layout_of(self))):

@@ -1,1 +1,0 @@
-"""The state of the adaptive rules, and AdaGC's numbering of whole tensors."""

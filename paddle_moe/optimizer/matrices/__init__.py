@@ -1,1 +1,0 @@
-"""The part of a step that needs whole matrices, wherever their pieces lie."""

@@ -1,0 +1,1 @@
+"""Muon, whose step needs whole matrices wherever their shards lie."""

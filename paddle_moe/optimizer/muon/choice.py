@@ -1,0 +1,141 @@
+"""Which of an optimizer's parameters take Muon. Names that come later change nothing."""
+
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from paddle import Tensor
+
+from paddle_moe import _checks
+from paddle_moe._paddle.optimizers import Optimizer, ParamGroup, option_of, stepped_parameters
+from paddle_moe.layout import muon_rules, records
+from paddle_moe.layout.spec import spec_of
+
+_NAME_THEM = "Pass the model itself, or model.named_parameters(), as Muon's parameters"
+
+
+@dataclass
+class Known:
+    parameter: Tensor  # of which fleet may hand the step a flat slice, under the same name
+    number: int  # among the matrices, or -1
+    asked: tuple[bool | None, tuple[str, ...]]  # its group's use_muon and patterns
+    is_settled: bool = False
+
+
+class Choice:
+    def __init__(self) -> None:
+        self.known: list[Known] = []
+        self.count = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"known": self.known, "count": self.count}
+
+    def follow(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._by_name = {each.parameter.name: each for each in self.known}
+        self._add_new()
+
+    def number_of(self, parameter: Tensor) -> int:
+        if parameter.name not in self._by_name:
+            self._add_new()
+        if (known := self._by_name.get(parameter.name)) is None:
+            raise ValueError(
+                f"Muon was handed '{spec_of(parameter).name}', which is none of its parameters, so "
+                "it cannot tell whether that is a whole matrix. Give it to Muon in a group."
+            )
+        return self._settled(known).number
+
+    def _settled(self, known: Known) -> Known:
+        """Fleet's ties show only once its pipeline runs or loads, which is before any state."""
+        if not known.is_settled and not known.asked[0] and muon_rules.is_tied_head(known.parameter):
+            known.number = -1
+            records.edit(known.parameter).muon_choice = muon_rules.Chosen(takes_muon=False)
+        known.is_settled = True
+        return known
+
+    def settled(self) -> list[Known]:
+        return list(map(self._settled, self.known))
+
+    def stepped(self) -> dict[str, tuple[Tensor, ParamGroup]]:
+        """What the optimizer has now, by name."""
+        self._add_new()
+        optimizer, found = self._optimizer(), {}
+        for parameter, group in stepped_parameters(optimizer):
+            known = self._by_name[parameter.name]
+            if known.asked != _asked(optimizer, group) and known.parameter.ndim > 1:
+                raise ValueError(
+                    f"use_muon or muon_exclude_patterns has changed for '{spec_of(parameter).name}'"
+                    ", whose state is that of its rule. Make a new optimizer."
+                )
+            if parameter.ndim == known.parameter.ndim:
+                known.parameter = parameter
+            found[parameter.name] = parameter, group
+        return found
+
+    def _add_new(self) -> None:
+        optimizer = self._optimizer()
+        for each, _ in (stepped := stepped_parameters(optimizer)):
+            _checks.instance("Each parameter", each, Tensor, "a tensor")
+        listed = {p.name: (p, group) for p, group in stepped}
+        new = [
+            (parameter, group, _asked(optimizer, group))
+            for name, (parameter, group) in listed.items()
+            if name not in self._by_name
+        ]
+        gone = [e.parameter for e in self.known if e.number >= 0 and e.parameter.name not in listed]
+        _require_no_buffers([each for each, *_ in new], gone)
+        takes = [
+            use is not False and muon_rules.takes_muon(p, e, bool(use)) for p, _, (use, e) in new
+        ]
+        by_default = [
+            p for (p, _, (use, _)), own in zip(new, takes, strict=True) if own and not use
+        ]
+        patterns = {pattern for *_, (_, own) in new for pattern in own}
+        if new and not self.known:
+            _require_names([each for each, *_ in new], by_default, patterns)
+        for (parameter, group, asked), own in zip(new, takes, strict=True):
+            known = self._by_name[parameter.name] = Known(
+                parameter, self.count if own else -1, asked
+            )
+            self.known.append(known)
+            self.count += own
+            by_head = option_of(optimizer, group, "muon_qkv_update_mode") == "split_head"
+            records.edit(parameter).muon_choice = muon_rules.Chosen(own, by_head)
+
+
+def _asked(optimizer: Optimizer, group: ParamGroup) -> tuple[bool | None, tuple[str, ...]]:
+    use, given = group.get("use_muon"), option_of(optimizer, group, "muon_exclude_patterns")
+    patterns = _checks.sequence("muon_exclude_patterns", () if given is None else given, "strings")
+    if not all(isinstance(each, str) and each for each in patterns):
+        raise TypeError("muon_exclude_patterns must be a list of strings, none of them empty.")
+    return None if use is None else _checks.flag("use_muon", use), tuple(patterns)
+
+
+def _require_no_buffers(new: list[Tensor], gone: list[Tensor]) -> None:
+    least = min((math.prod(each.shape) for each in gone), default=math.inf)
+    if any(each.ndim == 1 and each.shape[0] >= least for each in new):
+        raise NotImplementedError(
+            f"Something has replaced '{spec_of(gone[0]).name}' with a flat buffer, in which Muon "
+            "cannot find its matrices. Turn off fleet's tensor_fusion."
+        )
+
+
+def _require_names(parameters: list[Tensor], by_default: list[Tensor], patterns: set[str]) -> None:
+    """Refuses to do without the model's names, where the choice would depend on them."""
+    if any(spec_of(each).name != each.name for each in parameters):
+        return
+    for pattern in sorted(patterns):
+        if not any(muon_rules.matches(pattern, each.name) for each in parameters) and by_default:
+            raise ValueError(
+                f"muon_exclude_patterns has '{pattern}', but these parameters have only Paddle's "
+                f"names, such as '{by_default[0].name}'. {_NAME_THEM}."
+            )
+    shapes = [each.shape for each in parameters if muon_rules.is_embedding(each)]
+    table = max(shapes, default=[0, 0])
+    alike = [each for each in by_default if each.shape in (table, table[::-1])]
+    if len(alike) == 1 and table[0] != table[1]:
+        raise ValueError(
+            f"'{alike[0].name}' has the shape of a head, which takes AdamW, but no name that says "
+            f'so. {_NAME_THEM}, or give its group "use_muon".'
+        )

@@ -1,0 +1,118 @@
+"""Update rules: what the step needs to know of one, and SGD, Adam and AdamW."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from paddle_moe import _checks, ops
+
+Option = Callable[[str], Any]  # gives an argument of the optimizer's, as it holds for one group
+
+
+class Granularity(Enum):
+    ELEMENT = "element"  # so ZeRO may slice a weight anywhere
+    MATRIX = "matrix"  # so ZeRO may too, and the step joins the pieces of each matrix
+    TENSOR = "tensor"  # so every rank steps the whole weight, which must not be cut
+
+
+class Field(NamedTuple):
+    """A tensor that a rule keeps for each parameter: in float32, or beside float64 in that."""
+
+    name: str
+    start: float = 0.0
+    start_option: str = ""  # a group's option that takes the place of `start`
+    is_scalar: bool = False  # or it has a value for each element of the weight
+    is_dithered: bool = False  # so kept in bfloat16, which the kernel rounds stochastically
+
+    def dtype_beside(self, weight_dtype: Any) -> Any:
+        if weight_dtype == paddle.float64:
+            return paddle.float64
+        return paddle.bfloat16 if self.is_dithered else paddle.float32
+
+
+class KernelSettings(NamedTuple):
+    """A group's settings, in the order that the extension reads.
+
+    For Muon's matrices, the last three are the momentum, Nesterov as 0 or 1, and the extra scale.
+    """
+
+    decay: float = 0.0  # decoupled from the gradient
+    beta1: float = 0.0
+    beta2: float = 0.0
+    epsilon: float = 0.0
+
+
+class Rule:
+    """A rule has a `kernel` for all tensors at once, or else gives `apply` for one."""
+
+    name = ""  # in checkpoints, if it is not that of its fused's Paddle class
+    fields: tuple[Field, ...] = ()  # all that any parameter may have
+    granularity = Granularity.ELEMENT
+    has_compact_masters = False  # for bfloat16 weights
+    kernel: ops.UpdateRule | None = None
+    op_name = ""  # of its registered op, for static programs
+
+    @property
+    def is_dithered(self) -> bool:
+        return any(each.is_dithered for each in self.fields)
+
+    def kernel_settings(self, option: Option) -> KernelSettings:
+        return KernelSettings()
+
+    def settings_of(self, options: Sequence[Option]) -> list[KernelSettings]:
+        """What the kernel needs for these groups."""
+        return list(map(self.kernel_settings, options))
+
+    def fields_of(self, parameter: Tensor) -> tuple[Field, ...]:
+        return self.fields
+
+    def matrix_number(self, parameter: Tensor) -> int:
+        """Its place among the parameters that are stepped as whole matrices, or -1."""
+        return -1
+
+    def apply(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: Mapping[str, Tensor],
+        rate: float,
+        option: Option,
+    ) -> None:
+        """Changes `weight` and `state` in place. All have one type, and under ZeRO are flat."""
+        raise NotImplementedError(f"{type(self).__name__} has neither a kernel nor apply().")
+
+
+class SGDRule(Rule):
+    kernel = ops.UpdateRule.SGD
+    op_name = "paddle_moe_sgd"
+
+
+class AdamRule(Rule):
+    op_name = "paddle_moe_adam"
+
+    def __init__(self, option: Option) -> None:
+        self.has_compact_masters, has_maximum = bool(option("compact_state")), option("amsgrad")
+        is_narrow = self.has_compact_masters or bool(option("use_lowprecision_moment"))
+        self.kernel = ops.UpdateRule.AMSGRAD if has_maximum else ops.UpdateRule.ADAM
+        moments = ("moment1", "moment2", "moment2_max")[: 3 if has_maximum else 2]
+        self.fields = tuple(Field(name, is_dithered=is_narrow) for name in moments)
+        for name, usual in (("beta1", 0.9), ("beta2", 0.999)):
+            # As in Paddle, the power of a beta that is a tensor starts from the usual one.
+            start = float(given) if isinstance(given := option(name), numbers.Real) else usual
+            self.fields += (Field(f"{name}_pow_acc", start, name, is_scalar=True),)
+
+    def kernel_settings(self, option: Option) -> KernelSettings:
+        names = ("beta1", "beta2", "epsilon")
+        return KernelSettings(0.0, *(_checks.real(name, option(name)) for name in names))
+
+
+class AdamWRule(AdamRule):
+    op_name = "paddle_moe_adamw"
+
+    def kernel_settings(self, option: Option) -> KernelSettings:
+        decay = _checks.real("weight_decay", option("weight_decay"))
+        return super().kernel_settings(option)._replace(decay=decay)
