@@ -25,6 +25,7 @@ from paddle_moe._paddle.tensors import (
     has_float_values,
     on_device,
     to_numpy,
+    uninitialised,
 )
 from paddle_moe.comm import collectives
 from paddle_moe.layout.grid import Ranks
