@@ -106,13 +106,17 @@ class AdamRule(Rule):
             self.fields += (Field(f"{name}_pow_acc", start, name, is_scalar=True),)
 
     def kernel_settings(self, option: Option) -> KernelSettings:
-        names = ("beta1", "beta2", "epsilon")
-        return KernelSettings(0.0, *(_checks.real(name, option(name)) for name in names))
+        return KernelSettings(0.0, *numbers_of(option, "beta1", "beta2", "epsilon"))
 
 
 class AdamWRule(AdamRule):
     op_name = "paddle_moe_adamw"
 
     def kernel_settings(self, option: Option) -> KernelSettings:
-        decay = _checks.real("weight_decay", option("weight_decay"))
-        return super().kernel_settings(option)._replace(decay=decay)
+        return KernelSettings(*numbers_of(option, "weight_decay", "beta1", "beta2", "epsilon"))
+
+
+def numbers_of(option: Option, *names: str) -> list[float]:
+    """A group's options as floats. Paddle also takes tensors for some of them."""
+    given = zip(names, map(option, names), strict=True)
+    return [each if type(each) is float else _checks.real(name, each) for name, each in given]

@@ -109,6 +109,8 @@ class FlatBucket:
 
     def reduce(self) -> None:
         """Reduces in place. Half types are summed in float32, in pieces to save memory."""
+        if self._ranks.sum.nranks == self._dp == 1:
+            return
         is_cut = self._same_slice is None and self.kind.dtype != self._wire
         size, factor = self.tensor.shape[0], 1 / self._dp
         for start in range(0, size, step := ELEMENTS if is_cut else size):

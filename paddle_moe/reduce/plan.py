@@ -128,6 +128,8 @@ class ReducePlan:
 
         Otherwise it gives any rank's flags, which parameters get a gradient, and all `numbers`.
         """
+        if self.layout.world_size == 1:
+            return flags, has_gradient & self.is_member, np.array([numbers])
         bits = np.packbits(np.append(has_gradient, False)[self._bit_positions])
         content = np.array(numbers, np.float64).tobytes() + bits.tobytes()
         if (answer := handshake.exchange(self.number, flags, content)) is None:

@@ -112,7 +112,8 @@ class Reducer(Generic[_Storage]):
         with storage.summed(self.flags):
             means = [] if self.flags & Flag.FOUND_INF else self._means
             errors = [each.run(storage.device, is_early) for each in means]
-            self._ties.run(storage.device)
+            if plan.ties:
+                self._ties.run(storage.device)
         storage.reduction_state.close(self.has_gradient, storage.device)
         error = next(filter(None, errors), None)
         if is_early and plan.layout.tp * plan.layout.expert_tp > 1:

@@ -10,7 +10,14 @@ from paddle import Tensor
 
 from paddle_moe import _checks
 from paddle_moe.optimizer.muon.choice import Choice
-from paddle_moe.optimizer.update_rules import AdamWRule, Field, Granularity, KernelSettings, Option
+from paddle_moe.optimizer.update_rules import (
+    AdamWRule,
+    Field,
+    Granularity,
+    KernelSettings,
+    Option,
+    numbers_of,
+)
 
 Coefficients = tuple[tuple[float, ...], ...]  # a, b and c of each iteration
 
@@ -81,7 +88,7 @@ class MuonRule(AdamWRule):
 
 def _matrix_settings(option: Option) -> KernelSettings:
     names = ("weight_decay", "momentum", "muon_extra_scale_factor")
-    decay, momentum, scale = (_checks.real(name, option(name)) for name in names)
+    decay, momentum, scale = numbers_of(option, *names)
     if not 0 <= momentum < 1:
         raise ValueError(f"momentum is {momentum}. It must be at least 0, and under 1.")
     if not 0 <= scale < math.inf:
