@@ -82,6 +82,8 @@ class ReplicaChecksum:
         """Samples the weights that no reducer of ours checks."""
         if not self._is_on or context.layout is not None or self._topology.is_auto_parallel:
             return
+        if context.lists_only_some(self._topology):  # ZeRO gives each rank other weights to list
+            return
         known = (p for p in gradients.known_parameters(context) if isinstance(p, Tensor))
         own = [each for each in known if records.read(each).reduction is None]
         if not self._weights.follows(own):
