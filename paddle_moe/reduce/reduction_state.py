@@ -169,9 +169,6 @@ class ReductionState:
     def _read(squares: Tensor) -> np.ndarray:
         return np.array(ops.Download(squares).values())
 
-    def __len__(self) -> int:
-        return len(self._positions)
-
     def _ledgers_of(self, positions: list[int] | None) -> list[tuple["ReductionState", Mask]]:
         """The ledgers that have entries for these, each with which of its entries."""
         if self.is_current:
@@ -188,7 +185,7 @@ class ReductionState:
                 and isinstance(found.reduction_state[0], ReductionState)
             ):
                 numbers[found.reduction_state[0]].append(found.reduction_state[1])
-        return [(each, np.isin(np.arange(len(each)), own)) for each, own in numbers.items()]
+        return [(each, np.isin(np.arange(len(each._positions)), own)) for each, own in numbers.items()]
 
     def _take_over(self) -> None:
         plan = self._plan
