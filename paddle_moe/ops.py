@@ -1,4 +1,4 @@
-"""The operators, each over a list of tensors at once.
+"""Provides the fused operators, each over a list of tensors at once.
 
 Tensors may be float16, bfloat16, float32 or float64, mixed, of any shape and strides, all on one
 device. They may be DistTensors of one mesh, or values of a static (PIR) program. None of these
@@ -59,10 +59,18 @@ NVCC_WARNING = _C.nvcc_warning
 def squared_l2_norm(
     tensors: Iterable[Tensor], per_tensor: bool = False, *, exact: bool = False
 ) -> Tensor:
-    """The sum of squares as a 0-d float64 tensor, or with `per_tensor` one for each tensor.
+    """Adds up the squares of the tensors' elements, in float64.
 
-    A tensor that is listed twice counts once in the total. With `exact`, a sum is
-    `math.fsum` of the squares. That takes plain eager tensors, and no float64.
+    Args:
+        tensors: One tensor or several. One that is listed twice counts once in the total.
+        per_tensor: Whether to return one sum for each tensor.
+        exact: Whether a sum is `math.fsum` of the squares. That takes no float64.
+
+    Returns:
+        A 0-d float64 tensor, or with `per_tensor` a vector.
+
+    Raises:
+        NotImplementedError: `exact` is set for DistTensors, or in a static program.
 
     >>> squared_l2_norm([paddle.to_tensor([3.0]), paddle.to_tensor([4.0])]).item()
     25.0
@@ -80,7 +88,15 @@ def squared_l2_norm(
 
 
 def scale_(tensors: Iterable[Tensor], factor: float | Tensor) -> None:
-    """Multiplies every tensor in place, once, by a number or by a tensor of one element."""
+    """Multiplies tensors in place.
+
+    Args:
+        tensors: One tensor or several. One that is listed twice is scaled once.
+        factor: A number, or a tensor of one element.
+
+    Raises:
+        TypeError: A tensor is not of a floating-point type.
+    """
     listed = _listed(tensors)
     if not isinstance(factor, Tensor) and not is_static_value(factor):
         factor = _checks.real("factor", factor)
@@ -98,8 +114,15 @@ def scale_(tensors: Iterable[Tensor], factor: float | Tensor) -> None:
 def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
     """Scales the tensors in place to a joint L2 norm of `max_norm` at most.
 
-    Returns the norm that they had, as a 0-d float64 tensor. If that is within the limit, or is not
-    finite, no bit of them changes.
+    Args:
+        tensors: One tensor or several.
+        max_norm: The max norm. If theirs is within it, or is not finite, no bit of them changes.
+
+    Returns:
+        The norm before clipping, as a 0-d float64 tensor.
+
+    Raises:
+        ValueError: `max_norm` is negative or NaN.
 
     >>> x = paddle.to_tensor([3.0, 4.0])
     >>> clip_by_global_norm_([x], 2.5).item(), x.tolist()
@@ -113,9 +136,9 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
     if not _C.any_distributed(listed):
         return _C.clip_by_global_norm(listed, max_norm, current_device())
     # The registered clip would gather the tensors. This way only their sum of squares travels.
-    verdict = _C.verdict(_replicated(squared_l2_norm(listed)), max_norm, Order.L2, True)
-    scale_(listed, verdict[1])
-    return verdict[0]
+    result = _C.verdict(_replicated(squared_l2_norm(listed)), max_norm, Order.L2, True)
+    scale_(listed, result[1])
+    return result[0]
 
 
 def copy_scale_add(
@@ -143,7 +166,7 @@ def download_counts(counts: Tensor) -> NDArray[np.int64]:
 
 
 class Fingerprint:
-    """A checksum of a contiguous tensor's bits as they are now. Only `int()` waits for a GPU."""
+    """Computes a checksum of a contiguous tensor's current bits. Only `int()` waits for a GPU."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._parts = None if 0 in tensor.shape else Download(_C.fingerprint(tensor))
@@ -162,13 +185,13 @@ def norm_power_in_program(tensors: list[Any], order: Order, per_tensor: bool = F
     return run_custom_op("paddle_moe_squared_l2_norm", tensors, per_tensor, order.value)[0]
 
 
-def verdict_in_program(
+def clip_result_in_program(
     total: Any, max_norm: float, order: Order, skip_nonfinite: bool
 ) -> tuple[Any, Any, Any]:
-    """The norm, the factor and whether to skip, from the total of a whole model."""
+    """Returns the norm, the clip coefficient and the skip flag, from a whole model's total."""
     attributes = (_bits(max_norm), order.value, skip_nonfinite)
-    [verdict] = run_custom_op("paddle_moe_clip_verdict", total, *attributes)
-    return verdict[0], verdict[1], verdict[2].astype("bool")
+    [result] = run_custom_op("paddle_moe_clip_verdict", total, *attributes)
+    return result[0], result[1], result[2].astype("bool")
 
 
 def scale_in_program(tensors: list[Any], factor: Any) -> list[Any]:
@@ -226,27 +249,44 @@ def _listed(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def set_num_threads(n: int) -> None:
-    """Sets how many threads the CPU kernels use. Results do not depend on it."""
+    """Sets how many threads the CPU kernels use. Results do not depend on it.
+
+    Args:
+        n: The number of threads.
+
+    Raises:
+        ValueError: `n` is out of range.
+    """
     _C.set_num_threads(_threads.checked("The number of threads", n))
 
 
 def get_num_threads() -> int:
-    """The CPU threads: by default `PADDLE_MOE_NUM_THREADS`, or this rank's share of the cores."""
+    """Returns the number of CPU threads.
+
+    By default it is `PADDLE_MOE_NUM_THREADS`, or else this rank's share of the cores.
+    """
     return _C.get_num_threads()
 
 
 def vector_paths() -> list[str]:
-    """The CPU loops that this processor can run, fastest first. All give the same bits."""
+    """Returns the CPU loops that this processor can run, fastest first. All give the same bits."""
     return _C.vector_paths()
 
 
 def get_vector_path() -> str:
-    """The CPU loops in use: "avx512", "avx2" or "portable"."""
+    """Returns the name of the CPU loops in use: "avx512", "avx2" or "portable"."""
     return _C.get_vector_path()
 
 
 def set_vector_path(name: str) -> None:
-    """Forces one of `vector_paths()`."""
+    """Forces the kernels to use certain CPU loops.
+
+    Args:
+        name: One of `vector_paths()`.
+
+    Raises:
+        ValueError: This processor has no such loops.
+    """
     _checks.instance("The vector path", name, str, "a string")
     _C.set_vector_path(name)
 

@@ -278,7 +278,7 @@ def test_a_rank_that_refuses_leaves_none_waiting(at):
     clip = pm.ClipGradByGlobalNorm(9.0, layout=layout, adaptive=FROM_THE_START, exact=True)
     for _ in range(at):
         clipped(clip, weights, [0])
-    with pytest.raises((TypeError, RuntimeError), match="int32|refused"):
+    with pytest.raises((TypeError, RuntimeError), match="int32|rank raised"):
         clip([(weights[0], tensor([1], mine("float32", "int32")))])
     clipped(clip, weights, mine([3], [4]))
     assert clipped(clip, weights, mine([6], [8])) == [mine([3], [4])]
@@ -341,7 +341,7 @@ def test_dist_tensors():
     assert on_every_rank(weight._local_value().item()) == [-3, -9]
     weight.is_stacked = True
     backward(weight, [1, 1])
-    with pytest.raises(NotImplementedError, match="auto-parallel has cut"):
+    with pytest.raises(NotImplementedError, match="auto-parallel has sharded"):
         optimizer.step()
     with pytest.raises(NotImplementedError, match="not exact for DistTensors"):
         pm.ops.squared_l2_norm([weight], exact=True)

@@ -1,4 +1,4 @@
-"""Gradient clipping by the global norm: measure the norm, compute the coefficient, and scale."""
+"""Clips gradients by their global norm: that of the unsharded model, on any parallel layout."""
 
 from paddle_moe.clip.global_norm import ClipGradByGlobalNorm, ClipGradForMOEByGlobalNorm
 

@@ -1,4 +1,4 @@
-"""The state of the adaptive clipping rules: on the device in a step, and as numbers outside."""
+"""Keeps the state of the adaptive clipping rules: on the device in a step, as numbers outside."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ from paddle_moe.layout.topology import Topology
 
 
 class Slots(NamedTuple):
-    """The whole tensors that a gradient is part of, as core/slots.h has them."""
+    """Says which of AdaGC's per-tensor totals a gradient adds to, as core/slots.h has it."""
 
     first: int = -1
     size: int = 0
@@ -33,11 +33,12 @@ class Slots(NamedTuple):
 
 
 def count_of(spec: Spec) -> int:
-    """How many slots it takes: one for each expert of a stack."""
+    """Returns how many AdaGC slots a parameter takes: one, or one for each stacked expert."""
     return max(spec.local_shape[0], 1) if spec.stacked and spec.local_shape else 1
 
 
 def require_numberable(specs: Sequence[Spec], names: Sequence[str]) -> None:
+    """Raises unless every unsharded tensor and expert can get a slot of its own."""
     for name, times in Counter(names).items():
         if times > 1:
             raise ValueError(
@@ -49,8 +50,8 @@ def require_numberable(specs: Sequence[Spec], names: Sequence[str]) -> None:
         is_spread = spec.shard is not None and spec.shard.shape[:1] != spec.shape[:1]
         if spec.stacked and is_spread and not (spec.expert or spec.expert_over_tp):
             raise ValueError(
-                f"Parameter '{spec.name}' is_stacked, and its experts are spread over tp. "
-                "Mark it mp_moe too."
+                f"Parameter '{spec.name}' is_stacked, and its experts are spread over tp. Set "
+                "mp_moe=True on it too."
             )
 
 
@@ -68,7 +69,7 @@ def number_tensors(plan: ParallelPlan) -> dict[str, range]:
         if len(span) != each.details:
             raise ValueError(
                 f"Parameter '{each.name}' stacks {each.details} expert(s) on one rank, and "
-                f"{len(span)} on another that shares it. Mark it alike on all."
+                f"{len(span)} on another that shares it. Give it the same attributes on all ranks."
             )
     return slots
 
@@ -86,6 +87,7 @@ _FRESH: dict[str, dict[str, Any]] = {
 
 
 def checked(adaptive: Any) -> tuple[AdaptiveRule, ...]:
+    """Returns a clip's `adaptive` argument as a tuple of rules, or raises."""
     is_list = isinstance(adaptive, list | tuple)
     rules = tuple(adaptive) if is_list else () if adaptive is None else (adaptive,)
     for rule in rules:
@@ -100,7 +102,7 @@ def checked(adaptive: Any) -> tuple[AdaptiveRule, ...]:
 
 
 class History:
-    """AdaGC's moving averages. Every rank keeps those of all tensors, and can name only its own."""
+    """Holds AdaGC's moving averages. Each rank keeps all tensors', and can name only its own."""
 
     def __init__(self, steps: int, waiting: dict[str, list[float]]) -> None:
         self.state = _State([steps])
@@ -120,7 +122,7 @@ class History:
         self._waiting = {names.get(name, name): each for name, each in self._waiting.items()}
 
     def matched(self, specs: dict[str, Spec]) -> dict[str, list[float]]:
-        """What is known of these. Paddle names a second model of the same kind in another way."""
+        """Returns the saved averages of these parameters, which Paddle may have named anew."""
         known, counts = self.by_name(), {name: count_of(spec) for name, spec in specs.items()}
         if not self.slots and known and specs and known.keys().isdisjoint(specs):
             if list(map(len, known.values())) == list(counts.values()):
@@ -145,7 +147,7 @@ class History:
         topology: Topology,
         are_partial: bool,
     ) -> None:
-        """Gives the tensors their slots, and any rank's averages to all. Every rank must call it."""
+        """Numbers the tensors, and shares any rank's averages. Every rank must call it."""
         listed = list(specs.values())
         counts = list(map(count_of, listed))
         plan = ParallelPlan(listed, topology, are_partial=are_partial, details=counts)
@@ -164,7 +166,7 @@ class History:
 
 
 class RuleStates:
-    """The state of a clip's adaptive rules, in their order."""
+    """Holds the state of a clip's adaptive rules, in their order."""
 
     def __init__(self, rules: Sequence[AdaptiveRule], saved: Any = None) -> None:
         """Raises if `saved` is not what `state_dict` gives for such rules."""
@@ -214,7 +216,7 @@ class RuleStates:
 
 
 class _State:
-    """The numbers of a rule in core/adaptive.h."""
+    """Holds one rule's numbers for core/adaptive.h: a list, until a step moves it to a device."""
 
     def __init__(self, values: list[float]) -> None:
         self._held: list[float] | Tensor = values

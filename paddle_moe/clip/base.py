@@ -1,4 +1,4 @@
-"""What can be read off a clip of ours, and how to find one inside a `grad_clip`."""
+"""Defines the base class of our gradient clip, and finds such clips inside a `grad_clip`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,7 +18,7 @@ from paddle_moe.layout.layout import Layout
 
 
 class GlobalNormClipBase(ClipGradBase):
-    """The options of a clip, and the figures of its last step."""
+    """Gives read access to a clip's options, and to the results of its last step."""
 
     grad_norm: GradNorm
     _options: ClipOptions
@@ -34,7 +34,7 @@ class GlobalNormClipBase(ClipGradBase):
 
     @property
     def layout(self) -> Layout | None:
-        """The one that it was given, or else the one that it has found."""
+        """The layout that the clip was given, or else the one that it has found."""
         return self._options.layout or self.grad_norm.topology.layout
 
     @property
@@ -59,7 +59,7 @@ class GlobalNormClipBase(ClipGradBase):
 
     @property
     def last_factor(self) -> float | None:
-        """What the last eager step scaled all gradients by, AdaGC aside. 0 if it was skipped."""
+        """The last eager step's clip coefficient, AdaGC aside. It is 0 for a skipped step."""
         self._catch_up()
         if self._last is None:
             return None
@@ -67,7 +67,10 @@ class GlobalNormClipBase(ClipGradBase):
 
     @property
     def last_limit(self) -> float | None:
-        """The last eager step's lowest global limit, on the norm that earlier rules had left."""
+        """The lowest max norm that `clip_norm` or an adaptive rule set in the last eager step.
+
+        It applies to the norm that earlier rules had left.
+        """
         return None if self._last is None else min(self._last.outcome.limit, self._last.clip_norm)
 
     @property
@@ -117,13 +120,13 @@ class GlobalNormClipBase(ClipGradBase):
 
 
 class ClipProxy(ClipGradBase):
-    """What a parameter group has as its `grad_clip`, in front of the real one."""
+    """Takes the place of a parameter group's `grad_clip`, and holds the real one as `clip`."""
 
     clip: Any
 
 
 def behind(grad_clip: Any) -> Any:
-    """The clip that a group's `grad_clip` stands for."""
+    """Returns the real clip behind a group's `grad_clip`, which may be a proxy."""
     return grad_clip.clip if isinstance(grad_clip, ClipProxy) else grad_clip
 
 
@@ -136,7 +139,10 @@ def clips_inside(grad_clip: object) -> list[GlobalNormClipBase]:
 
 
 def guard_among(clips: Iterable[object]) -> GradNorm | None:
-    """What skips all groups together, where their clips differ and one of ours would skip."""
+    """Returns the GradNorm that skips all groups together, or None if none is needed.
+
+    One is needed where the groups have different clips, and one of ours skips non-finite steps.
+    """
     if len(distinct := {id(each): each for each in clips}) < 2:
         return None
     ours = (clip.grad_norm for each in distinct.values() for clip in clips_inside(each))

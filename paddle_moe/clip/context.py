@@ -1,4 +1,4 @@
-"""What a step is given: its gradients, and the StepContext that its entry point has made."""
+"""Defines the inputs of a clip or an optimizer step: its Gradients, and its StepContext."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ Pair = tuple[Tensor, Tensor | None]
 
 
 class StepContext(NamedTuple):
-    """Who is stepping, and inside which wrappers. Nothing below an entry point reads the stack."""
+    """Says who is stepping, and inside which wrappers, so that no lower layer reads the stack."""
 
     callers: Callers
     # Makes the checks that other people's reducers have left a parameter's gradient right.
@@ -43,7 +43,7 @@ class StepContext(NamedTuple):
 
 @dataclass
 class Gradients:
-    """A step's gradients: for each group, a list of parameters or of (parameter, gradient) pairs."""
+    """Lists a step's gradients by group, as parameters or as (parameter, gradient) pairs."""
 
     lists: list[list[Any]]
     source: ops.Source

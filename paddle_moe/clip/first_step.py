@@ -1,4 +1,4 @@
-"""What ranks compare once, before a clip's first all-reduce."""
+"""Checks with the other ranks, before a clip's first all-reduce, that the job is set up right."""
 
 import math
 from collections import defaultdict
@@ -20,6 +20,7 @@ from paddle_moe.layout.topology import Topology
 
 
 def require_same_options(options: ClipOptions, clip_norm: float, topology: Topology) -> None:
+    """Raises on all ranks if their clips have different options."""
     own = {"clip_norm": repr(clip_norm), **options.to_compare(), "layout": str(topology)}
     (ranks, first), *others = collectives.all_gather_distinct(own, topology.group)
     for their_ranks, theirs in others:
@@ -43,9 +44,8 @@ def are_whole(topology: Topology, gradients: Gradients, context: StepContext) ->
     is_whole = any(e.data_parallel or (e.reduction and e.reduction.is_whole) for e in own)
     if context.callers.fleet.zero_ranks:
         is_whole = False
-    elif (
-        context.optimizer is not None
-    ):  # ranks that step the very same weights cannot be slicing them
+    elif context.optimizer is not None:
+        # Ranks that step the very same weights cannot be partitioning them.
         is_whole |= topology.zero_is_fleets
         dense = (each for each in parameters if not spec_of(each).expert)
         listing = crc32(repr([(list(p.shape), fingerprint_of(p)) for p in dense]).encode())
@@ -56,7 +56,7 @@ def are_whole(topology: Topology, gradients: Gradients, context: StepContext) ->
 
 
 def require_true_shards(topology: Topology, pairs: list[Pair]) -> None:
-    """Refuses a whole weight that is marked as split, as PaddleFormers marks some experts."""
+    """Raises for an unsharded weight with `is_distributed`, as some of PaddleFormers' experts."""
     group: Any = topology.group
     if len(topology.peers("tp")) * len(topology.peers("expert_tp")) == 1:
         return
@@ -78,18 +78,17 @@ def require_true_shards(topology: Topology, pairs: list[Pair]) -> None:
             is_alike = len(peers) > 1 and all(key in reports[rank] for rank in peers)
             if is_alike and not key.endswith(" 0") and has_distinct_values(parameter):
                 raise ValueError(
-                    f"Parameter '{spec_of(parameter).name}' is marked is_distributed, but the "
-                    f"ranks {list(peers)} hold the same values and gradient, so it would count "
-                    "once for each. Take the mark off, or for whole experts use "
-                    "Layout(..., expert_tp=1) or fleet's ep_degree. If it is meant, pass "
-                    "verify=False."
+                    f"Parameter '{spec_of(parameter).name}' has is_distributed=True, but the ranks "
+                    f"{list(peers)} hold the same values and gradient, so it would count once for "
+                    "each. Unset that attribute, or for whole experts use Layout(..., "
+                    "expert_tp=1) or fleet's ep_degree. If it is meant, pass verify=False."
                 )
 
 
 def require_declared_ties(topology: Topology, pairs: list[Pair], context: StepContext) -> bool:
     """Raises on all ranks for weights that look tied across fleet's stages, but do not say so.
 
-    Copies of a tied weight have the same values and the same gradient. Stages that merely start
+    Replicas of a tied weight have the same values and the same gradient. Stages that merely start
     from one seed differ in their gradients. Returns False if gradients of 0 or inf leave it open.
     """
     hybrid = fleet_topology()
@@ -97,7 +96,7 @@ def require_declared_ties(topology: Topology, pairs: list[Pair], context: StepCo
         return True
     given = {p.name: (p, gradient) for p, gradient in pairs if isinstance(p, Tensor)}
     every = context.callers.fleet.zero_parameters or [p for p, _ in given.values()]
-    weights = _also_on_other_stages(list(filter(_is_unknown, every)), hybrid)
+    weights = _also_on_other_stages(list(filter(_may_be_tied, every)), hybrid)
     own = []
     for key, weight in weights:
         gradient = given.get(weight.name, (None, None))[1]
@@ -109,16 +108,16 @@ def require_declared_ties(topology: Topology, pairs: list[Pair], context: StepCo
     for stage, rows in collectives.all_gather_json(report, topology.group):
         for key, name, squares in rows:
             totals[key][stage, name] += squares
-    for key, copies in totals.items():
-        # ZeRO adds each copy up in another order, which shows in a half type.
-        _require_different(copies, 1e-3 if topology.uses_zero and "float16" in key else 1e-6)
+    for key, replicas in totals.items():
+        # ZeRO adds each copy up in another order, which shows in bf16 or fp16.
+        _require_different(replicas, 1e-3 if topology.uses_zero and "float16" in key else 1e-6)
     return not any(
-        len({stage for (stage, _), total in copies.items() if not 0 < total < math.inf}) > 1
-        for copies in totals.values()
+        len({stage for (stage, _), total in replicas.items() if not 0 < total < math.inf}) > 1
+        for replicas in totals.values()
     )
 
 
-def _is_unknown(weight: Tensor) -> bool:
+def _may_be_tied(weight: Tensor) -> bool:
     spec = spec_of(weight)
     is_declared = spec.is_tied or spec.on_every_stage or not spec.clipped
     is_usable = weight.is_dense() and not weight.stop_gradient and not is_freed(weight)
@@ -135,15 +134,15 @@ def _also_on_other_stages(weights: list[Tensor], hybrid: Any) -> list[tuple[str,
     return [(key, each) for key, each in found if has_distinct_values(each)]
 
 
-def _require_different(copies: dict[tuple[int, str], float], tolerance: float) -> None:
-    for (stage, name), total in copies.items():
-        for (other, _), theirs in copies.items():
+def _require_different(replicas: dict[tuple[int, str], float], tolerance: float) -> None:
+    for (stage, name), total in replicas.items():
+        for (other, _), theirs in replicas.items():
             is_alike = math.isclose(total, theirs, rel_tol=tolerance)
             if other > stage and is_alike and 0 < total < math.inf:
                 raise ValueError(
                     f"Parameter '{name}' of stage {stage} has the values and the gradient of one "
                     f"on stage {other}. If they are tied, the norm would count them twice. Make "
                     "the clip before fleet's pipeline first runs, or declare the tie: set "
-                    "is_firstly_shared=True on the first copy, and False on the others. If they "
-                    "are not tied, set it to True on the first alone."
+                    "is_firstly_shared=True on the first replica, and False on the others. If "
+                    "they are not tied, set it to True on the first alone."
                 )

@@ -1,4 +1,4 @@
-"""The clip as users and optimizers see it."""
+"""Defines the public `ClipGradByGlobalNorm`, with the hooks that Paddle and trainers call."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -47,24 +47,30 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
     `norm` is that of the whole, unsharded model, and has the same bits on every rank.
 
     Args:
-        clip_norm: The limit. With inf, the norm is only measured.
-        is_expert_param_func: Says whether a parameter is an expert's, in place of its marks.
+        clip_norm: The max norm. With inf, the norm is only measured.
+        is_expert_param_func: Says whether a parameter is an expert's, in place of its attributes.
         moe_group: The ranks that hold different experts, if there is no other parallelism.
         group_name: Kept for Paddle's signature. As there, it has no effect.
-        layout: Who holds what. With neither this nor `moe_group`, it takes the one that its
+        layout: The parallel layout. With neither this nor `moe_group`, it takes the one that its
             parameters were sharded or reduced over, or else fleet's topology.
         norm_type: 1, 2 or inf.
         nonfinite: What an inf or NaN in a gradient does, on all ranks together. "skip" leaves out
             the step and warns, "raise" raises FloatingPointError, and "propagate" lets it through.
         label_func: Gives each parameter one of `labels`, for `norms`.
         labels: All that `label_func` can return, in the same order on every rank.
-        verify: Whether to check that the ranks' copies of a gradient agree, and to raise if not.
-            None does so wherever the ranks are known, and after the first steps lets a GPU report
-            late. True always does, and waits for the result. False checks nothing.
+        verify: Whether to check that replicas have the same gradients, weights and learning rate,
+            and to raise if not. None does so wherever the ranks are known, and after the first
+            steps lets a GPU report late. True always does, and waits for the result. False checks
+            nothing.
         exact: Whether to add with no rounding, so that given gradients have the same norm, bit for
-            bit, however they are cut. It is `math.sqrt(math.fsum(squares))`. float64 is refused.
+            bit, however they are sharded. It is `math.sqrt(math.fsum(squares))`. float64 raises.
         adaptive: A rule of `paddle_moe.adaptive`, or a list of different ones. Each sees the norms
             that the one before has left, and `clip_norm` comes last.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument is out of range, both `layout` and `moe_group` are given, or only
+            one of `label_func` and `labels` is.
 
     >>> clip = ClipGradForMOEByGlobalNorm(2.5)
     >>> [(_, gradient)] = clip([(paddle.zeros([2]), paddle.to_tensor([3.0, 4.0]))])
@@ -72,7 +78,7 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
     (5.0, [1.5, 2.0])
     """
 
-    # Auto-parallel sets this, and the groups to reduce over, when it passes slices of flat buffers.
+    # Auto-parallel sets this, and the groups to reduce over, when it passes ZeRO partitions.
     should_comm_on_shard_dim = False
 
     def __init__(
@@ -111,7 +117,7 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
         self._start()
 
     def _start(self) -> None:
-        """Makes all that a copy does not take along."""
+        """Makes the members that a copy or a pickle of the clip does not take along."""
         self.grad_norm = GradNorm(self._options)
         watch_paddle()
         self._late_attachment = group_clips.LateAttachment()
@@ -135,7 +141,7 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
 
     @property
     def clip_norm(self) -> float:
-        """The limit. It can be set between steps."""
+        """The max norm. It can be set between steps."""
         return self._clip_norm
 
     @clip_norm.setter
@@ -149,7 +155,7 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
         self.initial_clip_norms.note(value, has_stepped=self.grad_norm.last is not None)
 
     def state_dict(self) -> dict[str, Any]:
-        """What the clip keeps from step to step. Only AdaGC's history differs between ranks."""
+        """Returns what the clip keeps between steps. Only AdaGC's history differs by rank."""
         with self.grad_norm.lock:
             rules = {"adaptive": self.grad_norm.rules.state_dict()} if self.adaptive else {}
         if self.initial_clip_norms.has_changed(self._clip_norm):
@@ -157,7 +163,14 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
         return {"skipped_steps": self.skipped_steps} | rules
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes what `state_dict` has given. With AdaGC, every rank must call it, with its own."""
+        """Loads the clip's state. With AdaGC, every rank must call it, with its own.
+
+        Args:
+            state_dict: What `state_dict()` has returned.
+
+        Raises:
+            ValueError: It is not a clip's state, or is that of other adaptive rules.
+        """
         _checks.instance("state_dict", state_dict, Mapping, "a dict")
         given, known = set(map(str, state_dict)) - {"adaptive", "clip_norm"}, {"skipped_steps"}
         if problems := _checks.listing(missing=[*known - given], unexpected=sorted(given - known)):
@@ -171,15 +184,22 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
             _checks.instance("The state's clip_norm", saved, Mapping, "what state_dict() gives")
             _checked_max_norm(saved.get("value"))
             self._clip_norm = self.initial_clip_norms.resume(saved, self._clip_norm)
-        self.grad_norm.skips.count, self.grad_norm.rules = (
-            count - self._static.skipped_steps(),
-            rules,
-        )
+        self.grad_norm.skips.count = count - self._static.skipped_steps()
+        self.grad_norm.rules = rules
 
     def attach(self, optimizer: _Optimizer) -> _Optimizer:
         """Makes an optimizer with parameter groups clip by one norm a step, and returns it.
 
         An optimizer without a clip gets this one. A group with a clip of its own keeps that.
+
+        Args:
+            optimizer: A Paddle optimizer, or a wrapper around one.
+
+        Returns:
+            The same object.
+
+        Raises:
+            ValueError: The optimizer has another `grad_clip`, and no group has this one.
         """
         inner = innermost(optimizer)
         _checks.instance("optimizer", inner, paddle.optimizer.Optimizer, "a Paddle optimizer")
@@ -195,7 +215,7 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
             for group in groups:
                 group["grad_clip"] = group.get("grad_clip") or self
         group_clips.attach_all(groups)
-        for each in (inner, optimizer):  # inside fleet's ZeRO, there are only this rank's slices
+        for each in (inner, optimizer):  # fleet's ZeRO leaves `inner` only this rank's partition
             paddle_reducers.keep_gradients_in_reach(p for p, _ in stepped_parameters(each))
         return optimizer
 
@@ -203,10 +223,17 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
     def get_l2_norm_pow(
         params_grads: Iterable[Pair], sum_dtype: str | None = None
     ) -> tuple[Tensor, str] | tuple[None, None]:
-        """This rank's sum of squares and its dtype, or (None, None) if there is no gradient.
+        """Adds up the squares of this rank's gradients, without communication.
 
         As in Paddle, the dtype is float32 unless a gradient or `sum_dtype` is float64. With no
         `sum_dtype`, a sum that float32 cannot hold is float64 too.
+
+        Args:
+            params_grads: (parameter, gradient) pairs.
+            sum_dtype: "float32", "float64" or None.
+
+        Returns:
+            The sum, of shape [1], and its dtype. (None, None) if there is no gradient.
         """
         if sum_dtype is not None:
             _checks.choice("sum_dtype", sum_dtype, ("float32", "float64"))
@@ -229,7 +256,7 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
 
     def compute(self, gradients: Gradients, context: StepContext, scale: bool) -> ClipResult:
         if self.should_comm_on_shard_dim:
-            self._use_auto_parallel_slices()
+            self._use_auto_parallel_partitions()
         result = self.grad_norm.compute(gradients, context, self._clip_norm, scale)
         if "_global_norm" in self.__dict__:
             square = result.tensor[:1] ** 2
@@ -279,8 +306,8 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
         pairs = list(params_grads)
         by_placement = any(g is not None and g.is_dist() for _, g in pairs)
         topology = find_topology(list, self._options.layout, self.moe_group, self.verify)
-        needs_ranks = topology.group and (self.verify or not topology.has_only_copies)
-        given = self._options.names_ranks
+        needs_ranks = topology.group and (self.verify or not topology.has_only_replicas)
+        given = self._options.specifies_ranks
         if self.should_comm_on_shard_dim or (
             needs_ranks and (given or self.verify or not by_placement)
         ):
@@ -307,7 +334,7 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
             paddle.assign(self._last.tensor[:1] ** 2, squares[0])
         return clipped
 
-    def _use_auto_parallel_slices(self) -> None:
+    def _use_auto_parallel_partitions(self) -> None:
         if hasattr(self, "mp_group"):
             raise NotImplementedError(
                 "Tensor fusion in dist.shard_optimizer hides which weights are split over "
@@ -319,7 +346,7 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
                 "flat buffers, so the norm could be wrong. Use DistributedOptimizer with "
                 "Layout(sharding=...), or paddle.nn.ClipGradByGlobalNorm."
             )
-        self.grad_norm.use_slices_of(getattr(self, "sharding_group", None) or self.fsdp_group)
+        self.grad_norm.use_partitions_of(getattr(self, "sharding_group", None) or self.fsdp_group)
 
 
 def _checked_max_norm(value: object) -> float:

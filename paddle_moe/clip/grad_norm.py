@@ -22,19 +22,19 @@ from paddle_moe.clip.adaptive_state import History, RuleStates, require_numberab
 from paddle_moe.clip.context import Gradients, StepContext
 from paddle_moe.clip.options import ClipOptions
 from paddle_moe.clip.param_info import ParamClipInfoMaker, Substitute
-from paddle_moe.clip.replica_checksum import Measured, ReplicaChecksum
+from paddle_moe.clip.replica_checksum import LocalStep, ReplicaChecksum
 from paddle_moe.clip.result import ClipResult, SkipLog, found_inf, restore_found_inf
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.comm.deferred_read import DeferredReads
 from paddle_moe.layout import records
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.layout.topology import ByMesh, BySlices, Topology, find_topology
+from paddle_moe.layout.topology import ByFlatPartitions, ByMesh, Topology, find_topology
 from paddle_moe.reduce import grad_hooks
 
 
 class GradNorm:
-    """The norm of one clip's gradients over all ranks, with what it keeps from step to step."""
+    """Computes one clip's gradient norm over all ranks, and keeps its state between steps."""
 
     def __init__(self, options: ClipOptions, reports_skips: bool = True) -> None:
         self.options, self.table, self.lock = options, ops.GradientTable(), threading.RLock()
@@ -51,7 +51,7 @@ class GradNorm:
 
     @cached_property
     def guard(self) -> "GradNorm":
-        """One for the same ranks that only looks whether the groups of all clips are finite."""
+        """A second GradNorm, which only finds whether the gradients of all groups are finite."""
         return GradNorm(self.options.of_ranks(), reports_skips=False)
 
     def compute(
@@ -61,7 +61,10 @@ class GradNorm:
         clip_norm: float = math.inf,
         scale: bool = False,
     ) -> ClipResult:
-        """Every rank must call it, outside `auto_cast`. With `scale` it also clips the gradients."""
+        """Returns the step's result, and with `scale` also clips the gradients.
+
+        Every rank must call it, outside `auto_cast`.
+        """
         options, guard = self.options, context.guard
         with self.lock:
             self._require_supported(context)
@@ -110,10 +113,10 @@ class GradNorm:
             return self.load(gradients, context)
         return error
 
-    def use_slices_of(self, group: Group) -> None:
-        """Takes the gradients for this rank's slices of auto-parallel's flat buffers."""
-        if not isinstance(self.topology, BySlices):
-            self._use(BySlices(group))
+    def use_partitions_of(self, group: Group) -> None:
+        """Takes the gradients for this rank's ZeRO partitions of auto-parallel's buffers."""
+        if not isinstance(self.topology, ByFlatPartitions):
+            self._use(ByFlatPartitions(group))
 
     def _use(self, topology: Topology) -> None:
         self.topology, self._info = topology, ParamClipInfoMaker(self.options, topology)
@@ -125,7 +128,7 @@ class GradNorm:
         self.table.forget()
 
     def _update_topology(self, gradients: Gradients, context: StepContext) -> bool:
-        """Looks anew who holds what, if anything may say so now. Returns whether that changed."""
+        """Finds the topology again if a source of it has changed. Returns whether it is new."""
         options, caller = self.options, (context.layout, context.are_partitions)
         hints = fleet_topology(), id(context.optimizer), caller, records.version, self._info.made
         if hints == self._hints or self.topology.is_auto_parallel:
@@ -156,10 +159,10 @@ class GradNorm:
     def _substitutes_for(
         self, others: list[Substitute], summed: dict[int, Tensor], context: StepContext
     ) -> list[Substitute]:
-        """Dense tensors in the place of sparse gradients and DistTensors."""
+        """Returns dense tensors to measure in the place of sparse gradients and DistTensors."""
         distributed = next((info for _, gradient, info in others if gradient.is_dist()), None)
         if distributed is not None and not self.topology.is_auto_parallel:
-            if self.options.names_ranks:
+            if self.options.specifies_ranks:
                 raise ValueError(
                     f"The gradient of parameter '{distributed.spec.name}' is a DistTensor, whose "
                     "placements say who holds what. Make the clip without layout and moe_group."
@@ -190,7 +193,7 @@ class GradNorm:
         try:
             self._is_set_up = first_step.require_declared_ties(self.topology, pairs, context)
         except ValueError:
-            self.table.forget()  # the slices of split_param would not show the remedy's attributes
+            self.table.forget()  # or split_param's partitions would hide the remedy's attributes
             raise
         return error
 
@@ -226,16 +229,14 @@ class GradNorm:
             return totals
         step = self._checksum.add_to(totals, context, clip_norm, self._substitutes)
         summed = self._all_reduce(totals, step, gradients, context)
-        return (
-            self._totals(gradients, context, clip_norm, overflow, None)
-            if summed is None
-            else summed
-        )
+        if summed is None:
+            return self._totals(gradients, context, clip_norm, overflow, None)
+        return summed
 
     def _all_reduce(
-        self, totals: Tensor, step: Measured | None, gradients: Gradients, context: StepContext
+        self, totals: Tensor, step: LocalStep | None, gradients: Gradients, context: StepContext
     ) -> Tensor | None:
-        """Returns None if a rank has a new tensor, so that AdaGC must number all and measure again.
+        """Returns the sums, or None if AdaGC must number a rank's new tensor and measure again.
 
         A GPU's totals are read some steps later. Until then, AdaGC leaves a new tensor alone.
         """
@@ -248,7 +249,7 @@ class GradNorm:
                 history.is_outdated = bool(values[totals_format.slots_flag])
                 if history.is_outdated and due is own and not values[totals_format.failed]:
                     return None
-        self._checksum.require_balanced(totals, step, gradients, context)
+        self._checksum.require_equal_replicas(totals, step, gradients, context)
         return totals
 
     def _renumber(
@@ -272,9 +273,9 @@ class GradNorm:
     def _require_supported(self, context: StepContext) -> None:
         if context.callers.in_zero_stage_2_or_3:
             raise NotImplementedError(
-                "The clip does not know how ZeRO stages 2 and 3 (group_sharded_parallel) divide the "
-                "gradients, so its norm would be wrong. Use stage 1, by fleet's sharding_degree or "
-                "DistributedOptimizer, or paddle.nn.ClipGradByGlobalNorm."
+                "The clip does not know how ZeRO stages 2 and 3 (group_sharded_parallel) "
+                "partition the gradients, so its norm would be wrong. Use stage 1, by fleet's "
+                "sharding_degree or DistributedOptimizer, or paddle.nn.ClipGradByGlobalNorm."
             )
         if not self.options.adaptive or (optimizer := context.optimizer) is None:
             return

@@ -1,4 +1,4 @@
-"""The norm of each whole tensor's gradient, to see which one has spiked."""
+"""Computes each parameter's unsharded gradient norm, to show which one has spiked."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from paddle_moe._paddle.tensors import flat_view, gradient_of, rows_as_dense
 from paddle_moe.clip.adaptive_state import Slots, count_of, number_tensors, require_numberable
 from paddle_moe.comm import collectives
 from paddle_moe.layout import records
-from paddle_moe.layout.layout import Layout, require_layout, require_same_cut
+from paddle_moe.layout.layout import Layout, require_layout, require_same_sharding
 from paddle_moe.layout.names import named
 from paddle_moe.layout.plan import ParallelPlan
 from paddle_moe.layout.spec import spec_of
@@ -31,9 +31,9 @@ def gradient_norms(
 ) -> dict[str, float | NDArray[np.float64]]:
     """Returns the L2 norm of each whole parameter's gradient. Every rank must call it.
 
-    The gradients must be reduced: call it after `sync_gradients`, or between a DistributedOptimizer's
-    `step` and `clear_grad`. It waits for the device and exchanges names, so a large job should not
-    call it at every step.
+    The gradients must be reduced: call it after `sync_gradients`, or between a
+    DistributedOptimizer's `step` and `clear_grad`. It waits for the device and exchanges names, so
+    a large job should not call it at every step.
 
     Args:
         named_parameters: A model, or its parameters with their names.
@@ -67,6 +67,7 @@ def gradient_norms(
         if part is not None
     ]
     with collectives.failing_together(layout.world):
+        # With no lists, the table asks for no ParamClipInfo, so any callable will do.
         table.load([], ops.Source.PAIRS, max, items, _SUBTOTALS, current_device())
         count = sum(map(len, slots.values()))
         totals = table.measure(ops.Order.L2, True, 1, None, False, count, False)
@@ -93,9 +94,9 @@ def _key_on(plan: ParallelPlan, rank: int, name: str) -> str:
 
 
 def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor, int] | None:
-    """The part of the gradient that this rank counts, with the element that it begins at."""
+    """Returns the part of the gradient that this rank counts, and its first element."""
     spec, gradient = spec_of(parameter), gradient_of(parameter)
-    require_same_cut(spec, layout.grid, "gradient_norms")
+    require_same_sharding(spec, layout.grid, "gradient_norms")
     if parameter.is_dist():
         raise NotImplementedError(
             f"Parameter '{name}' is a DistTensor, which gradient_norms does not take. Use "
@@ -103,7 +104,7 @@ def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor,
         )
     if gradient is None or parameter.stop_gradient:
         return None
-    holders, copies, _ = layout.placement(parameter)
+    holders, replicas, _ = layout.placement(parameter)
     reduction, store = records.read(parameter).reduction, grad_hooks.store_of(parameter)
     if isinstance(store, GradBuffer) and not store.is_replaced and layout.world_size > 1:
         if (span := store.reduced_span(parameter)) is None:
@@ -112,8 +113,8 @@ def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor,
                 "gradient_norms after its step, and before clear_grad."
             )
         if span == range(gradient.size) and reduction and reduction.is_whole:
-            copies = (holders[:1],)
-        if layout.rank not in copies[0] or spec.later_copy or not span:
+            replicas = (holders[:1],)
+        if layout.rank not in replicas[0] or spec.later_copy or not span:
             return None
         return flat_view(gradient, span), span.start
     if layout.sharding > 1 and fleet_topology() is not None:
@@ -121,7 +122,7 @@ def _counted_part(name: str, parameter: Tensor, layout: Layout) -> tuple[Tensor,
             "gradient_norms cannot see how fleet's ZeRO has divided the gradients. Use clip.norms "
             "with a label_func, or DistributedOptimizer."
         )
-    if layout.rank != holders[0] or holders[0] not in copies[0] or spec.later_copy:
+    if layout.rank != holders[0] or holders[0] not in replicas[0] or spec.later_copy:
         return None
     is_sparse = gradient.is_selected_rows()
     return rows_as_dense(gradient, parameter) if is_sparse else gradient, 0

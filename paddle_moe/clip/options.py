@@ -1,4 +1,4 @@
-"""The arguments of a clip that stay as they were given."""
+"""Validates and holds the arguments of a clip that never change."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _ORDERS = {1.0: ops.Order.L1, 2.0: ops.Order.L2, math.inf: ops.Order.MAX}
 
 @dataclass
 class ClipOptions:
-    """The checked arguments of ClipGradByGlobalNorm, and what follows from them."""
+    """Holds the validated arguments of ClipGradByGlobalNorm, and what follows from them."""
 
     is_expert_param_func: Callable[[Tensor], bool] | None = None
     moe_group: Group | None = None
@@ -41,10 +41,8 @@ class ClipOptions:
         self.norm_type = norm_type
         _checks.choice("nonfinite", self.nonfinite, ("skip", "raise", "propagate"))
         self.verify = None if self.verify is None else _checks.flag("verify", self.verify)
-        self.exact, self.adaptive = (
-            _checks.flag("exact", self.exact),
-            adaptive_state.checked(self.adaptive),
-        )
+        self.exact = _checks.flag("exact", self.exact)
+        self.adaptive = adaptive_state.checked(self.adaptive)
         if (self.label_func is None) != (self.labels is None):
             raise ValueError(
                 "label_func and labels go together: every rank needs the whole list of labels, "
@@ -71,7 +69,7 @@ class ClipOptions:
                 )
 
     @property
-    def names_ranks(self) -> bool:
+    def specifies_ranks(self) -> bool:
         return self.layout is not None or self.moe_group is not None
 
     def spec_of(self, parameter: Any) -> Spec:
@@ -80,13 +78,13 @@ class ClipOptions:
         return spec if is_expert is None else replace(spec, expert=bool(is_expert(parameter)))
 
     def of_ranks(self) -> "ClipOptions":
-        """Only the options that say which ranks hold what."""
+        """Returns only the options that say which ranks hold which parameters."""
         return ClipOptions(
             self.is_expert_param_func, self.moe_group, self.layout, verify=self.verify
         )
 
     def to_compare(self) -> dict[str, str]:
-        """What all ranks must have alike."""
+        """Returns the options that must be the same on all ranks, as text."""
         names = ("norm_type", "nonfinite", "verify", "exact", "adaptive")
         shared = {name: repr(getattr(self, name)) for name in names}
         return shared | {"labels": repr(self.labels if self.label_func else None)}

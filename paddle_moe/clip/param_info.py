@@ -15,14 +15,14 @@ from paddle_moe.layout import meshes
 from paddle_moe.layout.grid import Placement, Ranks
 from paddle_moe.layout.replica_check import HALF_TOLERANCE, tolerance_for
 from paddle_moe.layout.spec import Spec, spec_of
-from paddle_moe.layout.topology import ByMesh, BySlices, Topology
+from paddle_moe.layout.topology import ByFlatPartitions, ByMesh, Topology
 
 _LEFT_OUT = -1
 _NO_TAG = 2**31 - 1
 
 
 class ParamClipInfo(NamedTuple):
-    """How to clip one gradient. The extension reads the first five fields, and caches the tuple."""
+    """Says how to clip one gradient. The extension caches it, and reads the first five fields."""
 
     subtotal: int  # that its squares are added to
     tag: int  # by which a kernel reports a gradient that is not finite
@@ -38,7 +38,7 @@ Substitute = tuple[Any, Tensor, ParamClipInfo]  # a dense tensor for a sparse or
 
 
 class ParamClipInfoMaker:
-    """What the extension calls for a parameter that is new to it, or whose attributes changed."""
+    """Makes the ParamClipInfo when the extension meets a new or changed parameter."""
 
     def __init__(self, options: ClipOptions, topology: Topology) -> None:
         self.format = TotalsFormat(options, topology.group)
@@ -52,7 +52,7 @@ class ParamClipInfoMaker:
     def __call__(
         self, given: Any, group: int = 0, placement: Placement | None = None
     ) -> ParamClipInfo:
-        """`given` is a parameter or fleet's slice of one. `placement` overrides the topology's."""
+        """`given` is a parameter or its ZeRO partition. `placement` overrides the topology's."""
         options, context = self._options, self.context
         self.checks = self.checks or context.reducer_checks(context, options, self._topology)
         parameter = context.callers.fleet.unsplit.get(getattr(given, "name", ""), given)
@@ -73,7 +73,10 @@ class ParamClipInfoMaker:
         return ParamClipInfo(subtotal, tag, spec.clipped, coefficient, slots, *notes)
 
     def coefficient(self, replicas: tuple[Ranks, ...]) -> int:
-        """This rank's in a replica checksum. They are uneven, or two opposite faults could cancel."""
+        """Returns this rank's coefficient in a checksum, in which those of replicas add up to 0.
+
+        They are uneven, or two opposite faults could cancel.
+        """
         if replicas not in self._coefficients:
             later = [64 + crc32(repr((e, len(replicas))).encode()) % 16 for e in replicas[1:]]
             every = zip(replicas, [-sum(later), *later], strict=False)
@@ -88,7 +91,7 @@ class ParamClipInfoMaker:
             return []
         if (whole := meshes.reduced(gradient)) is not gradient:
             summed[id(parameter)] = whole
-        placement = Placement.of_whole_copies(meshes.holders_of(whole), self._topology.rank)
+        placement = Placement.of_whole_replicas(meshes.holders_of(whole), self._topology.rank)
         info = self(parameter, placement=placement if isinstance(self._topology, ByMesh) else None)
         shard = local_shard(whole)
         return [] if shard is None else [(parameter, shard, info)]
@@ -115,11 +118,11 @@ class ParamClipInfoMaker:
         if (history := self.history) is None or not spec.clipped:
             return Slots()
         _checks.instance("For AdaGC, each parameter", parameter, Tensor, "a paddle.Tensor")
-        if isinstance(self._topology, BySlices) or (spec.stacked and parameter.is_dist()):
+        if isinstance(self._topology, ByFlatPartitions) or (spec.stacked and parameter.is_dist()):
             raise NotImplementedError(
                 f"AdaGC cannot tell the tensors or experts in '{spec.name}' apart, since "
-                "auto-parallel has cut or fused it. Turn tensor fusion off, and take is_stacked "
-                "off DistTensors, or use ZClip."
+                "auto-parallel has sharded or fused it. Turn tensor fusion off, and take "
+                "is_stacked off DistTensors, or use ZClip."
             )
         if len(span := history.spans.get(parameter.name, range(0))) != count_of(spec):
             history.lacks_some = True

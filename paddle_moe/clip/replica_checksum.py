@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from zlib import crc32
 
 from paddle import Tensor
@@ -36,8 +36,8 @@ from paddle_moe.layout.topology import Topology
 _UNIT = 64 * HALF_TOLERANCE
 
 
-class Measured(NamedTuple):
-    """What this rank knows of a step besides the totals, to name a culprit by."""
+class LocalStep(NamedTuple):
+    """Holds this rank's values of one step, by which a diverged replica can be named later."""
 
     rows: Tensor  # each gradient's total, and then their tags
     substitutes: list[ParamClipInfo]
@@ -47,9 +47,10 @@ class Measured(NamedTuple):
 
 
 class ReplicaChecksum:
-    """All ranks see the same sums, so all know when to exchange more and look for the cause.
+    """Adds checksums to the norm's all-reduce, and raises if their sums show divergence.
 
-    The gradients' checksum is that of core/balance.h, and also takes in `clip_norm` and the rate.
+    All ranks see the same sums, so all know when to exchange more and look for the cause. The
+    gradients' checksum is that of core/balance.h, and also takes in `clip_norm` and the rate.
     """
 
     def __init__(
@@ -59,17 +60,12 @@ class ReplicaChecksum:
         info: ParamClipInfoMaker,
         table: ops.GradientTable,
     ) -> None:
-        self._options, self._topology, self._format, self._table = (
-            options,
-            topology,
-            info.format,
-            table,
-        )
-        self._group: Any = topology.group
+        self._options, self._topology, self._table = options, topology, table
+        self._format, self._group = info.format, cast(Any, topology.group)
         self._is_on = options.verify is not False and topology.group is not None
         self._weights = WeightChecksum(topology)
-        self._unread: DeferredReads[tuple[ops.Download, Measured | None]] = DeferredReads()
-        self._sound_steps, self._threshold = 0, _UNIT
+        self._unread: DeferredReads[tuple[ops.Download, LocalStep | None]] = DeferredReads()
+        self._checked_steps, self._threshold = 0, _UNIT
         self._must_check_set_up = topology.uses_zero or len(topology.peers("pp")) > 1
         self._weights_must_match = False
         # All ranks share `clip_norm`, and those of a pipeline stage the learning rate.
@@ -93,8 +89,8 @@ class ReplicaChecksum:
 
     def add_to(
         self, totals: Tensor, context: StepContext, clip_norm: float, substitutes: list[Substitute]
-    ) -> Measured | None:
-        """Adds this rank's checksums. Returns what `require_balanced` needs after the all-reduce."""
+    ) -> LocalStep | None:
+        """Adds this rank's checksums. Returns what `require_equal_replicas` needs later."""
         if not self._is_on:
             return None
         optimizer = context.optimizer if context.layout is None else None  # or the reducer checks
@@ -104,10 +100,10 @@ class ReplicaChecksum:
         start += of_stage * (crc32(repr(rate).encode()) % 2**20)
         rows = self._table.balance(totals, self._options.order, slot, start)
         samples = self._weights.add_to(totals, slot + 2)
-        return Measured(rows, [each[2] for each in substitutes], clip_norm, rate, samples)
+        return LocalStep(rows, [each[2] for each in substitutes], clip_norm, rate, samples)
 
-    def require_balanced(
-        self, totals: Tensor, step: Measured | None, gradients: Gradients, context: StepContext
+    def require_equal_replicas(
+        self, totals: Tensor, step: LocalStep | None, gradients: Gradients, context: StepContext
     ) -> None:
         """Raises if the all-reduced checksums of this step, or on a GPU an earlier one, are off.
 
@@ -116,20 +112,20 @@ class ReplicaChecksum:
         if not self._is_on:
             return
         known = partial(gradients.known_parameters, context)
-        at_once = bool(self._options.verify) or self._sound_steps < FIRST_STEPS
+        at_once = bool(self._options.verify) or self._checked_steps < FIRST_STEPS
         # By the group and not by the tensors, which may be offloaded on some ranks only.
         device, own = collectives.wire_device(self._group), ops.Download(totals)
         for download, due in self._unread.put((own, step), device, at_once):
             if problem := self._problem(download.values(), due, known, context):
                 self._unread.clear()
-                self._sound_steps = 0
+                self._checked_steps = 0
                 when = "Nothing was changed." if download is own else "That was some steps ago."
                 raise RuntimeError(f"{problem} {when}")
 
     def _problem(
         self,
         totals: list[float],
-        step: Measured | None,
+        step: LocalStep | None,
         known: Callable[[], list[Tensor]],
         context: StepContext,
     ) -> str:
@@ -137,7 +133,7 @@ class ReplicaChecksum:
         positive, negative, *of_weights = self._format.checksums(totals)
         if step is None or math.isnan(total):
             return ""
-        self._sound_steps += total > 0
+        self._checked_steps += total > 0
         imbalance, problem = abs(positive - negative), ""
         is_off, checks_set_up = imbalance > self._threshold, self._must_check_set_up and total > 0
         if is_off or checks_set_up:
@@ -158,10 +154,12 @@ class ReplicaChecksum:
                 comparisons, context
             )
             self._must_check_set_up = bool(problem)
-        return problem or self._weights.judge(of_weights, step.samples, self._weights_must_match)
+        return problem or self._weights.find_problem(
+            of_weights, step.samples, self._weights_must_match
+        )
 
     def _own_totals(
-        self, step: Measured, total: float, known: list[Tensor]
+        self, step: LocalStep, total: float, known: list[Tensor]
     ) -> tuple[list[Spec], dict[int, Comparison]]:
         """The parameters' specs, and by position each one's gradient total on this rank."""
         by_tag = {each.tag: each for each in (*self._table.roles(), *step.substitutes)}
@@ -181,7 +179,7 @@ class ReplicaChecksum:
                 comparisons[position] = Comparison([own], found.replicas, found.tolerance, floor)
         return specs, comparisons
 
-    def _differing_setting(self, step: Measured) -> str:
+    def _differing_setting(self, step: LocalStep) -> str:
         heard = collectives.all_gather_json([step.clip_norm, step.rate], self._group)
         clip_norms, rates = (
             dict(zip(self._group.ranks, e, strict=True)) for e in zip(*heard, strict=True)
@@ -205,12 +203,12 @@ class ReplicaChecksum:
                 f"The gradient of parameter '{found.name}' differs between ranks {found.ranks[0]} "
                 f"and {found.ranks[1]}, which should hold replicas of it, so the norm is wrong. "
                 "Reduce the gradients, as DistributedOptimizer does. DataParallel leaves out "
-                "main_grad, and weights that were frozen when it was made. " + REMEDY
+                f"main_grad, and weights that were frozen when it was made. {REMEDY}"
             )
         return ""
 
     def _unsummed_tie(self, specs: list[Spec], own: dict[int, Comparison]) -> str:
-        """A later copy must have the total of some first one. A clip needs no names for ties."""
+        """Returns an error message if a tied weight's gradient differs between its stages."""
         whole = [(specs[at], e) for at, e in own.items() if (self._topology.rank,) in e.replicas]
         firsts = [each.values[0] for spec, each in whole if spec.first_copy and each.values[0] > 0]
         heard = dict(
@@ -227,7 +225,7 @@ class ReplicaChecksum:
         return next(filter(None, collectives.all_gather_json(next(problems, ""), self._group)), "")
 
     def _whole_gradients(self, own: dict[int, Comparison], context: StepContext) -> str:
-        """Finds out if what the layout calls ZeRO's partitions are the same whole gradients."""
+        """Returns an error message if the supposed ZeRO partitions are whole gradients."""
         sums, rank = self._partition_sums(own), self._topology.rank
         kinds = {each.replicas: each for each in own.values() if each.values[0] > 0}.values()
         alike = [
@@ -241,9 +239,9 @@ class ReplicaChecksum:
         if not any(collectives.all_gather_json(is_wrong, self._group)):
             return ""
         return (
-            "With sharding above 1, the clip adds up the slices that ZeRO has given each rank. "
-            "These are the same on all ranks, as whole gradients are. Use sharding=1, or step "
-            "with DistributedOptimizer. If they really are slices, pass verify=False."
+            "With sharding above 1, the clip adds up the ranks' ZeRO partitions. These are the "
+            "same on all ranks, as whole gradients are. Use sharding=1, or step with "
+            "DistributedOptimizer. If they really are partitions, pass verify=False."
         )
 
     def _partition_sums(

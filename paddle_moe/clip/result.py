@@ -1,4 +1,4 @@
-"""What clipping computes: the totals that ranks all-reduce, the result, and the skipped steps.
+"""Defines the totals that ranks all-reduce, the result of a clip, and the log of skipped steps.
 
 The result also takes the place of a GradScaler's `found_inf`, so that all ranks skip together and
 lower their loss scales together.
@@ -25,7 +25,7 @@ _DIGITS, _DIGIT_BITS, _LOWEST_EXPONENT = 21, 32, -298  # as in core/exact_sum.h
 
 
 class TotalsFormat:
-    """The layout of the vector that ranks all-reduce.
+    """Says where each number lies in the vector of totals that ranks all-reduce.
 
     It has the counted totals, the extra ones of core/clip_rule.h, and the two parts each of the
     gradients' and the weights' replica checksums. That is `length` numbers. An exact norm's digits
@@ -94,7 +94,7 @@ class TotalsFormat:
 
 
 class Outcome(NamedTuple):
-    """The result of core/clip_rule.h or core/decision.h, read to the host."""
+    """Holds the result of core/clip_rule.h or core/decision.h, read to the host."""
 
     norm: float
     factor: float
@@ -108,7 +108,7 @@ class Outcome(NamedTuple):
 
 @dataclass(eq=False)
 class ClipResult:
-    """A step's norm, clip coefficient and skip flag. Only reading `outcome` waits for a GPU."""
+    """Holds a step's norm, clip coefficient and skip flag. Only `outcome` waits for a GPU."""
 
     tensor: Tensor
     device_totals: Tensor
@@ -157,7 +157,8 @@ class SkipLog:
         outcome = result.outcome
         if outcome.failed:
             raise RuntimeError(
-                "Another rank refused its gradients, so this step was not taken. See its error."
+                "Another rank raised an error for its gradients, so this step was not taken. See "
+                "its error."
             )
         if outcome.spike:
             return self._note(
@@ -183,6 +184,8 @@ class SkipLog:
 
 @dataclass(eq=False)
 class _JoinedFlag:
+    """Takes the place of a GradScaler's `found_inf`, and has the same value on all ranks."""
+
     result: ClipResult
     clip: object
     replaced: Any
@@ -196,7 +199,7 @@ class _JoinedFlag:
 
 
 def restore_found_inf(optimizer: Any, clip: object = None) -> None:
-    """Takes away the result that an earlier step has left there, by any clip or by that one."""
+    """Puts the GradScaler's own flag back, if an earlier step of `clip`, or any, replaced it."""
     flag = skip_flag(optimizer)
     if isinstance(flag, _JoinedFlag) and clip in (None, flag.clip):
         set_skip_flag(optimizer, flag.replaced)

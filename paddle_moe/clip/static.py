@@ -1,4 +1,4 @@
-"""The clip as ops of a static (PIR) program."""
+"""Builds gradient clipping into a static (PIR) program."""
 
 from collections import defaultdict
 from typing import Any
@@ -15,7 +15,7 @@ from paddle_moe.layout.spec import spec_of
 
 
 class StaticClip:
-    """Adds the ops, and knows where the program keeps the norm and the count of skipped steps."""
+    """Adds the clip's ops to a program, and reads back its norm and count of skipped steps."""
 
     def __init__(self, options: ClipOptions) -> None:
         self._order = options.order
@@ -33,7 +33,7 @@ class StaticClip:
     def skipped_steps(self) -> int:
         return int((self._skips_name and read_persistable(self._skips_name)) or 0)
 
-    def build(self, params_grads: list[Any], limit: float, optimizer: Any) -> list[Any]:
+    def build(self, params_grads: list[Any], clip_norm: float, optimizer: Any) -> list[Any]:
         pairs = [(p, _dense(g)) for p, g in params_grads if g is not None]
         clipped = [index for index, (p, _) in enumerate(pairs) if spec_of(p).clipped]
         if not clipped:
@@ -41,10 +41,10 @@ class StaticClip:
         pairs = [(p, _reduced(g)) for p, g in pairs]
         total = self._total([pairs[index][1] for index in clipped])
         unclipped = [g for p, g in pairs if not spec_of(p).clipped]
-        if unclipped and self._nonfinite != "propagate":
-            total = total + 0 * _beside(self._total(unclipped), total)  # NaN, unless finite
         skips = self._nonfinite != "propagate"
-        norm, factor, bad = ops.verdict_in_program(total, limit, self._order, skips)
+        if unclipped and skips:
+            total = total + 0 * _beside(self._total(unclipped), total)  # NaN, unless finite
+        norm, factor, bad = ops.clip_result_in_program(total, clip_norm, self._order, skips)
         kept_norm, self._norm_name = new_persistable("paddle_moe_norm", -1.0, like=norm)
         paddle.assign(norm, kept_norm)
         if self._nonfinite == "raise":

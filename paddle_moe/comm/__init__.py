@@ -1,1 +1,1 @@
-"""Process groups, collectives and their gradients, and reading a device without waiting."""
+"""Provides process groups, collectives and their gradients, and reads that wait for no device."""

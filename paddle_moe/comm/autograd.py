@@ -1,4 +1,4 @@
-"""Collectives that gradients flow through."""
+"""Provides the differentiable collectives of tensor and expert parallelism."""
 
 import functools
 import weakref
@@ -15,6 +15,8 @@ Transform = Callable[[Tensor], Tensor]
 
 
 class _Paired(paddle.autograd.PyLayer):
+    """Applies one function in forward, and another to the gradient in backward."""
+
     @staticmethod
     def forward(
         ctx: paddle.autograd.PyLayerContext, x: Tensor, pair: tuple[Transform, Transform]

@@ -1,4 +1,4 @@
-"""Collectives that give the same result on NCCL and gloo, and on a group of one rank."""
+"""Provides collectives that give the same result on NCCL, on gloo, and on a group of one rank."""
 
 import json
 import threading
@@ -50,7 +50,7 @@ def wire_device(group: Group) -> int:
 def _message(tensor: Tensor, group: Group) -> Tensor:
     for listener in announce:
         listener()
-    # gloo adds half types as if they were integers.
+    # gloo adds bf16 and fp16 as if they were integers.
     widen = tensor.dtype in HALF_TYPES and is_gloo(group)
     message = tensor.astype("float32") if widen else tensor.contiguous()
     return on_device(message, wire_device(group))

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from paddle_moe._paddle.runtime import HOST
 
 GPU_DELAY = 4  # steps, after which a GPU has finished one
-FIRST_STEPS = 3  # are judged at once, since a wrong set-up shows in them
+FIRST_STEPS = 3  # are checked at once, since a wrong set-up shows in them
 _Item = TypeVar("_Item")
 
 
@@ -16,7 +16,7 @@ def delay_on(device: int) -> int:
 
 
 class DeferredReads(Generic[_Item]):
-    """A queue that hands each item back a fixed number of steps later, alike on all ranks."""
+    """Hands each item back a fixed number of steps later, alike on all ranks."""
 
     def __init__(self) -> None:
         self._items: deque[_Item] = deque()

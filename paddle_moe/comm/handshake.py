@@ -1,4 +1,4 @@
-"""The one collective in which ranks tell each other, on every step, what only their hosts know."""
+"""Makes the handshake: one all-gather a step, in which ranks share what only their hosts know."""
 
 from enum import IntFlag
 from functools import cache
@@ -16,12 +16,10 @@ _width = 0
 
 
 class Flag(IntFlag):
-    """What a rank tells the others."""
+    """Lists the conditions that a rank reports to the others in the handshake."""
 
     ERROR = 1
-    PARAMS_CHANGED = (
-        2  # its parameters have changed, so the user's functions will be asked, and may raise
-    )
+    PARAMS_CHANGED = 2  # so the user's functions will be called, and may raise
     OUTDATED = 4  # a bucket has changed since it started
     SAW_BACKWARD = 8
     NO_OVERLAP = 16

@@ -48,12 +48,10 @@ def split(parts: Sequence[tuple[int, ...]], purpose: str = "") -> Group:
         if not is_gloo(world()):
             made.update({part: dist.new_group(list(part)) for part in shared})
         elif len(mine) > 1:
-            made.update(
-                dict.fromkeys(set(shared) - set(made)) | {mine: _new_gloo_group(mine, group_id)}
-            )
+            made[mine] = _new_gloo_group(mine, group_id)
         else:
-            made.update(dict.fromkeys(set(shared) - set(made)))
             all_gather_json(0, world())  # in which the others tell their ports
+        made.update(dict.fromkeys(set(shared) - set(made)))  # gloo makes only this rank's group
     return made[mine] if len(mine) > 1 else alone()
 
 

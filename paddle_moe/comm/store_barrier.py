@@ -1,4 +1,4 @@
-"""Barriers in a TCP store, for threads that may make no collective and for waits too long for gloo."""
+"""Provides barriers in a TCP store, for background threads and for waits too long for gloo."""
 
 import json
 import threading
@@ -18,7 +18,10 @@ _SECONDS_BETWEEN_SIGNS = 2
 
 
 class StoreBarrier:
-    """Counts in a store. Every rank makes it under one new name, and closes it."""
+    """Lets all ranks meet without a collective. Each makes it under the same new name.
+
+    Each rank must also close it.
+    """
 
     def __init__(self, name: str) -> None:
         world = process_groups.world()
@@ -26,7 +29,7 @@ class StoreBarrier:
         self._round, self._is_busy = 0, False
         self._lock, self._closed = threading.Lock(), threading.Event()
         if self._size > 1:
-            self._store = _store()
+            self._store = _store("barriers")
         if self._size > 1 and not _shutdown.has_begun():
             threading.Thread(target=self._give_signs_of_life, daemon=True).start()
 
@@ -59,14 +62,14 @@ class StoreBarrier:
 
     def _meet(self, key: str, amount: int) -> int:
         self._is_busy, count = False, self._add(key, amount)
-        start = last_news = time.monotonic()
-        news: tuple[int, int] | None = None
+        start = last_change = time.monotonic()
+        seen: tuple[int, int] | None = None
         while count % (self._size + 1) < self._size:
             time.sleep(min((time.monotonic() - start) / 10 + 1e-4, 0.25))
             count = self._add(key, 0)
-            if news != (news := (count, self._add("busy", 0))):
-                last_news = time.monotonic()
-            elif time.monotonic() - last_news > PATIENCE:
+            if seen != (seen := (count, self._add("busy", 0))):
+                last_change = time.monotonic()
+            elif time.monotonic() - last_change > PATIENCE:
                 self._is_busy = True  # so that `close` does not wait again
                 raise TimeoutError(f"A rank has given no sign of life for {PATIENCE:g} seconds.")
         return count
@@ -81,7 +84,8 @@ class StoreBarrier:
 
 
 @cache
-def _store() -> Any:
+def _store(_purpose: str) -> Any:
+    """Connects once for each purpose, since a connection must not be shared between threads."""
     return process_groups.new_store(tuple(process_groups.world().ranks))
 
 
@@ -92,7 +96,7 @@ _rounds: Counter[str] = Counter()
 def connect() -> None:
     """Every rank must call it before any calls `wait_for`."""
     if (world := process_groups.world()).nranks > 1 and collectives.is_gloo(world):
-        _shared_store()
+        _store("stages")
 
 
 def wait_for(group: Group) -> None:
@@ -100,17 +104,12 @@ def wait_for(group: Group) -> None:
     if group.nranks == 1 or not collectives.is_gloo(group):
         return
     _rounds[key := repr(group.ranks)] += 1
-    start, count = time.monotonic(), _shared_store().add(key, 1)
+    start, count = time.monotonic(), _store("stages").add(key, 1)
     while count < _rounds[key] * group.nranks:
         if (waited := time.monotonic() - start) > _STAGE_PATIENCE:
             raise TimeoutError(
-                f"One of the ranks {group.ranks} has not come for {_STAGE_PATIENCE:g} seconds. Look for "
-                "an error in its log."
+                f"One of the ranks {group.ranks} has not come for {_STAGE_PATIENCE:g} seconds. "
+                "Check its log for an error."
             )
         time.sleep(min(waited / 10, 0.01))
-        count = _shared_store().add(key, 0)
-
-
-@cache
-def _shared_store() -> Any:
-    return process_groups.new_store(tuple(process_groups.world().ranks))
+        count = _store("stages").add(key, 0)

@@ -1,4 +1,5 @@
-"""Adapters for other people's optimizers, reducers and wrappers.
+"""Adapts our clip and optimizers to other people's optimizers, reducers and wrappers.
 
-They stand above the core of a step, which imports none of them and gets a StepContext instead.
+These adapters stand above the core of a step, which imports none of them and gets a StepContext
+instead.
 """

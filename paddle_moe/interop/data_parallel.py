@@ -15,7 +15,7 @@ _wrappers: "weakref.WeakKeyDictionary[paddle.DataParallel, bool]" = weakref.Weak
 
 
 def watch() -> None:
-    """Notes each wrapper from now on, and raises for one around what it would overwrite."""
+    """Notes each DataParallel from now on, and raises for one that would overwrite shards."""
     if paddle.distributed.get_world_size() > 1:
         around_data_parallel(_before_wrapping, _before_forward)
 

@@ -1,7 +1,7 @@
 """Makes an optimizer with parameter groups clip by one norm, and skip as one.
 
 Paddle calls each group's `grad_clip` in turn, and so do fleet's wrappers, which never call the
-inner `step`. So the groups get stand-ins. The first that is called hands the gradients of all
+inner `step`. So the groups get proxies. The first that is called hands the gradients of all
 groups to the real `grad_clip`, in one call, and the others find their share ready.
 """
 
@@ -29,14 +29,16 @@ _ONE_OBJECT = (
 
 
 class _Share(NamedTuple):
+    """Holds one group's clipped gradients until the optimizer asks for them."""
+
     pairs: Pairs
     # Outside a whole step, backward may run before the group gets its turn, and this shows it.
     squares: float | None
 
 
 @dataclass(eq=False)
-class _Turn:
-    """What the stand-ins of one optimizer have in common."""
+class _SharedState:
+    """Holds what the GroupClips of one optimizer have in common."""
 
     groups: list[ParamGroup]
     first: "GroupClip | None" = None
@@ -47,11 +49,14 @@ class _Turn:
 
 
 class GroupClip(ClipProxy):
-    """A group's stand-in. With `joins`, `clip` gets all its groups at once; others just skip."""
+    """Acts as one group's proxy for `clip`, which with `joins` gets all its groups in one call.
 
-    def __init__(self, clip: Any, turn: _Turn, joins: bool) -> None:
+    Without `joins`, it only skips the group when the others are skipped.
+    """
+
+    def __init__(self, clip: Any, shared: _SharedState, joins: bool) -> None:
         super().__init__()
-        self.clip, self.turn, self.joins = clip, turn, joins
+        self.clip, self.shared, self.joins = clip, shared, joins
         self.share: _Share | None = None
         self.leads = False  # whether its group is the first of its clip
 
@@ -68,8 +73,8 @@ class GroupClip(ClipProxy):
 
     def clip_all_groups(self, own: Pairs, context: StepContext) -> Pairs:
         """Returns this group's share, and leaves the others theirs."""
-        members = {group["grad_clip"]: group for group in attach(self.clip, self.turn.groups)}
-        if members.pop(self, None) is None:  # the user has put something around this stand-in
+        members = {group["grad_clip"]: group for group in attach(self.clip, self.shared.groups)}
+        if members.pop(self, None) is None:  # the user has put something around this proxy
             return list(self.clip(own))
         given = {
             each: gradient_pairs(group["params"], main_first=context.main_grad_first)
@@ -88,16 +93,16 @@ class GroupClip(ClipProxy):
         if not context.in_whole_step or context.guard or context.main_grad_first:
             return context
         if is_new_step:
-            groups, self.turn.guard = self.turn.groups, None
+            groups, self.shared.guard = self.shared.groups, None
             if guard := guard_among(behind(each.get("grad_clip")) for each in groups):
                 attach_all(groups)
                 every = Gradients([each["params"] for each in groups], ops.Source.PARAMETERS)
-                self.turn.guard = guard.compute(every, context)
-                tell_scaler(context.optimizer, self.turn.guard, guard)
-        return context._replace(guard=self.turn.guard)
+                self.shared.guard = guard.compute(every, context)
+                tell_scaler(context.optimizer, self.shared.guard, guard)
+        return context._replace(guard=self.shared.guard)
 
     def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
-        context = self.with_guard(passed_on.get() or clip_context(), self.turn.first is self)
+        context = self.with_guard(passed_on.get() or clip_context(), self.shared.first is self)
         share, self.share = self.share, None
         with passing_on(context):
             if not self.joins:
@@ -147,17 +152,17 @@ def attach_all(groups: list[ParamGroup]) -> None:
 def attach(clip: Any, groups: list[ParamGroup], joins: bool = True) -> list[ParamGroup]:
     """Returns the groups that use the clip, with any that were added since the last call."""
     known = (each.get("grad_clip") for each in groups)
-    turns = (each.turn for each in known if isinstance(each, GroupClip))
-    turn = next((each for each in turns if each.groups is groups), None) or _Turn(groups)
+    states = (each.shared for each in known if isinstance(each, GroupClip))
+    shared = next((each for each in states if each.groups is groups), None) or _SharedState(groups)
     members, taken = [each for each in groups if behind(each.get("grad_clip")) is clip], set()
-    for group in members:  # a new group may be a copy of another, with that one's stand-in
+    for group in members:  # a new group may be a copy of another, with that one's proxy
         own = group.get("grad_clip")
-        if not isinstance(own, GroupClip) or own.turn is not turn or id(own) in taken:
-            own = group["grad_clip"] = GroupClip(clip, turn, joins)
+        if not isinstance(own, GroupClip) or own.shared is not shared or id(own) in taken:
+            own = group["grad_clip"] = GroupClip(clip, shared, joins)
         own.joins, own.leads = own.joins or joins, group is members[0]
         taken.add(id(own))
-    stand_ins = (each.get("grad_clip") for each in groups)
-    turn.first = next((each for each in stand_ins if isinstance(each, GroupClip)), None)
+    proxies = (each.get("grad_clip") for each in groups)
+    shared.first = next((each for each in proxies if isinstance(each, GroupClip)), None)
     return members
 
 
@@ -182,25 +187,25 @@ class LateAttachment:
         groups = param_groups(context.optimizer)
         if context.group_clip is not None:
             self._require_one_way(context, groups)
-        stand_in = context.group_clip
-        if len(groups) < 2 or stand_in is None or getattr(stand_in, "joins", False):
+        proxy = context.group_clip
+        if len(groups) < 2 or proxy is None or getattr(proxy, "joins", False):
             return clip(pairs)
-        members = [each for each in groups if behind(each.get("grad_clip")) is behind(stand_in)]
+        members = [each for each in groups if behind(each.get("grad_clip")) is behind(proxy)]
         if not members:
             return clip(pairs)
-        own = _group_of(pairs, members, stand_in)
+        own = _group_of(pairs, members, proxy)
         if not own and len(members) > 1:
             raise ValueError(
-                f"{type(stand_in).__name__} calls a clip more than once, or several clips, so only "
+                f"{type(proxy).__name__} calls a clip more than once, or several clips, so only "
                 "the first has seen all parameter groups. Call clip.attach(optimizer) before the "
                 "first step, or give the optimizer a plain list of parameters."
             )
         attach_all(groups)
-        attach(behind(stand_in), groups)
+        attach(behind(proxy), groups)
         if len(members) > 1:
             _warnings.warn(
                 "The optimizer calls the clip once for each parameter group, which gives each "
-                f"group its own norm. From now on its {type(behind(stand_in)).__name__} gets all "
+                f"group its own norm. From now on its {type(behind(proxy)).__name__} gets all "
                 "groups in one call. To not rely on this, call clip.attach(optimizer) after "
                 "making the optimizer."
             )
@@ -227,7 +232,7 @@ class LateAttachment:
         return released if unclipped is None else clip(unclipped)
 
     def _require_one_way(self, context: StepContext, groups: list[ParamGroup]) -> None:
-        """Refuses a second way to the clip, for wrappers that do not show which they hold."""
+        """Raises for a second way to the clip, for wrappers that do not show which they hold."""
         last, self._last_way = (
             self._last_way,
             (id(context.optimizer), id(behind(context.group_clip))),

@@ -1,6 +1,6 @@
 """Tells optimizers what has happened to their parameters, before they next use them.
 
-A parameter does not know its optimizers. So the news waits with the parameter, and each optimizer
+A parameter does not know its optimizers. So a notice waits with the parameter, and each optimizer
 collects it at its next step or checkpoint.
 """
 

@@ -1,4 +1,4 @@
-"""The state of any optimizer, Paddle's own and fleet's included, by parameter."""
+"""Gives one interface to the state of any optimizer, Paddle's own and fleet's included."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -17,14 +17,12 @@ from paddle_moe._paddle.optimizers import (
     tables_of,
     take_pending_state,
 )
-from paddle_moe._paddle.tensors import (
-    flat_view,
-)
+from paddle_moe._paddle.tensors import flat_view
 from paddle_moe.layout.state_tensor import Axes, StateTensor
 
 
 class OptimizerState(Protocol):
-    """The state of our optimizers and of Paddle's, as checkpoints and `shard_model` use it."""
+    """Gives access to an optimizer's state by parameter, for checkpoints and `shard_model`."""
 
     @property
     def spans(self) -> Mapping[str, range]:
@@ -32,7 +30,7 @@ class OptimizerState(Protocol):
 
     @property
     def is_distributed(self) -> bool:
-        """Whether ranks have slices of it, by a DistributedOptimizer or fleet's `split_param`."""
+        """Whether it is partitioned, by a DistributedOptimizer or by fleet's `split_param`."""
 
     @property
     def gives_views(self) -> bool:
@@ -63,7 +61,7 @@ def state_of(optimizer: Optimizer) -> OptimizerState:
 
 
 class PaddleState:
-    """An optimizer's accumulators, which are cut like their parameter if they have its shape.
+    """Adapts Paddle's own accumulators, which are sharded like a parameter of the same shape.
 
     A class may say otherwise in `checkpoint_axes`.
     """
@@ -122,7 +120,7 @@ class PaddleState:
 
 
 class SplitState:
-    """`inner` is that of the optimizer inside, which knows only flat slices with padding."""
+    """Adapts fleet's `split_param`, whose `inner` state has only flat, padded ZeRO partitions."""
 
     is_distributed = gives_views = True
 
@@ -145,7 +143,7 @@ class SplitState:
             elif 0 in each.axes:
                 raise NotImplementedError(
                     f"The optimizer's '{field}' is not shaped like its weight, so a checkpoint "
-                    "cannot join the slices of split_param. Turn that off."
+                    "cannot join the ZeRO partitions of split_param. Turn that off."
                 )
         return found
 

@@ -30,7 +30,7 @@ from paddle_moe.reduce import grad_hooks
 
 
 class ReducesGradients(Optimizer):
-    """The base of an optimizer that makes all ranks skip a step together."""
+    """Identifies an optimizer that makes all ranks skip a step together."""
 
 
 def watch_steps() -> None:
@@ -105,7 +105,7 @@ def _before_unscaling(optimizer: Optimizer) -> None:
         raise ValueError(
             "This GradScaler sees only this rank's part of the gradients, so ranks would skip "
             "steps and lower their scales apart. Use DistributedOptimizer, or give the optimizer "
-            "paddle_moe.ClipGradByGlobalNorm, with a limit of inf if it is not to clip."
+            "paddle_moe.ClipGradByGlobalNorm, with clip_norm=inf if it is not to clip."
         )
     if not isinstance(inner, ShowsTables):  # its gradients leave `main_grad` now, or stay scaled
         for each, _ in stepped_parameters(inner):

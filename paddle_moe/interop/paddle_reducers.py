@@ -97,7 +97,7 @@ class ReducerChecks:
                 )
 
     def require_reduced(self, parameter: Any, given: Any, spec: Spec) -> None:
-        """`given` is the parameter, or the slice of it that fleet has made."""
+        """`given` is the parameter, or the ZeRO partition of it that fleet has made."""
         if spec.fleets_sums > 1:
             raise NotImplementedError(
                 f"Parameter '{spec.name}' is tied across {spec.fleets_sums + 1} stages. "
@@ -148,13 +148,14 @@ class ReducerChecks:
 
 
 _MIXING = (
-    "fleet's optimizer takes the two for copies, and mixes them. Step without "
+    "fleet's optimizer takes the two for replicas, and mixes them. Step without "
     "fleet.distributed_optimizer and reduce with paddle_moe.sync_gradients, or use fleet's "
     "ep_degree with split_param and a color group on each expert.",
-    "sync_gradients has taken the two for copies. Give it the clip's layout. It goes by marks "
-    "alone, and not by is_expert_param_func.",
-    "DataParallel overwrites it with the first rank's, and averages their gradients. Mark experts "
-    "no_sync before wrapping the model, or leave DataParallel out and use DistributedOptimizer.",
+    "sync_gradients has taken the two for replicas. Give it the clip's layout. It goes by "
+    "parameter attributes alone, and not by is_expert_param_func.",
+    "DataParallel overwrites it with the first rank's, and averages their gradients. Set "
+    "no_sync=True on experts before wrapping the model, or leave DataParallel out and use "
+    "DistributedOptimizer.",
 )
 
 

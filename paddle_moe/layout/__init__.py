@@ -1,1 +1,1 @@
-"""Who holds what: the grid of ranks, and the spec of each parameter."""
+"""Describes which ranks hold which parameters, and matches and compares those across ranks."""

@@ -1,4 +1,4 @@
-"""A table of who holds what."""
+"""Prints a table of a rank's parameters, with their replicas and their memory."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -17,10 +17,20 @@ from paddle_moe.layout.spec import Spec, spec_of
 def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
     """Prints and returns a table of this rank's parameters. It does not communicate.
 
-    `copies` are the ranks that should hold the same values, and `owner` those whose gradient goes
+    `copies` are the ranks that hold replicas, and `owner` those whose gradient goes
     into the norm. `under Muon` is its rule in the newest Muon that has it, or else by default, with
     its whole matrices. The first line has the bytes that the rank keeps in training with Adam and
-    DistributedOptimizer, where half types have float32 masters and gradients.
+    DistributedOptimizer, where bf16 and fp16 weights have fp32 master weights and gradients.
+
+    Args:
+        parameters: A model, or its parameters with or without their names.
+        layout: The parallel layout.
+
+    Returns:
+        The text that it has printed.
+
+    Raises:
+        TypeError: An argument has the wrong type.
     """
     require_layout(layout)
     rows = [["parameter", "shape", "role", "copies", "owner", "under Muon"]]
@@ -43,13 +53,13 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
     return text
 
 
-def _bytes_kept(parameter: Tensor, slices: int) -> tuple[float, float, float]:
+def _bytes_kept(parameter: Tensor, partitions: int) -> tuple[float, float, float]:
     size, width = math.prod(parameter.shape), parameter.element_size()
     if parameter.stop_gradient:
         return size * width, 0, 0
     own = gradient_of(parameter)
     gradient = max(width, 4) if own is None else own.element_size()
-    return size * width, size * gradient, size * (12 if width == 2 else 2 * width) / slices
+    return size * width, size * gradient, size * (12 if width == 2 else 2 * width) / partitions
 
 
 def _whole_shape(parameter: Tensor, spec: Spec, layout: Layout) -> Sequence[int]:

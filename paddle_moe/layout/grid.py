@@ -1,4 +1,4 @@
-"""The coordinates of each rank on each parallel axis, and which ranks hold a parameter."""
+"""Maps each rank to its coordinates on the parallel axes, and a parameter to its replicas."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ Ranks = tuple[int, ...]
 
 
 class Placement(NamedTuple):
-    """Who holds this rank's piece of a parameter, and whether its gradient counts here.
+    """Says which ranks hold this rank's shard of a parameter, and whether its gradient counts.
 
     `holders` are the ranks of this pipeline stage that have the same values. `copies` are those
     ranks again, in sets that have one copy of the gradient between them: single ranks, unless ZeRO
-    slices it. For a weight that every stage has, they take in the other stages' too. The first set
-    stands for all. `counts` says whether this rank's gradient enters the norm.
+    partitions it. For a weight that every stage has, they take in the other stages' too. The first
+    set stands for all. `counts` says whether this rank's gradient enters the norm.
     """
 
     holders: Ranks
@@ -26,11 +26,13 @@ class Placement(NamedTuple):
     counts: bool
 
     @classmethod
-    def of_whole_copies(cls, holders: Ranks, rank: int) -> "Placement":
+    def of_whole_replicas(cls, holders: Ranks, rank: int) -> "Placement":
         return cls(holders, tuple((each,) for each in holders), (rank,) == holders[:1])
 
 
 class Place(NamedTuple):
+    """Holds one rank's coordinates on the parallel axes."""
+
     pp: int
     dp: int
     tp: int
@@ -58,9 +60,11 @@ AXES = tuple(_FIXED)
 
 
 class Grid:
+    """Holds every rank's coordinates, and gives the ranks along each axis without communication."""
+
     def __init__(self, places: Sequence[Place]) -> None:
         self.places = tuple(places)
-        self._copies: dict[tuple[str, int], tuple[Ranks, ...]] = {}
+        self._replicas: dict[tuple[str, int], tuple[Ranks, ...]] = {}
         self._peers: dict[str, dict[int, tuple[int, ...]]] = {}
         for axis, fixed in _FIXED.items():
             parts = defaultdict(list)
@@ -122,13 +126,13 @@ class Grid:
         return self.peers(spec.copies_axis, rank)
 
     def scope(self, rank: int, spec: Spec) -> str:
-        """The same for the ranks of a stage that hold pieces or copies of one whole tensor."""
+        """The same for the ranks of a stage that hold shards or replicas of one whole tensor."""
         at = self.places[rank]
         within = f"ep {at.ep}" if spec.expert else f"tp {at.tp}" if spec.expert_over_tp else ""
         return f"stage {at.pp}:{within}"
 
     def zero_parts(self, expert: bool) -> list[Ranks]:
-        """The sets of ranks that slice a dense parameter, or an expert's, between them."""
+        """The sets of ranks that partition a dense parameter, or an expert's, between them."""
         if not expert:
             return self.parts("sharding")
         parts = defaultdict(list)
@@ -136,8 +140,8 @@ class Grid:
             parts[at.pp, at.ep, at.expert_tp, at.expert_zero].append(rank)
         return list(map(tuple, parts.values()))
 
-    def same_slice_parts(self, expert: bool) -> list[Ranks] | None:
-        """The sets of replicas that have the same slice. None if they are not all sliced alike."""
+    def same_partition_parts(self, expert: bool) -> list[Ranks] | None:
+        """The sets of replicas with the same ZeRO partition, or None if ZeRO groups are uneven."""
         axis, zero_parts = "expert_dp" if expert else "dp", self.zero_parts(expert)
         if len(set(map(len, zero_parts))) > 1:
             return None
@@ -148,23 +152,23 @@ class Grid:
         return [tuple(sorted(part)) for part in parts.values()]
 
     def placement(self, rank: int, spec: Spec) -> Placement:
-        copies = self._copies_in_stage(rank, spec)
+        copies = self._replicas_in_stage(rank, spec)
         if spec.on_every_stage:
             stages = self.peers("pp", rank)
-            copies = tuple(each for peer in stages for each in self._copies_in_stage(peer, spec))
+            copies = tuple(each for peer in stages for each in self._replicas_in_stage(peer, spec))
         return Placement(self.holders(rank, spec), copies, spec.enters_norm and rank in copies[0])
 
-    def _copies_in_stage(self, rank: int, spec: Spec) -> tuple[Ranks, ...]:
+    def _replicas_in_stage(self, rank: int, spec: Spec) -> tuple[Ranks, ...]:
         holders = self.holders(rank, spec)
         key = (spec.copies_axis, holders[0])
-        if key not in self._copies:
+        if key not in self._replicas:
             by_zero_group = defaultdict(list)
             for holder in holders:
                 at = self.places[holder]
                 zero_group = (at.expert_zero, at.expert_tp) if spec.expert else at.zero
                 by_zero_group[zero_group].append(holder)
-            self._copies[key] = tuple(map(tuple, by_zero_group.values()))
-        return self._copies[key]
+            self._replicas[key] = tuple(map(tuple, by_zero_group.values()))
+        return self._replicas[key]
 
 
 _ZERO_AXES = {"sharding", "moe_sharding", "dense_sharding", "context"}

@@ -1,4 +1,4 @@
-"""Which ranks hold what, and the groups that they talk in."""
+"""Defines the public Layout: a job's parallel degrees and their process groups."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -19,14 +19,24 @@ on_creation: list[Callable[[], None]] = []  # by which `interop` starts to watch
 
 
 class Layout:
-    """The parallel degrees of a job. Every rank must make it, with the same arguments.
+    """Holds a job's parallel degrees and process groups. Every rank must make the same one.
 
     `dp` is what `tp` and `pp` leave of the world. `tp` varies fastest among the ranks, then `dp`,
-    then `pp`. Experts cut each pipeline stage again: `expert_tp` (by default `tp`) fastest, then
+    then `pp`. Experts divide each pipeline stage again: `expert_tp` (by default `tp`) fastest, then
     `ep`, then their replicas, `expert_dp`. `sharding` is the ZeRO degree, and varies fastest
     inside `dp`.
 
-    Each axis gives its degree, this rank's index on it, and its group:
+    Each axis gives its degree, this rank's index on it, and its group, as the example shows.
+
+    Args:
+        tp: The tensor-parallel degree.
+        pp: The pipeline-parallel degree.
+        ep: The expert-parallel degree.
+        expert_tp: The tensor-parallel degree of experts.
+        sharding: The ZeRO degree, which must divide `dp`.
+
+    Raises:
+        ValueError: The degrees do not divide the world size, or differ between ranks.
 
     >>> layout = Layout()
     >>> layout.tp, layout.tp_rank, layout.tp_group.nranks
@@ -54,11 +64,15 @@ class Layout:
                     f"Rank 0 asks for the layout {everyone[0]}, but rank {rank} for {theirs}. "
                     "Give every rank the same degrees."
                 )
-        self._settle(grid, {})
+        self._make_groups(grid, {})
 
     @classmethod
     def from_fleet(cls) -> "Layout":
-        """The layout that `fleet.init` has set up. Its `dp` takes in fleet's sharding and sep."""
+        """Returns the layout of `fleet.init`. Its `dp` takes in fleet's sharding and sep.
+
+        Raises:
+            RuntimeError: There are several ranks, and `fleet.init` has not run.
+        """
         topology = fleet_topology()
         if topology is None:
             if dist.get_world_size() == 1:
@@ -81,6 +95,16 @@ class Layout:
 
         A group left out has one rank, except that `dp_group` is what the others leave, and
         `expert_tp_group` is `tp_group` unless `ep_group` shares ranks with that.
+
+        Args:
+            tp_group, pp_group, dp_group, ep_group, expert_tp_group, sharding_group: This rank's
+            process group on each axis.
+
+        Returns:
+            The layout. Every rank must call it.
+
+        Raises:
+            ValueError: A group lacks this rank, or the groups do not form a grid.
         """
         given = {"tp": tp_group, "pp": pp_group, "dp": dp_group, "ep": ep_group}
         given |= {"expert_tp": expert_tp_group, "sharding": sharding_group}
@@ -100,16 +124,16 @@ class Layout:
     @classmethod
     def of_grid(cls, grid: Grid, adopted: dict[str, Group]) -> "Layout":
         layout = cls.__new__(cls)
-        cls._settle(layout, grid, adopted)
+        cls._make_groups(layout, grid, adopted)
         return layout
 
-    def _settle(self, grid: Grid, adopted: dict[str, Group]) -> None:
+    def _make_groups(self, grid: Grid, adopted: dict[str, Group]) -> None:
         for listener in on_creation:
             listener()
         self.grid = grid
         self.rank: int = dist.get_rank()
         self.world_size = len(grid.places)
-        self._world = process_groups.world()
+        self.world = process_groups.world()  # the group of all ranks
         self.groups: dict[str, Group] = {}
         for axis in AXES:
             group = adopted.get(axis)
@@ -129,13 +153,15 @@ class Layout:
         self.expert_dp, self.expert_dp_rank, self.expert_dp_group = along("expert_dp")
         self.sharding, self.sharding_rank, self.sharding_group = along("sharding")
 
-    @property
-    def world(self) -> Group:
-        """The group of all ranks."""
-        return self._world
-
     def placement(self, parameter: Tensor) -> Placement:
-        """Who holds this rank's piece of a parameter, going by its marks. It does not communicate.
+        """Says which ranks hold this rank's shard of a parameter. It does not communicate.
+
+        Args:
+            parameter: A parameter, whose attributes say how it is sharded.
+
+        Returns:
+            Its `holders`, its `copies` (the replicas of its gradient), and whether it `counts`
+            towards the norm on this rank.
 
         >>> Layout().placement(paddle.create_parameter([2], "float32"))
         Placement(holders=(0,), copies=((0,),), counts=True)
@@ -183,8 +209,8 @@ def signature(layout: Layout) -> str:
     return f"{layout}, order {crc32(repr(layout.grid.places).encode()):08x}"
 
 
-def require_same_cut(spec: Spec, grid: Grid, user: str) -> None:
-    """Refuses a parameter that was sharded over one layout, and is now used with another."""
+def require_same_sharding(spec: Spec, grid: Grid, user: str) -> None:
+    """Raises for a parameter that was sharded over one layout, and is now used with another."""
     own: Layout | None = spec.layout
     if own is not None and own.grid.holders(own.rank, spec) != grid.holders(own.rank, spec):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""DistTensors: who owns a shard, and how to move one."""
+"""Finds the replicas of a DistTensor's shard, and reshards DistTensors."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from paddle import Tensor
 
 
 def holders_of(tensor: Tensor) -> tuple[int, ...]:
-    """The ranks that hold a copy of this one's shard. Empty outside the mesh."""
+    """The ranks that hold a replica of this one's shard. Empty outside the mesh."""
     mesh, rank = tensor.process_mesh, dist.get_rank()
     if rank not in mesh.process_ids:
         return ()

@@ -1,4 +1,4 @@
-"""Which weights are matrices in Muon's sense. It goes by the whole weight, and never by a slice."""
+"""Decides which weights Muon takes as matrices, by the unsharded weight's shape and name."""
 
 import math
 import re
@@ -22,7 +22,9 @@ _BY_NAME = re.compile(
 )
 
 
-class Chosen(NamedTuple):
+class MuonChoice(NamedTuple):
+    """Records a parameter's rule under Muon, for `describe`."""
+
     takes_muon: bool
     by_head: bool = False
 
@@ -62,7 +64,7 @@ def is_embedding(parameter: Tensor) -> bool:
 
 def summary(parameter: Tensor, whole_shape: Sequence[int]) -> str:
     """Its rule under Muon, with its matrices, of a stack only this rank's."""
-    chosen = records.read(parameter).muon_choice or Chosen(takes_muon(parameter))
+    chosen = records.read(parameter).muon_choice or MuonChoice(takes_muon(parameter))
     if not chosen.takes_muon:
         return "AdamW"
     *_, rows, width = whole_shape

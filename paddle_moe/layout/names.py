@@ -12,7 +12,7 @@ from paddle_moe import _checks
 def named(parameters: Any) -> list[tuple[str, Tensor]]:
     """The names and parameters of a layer or a collection. A tied parameter comes once."""
     if isinstance(parameters, paddle.nn.Layer):
-        _mark_embeddings(parameters)
+        _flag_embeddings(parameters)
         parameters = parameters.named_parameters()
     elif isinstance(parameters, Mapping):
         parameters = parameters.items()
@@ -29,7 +29,7 @@ def named(parameters: Any) -> list[tuple[str, Tensor]]:
 
 def remember_names(model: paddle.nn.Layer) -> None:
     """Keeps the model's names for messages: 'h.3.mlp.experts.w1', and not 'experts_1.w_0'."""
-    _mark_embeddings(model)
+    _flag_embeddings(model)
     remembered(list(model.named_parameters()))
 
 
@@ -65,7 +65,7 @@ def _is_named(item: object) -> bool:
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
 
 
-def _mark_embeddings(model: paddle.nn.Layer) -> None:
+def _flag_embeddings(model: paddle.nn.Layer) -> None:
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, paddle.nn.Embedding):
             layer.weight.is_embedding = True

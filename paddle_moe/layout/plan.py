@@ -1,4 +1,4 @@
-"""The parallel plan: one key for each parameter, which is the same on all ranks that hold it."""
+"""Builds the parallel plan, which gives each parameter one key on all ranks that hold it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ PARTLY_FROZEN = "A tied weight is frozen on only some of its stages. Freeze it o
 
 
 class Listed(NamedTuple):
-    """A parameter as one rank lists it to the others."""
+    """Describes a parameter as one rank lists it to the others."""
 
     key: str
     scope: str  # a stage, ":" and a part of it: the ranks that hold its shards and replicas
@@ -29,7 +29,7 @@ class Listed(NamedTuple):
 
 
 class Tie(NamedTuple):
-    """A weight that is tied across pipeline stages."""
+    """Describes a weight that is tied across pipeline stages."""
 
     copies: dict[int, Listed]  # by stage
     position: int | None  # None on a stage without a copy
@@ -64,9 +64,7 @@ class ParallelPlan:
         self.specs, self.topology = specs, topology
         self.group = topology.group or process_groups.alone()
         self.is_matched = True  # or the lists of one scope have neither names nor length in common
-        self.uneven: dict[
-            int, int
-        ] = {}  # the lengths of one scope's lists, by rank, if they differ
+        self.uneven: dict[int, int] = {}  # by rank, the lengths of a scope's lists, if they differ
         own = _listing(specs, scope_of or (lambda at: topology.scope(specs[at])), details)
         heard = collectives.all_gather_distinct(own, self.group)
         lists = {ranks[0]: [Listed(*row) for row in rows] for ranks, rows in heard}
@@ -91,7 +89,7 @@ class ParallelPlan:
         return self._keys_by_name[rank]
 
     def replicas(self, position: int, in_stage: Ranks) -> tuple[Ranks, ...]:
-        """These ranks of this stage, and their peers on the stages that a weight is tied to."""
+        """Returns the replicas of `in_stage` ranks, and of their peers on a tie's other stages."""
         if (stages := self._stages.get(position)) is not None:
             pipelines = [self.topology.peers("pp", rank) for rank in in_stage]
             in_stage = tuple(each[stage] for stage in stages for each in pipelines)
@@ -113,9 +111,9 @@ class ParallelPlan:
                 if tie.first_copies != 1:
                     raise ValueError(
                         f"The tied weight of shape {shape} on the stages {list(tie.copies)} has "
-                        f"{tie.first_copies} copies marked is_firstly_shared=True. Mark exactly "
-                        "one, and tell tied weights of one shape apart with a shared_weight_name "
-                        "attribute."
+                        f"{tie.first_copies} replicas with is_firstly_shared=True. Set it on "
+                        "exactly one, and tell tied weights of one shape apart with a "
+                        "shared_weight_name attribute."
                     )
 
     def _give_keys(self, lists: dict[int, list[Listed]], are_partial: bool) -> None:
@@ -179,9 +177,8 @@ def _listing(
     for position, spec in enumerate(specs):
         link, shape = "", list(spec.local_shape)
         if spec.is_tied or spec.on_every_stage:
-            seen[
-                kind := f"{f'tied {spec.tie_name}' if spec.is_tied else 'every stage'} {shape}"
-            ] += 1
+            kind = f"tied {spec.tie_name} {shape}" if spec.is_tied else f"every stage {shape}"
+            seen[kind] += 1
             link = f"{kind} {seen[kind]}"
         names = spec.name, spec.paddle_name, layers_built(layer_of(spec.paddle_name)[0])
         tie = link, spec.first_copy if spec.is_tied else None

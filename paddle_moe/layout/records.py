@@ -1,4 +1,4 @@
-"""What has been done to each parameter: who wraps it, who reduces it, and what waits for it.
+"""Records what has been done to each parameter: who wraps it, who reduces it, what waits for it.
 
 Records are kept apart from the parameters, so that no copy or file takes them along.
 """
@@ -19,7 +19,7 @@ _Value = TypeVar("_Value")
 
 
 class ByParameter(Generic[_Value]):
-    """A table whose entries end with their parameters. WeakKeyDictionary would compare values."""
+    """Maps parameters to values while they live. WeakKeyDictionary would compare tensors."""
 
     def __init__(self) -> None:
         self._values: dict[int, _Value] = {}
@@ -33,7 +33,7 @@ class ByParameter(Generic[_Value]):
 
 
 class Reduction(NamedTuple):
-    """How our reducer has last reduced a gradient."""
+    """Says how our reducer has last reduced a gradient."""
 
     layout: Layout
     ranks: list[int]  # that it was summed over
@@ -43,6 +43,8 @@ class Reduction(NamedTuple):
 
 @dataclass(slots=True)
 class Record:
+    """Holds what wrappers, reducers and optimizers have noted about one parameter."""
+
     reduction: Reduction | None = None
     data_parallel: Group | None = None  # the ranks that a DataParallel averages it over
     is_skipped_by_data_parallel: bool = False

@@ -1,6 +1,6 @@
-"""The two checks that replicas are equal.
+"""Provides the two checks that replicas are equal.
 
-`WeightChecksum` rides in a collective that a step makes anyway, and only says that something differs.
+`WeightChecksum` rides in one of a step's own collectives, and only says that something differs.
 `find_diverged` compares given values by the parallel plan, and names the parameters.
 """
 
@@ -40,8 +40,8 @@ TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
 # A gradient with less than this share of all squares may be nothing but rounding.
 NOISE = {TOLERANCE: 1e-12, HALF_TOLERANCE: 1e-6}
 REMEDY = (
-    "If the weight is split over tp, mark it is_distributed, or is_expert if it is an expert's. If "
-    "each rank applies it to its own heads or tokens, mark it sequence_parallel."
+    "If the weight is sharded over tp, set is_distributed=True, or is_expert=True if it is an "
+    "expert's. If each rank applies it to its own heads or tokens, set sequence_parallel=True."
 )
 
 _SAMPLE = 32  # elements of each weight
@@ -52,7 +52,7 @@ _MOST_QUIET_STEPS = 512
 
 
 class Comparison(NamedTuple):
-    """This rank's values for one parameter, and the ranks to compare them with."""
+    """Holds this rank's values for one parameter, and the ranks to compare them with."""
 
     values: Sequence[float]
     replicas: tuple[Ranks, ...]  # the ranks of one replica add up their values, as under ZeRO
@@ -61,6 +61,8 @@ class Comparison(NamedTuple):
 
 
 class Divergence(NamedTuple):
+    """Names a parameter whose replicas differ."""
+
     name: str
     ranks: list[int]  # two whose values differ
     is_between_stages: bool
@@ -116,7 +118,7 @@ def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
         The sorted names of those parameters, the same on every rank.
 
     Raises:
-        ValueError: A tied weight is frozen on only some stages, or has not one first copy.
+        ValueError: A tied weight is frozen on only some stages, or has not one first replica.
     """
     require_layout(layout)
     with collectives.patiently(layout.world):
@@ -175,7 +177,7 @@ def equalise_copies(parameters: Iterable[Tensor], layout: Layout) -> None:
 def divergence_message(found: Divergence) -> str:
     if found.is_between_stages:
         return (
-            f"The copies of the tied parameter '{found.name}' differ between the stages of ranks "
+            f"The replicas of the tied parameter '{found.name}' differ between the stages of ranks "
             f"{found.ranks}. Set or load it on all of them, and give all one rate."
         )
     return (
@@ -207,7 +209,7 @@ class _Sampler(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """One step's samples. They are kept until it is judged, since ZeRO overwrites the weights."""
+    """Holds one step's weight samples until they are checked, as the step changes the weights."""
 
     specs: list[Spec]
     tolerances: list[float]
@@ -215,7 +217,7 @@ class Samples(NamedTuple):
 
 
 class WeightChecksum:
-    """Two numbers whose sums over all ranks are equal as long as the replicas' weights are.
+    """Computes two numbers whose sums over all ranks are equal while the replicas' weights are.
 
     Each rank takes the sum of squares of a sample of every weight, times a coefficient. The
     coefficients of a weight's replicas add up to 0, and the two numbers are the two signs' parts.
@@ -232,7 +234,7 @@ class WeightChecksum:
     def follow(
         self, parameters: list[Tensor], specs: list[Spec], stages: Mapping[int, int] | None = None
     ) -> None:
-        """Chooses the samples. A tie spans two stages, unless `stages` has more for its position."""
+        """Chooses the samples. A tie spans two stages, unless `stages` says otherwise."""
         self._parameters, self._specs = ops.ParameterList(parameters), specs
         self._has_matched, topology = False, self._topology
         spans: dict[tuple[float, int], list[tuple[int, int, int, int]]] = defaultdict(list)
@@ -273,7 +275,7 @@ class WeightChecksum:
             samples.buffers.append((each, buffer))
         return samples
 
-    def judge(self, sums: Sequence[float], samples: Samples, must_match: bool = True) -> str:
+    def find_problem(self, sums: Sequence[float], samples: Samples, must_match: bool = True) -> str:
         """Takes the two sums over all ranks, and returns an error message if replicas diverged.
 
         Without `must_match`, weights that were never seen to be equal may differ.

@@ -1,4 +1,4 @@
-"""Which part of a whole tensor a rank holds, and the parts of a fused weight."""
+"""Describes which part of an unsharded tensor a rank holds, and the parts of a fused weight."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ Range = tuple[int, int]
 
 
 class Columns(NamedTuple):
-    """Those of one matrix: a range, which comes again in each group."""
+    """Describes one matrix's columns in a fused weight: a range, which repeats in each group."""
 
     start: int
     width: int
@@ -24,7 +24,7 @@ class Columns(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """How a weight's last axis is made up: of equal groups, each with its share of every part."""
+    """Describes a fused weight's last axis: equal groups, each with its share of every part."""
 
     shares: tuple[int, ...] = (1,)
     groups: int = 1
@@ -57,7 +57,7 @@ Box = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Shard:
-    """Which part of a whole tensor a rank holds: on each axis, some ranges, laid end to end.
+    """Says which part of a whole tensor a rank holds: on each axis, some ranges, laid end to end.
 
     The local tensor may be longer than that. What follows is padding.
     """
@@ -73,7 +73,7 @@ class Shard:
     def of_even_cut(
         cls, local_shape: Sequence[int], axis: int, parts: Parts | None, degree: int, rank: int
     ) -> "Shard":
-        """That of a tensor which one of fleet's layers has cut."""
+        """Returns the shard of a tensor that one of fleet's layers has split evenly."""
         whole = list(local_shape)
         whole[axis] *= degree
         own = parts if parts is not None and axis in (-1, len(whole) - 1) else Parts()

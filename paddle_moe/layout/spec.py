@@ -1,4 +1,4 @@
-"""The one record of what a parameter is, and of how it is spread over ranks."""
+"""Reads a parameter's attributes into a Spec, which says what it is and how it is sharded."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -17,6 +17,8 @@ _DECLARED, _FLEET_TIE = "declared_spec", "tied_by_fleet"
 
 
 class _Declared(TypedDict, total=False):
+    """Lists the fields of a Spec that only our own layers set."""
+
     shard: Shard
     parts: Parts
     bias: bool
@@ -25,7 +27,7 @@ class _Declared(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    """What a parameter is, and how this rank's tensor relates to the whole of it."""
+    """Says what a parameter is, and how this rank's tensor relates to the unsharded weight."""
 
     name: str = field(compare=False)  # in the model if that is known, and else Paddle's
     paddle_name: str = field(compare=False)
@@ -33,7 +35,7 @@ class Spec:
     frozen: bool = field(compare=False)
     shape: tuple[int, ...]  # of the whole, unsharded weight
     split: bool  # over tp, or over expert_tp on an expert
-    split_axis: int | None  # if one of fleet's layers has cut it
+    split_axis: int | None  # if one of fleet's layers has sharded it
     expert: bool
     expert_over_tp: bool  # whole experts on the ranks of tp, which is a dense split in all but name
     expert_group: str
@@ -129,12 +131,12 @@ def spec_of(parameter: object) -> Spec:
 
 
 def declare(parameter: object, **fields: "Unpack[_Declared]") -> None:
-    """Records what a layer of ours knows. What Paddle must know too, it sets as marks."""
+    """Records what a layer of ours knows. What Paddle must know too, it sets as attributes."""
     setattr(parameter, _DECLARED, getattr(parameter, _DECLARED, {}) | fields)
 
 
 def ranks_of_color(parameter: object) -> list[int] | None:
-    """The ranks that fleet's `split_param` slices it over, if it has a group of its own."""
+    """The ranks that fleet's `split_param` partitions it over, if it has a group of its own."""
     return getattr(_color(parameter).get("group"), "ranks", None)
 
 

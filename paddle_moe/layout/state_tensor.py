@@ -1,4 +1,4 @@
-"""A tensor of optimizer state, and how it is sharded along with its parameter."""
+"""Describes a tensor of optimizer state, and how it is sharded along with its parameter."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +15,7 @@ Axes = tuple[int | None, ...]  # for each axis of a tensor, the parameter's that
 
 
 class CompactMasterView(Protocol):
-    """A float32 master of which the state's tensor is only the remainder."""
+    """Gives access to an fp32 master weight of which the state holds only the remainder."""
 
     def upper_half(self) -> Tensor: ...
 
@@ -23,6 +23,8 @@ class CompactMasterView(Protocol):
 
 
 class StateTensor(NamedTuple):
+    """Holds one tensor of optimizer state, with its relation to the parameter's axes."""
+
     tensor: Tensor
     axes: Axes
     span: range | None = None  # under ZeRO it is flat, and has only these elements
@@ -31,7 +33,7 @@ class StateTensor(NamedTuple):
 
 @without_auto_cast()
 def reset_overwritten_master(master: Tensor, weight: Tensor) -> None:
-    """Gives a master the weight's value wherever it no longer rounds to that."""
+    """Resets a master weight to the parameter's value wherever it no longer rounds to that."""
     own, known = weight.astype("float32"), on_device(master, device_of(weight))
     if 0 in weight.shape:
         return

@@ -1,4 +1,4 @@
-"""Which ranks hold each parameter, as a layout, fleet, an expert group or a mesh says."""
+"""Says which ranks hold each parameter, going by a layout, fleet, an expert group or a mesh."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,16 +11,19 @@ from paddle_moe.comm import process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout import records
 from paddle_moe.layout.grid import Grid, Placement, Ranks, fleet_grid
-from paddle_moe.layout.layout import Layout, require_same_cut
+from paddle_moe.layout.layout import Layout, require_same_sharding
 from paddle_moe.layout.spec import Spec, spec_of
 
-_CUTS = ("tp", "pp", "ep", "expert_tp", "sharding")
+_PARALLEL_AXES = ("tp", "pp", "ep", "expert_tp", "sharding")
 
 
 class Topology:
-    """Who holds what: here, all of `group` have copies. With no group, nothing is added up."""
+    """Says which ranks hold a parameter. In this base class, all of `group` hold replicas.
 
-    has_only_copies = False
+    With no group, nothing is summed across ranks.
+    """
+
+    has_only_replicas = False
     layout: Layout | None = None
     zero_is_fleets = False
     is_auto_parallel = False
@@ -28,10 +31,10 @@ class Topology:
     def __init__(self, group: Group | None = None) -> None:
         self.group = group
         self.rank: int = dist.get_rank()
-        self._everywhere = Placement.of_whole_copies(
+        self._everywhere = Placement.of_whole_replicas(
             (self.rank,) if group is None else tuple(group.ranks), self.rank
         )
-        self._only_here = Placement.of_whole_copies((self.rank,), self.rank)
+        self._only_here = Placement.of_whole_replicas((self.rank,), self.rank)
 
     def __str__(self) -> str:
         """The same on all ranks that go by the same thing."""
@@ -60,33 +63,35 @@ class Topology:
         return ranks - set(placement.holders)
 
     def scope(self, spec: Spec) -> str:
-        """The same for the ranks that hold pieces or copies of one whole tensor."""
+        """The same for the ranks that hold shards or replicas of one whole tensor."""
         return "everywhere"
 
 
 def _unplaceable(spec: Spec, problem: str) -> ValueError:
     return ValueError(
-        f"Parameter '{spec.name}' is marked as differing between ranks, but the clip {problem}. "
-        "Pass layout=paddle_moe.Layout(...) to the clip."
+        f"Parameter '{spec.name}' is a shard or an expert's by its attributes, but the clip "
+        f"{problem}. Pass layout=paddle_moe.Layout(...) to the clip."
     )
 
 
 class WithoutLayout(Topology):
-    has_only_copies = True
+    """Takes all parameters for replicas, and raises for shards and experts if it `checks`."""
+
+    has_only_replicas = True
 
     def __init__(self, group: Group | None, checks: bool, is_wrapped: bool = False) -> None:
         super().__init__(group)
         self._checks, self._is_wrapped = checks and dist.get_world_size() > 1, is_wrapped
 
     def placement(self, spec: Spec) -> Placement:
-        are_copies = spec.all_experts or (self._is_wrapped and not spec.no_sync)
-        if self._checks and (spec.split or (spec.expert and not are_copies)):
+        are_replicas = spec.all_experts or (self._is_wrapped and not spec.no_sync)
+        if self._checks and (spec.split or (spec.expert and not are_replicas)):
             raise _unplaceable(spec, "has no layout, so it would measure one rank's part alone")
         return self._everywhere
 
 
 class ByExpertGroup(Topology):
-    """Experts differ over the group, and all else is the same on all of its ranks."""
+    """Places other experts on each rank of a `moe_group`, and replicas of all else."""
 
     def placement(self, spec: Spec) -> Placement:
         if spec.split and not spec.expert:
@@ -110,13 +115,15 @@ class ByExpertGroup(Topology):
 
 
 class ByGrid(Topology):
+    """Places parameters by the grid of a Layout."""
+
     def __init__(self, grid: Grid, always_reduces: bool) -> None:
         needs_others = not grid.is_pure_data_parallel or (always_reduces and len(grid.places) > 1)
         super().__init__(process_groups.world() if needs_others else None)
-        self._grid, self.has_only_copies = grid, grid.is_pure_data_parallel
+        self._grid, self.has_only_replicas = grid, grid.is_pure_data_parallel
 
     def __str__(self) -> str:
-        degrees = (f"{axis}={self._grid.degree(axis)}" for axis in _CUTS)
+        degrees = (f"{axis}={self._grid.degree(axis)}" for axis in _PARALLEL_AXES)
         return f"{', '.join(degrees)} (order of ranks {crc32(repr(self._grid.places).encode()):x})"
 
     def peers(self, axis: str, rank: int | None = None) -> Ranks:
@@ -131,9 +138,9 @@ class ByGrid(Topology):
         return whole
 
     def placement(self, spec: Spec) -> Placement:
-        require_same_cut(spec, self._grid, "the clip")
+        require_same_sharding(spec, self._grid, "the clip")
         placement = self._grid.placement(self.rank, spec)
-        if self.group is None:  # so each rank measures its own copy
+        if self.group is None:  # so each rank measures its own replica
             return placement._replace(counts=True)
         return placement
 
@@ -142,19 +149,21 @@ class ByGrid(Topology):
 
 
 class ByFleet(ByGrid):
+    """Places parameters by fleet's topology."""
+
     def placement(self, spec: Spec) -> Placement:
         # Some trainers spread such experts over the data-parallel ranks without telling fleet.
         if spec.no_sync and self._grid.degree("ep") == 1 and self._grid.degree("dp") > 1:
             raise ValueError(
-                f"Parameter '{spec.name}' is marked no_sync, but fleet has ep_degree=1, so the "
-                "clip cannot tell which ranks hold different experts. Set ep_degree, or pass "
+                f"Parameter '{spec.name}' has no_sync=True, but fleet has ep_degree=1, so the clip "
+                "cannot tell which ranks hold different experts. Set ep_degree, or pass "
                 "layout=paddle_moe.Layout(ep=...) or moe_group=... to the clip."
             )
         return super().placement(spec)
 
 
 class ByMesh(Topology):
-    """Auto-parallel: placements say who owns a DistTensor, and any other tensor is replicated."""
+    """Places DistTensors by their placements, and takes any other tensor for replicated."""
 
     is_auto_parallel = True
 
@@ -162,8 +171,8 @@ class ByMesh(Topology):
         super().__init__(process_groups.world())
 
 
-class BySlices(Topology):
-    """Auto-parallel's fused ZeRO: each rank of the group has its own slices of flat buffers."""
+class ByFlatPartitions(Topology):
+    """Gives each rank its own partitions of the flat buffers of auto-parallel's fused ZeRO."""
 
     is_auto_parallel = True
 
@@ -185,7 +194,7 @@ def find_topology(
     optimizers_layout: Layout | None = None,
     are_partitions: bool = False,
 ) -> Topology:
-    """Goes by a clip's arguments, a DistributedOptimizer's layout, the parameters, or else fleet."""
+    """Goes by a clip's arguments, a DistributedOptimizer's layout, the parameters, or fleet."""
     fleet = None if (hybrid := fleet_topology()) is None else fleet_grid(hybrid)
     if moe_group is not None and moe_group.nranks > 1:
         if fleet is not None and fleet.degree("pp") * fleet.degree("sharding") > 1:
@@ -234,7 +243,7 @@ def _require_fit(layout: Layout, fleet: Grid, zero_is_ours: bool) -> None:
         return
     # Experts of the user's own are fine, as long as no optimizer of fleet's divides them up.
     may_add_experts = fleet.degree("ep") == fleet.degree("sharding") == 1
-    axes = ("tp", "pp", "sharding") if may_add_experts else _CUTS
+    axes = ("tp", "pp", "sharding") if may_add_experts else _PARALLEL_AXES
     for axis in axes[:2] if zero_is_ours else axes:
         ours, theirs = layout.grid.parts(axis), fleet.parts(axis)
         if ours == theirs:

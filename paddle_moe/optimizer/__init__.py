@@ -1,6 +1,6 @@
-"""Muon, and Paddle's optimizers with the same arguments and state, each over all tensors at once.
+"""Provides fused versions of Paddle's optimizers, with the same arguments and state, and Muon.
 
-Weights of a half type get float32 masters, unless `multi_precision=False` is passed.
+bf16 and fp16 weights get fp32 master weights, unless `multi_precision=False` is passed.
 """
 
 from paddle_moe.optimizer.distributed import DistributedOptimizer

@@ -1,4 +1,4 @@
-"""A float32 master that is kept as its bfloat16 weight and a 16-bit remainder."""
+"""Stores an fp32 master weight as its bf16 weight and a 16-bit remainder."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ Ties = tuple[NDArray[np.intp], NDArray[np.uint16]]  # places, and the weights th
 
 
 class CompactMaster:
-    """Gives and takes the whole master on the host. Only the kernel sees it in between.
+    """Holds one master weight's remainder, and converts to and from fp32 on the host.
 
     A remainder goes with the weight that rounds a tie away from zero, and a run with full state has
     the even one. Since a model may be loaded before its optimizer or after, such weights are only
@@ -58,7 +58,7 @@ class CompactMaster:
         self._loaded = ((bits + 0x8000) >> 16).astype(np.uint16).reshape(self.remainder.shape)
 
     def taker(self, master: NDArray[np.float32]) -> Callable[[], None]:
-        """A function that puts that master, less any padding at its end. It keeps no float32."""
+        """Returns a function that sets this master weight, less any padding. It keeps no fp32."""
         rest = np.zeros(tuple(self.remainder.shape), np.int16)
         rest.reshape(-1)[: master.size] = ops.remainder_of(flat := master.reshape(-1))
         places = np.flatnonzero(rest == -0x8000)
@@ -75,13 +75,13 @@ class CompactMaster:
         """The master for a `state_dict`. Loaders write into those, which counts until a step."""
         self._take_back()
         whole = self.whole() if self._loaded is None else self._joined(self._loaded)
-        mark = int(ops.Fingerprint(whole))
-        if self._lent is None or self._lent[1] != mark:
-            self._lent = whole, mark
+        fingerprint = int(ops.Fingerprint(whole))
+        if self._lent is None or self._lent[1] != fingerprint:
+            self._lent = whole, fingerprint
         return self._lent[0]
 
-    def settle(self) -> None:
-        """Leaves all in the weight and the remainder, for the kernel."""
+    def commit(self) -> None:
+        """Writes what was lent out or loaded into the weight and the remainder, for the kernel."""
         self._take_back()
         if self._ties is not None:
             part, moved = self._part(), self.upper_half()

@@ -1,4 +1,4 @@
-"""A deep copy gives each parameter a new name, and Paddle's optimizers go by names."""
+"""Renames an optimizer's state after a deep copy, which gives each parameter a new name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from paddle_moe.optimizer.step_inputs import StepInputs
 
 
 @dataclass(eq=False)
-class _AsBefore:
-    """A function of the user's, with its answers for the originals where the copies get others."""
+class _PinnedAnswers:
+    """Wraps a user's function, so that it answers for the copies as for the originals."""
 
     function: Callable[[Any], Any]
     by_name: dict[str, Any]
@@ -49,7 +49,7 @@ def _keep_answers(
         if (answer := _answer(before, old)) is not _UNKNOWN and answer != _answer(now, new)
     }
     if differing:
-        set_option(twin.optimizer, option, _AsBefore(now, differing))
+        set_option(twin.optimizer, option, _PinnedAnswers(now, differing))
 
 
 _UNKNOWN = object()

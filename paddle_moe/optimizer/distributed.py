@@ -1,4 +1,4 @@
-"""The wrapper that reduces the gradients, and that under ZeRO steps only this rank's slices."""
+"""Defines DistributedOptimizer, which reduces gradients and partitions state as ZeRO stage 1."""
 
 import weakref
 from collections.abc import Iterator, Mapping
@@ -33,7 +33,7 @@ from paddle_moe.optimizer.step_inputs import StepInputs
 
 _GRAD_DTYPES = ("float32", "bfloat16", "float16")
 _UNDER_FLEET = (
-    "DistributedOptimizer reduces and slices the gradients itself. Do not pass it to "
+    "DistributedOptimizer reduces and partitions the gradients itself. Do not pass it to "
     "fleet.distributed_optimizer."
 )
 
@@ -43,15 +43,22 @@ class DistributedOptimizer(ReducesGradients):
     """Reduces, clips and steps, around `pm.optimizer.AdamW`, `Adam`, `SGD` or `Muon`.
 
     It gives the gradients that `sync_gradients` defines, with no further call. With
-    `layout.sharding` above 1 it is ZeRO stage 1: each rank keeps the state of an even slice of the
-    parameters, and steps only that. Every rank must make it, and call `step`.
+    `layout.sharding` above 1 it is ZeRO stage 1: each rank keeps the state of an even partition of
+    the parameters, and steps only that. Every rank must make it, and call `step`.
 
     Args:
-        optimizer: A clip of ours in it that has no layout gets this one.
-        layout: Who holds what.
-        grad_dtype: Gradients of half types accumulate in float32, as `main_grad`, unless this names
-            their own type.
+        optimizer: One of those four. A clip of ours in it that has no layout gets this one.
+        layout: The parallel layout.
+        grad_dtype: bf16 and fp16 gradients accumulate in float32, as `main_grad`, unless this
+            names their own type.
         overlap: Whether, on NCCL, buckets start to reduce while backward runs.
+
+    Raises:
+        TypeError: The optimizer is not one of ours, is under fleet, or has a clip that would see
+            only a part of the gradients.
+        ValueError: `grad_dtype` does not fit the weights, the clip has another layout, or the ranks
+            list different parameters.
+        NotImplementedError: Paddle is in static mode.
 
     >>> weight = paddle.create_parameter([1], "float32", is_bias=True)
     >>> optimizer = DistributedOptimizer(pm.optimizer.SGD(0.5, [weight]), pm.Layout())
@@ -96,7 +103,7 @@ class DistributedOptimizer(ReducesGradients):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """A context in which no bucket starts to reduce, for every backward but a step's last."""
+        """Holds back overlap, for each backward of gradient accumulation but the last."""
         before = self._sync.pause(True)
         try:
             yield
@@ -106,7 +113,12 @@ class DistributedOptimizer(ReducesGradients):
     @paddle.no_grad()
     @without_auto_cast()
     def step(self) -> None:
-        """Reduces, clips, updates and gathers. If one rank refuses, all raise before any change."""
+        """Reduces, clips, updates and all-gathers. Every rank must call it.
+
+        Raises:
+            ValueError: Replicas have diverged, or the ranks list different parameters.
+            RuntimeError: The gradients were not cleared after the last step.
+        """
         inner, sync = self._inner_opt, self._sync
         if inner.wrapper is None or inner.wrapper() is not self:
             sync.storage.is_replaced, inner.wrapper = True, weakref.ref(self)
@@ -141,10 +153,11 @@ class DistributedOptimizer(ReducesGradients):
             self._inner_opt.clear_grad(set_to_zero)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the gradients, under PyTorch's name and with its default."""
         self.clear_grad(not set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state, under ZeRO of this rank's slices. `save_checkpoint` suits any layout."""
+        """Returns the state, under ZeRO only this rank's. `save_checkpoint` suits any layout."""
         inner = self._inner_opt
         spans = {name: [each.start, each.stop] for name, each in inner.rule_state.spans.items()}
         names = [each.name for _, own in inner.rule_state.sliced for each in own]

@@ -1,4 +1,4 @@
-"""The fronts that take the place of Paddle's three optimizers."""
+"""Defines fused drop-in replacements for Paddle's SGD, Adam and AdamW."""
 
 from typing import Any
 
@@ -12,7 +12,15 @@ from paddle_moe.optimizer.update_rules import AdamRule, AdamWRule, Option, Rule,
 
 
 class SGD(FusedOptimizer, paddle.optimizer.SGD):
-    """`paddle.optimizer.SGD`, fused."""
+    """Updates all tensors in one kernel, and is otherwise `paddle.optimizer.SGD`.
+
+    Args:
+        positional: Paddle's arguments.
+        options: Paddle's arguments. `multi_precision` defaults to True.
+
+    Raises:
+        NotImplementedError: An argument of a newer Paddle is set, which the kernel does not apply.
+    """
 
     def __init__(self, *positional: Any, **options: Any) -> None:
         super().__init__(*positional, **options)
@@ -22,10 +30,16 @@ class SGD(FusedOptimizer, paddle.optimizer.SGD):
 
 
 class Adam(FusedOptimizer, paddle.optimizer.Adam):
-    """`paddle.optimizer.Adam`, fused, whatever `use_multi_tensor` says.
+    """Updates all tensors in one kernel, and is otherwise `paddle.optimizer.Adam`.
 
-    `compact_state=True` keeps moments in bfloat16, and of a bfloat16 weight's master only the 16
-    bits that the weight lacks.
+    Args:
+        positional: Paddle's arguments.
+        options: Paddle's arguments. `multi_precision` defaults to True, and `use_multi_tensor` has
+            no effect. `compact_state=True` keeps the moments in bf16, and of a bf16 weight's fp32
+            master weight only the 16 bits that the weight lacks.
+
+    Raises:
+        NotImplementedError: An argument of a newer Paddle is set, which the kernel does not apply.
     """
 
     takes_compact_state = True
@@ -38,7 +52,16 @@ class Adam(FusedOptimizer, paddle.optimizer.Adam):
 
 
 class AdamW(FusedOptimizer, paddle.optimizer.AdamW):
-    """`paddle.optimizer.AdamW`, fused. It has Adam's `compact_state`, and `lr_ratio` on a CPU."""
+    """Updates all tensors in one kernel, and is otherwise `paddle.optimizer.AdamW`.
+
+    Args:
+        positional: Paddle's arguments.
+        options: Paddle's arguments, and `compact_state` as in `Adam`. `multi_precision` defaults to
+            True, and `lr_ratio` works on a CPU too.
+
+    Raises:
+        NotImplementedError: An argument of a newer Paddle is set, which the kernel does not apply.
+    """
 
     takes_compact_state = True
 
@@ -49,28 +72,28 @@ class AdamW(FusedOptimizer, paddle.optimizer.AdamW):
         return AdamWRule(option)
 
 
-_FRONTS = {fused.__bases__[1]: fused for fused in (SGD, Adam, AdamW)}
+_FUSED_CLASSES = {ours.__bases__[1]: ours for ours in (SGD, Adam, AdamW)}
 # So that help() and inspect.signature show the arguments of the installed Paddle.
-for _stock, _front in _FRONTS.items():
-    vars(_front)["__init__"].__signature__ = fused.signature_of(vars(_stock)["__init__"])
+for _paddles, _ours in _FUSED_CLASSES.items():
+    vars(_ours)["__init__"].__signature__ = fused.signature_of(vars(_paddles)["__init__"])
 
 
 def fuse_in_place(optimizer: Optimizer, is_compact: bool = False) -> None:
-    """Makes one of Paddle's ours. Whoever holds it keeps it, with all settings and state.
+    """Turns Paddle's own SGD, Adam or AdamW into ours, in place, with its settings and state.
 
     A subclass is left as it is, and so is one with a setting that we would not apply.
     """
-    if type(optimizer) not in _FRONTS:
+    if type(optimizer) not in _FUSED_CLASSES:
         return
     kept = {n: option_of(optimizer, {}, n) for n in fused.unknown_defaults(optimizer)}
     given = [kept, *param_groups(optimizer)]
     if not any(fused.first_unknown(optimizer, each) for each in given):
-        optimizer.__class__ = _FRONTS[type(optimizer)]
+        optimizer.__class__ = _FUSED_CLASSES[type(optimizer)]
         optimizer.take_over(is_compact and optimizer.takes_compact_state)
 
 
 def turn_into_muon(optimizer: Optimizer, options: dict[str, Any], is_compact: bool) -> None:
-    """Likewise makes Paddle's AdamW a Muon, with these of that one's own arguments."""
+    """Turns Paddle's own AdamW into a Muon, in place. `options` has Muon's own arguments."""
     if type(optimizer) is not paddle.optimizer.AdamW or any(tables_of(optimizer).dicts()):
         raise TypeError(
             f"Only a paddle.optimizer.AdamW without state can become Muon, and this is a "

@@ -1,7 +1,7 @@
-"""Updates that the fused kernel cannot take as they are, which Paddle hands over one by one.
+"""Updates the tensors that the fused kernel cannot take as they are, one by one from Paddle.
 
-Those are DistTensors, strided or offloaded tensors, custom regularizers, sparse gradients and static
-programs.
+Those are DistTensors, strided or offloaded tensors, custom regularizers, sparse gradients and
+static programs.
 """
 
 from typing import Any
@@ -28,6 +28,8 @@ from paddle_moe.optimizer.step_inputs import KERNEL_FIELDS, StepInputs
 
 
 class StagedUpdate:
+    """Runs the fused kernel on dense local copies of such tensors, and copies the results back."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         self._updater = ops.Updater(state.rule.kernel or ops.UpdateRule.SGD)

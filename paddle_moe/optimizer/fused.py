@@ -1,4 +1,4 @@
-"""Makes the step look like one of Paddle's optimizers."""
+"""Gives our fused step the interface of a Paddle optimizer, in the base class FusedOptimizer."""
 
 import copy
 import inspect
@@ -56,7 +56,7 @@ _CALLED_HOOKS = {
 
 
 class FusedOptimizer(ShowsTables):
-    """An optimizer for a rule. It takes the arguments of the Paddle class that follows it."""
+    """Steps by an update Rule, with the arguments of the Paddle class that follows it as a base."""
 
     rule_state: State
     takes_compact_state = has_stepped = False
@@ -67,38 +67,38 @@ class FusedOptimizer(ShowsTables):
         raise NotImplementedError(f"{type(self).__name__} must give its rule in make_rule.")
 
     def __init__(self, *positional: Any, **options: Any) -> None:
-        stock = super().__init__
+        paddle_init = super().__init__
         wants_masters = options.pop("multi_precision", True)
         is_compact = self.takes_compact_state and options.pop("compact_state", False)
         is_compact = _checks.flag("compact_state", is_compact)
-        given = dict(inspect.signature(stock).bind(*positional, **options).arguments)
-        if "multi_precision" in inspect.signature(stock).parameters:
+        given = dict(inspect.signature(paddle_init).bind(*positional, **options).arguments)
+        if "multi_precision" in inspect.signature(paddle_init).parameters:
             wants_masters = given.setdefault("multi_precision", wants_masters)
         require_known(self, given)
-        lr_ratio = given.pop("lr_ratio", None)  # which Paddle refuses on the CPU
+        lr_ratio = given.pop("lr_ratio", None)  # for which Paddle raises on the CPU
         if lr_ratio is not None and not callable(lr_ratio):
             raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
-        construct(self, stock, given)
+        construct(self, paddle_init, given)
         if lr_ratio is not None:
             set_option(self, "lr_ratio", lr_ratio)
         self.take_over(is_compact)
         self.rule_state.tables.wants_masters = wants_masters
 
     def take_over(self, is_compact: bool = False) -> None:
-        """Starts on the state that Paddle's class has left."""
+        """Adopts the state that Paddle's class has made, and sets up the fused step."""
         tables, pending = take_tables(self), take_pending_state(self)
         set_option(self, "use_multi_tensor", False)
         set_option(self, "compact_state", is_compact)
         self.rule_state = State(self.make_rule(StepInputs(self).option({})), tables)
         self._start()
-        self.inputs()  # which refuses what no step could take
+        self.inputs()  # which raises for what no step could take
         if pending and not any(tables.accumulators.values()):
             loading = self._load(pending | {"master_weights": dict(tables.masters)})
             tables.masters.clear()
             loading.apply()
 
     def _start(self) -> None:
-        """Makes all that a copy does not take along."""
+        """Makes the members that a copy or a pickle of the optimizer does not take along."""
         self.clear_gradients = self.clear_grad
         self._step = OptimizerStep(self.rule_state, self, paddle_optimizers.require_whole_norms)
         self._staged = StagedUpdate(self.rule_state)
@@ -129,7 +129,7 @@ class FusedOptimizer(ShowsTables):
         return own | ({} if scheduler is None else {"LR_Scheduler": scheduler.state_dict()})
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Loads state. If it was saved without masters, those start from the weights."""
+        """Loads state. If it was saved without master weights, those start from the weights."""
         notices.deliver(self)
         loading, scheduler = self._load(state_dict), scheduler_of(self)
         if scheduler is not None and state_dict.get("LR_Scheduler"):
@@ -187,7 +187,7 @@ class FusedOptimizer(ShowsTables):
         pairs: Any = None,
         freed: frozenset[str] = frozenset(),
     ) -> StepInputs:
-        """Its groups and settings, as the next step takes them. It raises if that could not."""
+        """Returns the groups and settings for the next step, or raises for unsupported ones."""
         for each in param_groups(self):
             require_known(self, each)
         return StepInputs(self, group, pairs, freed, self._hooks_into_paddles_pass())
@@ -212,7 +212,7 @@ class FusedOptimizer(ShowsTables):
         if self._handed_over is None and (is_wrapped or self.rule_state.spans):
             raise RuntimeError(
                 "This optimizer is inside a DistributedOptimizer, which reduces its gradients and "
-                "slices its state. Step that one."
+                "partitions its state. Step that one."
             )
         if paddle.in_dynamic_mode():
             notices.deliver(self)
@@ -258,16 +258,9 @@ class FusedOptimizer(ShowsTables):
         if not self._begin():
             return super()._apply_optimize(loss, startup_program, params_grads, param_group_idx)
         group = params_grads if isinstance(params_grads, dict) else {}
-        pairs, context = (
-            list(group["params"] if group else params_grads),
-            optimizer_context(self, False),
-        )
-        sync = None
-        if self._handed_over is not None:
-            context, sync = (
-                self._handed_over[0]._replace(main_grad_first=False),
-                self._handed_over[1],
-            )
+        pairs = list(group["params"] if group else params_grads)
+        context, sync = self._handed_over or (optimizer_context(self, False), None)
+        context = context._replace(main_grad_first=False)
         inputs = self.inputs(group, pairs, context.callers.fleet.freed_names())
         with paddle.no_grad(), without_auto_cast():
             self._step.run(inputs, context, sync)
@@ -332,9 +325,9 @@ _APPLIED = {
 _unknown: dict[Callable[..., None], dict[str, Any]] = {}
 
 
-def signature_of(stock_init: Callable[..., None]) -> inspect.Signature:
-    """Paddle's signature with masters by default, without which bfloat16 weights barely move."""
-    signature = inspect.signature(stock_init)
+def signature_of(paddle_init: Callable[..., None]) -> inspect.Signature:
+    """Returns Paddle's signature with `multi_precision=True`, or bf16 weights would barely move."""
+    signature = inspect.signature(paddle_init)
     own = dict(signature.parameters)
     own["multi_precision"] = own["multi_precision"].replace(default=True)
     if "beta2" in own:

@@ -1,4 +1,4 @@
-"""The part of a step that is between ranks: it reduces the gradients, and gathers the weights."""
+"""Communicates for a DistributedOptimizer: it reduces gradients, and all-gathers weights."""
 
 import math
 import weakref
@@ -29,7 +29,7 @@ from paddle_moe.reduce.reducer import Reducer, agreed
 
 
 class GradSync:
-    """A step's communication. Every rank makes it, and calls `agree`, `reduce` and `gather`."""
+    """Communicates for a step. Every rank makes it, and calls `agree`, `reduce`, `all_gather`."""
 
     def __init__(
         self, inputs: StepInputs, state: State, layout: Layout, widens: bool, overlaps: bool
@@ -52,7 +52,7 @@ class GradSync:
 
     @property
     def has_changed(self) -> bool:
-        """Whether this step may ask the user's functions, on any rank."""
+        """Whether any rank's parameters have changed, so that user functions may be called."""
         return bool(self._reducer.flags & Flag.PARAMS_CHANGED)
 
     def pause(self, is_paused: bool) -> bool:
@@ -75,9 +75,11 @@ class GradSync:
     def agree(self, inputs: StepInputs, has_changed: bool) -> None:
         known = self._reducer if self.fits(inputs) and self._state.spans is self._spans else None
         if known is None:
-            self.storage.give_way(for_good=False)
+            self.storage.flush_buckets(is_replaced=False)
         self._is_new |= (
-            has_changed or inputs.signature != self._signature or not self._is_sound(inputs)
+            has_changed
+            or inputs.signature != self._signature
+            or not self._has_valid_settings(inputs)
         )
         self._signature = inputs.signature
         agreed(
@@ -101,7 +103,7 @@ class GradSync:
         return Gradients(pairs, ops.Source.PAIRS)
 
     def reduce(self, error: Exception | None) -> None:
-        """Reduces, once a step. A error that is due to news is raised first, on all ranks."""
+        """Reduces, once a step. After `params_changed`, any rank's error is first raised on all."""
         if self._is_reduced:
             return
         if self.has_changed:
@@ -113,7 +115,7 @@ class GradSync:
         for bucket in self.storage.buckets:
             bucket.gather_weights()
 
-    def _is_sound(self, inputs: StepInputs) -> bool:
+    def _has_valid_settings(self, inputs: StepInputs) -> bool:
         try:
             self._state.rule.settings_of(list(map(inputs.option, inputs.groups)))
         except (TypeError, ValueError):
@@ -145,10 +147,10 @@ class GradSync:
                 sliced.append(parameter)
         self._is_own = np.array([each is not None for each in self._pairs], bool)
         if any(collectives.all_gather_json(state.spans != spans, self.layout.world)):
-            slice_anew(state, parameters, spans)
+            repartition(state, parameters, spans)
         state.zero_groups, state.is_distributed = self._zero_groups, True
         state.owner = f"rank {self.layout.rank} of {signature(self.layout)}"
-        state.note_sliced(sliced)
+        state.note_partitioned(sliced)
         self._spans: object = state.spans
         return reducer
 
@@ -161,8 +163,8 @@ def _require_plain(parameter: Tensor) -> None:
         )
 
 
-def slice_anew(state: State, parameters: list[Tensor], spans: dict[str, range]) -> None:
-    """Moves the state into new slices, one parameter at a time. Every rank must call it."""
+def repartition(state: State, parameters: list[Tensor], spans: dict[str, range]) -> None:
+    """Moves the state into new partitions, one parameter at a time. Every rank must call it."""
     left, now = {id(each): each for each in parameters}, dict(state.spans)
     state.spans = now
 
@@ -182,7 +184,7 @@ def slice_anew(state: State, parameters: list[Tensor], spans: dict[str, range]) 
 
 
 def require_whole(state: State, world: Group) -> None:
-    """Refuses slices that do not add up to their parameters. Every rank must call it."""
+    """Raises unless the ZeRO partitions add up to their parameters. Every rank must call it."""
     problem = None
     for group, own in state.sliced:
         spans = [state.spans.get(each.name, range(int(each.size))) for each in own]
@@ -195,14 +197,14 @@ def require_whole(state: State, world: Group) -> None:
             ]
             if ends[::2] != ends[1::2]:
                 problem = ValueError(
-                    f"The ranks' slices of the state of '{spec_of(parameter).name}' do not add up. "
-                    "Give each rank the state_dict that it has saved."
+                    f"The ranks' ZeRO partitions of the state of '{spec_of(parameter).name}' do "
+                    "not add up. Give each rank the state_dict that it has saved."
                 )
     collectives.raise_together(problem, world)
 
 
 def _describe(state: State, parameter: Tensor) -> dict[str, float | None]:
-    """Single numbers travel in the description."""
+    """Returns a parameter's state fields, with the value of each scalar one and None for others."""
     own = state.tensors(parameter).items()
     return {field: each.tensor.item() if each.axes == (None,) else None for field, each in own}
 

@@ -1,4 +1,4 @@
-"""Optimizer parameter groups for mixture-of-experts models."""
+"""Makes optimizer parameter groups for mixture-of-experts models."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -21,12 +21,22 @@ _MOE_WORDS = ("expert", "moe")
 def split_params_into_different_groups_for_optimizer(
     param_groups: Mapping[str, Any] | Iterable[Mapping[str, Any]] | Iterable[Tensor],
 ) -> tuple[ParamGroup, ...]:
-    """Splits each group by the marks of its parameters. Every piece keeps its group's options.
+    """Splits each group by its parameters' attributes. Every piece keeps its group's options.
 
     The pieces are, in this order and without empty ones: the rest, under the group's own name;
     "fp32" for float32 weights beside half-precision ones; "norm" and "gate", with `sync_tp=True`;
     and one for each expert `group_name`, with `moe=True`. A name that is taken gets the name of
-    its source group in fused.
+    its source group in front.
+
+    Args:
+        param_groups: One group, a list of groups, or a list of parameters.
+
+    Returns:
+        The new groups, each with a "name" of its own.
+
+    Raises:
+        TypeError: A group is not a dict, or a list is a set, whose order differs between ranks.
+        ValueError: A group has no "params", or a parameter is in two groups.
 
     >>> dense, expert = (paddle.create_parameter([2], "float32") for _ in range(2))
     >>> expert.is_expert = True
@@ -41,12 +51,24 @@ def split_params_into_different_groups_for_optimizer(
 def create_param_groups(
     model: paddle.nn.Layer, weight_decay: float, *, exempt_norms_and_biases: bool = False
 ) -> tuple[ParamGroup, ...]:
-    """The model's parameters, each once, in the groups of the function above.
+    """Groups a model's parameters as `split_params_into_different_groups_for_optimizer` does.
 
     Frozen ones are among them, so that they train once they are thawed.
 
     Normalisation layers and MoE routers are found by their classes and names, and their
-    parameters get the marks `is_norm` and `is_gate`, which the clip and `sync_gradients` read.
+    parameters get the attributes `is_norm` and `is_gate`, which the clip and `sync_gradients` read.
+
+    Args:
+        model: The model.
+        weight_decay: The groups' weight decay.
+        exempt_norms_and_biases: Whether those go into groups with no weight decay.
+
+    Returns:
+        The groups, which hold each floating-point parameter once.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: `weight_decay` is negative.
     """
     _checks.instance("model", model, paddle.nn.Layer, "a paddle.nn.Layer")
     weight_decay = _checks.real("weight_decay", weight_decay)
@@ -101,24 +123,22 @@ def _read_groups(param_groups: Any) -> list[ParamGroup]:
     if listed and all(isinstance(item, Tensor) for item in listed):
         listed = [{"params": listed}]
     groups = []
-    home: dict[int, str] = {}
+    first_group: dict[int, str] = {}
     for index, group in enumerate(listed):
         where = f"param_groups[{index}]"
         _checks.instance(where, group, Mapping, "a dict")
         if "params" not in group:
             raise ValueError(f"{where} has no 'params', only {list(group)}. Add its parameters.")
         name = str(group.get("name", "default" if len(listed) == 1 else f"group_{index}"))
+        label = f"{where} ('{name}')"
         given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
         _require_order(f"{where}['params']", given)
         parameters = _checks.sequence(f"{where}['params']", given, of="parameters")
         for position, parameter in enumerate(parameters):
             _checks.instance(f"{where}['params'][{position}]", parameter, Tensor, "a parameter")
-            if (
-                first := home.setdefault(id(parameter), f"{where} ('{name}')")
-            ) != f"{where} ('{name}')":
+            if (first := first_group.setdefault(id(parameter), label)) != label:
                 raise ValueError(
-                    f"Parameter '{parameter.name}' is in both {first} and {where} ('{name}'). "
-                    "Keep it in one."
+                    f"Parameter '{parameter.name}' is in both {first} and {label}. Keep it in one."
                 )
         groups.append(
             {**group, "name": name, "params": list({id(p): p for p in parameters}.values())}

@@ -1,9 +1,9 @@
-"""The masters and the fields that a step keeps for its parameters."""
+"""Keeps an optimizer's state: the fp32 master weights, and each rule's fields, such as moments."""
 
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -33,42 +33,35 @@ from paddle_moe.optimizer.update_rules import Field, Rule
 Fields = dict[str, Tensor]  # of one parameter, with its "master"
 
 
-class Sliced(NamedTuple):
-    """Parameters whose state the ranks of a group have between them."""
-
-    group: Group
-    parameters: list[Tensor]
-
-
 class State:
-    """Makes, slices, casts and renames a rule's fields. They lie in `tables`, for fleet to find."""
+    """Creates, partitions, casts and renames state tensors, in the `tables` that fleet reads."""
 
     gives_views = False
 
     def __init__(self, rule: Rule, tables: StateTables) -> None:
         self.rule, self.tables = rule, tables
-        self.spans: Mapping[str, range] = {}  # a new one whenever ZeRO slices anew
-        self.sliced: list[Sliced] = []
+        self.spans: Mapping[str, range] = {}  # a new one whenever ZeRO partitions anew
+        self.sliced: list[tuple[Group, list[Tensor]]] = []  # partitioned over each ZeRO group
         self.zero_groups: dict[bool, Group] = {}  # by whether a parameter is an expert's
-        self.owner = ""  # the rank and the layout that the slices are for
+        self.owner = ""  # the rank and the layout that the partitions are for
         self.waiting: dict[str, Fields] = {}  # by name: loaded, for state that is yet to be made
         self.compact: dict[str, CompactMaster] = {}  # by name, and out of others' sight
-        self.is_distributed = self.has_grown = self.is_unsettled = False
+        self.is_distributed = self.has_grown = self.has_pending_masters = False
         tables.lacks_bfloat16_masters = rule.has_compact_masters
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"sliced": [], "zero_groups": {}}  # groups belong to their ranks
 
-    def note_sliced(self, parameters: list[Tensor]) -> None:
+    def note_partitioned(self, parameters: list[Tensor]) -> None:
         """Takes the parameters whose state the ranks have between them, alike on all."""
         self.sliced = [
-            Sliced(group, own)
+            (group, own)
             for kind, group in sorted(self.zero_groups.items())
             if group.nranks > 1 and (own := [p for p in parameters if spec_of(p).expert == kind])
         ]
 
     def of(self, parameter: Tensor) -> Fields:
-        """As they are stored, so the "master" may be a remainder."""
+        """Returns a parameter's fields as they are stored, so "master" may be a remainder."""
         own = {field: held[key] for field, (held, key) in self.tables.entries(parameter).items()}
         compact = self.compact.get(parameter.name)
         return own if compact is None else {"master": compact.remainder} | own
@@ -84,12 +77,12 @@ class State:
         is_wanted = self.rule.has_compact_masters and self.tables.wants_masters
         return is_wanted and parameter.dtype == paddle.bfloat16
 
-    def settle(self) -> None:
-        """Comes before an update, if compact masters have been given out or loaded."""
+    def commit(self) -> None:
+        """Writes back the compact master weights that were lent out or loaded, before an update."""
         for each in self.compact.values():
             if self.compacts(each.parameter) and not is_freed(each.parameter):
-                each.settle()
-        self.is_unsettled = False
+                each.commit()
+        self.has_pending_masters = False
 
     def stepped_part(self, parameter: Tensor) -> Tensor:
         span, weight = self.spans.get(parameter.name), parameter.detach()
@@ -103,7 +96,7 @@ class State:
             self._add_master(parameter, unique_name.generate(f"{parameter.name}_fp32_master"))
         if self.compacts(parameter) and parameter.name not in self.compact:
             self._add_compact_master(parameter)
-        elif self.compacts(parameter):  # a trainer may have made it for a stand-in of that name
+        elif self.compacts(parameter):  # a trainer may have made it for a proxy of that name
             self.compact[parameter.name].parameter = parameter
         owner = tables.masters[parameter.name] if tables.uses_master(parameter) else parameter
         device = current_device() if part.is_dist() else device_of(part)
@@ -124,7 +117,7 @@ class State:
             del self.waiting[parameter.name]
 
     def write(self, parameter: Tensor, values: Mapping[str, Tensor]) -> None:
-        """Sets the fields that it has. A value is of this rank's slice, of its shard, or whole."""
+        """Sets the existing fields. A value is of this rank's partition, its shard, or whole."""
         span, shard = self.spans.get(parameter.name), spec_of(parameter).shard
         for field, tensor in self.of(parameter).items():
             if (value := values.get(field)) is None or value is tensor:
@@ -143,12 +136,12 @@ class State:
                     value, wide := uninitialised(value.shape, "float32", device_of(value))
                 )
                 compact.load(to_numpy(wide))
-                self.is_unsettled = True
+                self.has_pending_masters = True
             elif tensor.size:
                 ops.copy_scale_add(value, tensor)
 
     def assign(self, parameter: Tensor, values: Mapping[str, Tensor]) -> None:
-        """Makes its state anew, for the slice that it has now."""
+        """Makes its state anew, for the partition that it has now."""
         self.drop(parameter)
         if values and self.spans.get(parameter.name) != range(0):
             if values.keys() == {"master"} and self.rule.fields:
@@ -175,7 +168,7 @@ class State:
         span, sizes = self.spans.get(parameter.name), list(shape or parameter.shape)
         scalars, axes = {f.name for f in self.rule.fields if f.is_scalar}, tuple(range(len(sizes)))
         compact = {"master": self.compact.get(parameter.name)}
-        self.is_unsettled |= bool(self.compact)
+        self.has_pending_masters |= bool(self.compact)
         return {
             field: StateTensor(tensor, axes, span, compact.get(field))
             if field not in scalars and (span is not None or list(tensor.shape) == sizes)
@@ -219,8 +212,8 @@ class State:
             self._add_compact_master(parameter)
         elif name in masters:
             raise NotImplementedError(
-                f"Something else keeps a float32 master of '{spec_of(parameter).name}' in this "
-                "optimizer, which compact_state would not update. Leave out compact_state."
+                f"Something else keeps a float32 master weight of '{spec_of(parameter).name}' in "
+                "this optimizer, which compact_state would not update. Leave out compact_state."
             )
         if (name in masters) == self.tables.uses_master(parameter):
             return
@@ -240,11 +233,10 @@ class State:
         part = self.stepped_part(parameter)
         if part.is_dist() or not part.is_contiguous():
             master = part.astype("float32")
-        elif 0 in part.shape:
-            master = uninitialised(part.shape, "float32", device_of(part))
         else:
             master = uninitialised(part.shape, "float32", device_of(part))
-            ops.copy_scale_add(part, master)
+            if 0 not in part.shape:
+                ops.copy_scale_add(part, master)
         master.name, self.tables.masters[parameter.name], self.has_grown = name, master, True
         self._move_fields(parameter.name, name)
 
@@ -252,8 +244,8 @@ class State:
         """It takes the place of a whole one, if there is that."""
         if parameter.is_dist():
             raise NotImplementedError(
-                f"Parameter '{spec_of(parameter).name}' is a DistTensor, whose master cannot be "
-                "compact. Pass use_lowprecision_moment=True in place of compact_state."
+                f"Parameter '{spec_of(parameter).name}' is a DistTensor, whose master weight "
+                "cannot be compact. Pass use_lowprecision_moment=True in place of compact_state."
             )
         name = parameter.name
         self.compact[name] = CompactMaster(parameter, self.spans.get(name))

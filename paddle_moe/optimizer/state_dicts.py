@@ -1,4 +1,4 @@
-"""Converts between a step's state and Paddle's `state_dict`, whether or not they agree on masters.
+"""Converts between our State and Paddle's `state_dict`, with or without master weights in either.
 
 Paddle's keys are `<parameter>[_fp32_master_<n>]_<field>_<n>`, with counters that differ by process.
 """
@@ -22,13 +22,13 @@ _NO_TENSORS = ("master_weights", "LR_Scheduler", "slices", "sliced")
 
 
 def to_state_dict(state: State) -> dict[str, Any]:
-    """Compact masters come whole, on the host."""
+    """Returns the state under Paddle's keys. Compact master weights come in fp32, on the host."""
     masters, waiting = state.tables.masters, state.waiting.items()
     if state.rule.has_compact_masters:
         masters = masters | {name: own["master"] for name, own in waiting if "master" in own}
         for name, each in state.compact.items():
             if state.compacts(each.parameter):
-                masters[name], state.is_unsettled = each.lend(), True
+                masters[name], state.has_pending_masters = each.lend(), True
                 masters[name].name = f"{name}_fp32_master_0"
     held = [each for tensors in state.tables.accumulators.values() for each in tensors.values()]
     held += [each for _, own in waiting for field, each in own.items() if field != "master"]
@@ -36,7 +36,7 @@ def to_state_dict(state: State) -> dict[str, Any]:
 
 
 class Loading:
-    """A `state_dict` that has been read and checked. Only `apply` changes anything."""
+    """Reads and validates a `state_dict`. Only `apply` changes the optimizer."""
 
     def __init__(self, state: State, parameters: list[Tensor], saved: Mapping[str, Any]) -> None:
         _checks.instance("state_dict", saved, Mapping, "a dict")
@@ -47,8 +47,8 @@ class Loading:
         self._sliced = self._sliced_by_this_rank(saved.get("sliced"))
         if self._moved and self._sliced is None and not self._are_regrouped_experts():
             raise ValueError(
-                "The state_dict has the slices of another rank, layout or model. Give each rank "
-                "its own, or use save_checkpoint and load_checkpoint, which move them."
+                "The state_dict has the ZeRO partitions of another rank, layout or model. Give "
+                "each rank its own, or use save_checkpoint and load_checkpoint, which move them."
             )
         self._found: dict[str, Fields] = {}
         self._keys: dict[tuple[str, str], str] = {}
@@ -71,11 +71,11 @@ class Loading:
     def apply(self) -> None:
         state = self._state
         state.forget_pending()
-        for name in self._moved:  # which the next step slices anew
+        for name in self._moved:  # which the next step partitions anew
             state.drop(self._parameters[name])
             state.spans = self._spans
         if self._moved and self._sliced is not None:
-            state.note_sliced(self._sliced)
+            state.note_partitioned(self._sliced)
         for name, values in self._found.items():
             parameter = self._parameters.get(name)
             is_ready = (
@@ -99,7 +99,7 @@ class Loading:
         return {each.name for each in self._state.rule.fields_of(parameter)}
 
     def _sliced_by_this_rank(self, saved: Any) -> list[Tensor] | None:
-        """The parameters that were sliced then, if this rank has saved it. Some may be frozen."""
+        """The parameters that were partitioned, frozen ones too, if this rank saved the state."""
         is_own = saved is not None and saved["owner"] == self._state.owner
         if not is_own or not self._parameters.keys() >= set(saved["names"]):
             return None

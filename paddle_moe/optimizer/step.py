@@ -1,4 +1,4 @@
-"""One optimizer step, from top to bottom: load, reduce, clip, update and all-gather."""
+"""Takes one optimizer step, from top to bottom: load, reduce, clip, update and all-gather."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from paddle_moe.reduce import grad_hooks
 
 @dataclass(slots=True)
 class _ClipGroup:
-    """The parameter groups that share a `grad_clip`, with their gradients and their update."""
+    """Holds the parameter groups that share a `grad_clip`, with their gradients and update."""
 
     clip: ClipGradBase
     groups: list[ParamGroup]
@@ -38,7 +38,7 @@ class _ClipGroup:
 
 
 class OptimizerStep:
-    """Steps an optimizer's state. `check_other_clips` raises for those that are wrong on shards."""
+    """Runs an optimizer's steps. `check_other_clips` raises for clips that are wrong on shards."""
 
     def __init__(
         self, state: State, optimizer: Optimizer, check_other_clips: Callable[[Optimizer], None]

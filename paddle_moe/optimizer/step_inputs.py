@@ -1,4 +1,4 @@
-"""What a step is told: the groups and settings of the optimizer in fused of it."""
+"""Reads an optimizer's parameter groups and settings for a step."""
 
 from functools import cached_property, partial
 from itertools import chain
@@ -28,7 +28,7 @@ KERNEL_FIELDS = ("master", "moment1", "moment2", "moment2_max", "beta1_pow_acc",
 
 
 class ParamOptions(NamedTuple):
-    """How to update one parameter. The extension keeps it until the parameter changes."""
+    """Says how to update one parameter. The extension caches it until the parameter changes."""
 
     state: tuple[Tensor | None, ...]  # in the order of KERNEL_FIELDS
     watched: object  # a dict whose changes outdate this
@@ -37,14 +37,14 @@ class ParamOptions(NamedTuple):
     l2: float
     decays: bool
     clipped: bool
-    follows_weight: bool  # whether a weight that was set by hand outweighs its master
+    follows_weight: bool  # whether overwriting the parameter also resets its master weight
     begin: int  # of the weight's elements that the state is for; with `end`, 0 for all
     end: int
     matrix: int = -1  # its number, if Muon's passes step it
 
 
 class StepInputs:
-    """An optimizer's parameter groups and settings, as they are at the start of a step.
+    """Holds an optimizer's parameter groups and settings, as they are at the start of a step.
 
     Args:
         group: The one group to step, with `pairs`, if a caller has collected those.

@@ -1,11 +1,11 @@
-"""Applies a rule to the groups of one clip.
+"""Applies an update rule to the parameter groups that share a clip.
 
-| Tensors                                                 | Way                             |
-| dense and contiguous, on the weight's device            | one call to the rule's kernel   |
-| DistTensors, strided, offloaded, the user's regularizer | Paddle's pass, then staged.py   |
-| sparse gradients                                        | Paddle's pass, then fallbacks.py   |
-| Muon's matrices                                         | matrices/, before that call     |
-| any, if the rule has no kernel                          | the rule's `apply`, one by one  |
+| Tensors                                                 | Way                              |
+| dense and contiguous, on the weight's device            | one call to the rule's kernel    |
+| DistTensors, strided, offloaded, the user's regularizer | Paddle's pass, then StagedUpdate |
+| sparse gradients                                        | Paddle's pass, then fallbacks.py |
+| Muon's matrices                                         | muon/, before that call          |
+| any, if the rule has no kernel                          | the rule's `apply`, one by one   |
 """
 
 from collections import defaultdict
@@ -34,14 +34,16 @@ from paddle_moe.optimizer.step_inputs import ParamOptions, StepInputs
 from paddle_moe.optimizer.update_rules import Granularity, Option
 
 
-class Loaded(NamedTuple):
+class UpdateLaunch(NamedTuple):
+    """Holds a loaded kernel table, and the arguments to run it with."""
+
     updater: ops.Updater
-    # The rate, the clip_result, a skip flag, and the table that has AdaGC's factors.
+    # The rate, the clip's result, a skip flag, and the table that has AdaGC's coefficients.
     inputs: tuple[float, Tensor | None, Tensor | bool | None, ops.GradientTable | None]
 
 
-class _Answers:
-    """What `lr_ratio` and `apply_decay_param_fun` have said. Either may follow a schedule."""
+class _CallbackResults:
+    """Remembers what `lr_ratio` and `apply_decay_param_fun` returned, as either may change."""
 
     def __init__(self) -> None:
         self._parameters: dict[str, Tensor] = {}
@@ -62,15 +64,15 @@ class _Answers:
 
 
 class Update:
-    """The update of the groups that share a clip, with the table that the kernel reads."""
+    """Updates the groups that share a clip, and keeps the table that the kernel reads."""
 
     def __init__(self, state: State) -> None:
         self._state, self._rule = state, state.rule
         self.updater = ops.Updater(state.rule.kernel or ops.UpdateRule.SGD)
         self._signature: tuple[object, ...] = ()
-        self._answers = _Answers()
+        self._answers = _CallbackResults()
         self._groups: list[ParamGroup] = []
-        # What the kernel cannot take, with the index of its group. The clip must scale those itself.
+        # What the kernel cannot take, with its group's index. The clip must scale those itself.
         self.left_out: list[tuple[Tensor, Tensor, int]] = []
 
     def load(self, inputs: StepInputs, groups: list[ParamGroup], gradients: Gradients) -> None:
@@ -82,9 +84,9 @@ class Update:
 
         def ask(parameter: Tensor, index: int) -> ParamOptions | None:
             if not inputs.fits_a_kernel(parameter):
-                state.tensors(parameter)  # which refuses a cast that it cannot follow
+                state.tensors(parameter)  # which raises for a cast that it cannot follow
                 if state.compacts(parameter):
-                    state.create(parameter, groups[index])  # and this a DistTensor
+                    state.create(parameter, groups[index])  # which raises for a DistTensor
                 return None
             _checks.has_storage(f"Parameter '{spec_of(parameter).name}'", parameter)
             if state.compacts(parameter):
@@ -99,7 +101,7 @@ class Update:
             return self._load_each(inputs, groups, gradients)
         signature = (*inputs.signature, id(state.spans))
         if signature != self._signature or self._answers.have_changed(inputs):
-            self._answers = _Answers()
+            self._answers = _CallbackResults()
             self._signature, self._spans = signature, state.spans  # kept, so that its id is too
             updater.forget()
         settings = self._rule.settings_of(list(map(inputs.option, groups)))
@@ -126,7 +128,7 @@ class Update:
                 raise NotImplementedError(
                     f"Parameter '{spec_of(parameter).name}' has a regularizer of your own, a "
                     "tensor for a learning rate, offloaded state or an optimizer that overrides "
-                    "Paddle's update, which ZeRO cannot slice. Use sharding=1."
+                    "Paddle's update, which ZeRO cannot partition. Use sharding=1."
                 )
             if gradient.is_selected_rows():
                 fallbacks.require_steppable(inputs, state, groups[index], parameter)
@@ -135,19 +137,19 @@ class Update:
 
     def begin(
         self, inputs: StepInputs, clip_result: ClipResult | None, overflow: Tensor | bool | None
-    ) -> Loaded:
-        """Comes between the clip_result and `run`. That, or a scaler's flag, may say to skip."""
-        if self._state.is_unsettled:
-            self._state.settle()
+    ) -> UpdateLaunch:
+        """Comes between the clip and `run`. The clip's result or `found_inf` may say to skip."""
+        if self._state.has_pending_masters:
+            self._state.commit()
         if self.left_out:
             skips = bool(clip_result.outcome.skip if clip_result is not None else overflow)
             clip_result, overflow, self.left_out = None, skips, [] if skips else self.left_out
         tensor, table = (
             (None, None) if clip_result is None else (clip_result.tensor, clip_result.table)
         )
-        return Loaded(self.updater, (inputs.rate, tensor, overflow, table))
+        return UpdateLaunch(self.updater, (inputs.rate, tensor, overflow, table))
 
-    def run(self, inputs: StepInputs, summed: dict[int, Tensor], loaded: Loaded) -> None:
+    def run(self, inputs: StepInputs, summed: dict[int, Tensor], loaded: UpdateLaunch) -> None:
         groups, left_out, self.left_out = self._groups, self.left_out, []
         self.updater.run(loaded.inputs)
         by_group = defaultdict(list)
@@ -171,11 +173,12 @@ class Update:
             if gradient is None:
                 continue
             spec = spec_of(parameter)
-            is_cut = spec.split and self._rule.granularity is Granularity.TENSOR
-            if is_cut or not inputs.fits_a_kernel(parameter) or not parameter.is_contiguous():
+            is_sharded = spec.split and self._rule.granularity is Granularity.TENSOR
+            if is_sharded or not inputs.fits_a_kernel(parameter) or not parameter.is_contiguous():
                 raise NotImplementedError(
                     f"{type(self._rule).__name__} cannot step parameter '{spec.name}', which is "
-                    "cut, strided or has a regularizer of your own. Give it to another optimizer."
+                    "sharded, strided or has a regularizer of your own. Give it to another "
+                    "optimizer."
                 )
             self._state.create(parameter, groups[index])
             self.left_out.append((parameter, gradient, index))
@@ -203,18 +206,19 @@ def _in_their_groups(
 ) -> tuple[list[ParamGroup], Gradients]:
     """Wrappers hand over all groups as one list, which would lose their options."""
     groups = [*param_groups(inputs.optimizer), {}]
-    homes = {id(p): index for index, group in enumerate(groups[:-1]) for p in group["params"]}
+    group_of = {id(p): index for index, group in enumerate(groups[:-1]) for p in group["params"]}
     lists: list[list[Pair]] = [[] for _ in groups]
     for pair in gradients.lists[0]:
-        lists[homes.get(id(pair[0]), -1)].append(pair)
+        lists[group_of.get(id(pair[0]), -1)].append(pair)
     return groups, Gradients(lists, ops.Source.PAIRS)
 
 
 def _require_own_master(inputs: StepInputs, parameter: Tensor) -> None:
     if parameter.name in inputs.freed or inputs.option({})("use_fusion_storage"):
         raise NotImplementedError(
-            f"Parameter '{spec_of(parameter).name}' needs a whole master, for use_fusion_storage "
-            "or since fleet has freed its value. Turn that off, or leave out compact_state."
+            f"Parameter '{spec_of(parameter).name}' needs a whole master weight, for "
+            "use_fusion_storage or since fleet has freed its value. Turn that off, or leave out "
+            "compact_state."
         )
 
 

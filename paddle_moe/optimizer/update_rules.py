@@ -1,4 +1,4 @@
-"""Update rules: what the step needs to know of one, and SGD, Adam and AdamW."""
+"""Defines what a step needs to know of an update rule, and the rules of SGD, Adam and AdamW."""
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -14,13 +14,15 @@ Option = Callable[[str], Any]  # gives an argument of the optimizer's, as it hol
 
 
 class Granularity(Enum):
-    ELEMENT = "element"  # so ZeRO may slice a weight anywhere
+    """Says how much of a weight a rule must see at once."""
+
+    ELEMENT = "element"  # so ZeRO may partition a weight anywhere
     MATRIX = "matrix"  # so ZeRO may too, and the step joins the pieces of each matrix
-    TENSOR = "tensor"  # so every rank steps the whole weight, which must not be cut
+    TENSOR = "tensor"  # so every rank steps the whole weight, which must not be sharded
 
 
 class Field(NamedTuple):
-    """A tensor that a rule keeps for each parameter: in float32, or beside float64 in that."""
+    """Describes a state tensor that a rule keeps for each parameter, such as a moment."""
 
     name: str
     start: float = 0.0
@@ -35,7 +37,7 @@ class Field(NamedTuple):
 
 
 class KernelSettings(NamedTuple):
-    """A group's settings, in the order that the extension reads.
+    """Holds a group's hyperparameters, in the order that the extension reads.
 
     For Muon's matrices, the last three are the momentum, Nesterov as 0 or 1, and the extra scale.
     """
@@ -47,9 +49,9 @@ class KernelSettings(NamedTuple):
 
 
 class Rule:
-    """A rule has a `kernel` for all tensors at once, or else gives `apply` for one."""
+    """Defines an optimizer's update: by a `kernel` for all tensors at once, or `apply` for one."""
 
-    name = ""  # in checkpoints, if it is not that of its fused's Paddle class
+    name = ""  # in checkpoints, if it is not that of its optimizer's Paddle class
     fields: tuple[Field, ...] = ()  # all that any parameter may have
     granularity = Granularity.ELEMENT
     has_compact_masters = False  # for bfloat16 weights
@@ -87,11 +89,15 @@ class Rule:
 
 
 class SGDRule(Rule):
+    """Updates by plain SGD, which keeps no state."""
+
     kernel = ops.UpdateRule.SGD
     op_name = "paddle_moe_sgd"
 
 
 class AdamRule(Rule):
+    """Updates by Adam or AMSGrad, with fp32 or bf16 moments."""
+
     op_name = "paddle_moe_adam"
 
     def __init__(self, option: Option) -> None:
@@ -110,6 +116,8 @@ class AdamRule(Rule):
 
 
 class AdamWRule(AdamRule):
+    """Updates by Adam with decoupled weight decay."""
+
     op_name = "paddle_moe_adamw"
 
     def kernel_settings(self, option: Option) -> KernelSettings:

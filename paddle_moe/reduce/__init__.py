@@ -1,1 +1,1 @@
-"""The reducer behind `sync_gradients` and `DistributedOptimizer`."""
+"""Reduces gradients over the ranks, for `sync_gradients` and `DistributedOptimizer`."""

@@ -1,4 +1,4 @@
-"""GradBuffer buckets of gradients: their size, their reduction, and ZeRO's partitions of them."""
+"""Divides gradients into flat buckets, reduces those, and partitions them for ZeRO."""
 
 import math
 from collections import defaultdict
@@ -24,7 +24,7 @@ _scratch: dict[str, Tensor] = {}
 
 
 def scratch(size: int, dtype: str, device: int) -> Tensor:
-    """A buffer, until the next call. The host keeps it, as new memory is slow to touch."""
+    """Returns a buffer that is valid until the next call. New host memory is slow to touch."""
     if device != HOST or size > ELEMENTS:
         return uninitialised(size, dtype, device)
     if dtype not in _scratch or _scratch[dtype].shape[0] < size:
@@ -33,7 +33,7 @@ def scratch(size: int, dtype: str, device: int) -> Tensor:
 
 
 class Span(NamedTuple):
-    """A gradient's place in a bucket, in the order that the extension reads."""
+    """Says where a gradient lies in a bucket, in the order that the extension reads."""
 
     position: int
     begin: int
@@ -59,32 +59,36 @@ _ALIGNMENT = 64  # elements, so that every kernel takes its fast way
 
 
 class _Kind(NamedTuple):
-    """What the gradients of a bucket have in common."""
+    """Holds what the gradients of one bucket have in common."""
 
     axis: str
-    is_copy: bool  # averaged over tensor-parallel ranks after the sum
+    is_tp_replica: bool  # averaged over tensor-parallel ranks after the sum
     stages: int  # that it is tied across
     weight_dtype: str
     dtype: str
 
 
 class _Ranks(NamedTuple):
+    """Holds the process groups that reduce and partition a bucket."""
+
     sum: Group
-    zero: Group  # slices the bucket
-    same_slice: Group | None  # None if every rank needs the whole sum
-    multiple: int  # of all numbers of slices that a replica is cut into
+    zero: Group  # partitions the bucket
+    same_partition: Group | None  # None if every rank needs the whole sum
+    multiple: int  # of all numbers of partitions that a replica is divided into
 
 
 class FlatBucket:
-    """A buffer of gradients. Backward adds into it, and we write nothing before the step."""
+    """Holds gradients in one buffer. Backward adds into it, and we write nothing until the step."""
 
     def __init__(self, plan: ReducePlan, kind: _Kind, spans: list[Span], ranks: _Ranks) -> None:
         self.kind, self.spans, self._ranks, self._dp = kind, spans, ranks, plan.layout.dp
         self.device = device_of(plan.parameters[spans[0].position])
         self.zero_group = zero = ranks.zero
         # What comes after the sum works on whole gradients.
-        self._same_slice = None if kind.is_copy or kind.stages > 1 else ranks.same_slice
-        self._scatter_group = ranks.sum if self._same_slice is None else zero
+        self._same_partition = (
+            None if kind.is_tp_replica or kind.stages > 1 else ranks.same_partition
+        )
+        self._scatter_group = ranks.sum if self._same_partition is None else zero
         size = round_up(spans[-1].offset + spans[-1].size, _ALIGNMENT * ranks.multiple)
         self._part = size // zero.nranks
         self.own = range(zero.rank * self._part, (zero.rank + 1) * self._part)
@@ -98,8 +102,8 @@ class FlatBucket:
 
     @property
     def is_scattered(self) -> bool:
-        """Whether the sum ends up only in this rank's own slice."""
-        return self._same_slice is not None and self.zero_group.nranks > 1
+        """Whether the sum ends up only in this rank's own partition."""
+        return self._same_partition is not None and self.zero_group.nranks > 1
 
     def own_elements(self) -> dict[int, Span]:
         """What this rank steps of each parameter, by position. It may be nothing."""
@@ -108,55 +112,57 @@ class FlatBucket:
         return nothing | {span.position: span for span in within}
 
     def reduce(self) -> None:
-        """Reduces in place. Half types are summed in float32, in pieces to save memory."""
+        """Reduces in place. bf16 and fp16 are summed in float32, in pieces to save memory."""
         if self._ranks.sum.nranks == self._dp == 1:
             return
-        is_cut = self._same_slice is None and self.kind.dtype != self._wire
+        is_chunked = self._same_partition is None and self.kind.dtype != self._wire
         size, factor = self.tensor.shape[0], 1 / self._dp
-        for start in range(0, size, step := ELEMENTS if is_cut else size):
+        for start in range(0, size, step := ELEMENTS if is_chunked else size):
             piece = flat_view(self.tensor, range(start, min(start + step, size)))
             flat = piece if self._ranks.sum.nranks == 1 else self._on_the_wire(piece)
-            if self._same_slice is not None:
+            if self._same_partition is not None:
                 flat = collectives.reduce_scatter(flat, self.zero_group, factor)
                 piece, factor = flat_view(self.tensor, self.own), 1
-            total = collectives.all_reduce(flat, self._same_slice or self._ranks.sum)
+            total = collectives.all_reduce(flat, self._same_partition or self._ranks.sum)
             ops.copy_scale_add(total, piece, factor)
 
     def start(self) -> None:
-        """The first half of `reduce`, into `early_sum`."""
+        """Starts the reduction during backward, into `early_sum`."""
         if (group := self._scatter_group).nranks == 1:
             return
         if self.early_sum is None:
             size = self.tensor.shape[0] // group.nranks
             self.early_sum = uninitialised(size, self._wire, self.device)
         flat = self._on_the_wire(self.tensor)
-        _start(self.early_sum, flat, group, self._same_slice, 1 / self._dp)
+        _start(self.early_sum, flat, group, self._same_partition, 1 / self._dp)
 
     def blank_start(self) -> Callable[[], None]:
-        """What makes the collectives of `start` on zeros, and holds no memory until then."""
+        """Returns a function that makes the collectives of `start` on zeros, without the bucket."""
         size, wire, device = self.tensor.shape[0], self._wire, self.device
-        group, same_slice = self._scatter_group, self._same_slice
+        group, same_partition = self._scatter_group, self._same_partition
 
         def start() -> None:
             if group.nranks > 1:
                 ops.copy_scale_add(None, flat := uninitialised(size, wire, device))
-                _start(uninitialised(size // group.nranks, wire, device), flat, group, same_slice)
+                _start(
+                    uninitialised(size // group.nranks, wire, device), flat, group, same_partition
+                )
 
         return start
 
     def finish(self) -> None:
-        """The second half, if nothing has changed since `start`."""
+        """Completes what `start` began. The bucket must not have changed since."""
         if (group := self._scatter_group).nranks == 1:
             return self.reduce()
         ops.copy_scale_add(
             self.early_sum, collectives.part_of(self.tensor, group.rank, group.nranks)
         )
-        if self._same_slice is None:
+        if self._same_partition is None:
             ops.copy_scale_add(collectives.fill_in_parts(self.tensor, group), self.tensor)
         return None
 
     def gather_weights(self) -> None:
-        """The weights stay where they are, so they pass through a small buffer."""
+        """All-gathers the ZeRO partitions of the weights, through a small buffer."""
         for size, own, others in self._windows:
             flat = scratch(size, self.kind.weight_dtype, self.device)
             own.pack(flat)
@@ -183,11 +189,11 @@ class FlatBucket:
 
 
 def _start(
-    into: Tensor, flat: Tensor, group: Group, same_slice: Group | None, factor: float = 1
+    into: Tensor, flat: Tensor, group: Group, same_partition: Group | None, factor: float = 1
 ) -> None:
     collectives.reduce_scatter_into(into, flat, group, factor)
-    if same_slice is not None:
-        ops.copy_scale_add(collectives.all_reduce(into, same_slice), into)
+    if same_partition is not None:
+        ops.copy_scale_add(collectives.all_reduce(into, same_partition), into)
 
 
 def is_widened(parameter: Tensor, widen: bool) -> bool:
@@ -197,7 +203,7 @@ def is_widened(parameter: Tensor, widen: bool) -> bool:
 
 def make_buckets(plan: ReducePlan, grid: Grid, widen: bool, purpose: str) -> list[FlatBucket]:
     """Makes the buckets, last parameters first as in backward. Every rank must call it."""
-    made, copies = [], {position for batch in plan.copies for position in batch.positions}
+    made, tp_replicas = [], {position for batch in plan.tp_replicas for position in batch.positions}
     most = ELEMENTS if purpose else ELEMENTS * 4  # small ones only help to overlap
     for axis in SUM_AXES:
         ranks = _ranks_of(plan, grid, axis, purpose)
@@ -207,7 +213,7 @@ def make_buckets(plan: ReducePlan, grid: Grid, widen: bool, purpose: str) -> lis
                 continue
             dtype = dtype_name(parameter := plan.parameters[position])
             is_wider = is_widened(parameter, widen) and parameter.dtype in HALF_TYPES
-            notes = position in copies, plan.stages.get(position, 1)
+            notes = position in tp_replicas, plan.stages.get(position, 1)
             lists = by_kind[_Kind(axis, *notes, dtype, "float32" if is_wider else dtype)]
             offset = round_up(lists[-1][-1].offset + lists[-1][-1].size, _ALIGNMENT) if lists else 0
             if not lists or offset >= most:
@@ -221,12 +227,12 @@ def make_buckets(plan: ReducePlan, grid: Grid, widen: bool, purpose: str) -> lis
 def _ranks_of(plan: ReducePlan, grid: Grid, axis: str, purpose: str) -> _Ranks:
     expert = axis.startswith("expert")
     zero_parts = grid.zero_parts(expert)
-    slices = max(map(len, zero_parts)) > 1 and axis in ("dp", "expert_dp")
-    same_slice = grid.same_slice_parts(expert) if slices else None
+    is_partitioned = max(map(len, zero_parts)) > 1 and axis in ("dp", "expert_dp")
+    same_partition = grid.same_partition_parts(expert) if is_partitioned else None
     return _Ranks(
         process_groups.split(grid.parts(axis), purpose) if purpose else plan.sums[axis].group,
         process_groups.split(zero_parts, purpose),
-        same_slice and process_groups.split(same_slice, purpose),
+        same_partition and process_groups.split(same_partition, purpose),
         math.lcm(*map(len, zero_parts)),
     )
 
@@ -237,6 +243,7 @@ def _require_alike(by_kind: dict[_Kind, list[list[Span]]], plan: ReducePlan, axi
     with collectives.failing_together(plan.layout.world):
         if len(found) > 1:
             raise ValueError(
-                f"Ranks {found[0][0][0]} and {found[1][0][0]} hold copies of the same parameters, "
-                "but with other dtypes, marks or main_grad. Give them the same, and one grad_dtype."
+                f"Ranks {found[0][0][0]} and {found[1][0][0]} hold replicas of the same "
+                "parameters, but with other dtypes, attributes or main_grad. Give them the same, "
+                "and one grad_dtype."
             )

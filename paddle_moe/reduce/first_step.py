@@ -1,4 +1,4 @@
-"""What the reducer compares between ranks before its first sums, which would hide these faults."""
+"""Checks with the other ranks, before the first reduction, for faults that it would hide."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -19,7 +19,7 @@ from paddle_moe.reduce.plan import ReduceGroup, ReducePlan
 _TELLING_SIZE = 16  # fewer values may be the same on all ranks by chance
 
 
-def require_sound(plan: ReducePlan) -> None:
+def require_valid_set_up(plan: ReducePlan) -> None:
     """Raises on all ranks for replicas that differ or are mixed up, and for sums that are done."""
     layout, own = plan.layout, plan.parameters
     shared = [each for each in plan.sums.values() if each.group.nranks > 1]
@@ -34,21 +34,21 @@ def require_sound(plan: ReducePlan) -> None:
     comparisons = {plan.places[at]: Comparison([values[at]], ranks_of[at]) for at in values}
     problems += [
         f"Parameter '{name}' has different values on ranks {ranks[0]} and {ranks[1]}, which should "
-        "hold replicas of it. If it is an expert's, mark it is_expert. If not, start all ranks "
+        "hold replicas of it. If it is an expert's, set is_expert=True. If not, start all ranks "
         "from one seed or through shard_model, and list their parameters in the same order."
         for name, ranks, _ in find_diverged(plan.parallel, comparisons, missing_is_zero=False)
     ]
     partial = [own[at] for at in plan.sums["stage"].positions[:1]]
     problems.append(_summed_already(partial, layout.tp_group, list(range(layout.tp))))
     for position, stages in plan.ties:
-        copy = [] if position is None else [own[position]]
-        problems.append(_summed_already(copy, layout.pp_group, stages))
+        replica = [] if position is None else [own[position]]
+        problems.append(_summed_already(replica, layout.pp_group, stages))
     problem = next(filter(None, problems), None)
     collectives.raise_together(ValueError(problem) if problem else None, layout.world)
 
 
 class _Origin(NamedTuple):
-    """What Paddle's name for a parameter says, such as linear_2.w_0."""
+    """Holds what Paddle's name for a parameter, such as linear_2.w_0, says of its layer."""
 
     layer: tuple[str, int]
     role: tuple[str, str, int]  # the layer's kind, "w_0", and its place among the group's layers
@@ -72,9 +72,10 @@ def _mixed_up(plan: ReducePlan, group: ReduceGroup, is_telling: Callable[[int], 
         if places:
             return (
                 f"Ranks {first} and {rank} list different parameters in the place of "
-                f"'{plan.specs[positions[places[0]]].name}', whose gradients would be mixed. Freeze "
-                "the same ones on every rank, and list them in the same order. If they are the "
-                "same, show it with the model's names: use shard_model or create_param_groups."
+                f"'{plan.specs[positions[places[0]]].name}', whose gradients would be mixed. "
+                "Freeze the same parameters on every rank, and list them in the same order. If "
+                "they are the same, show it with the model's names: use shard_model or "
+                "create_param_groups."
             )
     return ""
 
@@ -124,10 +125,10 @@ def _origins(members: list[Listed], listed: list[Listed]) -> Iterator[_Origin]:
         yield _Origin(layer, role, number - earlier, each.layers_built - counts[kind])
 
 
-def _summed_already(copy: list[Tensor], group: collectives.Group, among: list[int]) -> str:
-    """The problem, if a partial gradient has been summed. `copy` has this rank's, if any."""
-    is_new = len(among) > 1 and copy and records.read(copy[0]).reduction is None
-    gradient, own = gradient_of(copy[0]) if is_new else None, None
+def _summed_already(replica: list[Tensor], group: collectives.Group, among: list[int]) -> str:
+    """Returns an error message if a partial gradient is summed. `replica` is this rank's or []."""
+    is_new = len(among) > 1 and replica and records.read(replica[0]).reduction is None
+    gradient, own = gradient_of(replica[0]) if is_new else None, None
     if gradient is not None and gradient.is_dense() and gradient.size >= _TELLING_SIZE:
         is_finite = ops.squared_l2_norm([gradient]).item() < float("inf")
         own = fingerprint_of(gradient) if is_finite and has_distinct_values(gradient) else None
@@ -135,7 +136,7 @@ def _summed_already(copy: list[Tensor], group: collectives.Group, among: list[in
     if own is None or any(everyone[index] != own for index in among):
         return ""
     return (
-        f"The gradient of parameter '{name_of(copy[0])}' should be a partial sum, but is the same "
-        "on all of its ranks, so fleet's hooks or its pipeline have summed it already. Leave that "
-        "parameter out of sync_gradients."
+        f"The gradient of parameter '{name_of(replica[0])}' should be a partial sum, but is the "
+        "same on all of its ranks, so fleet's hooks or its pipeline have summed it already. Leave "
+        "that parameter out of sync_gradients."
     )

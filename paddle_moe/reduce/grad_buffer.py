@@ -1,4 +1,4 @@
-"""Gradients that live in flat buckets, from backward to the step."""
+"""Keeps DistributedOptimizer's gradients in flat buckets, from backward to the step."""
 
 import weakref
 from collections import deque
@@ -29,20 +29,20 @@ from paddle_moe.reduce.reduction_state import ReductionState
 
 
 class GradBuffer:
-    """The storage of `DistributedOptimizer`. `grid` says which ranks slice the buckets."""
+    """Stores gradients in flat buckets, as a Reducer's `Storage`. `grid` gives the ZeRO groups."""
 
     def __init__(self, plan: ReducePlan, grid: Grid, widens: bool, overlaps: bool) -> None:
         self._plan, self._widens = plan, widens
         self._may_learn = overlaps = overlaps and can_overlap(plan.layout.world)
         self.buckets = buckets.make_buckets(plan, grid, widens, "buckets" if overlaps else "")
         self.device = self.buckets[0].device if self.buckets else current_device()
-        self.slices = {
+        self.partitions = {
             position: (range(own.begin, own.begin + own.size), bucket.zero_group.nranks)
             for bucket in self.buckets
             if bucket.is_scattered
             for position, own in bucket.own_elements().items()
         }
-        self.reduction_state = ReductionState(plan, self.slices, is_for_steps=True)
+        self.reduction_state = ReductionState(plan, self.partitions, is_for_steps=True)
         myself = weakref.proxy(self)  # a cycle would keep old buckets until the next collection
         self.overlap = (
             Overlap(plan, self.buckets, lambda at: myself.prepare(at)) if overlaps else None
@@ -55,7 +55,7 @@ class GradBuffer:
         self._bucket_of: dict[int, int] = {}
         self._is_widened = np.zeros_like(plan.is_member)
         self._held_back: list[gradient_view.GradientView] = []
-        grad_hooks.make_way(plan.members(), for_good=True)
+        grad_hooks.flush_stores(plan.members(), is_replaced=True)
         for index, bucket in enumerate(self.buckets):
             for position, _, size, offset in bucket.spans:
                 parameter = plan.parameters[position]
@@ -65,10 +65,10 @@ class GradBuffer:
                 self._views[position], self._bucket_of[position] = view, index
                 grad_hooks.set_store(parameter, self, position)
 
-    def look(self) -> tuple[Mask, int]:
-        self.give_way(for_good=False)
-        self.reduction_state.require_clear()
-        self.settle()
+    def find_gradients(self) -> tuple[Mask, int]:
+        self.flush_buckets(is_replaced=False)
+        self.reduction_state.require_unambiguous()
+        self.collect_gradients()
         states = np.frombuffer(self._plan.parameters.gradient_states(self.device), np.uint8)
         self._has_own = states > 0
         if (overlap := self.overlap) is None:
@@ -98,31 +98,30 @@ class GradBuffer:
         self.is_reduced = True
         yield
 
-    def settle(self) -> None:
+    def collect_gradients(self) -> None:
         """Brings all of this rank's gradients into the buckets, and starts those that are due."""
-        self.give_way(for_good=False)
-        self.reduction_state.reopen()  # first, since it takes a gradient that has moved for a new one
+        self.flush_buckets(is_replaced=False)
+        self.reduction_state.reopen()  # first, as it takes a moved gradient for a new one
         for bucket in self.buckets:
-            self._settle(bucket)
+            self._collect_bucket(bucket)
 
     def for_scaling(self, step_follows: bool) -> list[Tensor]:
         """The gradients for a scaler. If nothing can come before the step, their early sums too."""
-        self.settle()
+        self.collect_gradients()
         tensors = [each.tensor for each in self.buckets]
         if step_follows and self.overlap is not None and self.overlap.join():
-            self.overlap.vouch()
+            self.overlap.freeze_is_outdated()
             tensors += [each.early_sum for each in self.buckets if each.early_sum is not None]
         return tensors
 
     def prepare(self, index: int) -> None:
-        """Readies a bucket for an early start. A bad gradient is left for the step to refuse."""
-        if (
-            self.is_replaced or self.is_reduced
-        ):  # with no backward, the reduction_state must judge first
+        """Readies a bucket for an early start. The step raises later for a bad gradient."""
+        # With no backward since the last step, `find_gradients` must check for stale ones first.
+        if self.is_replaced or self.is_reduced:
             return
         self.reduction_state.reopen([span.position for span in self.buckets[index].spans])
         with suppress(TypeError, ValueError):
-            self._settle(self.buckets[index])
+            self._collect_bucket(self.buckets[index])
 
     def clear(self, set_to_zero: bool) -> None:
         self.reduction_state.clear()
@@ -154,7 +153,7 @@ class GradBuffer:
         store = grad_hooks.hook_state_of(parameter).store
         if not self.is_reduced or store is None:
             return None
-        return self.slices.get(store[1], (range(int(parameter.size)),))[0]
+        return self.partitions.get(store[1], (range(int(parameter.size)),))[0]
 
     def before_backward(self, number: int, too_late: bool) -> None:
         self.is_reduced = False
@@ -193,13 +192,13 @@ class GradBuffer:
         if callers.in_gradient_helper():
             return parameter.main_grad
         if not gradient_view.has_users_main_grad(parameter) and callers.in_paddles_step():
-            self.give_way(for_good=True)
+            self.flush_buckets(is_replaced=True)
             del self._views[number]
             gradient_view.narrow(parameter)
         return own_gradient(parameter)
 
-    def give_way(self, for_good: bool) -> None:
-        self.is_replaced |= for_good
+    def flush_buckets(self, is_replaced: bool) -> None:
+        self.is_replaced |= is_replaced
         if self.overlap is not None:
             self.overlap.start_the_rest()
 
@@ -224,7 +223,7 @@ class GradBuffer:
         while self._held_back:
             self._held_back.pop().take_in()
 
-    def _settle(self, bucket: FlatBucket) -> None:
+    def _collect_bucket(self, bucket: FlatBucket) -> None:
         loose, missing = bucket.route.misplaced(bucket.tensor)
         for position in filter(self._views.__contains__, loose):
             self._views[position].take_in()

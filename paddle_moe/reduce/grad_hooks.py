@@ -1,7 +1,7 @@
 """Follows each parameter through backward, so that its gradient is reduced exactly once.
 
 A plain mean does no harm when it is taken twice, and DataParallel or fleet can take it for us. Any
-other reduction is awaited from backward on, and a step without it is refused.
+other reduction is awaited from backward on, and a step without it raises.
 """
 
 import weakref
@@ -22,7 +22,7 @@ from paddle_moe.layout.spec import spec_of
 
 
 class GradListener(Protocol):
-    """A ReductionState or a GradBuffer, which knows a parameter by a number."""
+    """Is told of a parameter's new gradients, by number. ReductionState and GradBuffer are such."""
 
     def before_backward(self, number: int, too_late: bool) -> None:
         """Hears of a new gradient: `too_late` if an earlier hook has added it to `main_grad`."""
@@ -32,23 +32,27 @@ class GradListener(Protocol):
 
 
 class GradStore(GradListener, Protocol):
+    """Owns the memory of a parameter's gradient, as a GradBuffer does."""
+
     def after_backward(self, number: int) -> None: ...
 
     def missing_gradient(self, number: int) -> Tensor | None:
         """What to give for a `grad` that is None."""
 
-    def give_way(self, for_good: bool) -> None:
-        """Something else is about to reduce the parameter, or with `for_good` to store it."""
+    def flush_buckets(self, is_replaced: bool) -> None:
+        """Starts all pending buckets for another reducer, which with `is_replaced` stays."""
 
 
 @dataclass(eq=False)
 class HookState:
+    """Says whom a parameter's backward hooks must tell, and whether it needs our reducer."""
+
     key: int
     reduction_state: tuple[GradListener, int] | None = None
     store: tuple[GradStore, int] | None = None  # the buckets that its gradient lives in
     needs_reduction: bool = False  # other than a plain mean
-    is_a_layers: bool = False
-    hears_the_end: bool = False
+    is_of_sharded_layer: bool = False
+    has_after_hook: bool = False
 
 
 hook_states: ByParameter[HookState] = ByParameter()
@@ -58,7 +62,7 @@ are_local = False  # whether `forward_backward` has left gradients unreduced sin
 
 
 def hook_state_of(parameter: Tensor) -> HookState:
-    """A hook cannot be taken off again, so each parameter gets one, which serves all followers."""
+    """Returns a parameter's state, and adds its hook once, since none can be taken off again."""
     if (found := hook_states.get(parameter)) is None:
         found = hook_states.add(parameter, HookState(id(parameter)))
         weakref.finalize(parameter, awaited.discard, id(parameter))
@@ -70,8 +74,8 @@ def hook_state_of(parameter: Tensor) -> HookState:
 def set_store(parameter: Tensor, store: GradStore, number: int) -> None:
     found = hook_state_of(parameter)
     found.store = store, number
-    if not found.hears_the_end:
-        found.hears_the_end = True
+    if not found.has_after_hook:
+        found.has_after_hook = True
         after_accumulation(parameter, partial(_after_backward, weakref.ref(found)))
 
 
@@ -80,22 +84,23 @@ def store_of(parameter: object) -> GradStore | None:
     return found.store[0] if found and found.store else None
 
 
-def make_way(parameters: Iterable[object], for_good: bool = False) -> None:
+def flush_stores(parameters: Iterable[object], is_replaced: bool = False) -> None:
+    """Starts the pending buckets of these parameters, before something else reduces them."""
     bare = (each[-1] if isinstance(each, tuple) and each else each for each in parameters)
     for store in dict.fromkeys(filter(None, map(store_of, bare))):
-        store.give_way(for_good)
+        store.flush_buckets(is_replaced)
 
 
 def expect_reduction(parameter: Tensor, layout: Layout, *, is_due: bool) -> None:
     """Follows a parameter that only our reducer may know how to reduce, from now if `is_due`."""
-    if (found := hook_states.get(parameter)) is None or not found.is_a_layers:
+    if (found := hook_states.get(parameter)) is None or not found.is_of_sharded_layer:
         spec = spec_of(parameter)
         ranks = list(layout.grid.peers(spec.sum_axis, layout.rank))
         is_plain_mean = ranks == layout.dp_group.ranks and (len(ranks) == 1 or not spec.no_sync)
         if (is_plain_mean and not spec.is_tied) or parameter.stop_gradient:
             return
         found = hook_state_of(parameter)
-        found.is_a_layers = found.needs_reduction = True
+        found.is_of_sharded_layer = found.needs_reduction = True
     if is_due and records.read(parameter).reduction is None:
         awaited.add(id(parameter))  # paddle.grad will call no hook
 

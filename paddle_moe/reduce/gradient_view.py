@@ -26,9 +26,10 @@ _LARGE = 1 << 14  # elements. A smaller gradient that lies elsewhere can stay th
 
 
 class GradientView:
-    """A widened one is `main_grad`, which we add to. Any other is `grad`, which Paddle adds to.
+    """Makes one parameter's gradient a view of a flat bucket, without keeping it alive.
 
-    It does not keep the parameter alive.
+    A widened gradient is an fp32 `main_grad`, which we add to. Any other is `grad`, which Paddle
+    adds to.
     """
 
     def __init__(self, parameter: Tensor, flat: Tensor, is_widened: bool) -> None:
@@ -41,7 +42,7 @@ class GradientView:
             narrow(parameter)
 
     def has_been_halved(self) -> bool:
-        """Whether the weight has been cast to a half type since it got its float32 place."""
+        """Whether the weight has been cast to bf16 or fp16 since it got its float32 place."""
         is_half = not self.is_widened and self._parameter().element_size() == 2
         return is_half and dtype_name(self._flat) == "float32"
 
@@ -92,7 +93,7 @@ class GradientView:
 
 
 class _Clearing:
-    """Stands in for `clear_gradient` on a parameter whose gradient is in `main_grad`."""
+    """Replaces `clear_gradient` on a parameter whose gradient is in `main_grad`."""
 
     def __init__(self, parameter: Tensor) -> None:
         self._parameter: Callable[[], Tensor] = weakref.ref(parameter)

@@ -1,4 +1,4 @@
-"""Starts each bucket's sum during backward, at a point that is the same on all ranks.
+"""Overlaps the reduction with backward, starting each bucket at the same point on all ranks.
 
 A parameter may get its gradient on one rank only. If a bucket simply started once it was full,
 ranks would start it on different sides of a layer's collective, and deadlock. So backward is cut
@@ -43,7 +43,7 @@ def can_overlap(world: Group) -> bool:
 
 
 class Overlap:
-    """Starts buckets once it has learnt an order. `prepare` readies the bucket of an index."""
+    """Starts buckets during backward, in a learnt order. `prepare` readies one by its index."""
 
     def __init__(
         self, plan: ReducePlan, buckets: list[FlatBucket], prepare: Callable[[int], object]
@@ -75,7 +75,7 @@ class Overlap:
         # The first windows of this backward, and of the last one that had gradients.
         self._pass_began = self._latest_pass_began = 0
         self._awaits_end = False
-        self._verdict: bool | None = None
+        self._frozen_is_outdated: bool | None = None
         self._vote.begin_step()
 
     def note_gradient(self, index: int) -> None:
@@ -110,14 +110,14 @@ class Overlap:
 
     def is_outdated(self) -> bool:
         """Whether a bucket has changed since it started. It waits for backward to finish."""
-        if self._verdict is not None:
-            return self._verdict
+        if self._frozen_is_outdated is not None:
+            return self._frozen_is_outdated
         now = [ops.Fingerprint(self._buckets[index].tensor) for index in self._fingerprints]
         return list(map(int, now)) != list(map(int, self._fingerprints.values()))
 
-    def vouch(self) -> None:
-        """Settles that now, for a caller that will scale the buckets and their sums alike."""
-        self._verdict = self.is_outdated()
+    def freeze_is_outdated(self) -> None:
+        """Fixes `is_outdated` now, for a caller that will scale buckets and sums alike."""
+        self._frozen_is_outdated = self.is_outdated()
 
     def join(self) -> bool:
         """Makes the device wait for the early sums. Returns whether there are any."""
@@ -146,7 +146,7 @@ class Overlap:
     def _become_newest(self) -> None:
         global _newest
         _newest = self
-        collectives.announce[:] = [_before_collective]
+        collectives.announce[:] = [self.before_collective]
         after_failed_backward(_after_failure)
 
     def _advance(self, is_closing: bool) -> None:
@@ -197,11 +197,6 @@ class Overlap:
             self._pass_began = self._window
 
 
-def _before_collective() -> None:
-    if _newest is not None:
-        _newest.before_collective()
-
-
 def _after_failure() -> None:
     if _newest is not None and backward_depth() < 2:
         _newest.after_failure()
@@ -211,7 +206,10 @@ PATIENCE = 2.0  # seconds, after which a rank that is late only costs the step i
 
 
 class OverlapVote:
-    """One number in the store: 1 for each rank that is here, and more than all those for a veto."""
+    """Decides, through a TCP store, whether all ranks of a stage overlap in this step.
+
+    It is one number: 1 for each rank that is in backward, and more than all those for a veto.
+    """
 
     def __init__(self, name: str, layout: Layout) -> None:
         """Every rank must make it. It counts those of its own stage."""

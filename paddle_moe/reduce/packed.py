@@ -1,4 +1,4 @@
-"""Gradients that lie anywhere, and are packed into a bucket to be summed."""
+"""Reduces gradients that lie in separate tensors, by packing them into temporary buckets."""
 
 import math
 from collections.abc import Iterator
@@ -41,6 +41,8 @@ _NEEDS_A_COPY = 2  # of `gradient_states`: strided, on another device, or not de
 
 
 class PackedBucket:
+    """Packs some gradients into one flat message, and unpacks the result."""
+
     def __init__(
         self, parameters: ops.ParameterList, spans: list[Span], size: int, wire: str
     ) -> None:
@@ -67,10 +69,10 @@ class PackedBucket:
         return flat
 
 
-def buckets_of(batch: ReduceGroup, parameters: ops.ParameterList) -> list[PackedBucket]:
+def buckets_of(reduced: ReduceGroup, parameters: ops.ParameterList) -> list[PackedBucket]:
     """A large parameter has buckets of its own. Small ones fill theirs, and may reach over two."""
-    shared = [each for each in batch.members if each.size < buckets.ELEMENTS // 8]
-    own = [each for each in batch.members if each.size >= buckets.ELEMENTS // 8]
+    shared = [each for each in reduced.members if each.size < buckets.ELEMENTS // 8]
+    own = [each for each in reduced.members if each.size >= buckets.ELEMENTS // 8]
     streams = [
         ([m for m in shared if m.wire == wire], buckets.ELEMENTS) for wire in ("float32", "float64")
     ]
@@ -91,13 +93,13 @@ def _fill(
         yield PackedBucket(parameters, spans_within(spans, part), len(part), members[0].wire)
 
 
-class Sum:
-    """Makes each gradient of a batch its sum over the group, times a factor."""
+class GradAllReduce:
+    """Makes each gradient of a ReduceGroup its sum over the ranks, times a factor."""
 
-    def __init__(self, batch: ReduceGroup, parameters: ops.ParameterList, factor: float) -> None:
-        self._group, self._factor = batch.group, factor
+    def __init__(self, reduced: ReduceGroup, parameters: ops.ParameterList, factor: float) -> None:
+        self._group, self._factor = reduced.group, factor
         self._buckets = (
-            buckets_of(batch, parameters) if (batch.group.nranks, factor) != (1, 1) else []
+            buckets_of(reduced, parameters) if (reduced.group.nranks, factor) != (1, 1) else []
         )
 
     def run(self, device: int) -> None:
@@ -110,19 +112,21 @@ class Sum:
                 bucket.route.unpack(collectives.all_reduce(flat, self._group), self._factor, b"")
 
 
-class Packed:
-    """The storage of `sync_gradients`: it leaves each gradient where it is."""
+class UnbufferedGrads:
+    """Leaves each gradient in its own tensor, as the `Storage` of `sync_gradients`."""
 
     def __init__(self, plan: ReducePlan) -> None:
         self._plan, self.reduction_state = plan, ReductionState(plan, {}, is_for_steps=False)
-        self._sums = [Sum(b, plan.parameters, 1 / plan.layout.dp) for b in plan.sums.values()]
+        self._sums = [
+            GradAllReduce(b, plan.parameters, 1 / plan.layout.dp) for b in plan.sums.values()
+        ]
         own = plan.members()
         gradients = (g for g in map(gradient_of, own) if g is not None and g.is_dense())
         first = next(gradients, own[0] if own else None)
         self.device = current_device() if first is None else device_of(first)
 
-    def look(self) -> tuple[Mask, int]:
-        self.reduction_state.require_clear()
+    def find_gradients(self) -> tuple[Mask, int]:
+        self.reduction_state.require_unambiguous()
         self._states = np.frombuffer(self._plan.parameters.gradient_states(self.device), np.uint8)
         self._unusual = self._plan.members(self._states == _NEEDS_A_COPY)
         for each in self._unusual:
@@ -172,11 +176,11 @@ def require_reducible(parameter: Tensor) -> None:
         )
 
 
-class Mean:
-    """Compares and averages the copies of one bucket."""
+class TpReplicaAverage:
+    """Compares and averages one bucket's gradients over the tensor-parallel ranks."""
 
-    def __init__(self, bucket: PackedBucket, batch: ReduceGroup, plan: ReducePlan) -> None:
-        self._bucket, self._group = bucket, batch.group
+    def __init__(self, bucket: PackedBucket, reduced: ReduceGroup, plan: ReducePlan) -> None:
+        self._bucket, self._group = bucket, reduced.group
         self._names = [plan.specs[span.position].name for span in bucket.spans]
         own = (plan.parameters[span.position] for span in bucket.spans)
         self._tolerances = np.array(list(map(replica_check.tolerance_for, own)))
@@ -194,18 +198,18 @@ class Mean:
         downloads = list(map(ops.Download, [*squares, route.squares(own)]))
         differs = np.zeros(len(self._names), bool)
         for due in self._waiting.put(downloads, device, at_once):
-            differs |= self._judge(*(np.array(each.values()) for each in due))
+            differs |= self._differing(*(np.array(each.values()) for each in due))
         route.unpack(mean, 1, differs.tobytes())
         if not differs.any():
             return None
         return ValueError(
             f"The gradient of parameter '{self._names[differs.argmax()]}' differs between the "
-            f"tensor-parallel ranks {self._group.ranks}, which should hold copies of it. "
+            f"tensor-parallel ranks {self._group.ranks}, which should hold replicas of it. "
             + replica_check.REMEDY
         )
 
-    def _judge(self, own: np.ndarray, mean: np.ndarray, distance: np.ndarray) -> np.ndarray:
-        """Which copies differ, by sums of squares. The last shows other values of equal size."""
+    def _differing(self, own: np.ndarray, mean: np.ndarray, distance: np.ndarray) -> np.ndarray:
+        """Which replicas differ, by sums of squares. `distance` shows others of equal size."""
         sizes = np.maximum(own, mean)
         noise = self._noise * sizes[np.isfinite(sizes)].sum()
         with np.errstate(invalid="ignore"):  # what is not finite is left to the clip

@@ -1,4 +1,4 @@
-"""What ranks agree on once for a list of parameters: which are reduced together, and how."""
+"""Works out once, for a list of parameters, which gradients are reduced over which ranks."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from paddle_moe import ops
 from paddle_moe._paddle.tensors import gradient_of
 from paddle_moe.comm import collectives, handshake
 from paddle_moe.comm.collectives import Group
-from paddle_moe.layout.layout import Layout, require_same_cut
+from paddle_moe.layout.layout import Layout, require_same_sharding
 from paddle_moe.layout.names import named
 from paddle_moe.layout.plan import Listed, ParallelPlan
 from paddle_moe.layout.spec import SUM_AXES, Spec, spec_of
@@ -27,7 +27,7 @@ _numbers = count(handshake.NO_PLAN + 1)
 
 
 class _Details(NamedTuple):
-    """What the other ranks are told of a parameter, besides what any parallel plan lists."""
+    """Tells the other ranks how a parameter is reduced, as its `details` in the parallel plan."""
 
     sum_axis: str
     tp_axis: str  # the ranks that average it, if it is neither a shard nor summed over tp
@@ -36,14 +36,16 @@ class _Details(NamedTuple):
 
 
 class Member(NamedTuple):
+    """Describes one parameter of a ReduceGroup."""
+
     position: int | None  # None on a stage that has no copy of a tied weight
     size: int
-    wire: str  # half types are summed in float32: the sum may overflow where the mean does not
+    wire: str  # bf16 and fp16 are summed in float32: the sum may overflow where the mean does not
 
 
 @dataclass
 class ReduceGroup:
-    """Parameters that the ranks of a group reduce together."""
+    """Lists the parameters that the ranks of one process group reduce together."""
 
     members: list[Member]
     group: Group
@@ -56,7 +58,7 @@ class ReduceGroup:
 
 
 def as_list(parameters: Any) -> Any:
-    """The parameters as a list, unread. What is no collection is left for `named` to refuse."""
+    """Returns the parameters as a list, unread. `named` raises for what is no collection."""
     if isinstance(parameters, paddle.nn.Layer):
         return list(parameters.named_parameters())
     if isinstance(parameters, Mapping):
@@ -68,7 +70,7 @@ def as_list(parameters: Any) -> Any:
 
 
 class ReducePlan:
-    """What is reduced with whom. Every rank must make it, and all refuse together.
+    """Says which gradients are reduced with whom. Every rank makes it, and all raise together.
 
     A position is a parameter's first place in the list. The plan keeps no parameter alive.
     """
@@ -87,7 +89,7 @@ class ReducePlan:
             self.specs = {positions[key]: spec_of(each) for key, each in trainable.items()}
             for position, spec in self.specs.items():
                 check(self.parameters[position])
-                require_same_cut(spec, layout.grid, user)
+                require_same_sharding(spec, layout.grid, user)
         self.ids = frozenset(trainable)
         self.is_member = np.zeros(len(given), bool)
         self.is_member[list(self.specs)] = True
@@ -96,15 +98,18 @@ class ReducePlan:
         details = list(map(_details_of, listed, specs))
         self.parallel = ParallelPlan(specs, topology_of(layout), details=details)
         self._positions = [positions[id(each)] for each in listed]
-        self.places = {position: place for place, position in enumerate(self._positions)}  # there
+        # By position, a parameter's place in the parallel plan, which lists each only once.
+        self.places = {position: place for place, position in enumerate(self._positions)}
         self._mismatch = ""
         self.sums = {axis: self._group("sum_axis", axis, layout.groups[axis]) for axis in SUM_AXES}
         tp_groups = {"stage": layout.tp_group, "expert_copies": layout.expert_tp_group}
-        self.copies = [self._group("tp_axis", *e) for e in tp_groups.items() if e[1].nranks > 1]
+        self.tp_replicas = [
+            self._group("tp_axis", *e) for e in tp_groups.items() if e[1].nranks > 1
+        ]
         self.tied = self._tied_group()
         error = ValueError(self._mismatch) if self._mismatch else None
         collectives.raise_together(error, layout.world)
-        self._agree_on_bits([*self.sums.values(), *self.copies, self.tied])
+        self._agree_on_bits([*self.sums.values(), *self.tp_replicas, self.tied])
 
     def members(self, which: Mask | None = None) -> list[Tensor]:
         chosen = self.is_member if which is None else self.is_member & which
@@ -158,10 +163,10 @@ class ReducePlan:
         for rank, theirs in lists.items():
             if [each.shape for each in theirs] != [each.shape for each in lists[peers[0]]]:
                 self._mismatch = self._mismatch or (
-                    f"Ranks {peers[0]} and {rank} should hold copies of the same parameters, but "
+                    f"Ranks {peers[0]} and {rank} should hold replicas of the same parameters, but "
                     f"list {len(lists[peers[0]])} and {len(theirs)} of them, or of different "
-                    "shapes. Pass the same ones in the same order, and check the marks with "
-                    "describe()."
+                    "shapes. Pass the same ones in the same order, and check their attributes "
+                    "with describe()."
                 )
                 return ReduceGroup([], group, peers)
         positions = compress(self._positions, map(belongs, self.parallel.listed))
@@ -189,20 +194,20 @@ class ReducePlan:
         peers = [rank for rank, at in enumerate(layout.grid.places) if at.tp == layout.tp_rank]
         return ReduceGroup(members, layout.pp_group, peers)
 
-    def _agree_on_bits(self, batches: list[ReduceGroup]) -> None:
-        """A rank's message has a bit for each member of each batch, in whole bytes for a batch."""
-        sizes = [-(-len(each.members) // 8) for each in batches]
+    def _agree_on_bits(self, groups: list[ReduceGroup]) -> None:
+        """Lays out the handshake: a bit for each member, in whole bytes for each group."""
+        sizes = [-(-len(each.members) // 8) for each in groups]
         everyone = np.array(collectives.all_gather_json(sizes, self.layout.world))
         handshake.make_room(_NUMBERS_BYTES + int(everyone.sum(1).max()))
         starts, self._peers_bytes = _NUMBERS_BYTES + everyone.cumsum(1) - everyone, []
         bit_positions = []
-        for index, (batch, size) in enumerate(zip(batches, sizes, strict=True)):
-            peers = np.array(batch.peers)[:, None]
+        for index, (group, size) in enumerate(zip(groups, sizes, strict=True)):
+            peers = np.array(group.peers)[:, None]
             self._peers_bytes.append((peers, starts[peers, index] + np.arange(size)))
             bit_positions += [
-                -1 if each.position is None else each.position for each in batch.members
+                -1 if each.position is None else each.position for each in group.members
             ]
-            bit_positions += [-1] * (8 * size - len(batch.members))
+            bit_positions += [-1] * (8 * size - len(group.members))
         self._bit_positions = np.array(bit_positions, np.int64)
 
 

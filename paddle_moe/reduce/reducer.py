@@ -1,4 +1,4 @@
-"""The one reduction, behind `sync_gradients` and `DistributedOptimizer`."""
+"""Defines `sync_gradients`, and the Reducer that it shares with `DistributedOptimizer`."""
 
 import math
 from collections import deque
@@ -30,22 +30,28 @@ from paddle_moe.layout.replica_check import (
     squares_of,
 )
 from paddle_moe.reduce import first_step, grad_hooks
-from paddle_moe.reduce.packed import Mean, Packed, Sum, buckets_of, require_reducible
+from paddle_moe.reduce.packed import (
+    GradAllReduce,
+    TpReplicaAverage,
+    UnbufferedGrads,
+    buckets_of,
+    require_reducible,
+)
 from paddle_moe.reduce.plan import Mask, ReducePlan, as_list
 from paddle_moe.reduce.reduction_state import ReductionState
 
-# Steps between two looks at whole weights, which find a change that has missed the checksum's sample.
+# Steps between two comparisons of whole weights, for a change that the checksum's sample missed.
 FULL_CHECK_PERIOD = 500
 
 
 class Storage(Protocol):
-    """The place of the gradients: anywhere, or in flat buckets."""
+    """Holds the gradients for a Reducer: UnbufferedGrads, or a GradBuffer."""
 
     device: int
     reduction_state: ReductionState
 
-    def look(self) -> tuple[Mask, int]:
-        """Which parameters have a gradient on this rank, and its flags. It raises to refuse."""
+    def find_gradients(self) -> tuple[Mask, int]:
+        """Returns which parameters have a gradient here, and this rank's flags. It may raise."""
 
     def fill(self, has_gradient: Mask) -> None:
         """Gives zeros to those that have one only on other ranks."""
@@ -65,11 +71,11 @@ class Reducer(Generic[_Storage]):
     def __init__(self, plan: ReducePlan, make_storage: Callable[[ReducePlan], _Storage]) -> None:
         self.plan, self.storage = plan, make_storage(plan)
         self._means = [
-            Mean(bucket, batch, plan)
-            for batch in plan.copies
+            TpReplicaAverage(bucket, batch, plan)
+            for batch in plan.tp_replicas
             for bucket in buckets_of(batch, plan.parameters)
         ]
-        self._ties = Sum(plan.tied, plan.parameters, 1)
+        self._ties = GradAllReduce(plan.tied, plan.parameters, 1)
         self._late_error: Exception | None = None
         self._count = self.flags = 0
         self._checksum = WeightChecksum(plan.parallel.topology)
@@ -86,9 +92,9 @@ class Reducer(Generic[_Storage]):
         """
         plan, error, self._late_error = self.plan, self._late_error, None
         if not self.storage.reduction_state.is_current:
-            grad_hooks.make_way(plan.members())
+            grad_hooks.flush_stores(plan.members())
         try:
-            own, more = self.storage.look()
+            own, more = self.storage.find_gradients()
         except (TypeError, ValueError, RuntimeError) as found:
             own, more, error = plan.is_member, 0, found
         has_others = plan.layout.world_size > 1
@@ -132,9 +138,9 @@ class Reducer(Generic[_Storage]):
         """`heard` has each rank's two parts of the checksum, and its learning rate."""
         plan, (positive, negative, rates) = self.plan, heard.T.tolist()
         if self._count == 0:
-            first_step.require_sound(plan)
+            first_step.require_valid_set_up(plan)
         sums = math.fsum(positive), math.fsum(negative)
-        problem = "" if samples is None else self._checksum.judge(sums, samples)
+        problem = "" if samples is None else self._checksum.find_problem(sums, samples)
         if len(set(rates)) > 1:
             problem = differing_rates(dict(enumerate(rates)), plan.parallel.topology) or problem
         if (
@@ -165,7 +171,7 @@ def agreed(
 ) -> Reducer[_Storage]:
     """The reducer that all ranks have agreed on: this one, or if any has none, a new one."""
     if reducer is None:
-        grad_hooks.make_way(given if isinstance(given, list) else ())
+        grad_hooks.flush_stores(given if isinstance(given, list) else ())
         handshake.ask_for_a_new_plan()
     elif reducer.agree(flags, rate):
         return reducer
@@ -173,7 +179,7 @@ def agreed(
 
 
 # A job may reduce several models, or one in several calls.
-_recent: deque[Reducer[Packed]] = deque(maxlen=16)
+_recent: deque[Reducer[UnbufferedGrads]] = deque(maxlen=16)
 
 
 @paddle.no_grad()
@@ -181,12 +187,22 @@ _recent: deque[Reducer[Packed]] = deque(maxlen=16)
 def sync_gradients(parameters: Iterable[Tensor], layout: Layout) -> None:
     """Reduces the gradients in place. Call it on every rank, between backward and the step.
 
-    Each rank's loss must be the mean over its own slice of the batch. Dense gradients are averaged
+    Each rank's loss must be the mean over its own share of the batch. Dense gradients are averaged
     over `dp`. Experts' are summed over their replicas and divided by `dp`. Over `tp`,
-    `sequence_parallel` copies are summed, and other copies compared and averaged. Weights that are
-    tied across pipeline stages are summed. A gradient that only some ranks have counts as zero on
-    the others, which receive it; one that no rank has stays None. Calling it after each of several
-    micro-batches gives what one call after the last does.
+    `sequence_parallel` replicas are summed, and other replicas compared and averaged. Weights that
+    are tied across pipeline stages are summed. A gradient that only some ranks have counts as zero
+    on the others, which receive it; one that no rank has stays None. Calling it after each of
+    several micro-batches gives what one call after the last does.
+
+    Args:
+        parameters: A model, or its parameters with or without their names.
+        layout: The parallel layout.
+
+    Raises:
+        TypeError: A gradient is sparse, a DistTensor, or not of a floating-point type.
+        ValueError: The ranks list different parameters, or replicas have diverged.
+        RuntimeError: A gradient was edited after an earlier call, so that a part of it would be
+            reduced twice.
     """
     require_layout(layout)
     try:
@@ -196,12 +212,14 @@ def sync_gradients(parameters: Iterable[Tensor], layout: Layout) -> None:
     of_layout = (each for each in _recent if each.plan.layout is layout)
     known = next((each for each in of_layout if each.plan.changes(given) is not None), None)
 
-    def plan_anew() -> Reducer[Packed]:
+    def plan_anew() -> Reducer[UnbufferedGrads]:
         if known is not None and known in _recent:
             _recent.remove(known)
         collectives.raise_together(failure, layout.world)
         check = require_reducible if layout.world_size > 1 else id
-        _recent.appendleft(Reducer(ReducePlan(given, layout, "sync_gradients", check), Packed))
+        _recent.appendleft(
+            Reducer(ReducePlan(given, layout, "sync_gradients", check), UnbufferedGrads)
+        )
         return _recent[0]
 
     if layout.world_size > 1:

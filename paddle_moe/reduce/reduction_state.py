@@ -27,32 +27,37 @@ _ONCE_A_STEP = (
 
 
 class ReductionState:
-    """A plan's record. `slices` has, by position, ZeRO's valid elements and number of ranks."""
+    """Records which of a plan's gradients are reduced already.
+
+    `partitions` has, by position, the elements of this rank's ZeRO partition and the ZeRO degree.
+    """
 
     def __init__(
-        self, plan: ReducePlan, slices: Mapping[int, tuple[range, int]], is_for_steps: bool
+        self, plan: ReducePlan, partitions: Mapping[int, tuple[range, int]], is_for_steps: bool
     ) -> None:
-        self._plan, self._slices, self._is_for_steps = plan, slices, is_for_steps
-        self._positions = [at for at in plan.specs if plan.share(at) != 1 or at in slices]
-        self._shares = [plan.share(at) * slices.get(at, (None, 1))[1] for at in self._positions]
-        self._sliced = frozenset(id(plan.parameters[at]) for at in slices)
+        self._plan, self._partitions, self._is_for_steps = plan, partitions, is_for_steps
+        self._positions = [at for at in plan.specs if plan.share(at) != 1 or at in partitions]
+        self._shares = [plan.share(at) * partitions.get(at, (None, 1))[1] for at in self._positions]
+        self._partitioned = frozenset(id(plan.parameters[at]) for at in partitions)
         self._record = ops.GradientRecord(plan.parameters, self._positions)
-        self._is_reduced, self._is_set, self._is_spoilt = np.zeros((3, len(self._positions)), bool)
-        self._is_a_layers = self._is_set.copy()
+        self._is_reduced, self._is_set, self._is_corrupted = np.zeros(
+            (3, len(self._positions)), bool
+        )
+        self._is_of_sharded_layer = self._is_set.copy()
         self._squares: list[Tensor] = []
         self._shares_on: dict[int, Tensor] = {}
         self._step, self._device, self._saw_backward = 0, HOST, False
         self.is_current = False  # whether no other plan has reduced any of its gradients since
 
-    def require_clear(self) -> None:
+    def require_unambiguous(self) -> None:
         """Raises if a gradient may be a local one or a reduced one, and nothing says which."""
-        for reduction_state, chosen in self._ledgers_of(None):
-            reduction_state.require_clear_of(chosen, is_own=reduction_state is self)
+        for state, chosen in self._states_of(None):
+            state.require_unambiguous_in(chosen, is_own=state is self)
 
     def reopen(self, positions: list[int] | None = None) -> None:
         """Reopens some or all of the plan's gradients, whichever plan has reduced them."""
-        for reduction_state, chosen in self._ledgers_of(positions):
-            reduction_state.reopen_chosen(chosen)
+        for state, chosen in self._states_of(positions):
+            state.reopen_chosen(chosen)
 
     def open(self) -> None:
         """Makes all gradients local ones, before the sums."""
@@ -66,13 +71,13 @@ class ReductionState:
         """Records the gradients as reduced, after the sums."""
         self._record.remember()
         self._is_reduced, self._device = has_gradient[self._positions], device
-        self._is_set[:] = self._is_spoilt[:] = self._saw_backward = False
+        self._is_set[:] = self._is_corrupted[:] = self._saw_backward = False
         self._step = grad_hooks.steps
         self._squares = self._measure() if self._positions and not self._is_for_steps else []
-        grad_hooks.awaited.update(self._sliced)
+        grad_hooks.awaited.update(self._partitioned)
 
     def clear(self) -> None:
-        self._is_reduced[:] = self._is_spoilt[:] = False
+        self._is_reduced[:] = self._is_corrupted[:] = False
         grad_hooks.awaited.difference_update(grad_hooks.awaited & self._plan.ids)
 
     def before_backward(self, number: int, too_late: bool) -> None:
@@ -84,13 +89,15 @@ class ReductionState:
             return
         gradient = self._gradient(number)
         if too_late:  # unless something else has written to it, which must have cleared it
-            self._is_spoilt[number] = gradient.inplace_version == self._record.version(number) + 1
+            self._is_corrupted[number] = (
+                gradient.inplace_version == self._record.version(number) + 1
+            )
         elif not self._is_set[number] or self._step == grad_hooks.steps:
             ops.scale_([gradient], self._shares[number])
-            self._zero_other_slices(number)
+            self._zero_other_partitions(number)
 
     def after_setting(self, number: int) -> None:
-        self._is_set[number], self._is_spoilt[number] = True, False
+        self._is_set[number], self._is_corrupted[number] = True, False
 
     def reopen_chosen(self, chosen: Mask) -> None:
         """What has changed since `sync_gradients` is a new gradient. The device decides that."""
@@ -107,14 +114,14 @@ class ReductionState:
             factors = paddle.where(is_same, factors, factors / factors)
         for number in self._record.scale(stale.tobytes(), factors):
             ops.scale_([self._gradient(number)], factors[number].item())
-        for number in np.flatnonzero(stale).tolist() if self._slices else ():
-            self._zero_other_slices(number)
+        for number in np.flatnonzero(stale).tolist() if self._partitions else ():
+            self._zero_other_partitions(number)
 
-    def require_clear_of(self, chosen: Mask, is_own: bool) -> None:
+    def require_unambiguous_in(self, chosen: Mask, is_own: bool) -> None:
         if not chosen.any():
             return
-        in_place = self._in_place(chosen & (self._is_reduced | self._is_spoilt))
-        self._refuse(in_place & self._is_spoilt, "has been added to by a main_grad hook")
+        in_place = self._in_place(chosen & (self._is_reduced | self._is_corrupted))
+        self._raise_for(in_place & self._is_corrupted, "has been added to by a main_grad hook")
         is_stepped = self._step != grad_hooks.steps
         if self._is_for_steps and is_own and is_stepped and not self._saw_backward:
             if in_place.any() and (in_place & (self._read(self._measure()[0]) != 0)).any():
@@ -125,15 +132,17 @@ class ReductionState:
         elif self._squares and not is_stepped:
             # Another tensor is a new gradient, but our layers get theirs from backward.
             exists = np.frombuffer(self._record.states(), np.uint8) > 0
-            suspect = in_place | (chosen & self._is_reduced & self._is_a_layers & exists)
+            suspect = in_place | (chosen & self._is_reduced & self._is_of_sharded_layer & exists)
             if suspect.any():
                 now, then = (
                     list(map(self._read, each)) for each in (self._measure(), self._squares)
                 )
                 is_edited = ~(in_place & (now[0] == then[0])) & (now[0] > 0) & (now[1] == then[1])
-                self._refuse(suspect & is_edited & np.isfinite(then[0]), "has been changed by hand")
+                self._raise_for(
+                    suspect & is_edited & np.isfinite(then[0]), "has been changed by hand"
+                )
 
-    def _refuse(self, which: Mask, what: str) -> None:
+    def _raise_for(self, which: Mask, what: str) -> None:
         for number in np.flatnonzero(which).tolist():
             raise RuntimeError(
                 f"The gradient of parameter '{self._plan.specs[self._positions[number]].name}' "
@@ -151,8 +160,8 @@ class ReductionState:
     def _gradient(self, number: int) -> Tensor:
         return gradient_of(self._plan.parameters[self._positions[number]])
 
-    def _zero_other_slices(self, number: int) -> None:
-        if (found := self._slices.get(self._positions[number])) is not None:
+    def _zero_other_partitions(self, number: int) -> None:
+        if (found := self._partitions.get(self._positions[number])) is not None:
             gradient, own = self._gradient(number), found[0]
             for rest in filter(
                 None, (range(own.start), range(own.stop, math.prod(gradient.shape)))
@@ -169,10 +178,10 @@ class ReductionState:
     def _read(squares: Tensor) -> np.ndarray:
         return np.array(ops.Download(squares).values())
 
-    def _ledgers_of(self, positions: list[int] | None) -> list[tuple["ReductionState", Mask]]:
-        """The ledgers that have entries for these, each with which of its entries."""
+    def _states_of(self, positions: list[int] | None) -> list[tuple["ReductionState", Mask]]:
+        """Returns the states that have entries for these positions, each with a mask of them."""
         if self.is_current:
-            is_open = self._is_reduced | self._is_spoilt
+            is_open = self._is_reduced | self._is_corrupted
             if positions is not None and is_open.any():
                 is_open &= np.isin(self._positions, positions)
             return [(self, is_open)]
@@ -185,7 +194,9 @@ class ReductionState:
                 and isinstance(found.reduction_state[0], ReductionState)
             ):
                 numbers[found.reduction_state[0]].append(found.reduction_state[1])
-        return [(each, np.isin(np.arange(len(each._positions)), own)) for each, own in numbers.items()]
+        return [
+            (each, np.isin(np.arange(len(each._positions)), own)) for each, own in numbers.items()
+        ]
 
     def _take_over(self) -> None:
         plan = self._plan
@@ -194,13 +205,16 @@ class ReductionState:
             parameter = plan.parameters[position]
             if (earlier := records.read(parameter).reduction) and (other := earlier.state()):
                 other.is_current = False
-            ranks, is_whole = plan.sums[spec.sum_axis].group.ranks, position not in self._slices
+            ranks, is_whole = plan.sums[spec.sum_axis].group.ranks, position not in self._partitions
             reduction = records.Reduction(plan.layout, ranks, is_whole, weakref.ref(self))
             records.note_reducer(parameter, reduction)
             if (found := grad_hooks.hook_states.get(parameter)) is not None:
-                found.reduction_state, found.needs_reduction = None, found.is_a_layers
+                found.reduction_state, found.needs_reduction = None, found.is_of_sharded_layer
         for number, position in enumerate(self._positions):
             found = grad_hooks.hook_state_of(plan.parameters[position])
-            found.reduction_state, self._is_a_layers[number] = (self, number), found.is_a_layers
+            found.reduction_state, self._is_of_sharded_layer[number] = (
+                (self, number),
+                found.is_of_sharded_layer,
+            )
             found.needs_reduction |= plan.share(position) != 1
         self.is_current = True

@@ -161,13 +161,13 @@ def test_a_tie_over_three_stages_is_refused_since_fleet_sums_it_wrongly():
     sums = []
     paddle.distributed.all_gather_object(sums, held is not None and held.grad.abs().sum().item())
     assert sums[0] == sums[3] != sums[1]
-    with pytest.raises((NotImplementedError, RuntimeError), match="across 3 stages|rank refused"):
+    with pytest.raises((NotImplementedError, RuntimeError), match="across 3 stages|rank raised"):
         job.optimizer.step()
 
 
 def test_a_tie_inside_fused_tensors_is_refused():
     job = Job(settings={"sharding_configs": {"tensor_fusion": True}}, **ZERO).with_optimizer()
-    with pytest.raises((NotImplementedError, RuntimeError), match="fuse_optimizer|rank refused"):
+    with pytest.raises((NotImplementedError, RuntimeError), match="fuse_optimizer|rank raised"):
         job.step(0)
     settings = {"sharding_configs": {"tensor_fusion": True, "fuse_optimizer": False}}
     job = Job(settings=settings, **ZERO).with_optimizer()

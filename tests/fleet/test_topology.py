@@ -63,7 +63,7 @@ def test_fleets_optimizer_would_average_different_experts(optimizers):
         return clip.last_norm
 
     assert step(ep=2, expert_tp=1) == 5  # whose data-parallel peers hold the same experts
-    with pytest.raises(ValueError, match="fleet's optimizer takes the two for copies"):
+    with pytest.raises(ValueError, match="fleet's optimizer takes the two for replicas"):
         step(ep=2)
 
 

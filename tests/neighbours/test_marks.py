@@ -51,7 +51,7 @@ def test_experts_over_the_data_parallel_group():
     layer = MoELayer(None, 8, expert, {}, gate(), moe_group="data")
     clip = pm.ClipGradByGlobalNorm(math.inf, moe_group=layer.moe_group, verify=True)
     assert counted(layer, clip) == {"gate": 12, "expert": 8 * 9}
-    with pytest.raises(ValueError, match="marked no_sync, but fleet has ep_degree=1"):
+    with pytest.raises(ValueError, match="has no_sync=True, but fleet has ep_degree=1"):
         counted(layer, pm.ClipGradByGlobalNorm(math.inf))
 
 

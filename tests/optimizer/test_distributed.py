@@ -171,7 +171,7 @@ def test_a_rank_that_refuses_takes_the_others_along_and_nothing_is_lost(layout, 
             set_gradient(weights[0], [1])
         weights[1].stop_gradient = fault == "a parameter"
     with pytest.raises(
-        ValueError, match="Not now|must be a dense tensor of its 400|should hold copies"
+        ValueError, match="Not now|must be a dense tensor of its 400|should hold replicas"
     ):
         optimizer.step()
     assert all(each.tolist() == [0] * 400 for each in weights)

@@ -103,7 +103,7 @@ def test_what_is_refused_when_it_is_made():
         pm.optimizer.DistributedOptimizer(paddle.optimizer.SGD(1.0, [weight]), layout)
     with pytest.raises(ValueError, match="grad_dtype is 'int8'"):
         distributed([weight], layout, grad_dtype=mine(None, "int8"))
-    with pytest.raises(ValueError, match="other dtypes, marks or main_grad"):
+    with pytest.raises(ValueError, match="other dtypes, attributes or main_grad"):
         distributed([parameter(ONES, mine("float32", "float16"))], layout)
 
 

@@ -98,7 +98,7 @@ def test_another_ranks_state_dict_is_refused():
     assert own["slices"] == {"w": mine([0, 256], [256, 400])}
     assert sum(each.size for name, each in own.items() if "moment" in name) == mine(512, 288)
     paddle.distributed.all_gather_object(both := [], {k: own[k] for k in ("slices", "sliced")})
-    with pytest.raises(ValueError, match="slices of another rank"):
+    with pytest.raises(ValueError, match="partitions of another rank"):
         optimizer.set_state_dict(own | mine(*reversed(both)))
     with pytest.raises(ValueError, match=r"moment1 of 'w' has the shape \[3\]"):
         optimizer.set_state_dict({"w_moment1_0": paddle.zeros([3])})
@@ -182,7 +182,7 @@ def test_slices_from_when_the_experts_biases_were_in_their_group(steps_before):
 
     shifted = {name: span for name, span in saved["slices"].items() if "experts" not in name}
     third[1].set_state_dict({"slices": shifted | {third[0].experts.w1.name: [0, 64]}})
-    with pytest.raises(ValueError, match="slices of the state of .* do not add up"):
+    with pytest.raises(ValueError, match="partitions of the state of .* do not add up"):
         step(*third, 2)
 
 

@@ -103,7 +103,7 @@ def test_a_tie_between_stages(back_end, delay):
     model = pm.shard_model(tiny_decoder("qwen3"), layout := pm.Layout(pp=2))
     optimizer = pm.optimizer.DistributedOptimizer(pm.optimizer.SGD(0.1, model.parameters()), layout)
     with pytest.raises(
-        ValueError, match="copies of the tied parameter .* differ between the stages"
+        ValueError, match="replicas of the tied parameter .* differ between the stages"
     ):
         for step in range(4 + 6):
             if step == 4 and layout.rank == 0:

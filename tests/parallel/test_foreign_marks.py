@@ -33,7 +33,7 @@ def test_whole_experts_that_are_marked_as_split():
         return clip.last_norm
 
     assert norm_on(pm.Layout(ep=2)) == norm_on(pm.Layout(tp=2, ep=2, expert_tp=1)) == 5
-    with pytest.raises(ValueError, match="'up' is marked is_distributed.* expert_tp=1"):
+    with pytest.raises(ValueError, match="'up' has is_distributed=True.* expert_tp=1"):
         norm_on(pm.Layout(tp=2, ep=2))
 
 

@@ -129,7 +129,7 @@ def test_fleets_pipeline_topology_takes_one_all_reduce():
 @in_fleet
 def test_no_sync_experts_that_fleet_does_not_know_of_are_refused():
     init_fleet(dp_degree=4)
-    with pytest.raises(ValueError, match="marked no_sync, but fleet has ep_degree=1"):
+    with pytest.raises(ValueError, match="has no_sync=True, but fleet has ep_degree=1"):
         pm.ClipGradByGlobalNorm(1)(pairs([parameter([1], no_sync=True)]))
 
 
@@ -204,7 +204,7 @@ def test_split_param_after_gradients_were_cleared_before_the_first_backward(way)
         clip.attach(optimizer)
     model.clear_gradients()
     if way == "bare":
-        with pytest.raises((ValueError, RuntimeError), match="left the buffer|rank refused"):
+        with pytest.raises((ValueError, RuntimeError), match="left the buffer|rank raised"):
             train(model, optimizer, layout.dp_rank, 4)
     else:
         train(model, optimizer, layout.dp_rank, 4)

@@ -55,7 +55,7 @@ def test_a_stack_that_is_spread_over_tp():
     layout, whole = pm.Layout(tp=2), parameter(np.zeros((4, 1)), is_stacked=True)
     stack = pm.sharding.split_parameter(whole, layout, axis=0)
     set_gradient(stack, [[3 + layout.tp_rank], [1]])
-    with pytest.raises(ValueError, match="Mark it mp_moe"):
+    with pytest.raises(ValueError, match="Set mp_moe=True"):
         pm.gradient_norms({"stack": stack}, layout)
     stack.mp_moe = True
     assert pm.gradient_norms({"stack": stack}, layout)["stack"].tolist() == [3, 1, 4, 1]

@@ -120,14 +120,14 @@ def test_an_overflow_on_one_rank_skips_on_all(bad, order, marks):
 def test_a_refusal_on_one_rank_raises_on_all(nonfinite):
     good, clip = parameter([3, 4]), Clip(1, layout=pm.Layout(ep=2), nonfinite=nonfinite)
     other = paddle.to_tensor([1], mine("float32", "int64"))
-    with pytest.raises(mine(RuntimeError, TypeError), match=mine("Another rank refused", "int64")):
+    with pytest.raises(mine(RuntimeError, TypeError), match=mine("Another rank raised", "int64")):
         clip([*pairs([good]), (parameter(weight=[0]), other)])
     assert values(good.grad).tolist() == [3, 4]
 
 
 @two
 def test_marks_without_a_layout_are_warned_of():
-    with pytest.raises(ValueError, match="'w' is marked as differing between ranks"):
+    with pytest.raises(ValueError, match="'w' is a shard or an expert"):
         Clip(1)(pairs([parameter([1], name="w", is_distributed=True)]))
 
 

@@ -168,7 +168,7 @@ def test_a_weight_that_is_thawed_inside_data_parallel():
 def test_a_whole_weight_that_is_marked_as_split(random):
     weight = parameter(random.normal(size=(3, 3)), weight=random.normal(size=(3, 3)), name="w")
     weight.is_distributed = True
-    with pytest.raises(ValueError, match="'w' is marked is_distributed, but the ranks"):
+    with pytest.raises(ValueError, match="'w' has is_distributed=True, but the ranks"):
         Clip(1, layout=pm.Layout(tp=2))(pairs([weight]))
 
 

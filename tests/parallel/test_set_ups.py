@@ -140,11 +140,11 @@ def test_data_parallel_around_weights_that_are_marked_by_hand(degree, mark):
 def test_an_expert_that_sync_gradients_takes_for_dense():
     layout = pm.Layout(ep=2)
     weights = [parameter([1], weight=[5]), parameter([mine(6, 8)], weight=[mine(1, 2)], name="w")]
-    with pytest.raises(ValueError, match="'w' has different values .* mark it is_expert"):
+    with pytest.raises(ValueError, match="'w' has different values .* set is_expert=True"):
         pm.sync_gradients(weights, layout)
     weights[1].set_value(tensor([1]))
     pm.sync_gradients(weights, layout)
-    with pytest.raises(ValueError, match="sync_gradients has taken the two for copies"):
+    with pytest.raises(ValueError, match="sync_gradients has taken the two for replicas"):
         Clip(1, lambda each: each.name == "w", layout=layout)(pairs(weights))
 
 
@@ -252,7 +252,7 @@ def test_what_cannot_be_put_right_is_refused(how):
 @pytest.mark.parametrize("marks", [{"is_norm": True}, {"is_gate": True}, {}, {"is_expert": True}])
 def test_an_unsplit_weight_that_is_applied_to_split_heads(halves, marks):
     layout, weight = pm.Layout(tp=2), parameter(mine(*halves), name="q_norm", **marks)
-    with pytest.raises(ValueError, match="'q_norm' differs .* mark it sequence_parallel"):
+    with pytest.raises(ValueError, match="'q_norm' differs .* set sequence_parallel=True"):
         pm.sync_gradients([weight], layout)
     weight.sequence_parallel = True
     pm.sync_gradients([weight], layout)

@@ -73,7 +73,7 @@ def test_tied_weights_are_summed_across_stages():
     others = [parameter(np.ones(rank + 1))]
     pm.sync_gradients(others + [tied] * (rank in (0, 3)), pm.Layout(pp=4))
     assert tied.grad.item() == [5, 2, 3, 5][rank]
-    with pytest.raises(ValueError, match="0 copies marked is_firstly_shared=True"):
+    with pytest.raises(ValueError, match="0 replicas with is_firstly_shared=True"):
         synced(pm.Layout(pp=2), [1] * 4, is_firstly_shared=False)
 
 
@@ -96,7 +96,7 @@ def test_gradients_travel_in_buckets(monkeypatch):
 def test_a_refusal_reaches_every_rank_and_changes_nothing():
     rank, layout = dist.get_rank(), pm.Layout()
     good = parameter([rank])
-    with pytest.raises(ValueError, match="Ranks 0 and 1 should hold copies of the same"):
+    with pytest.raises(ValueError, match="Ranks 0 and 1 should hold replicas of the same"):
         pm.sync_gradients([good, parameter(np.ones(rank + 1), is_expert=True)], layout)
     with pytest.raises(TypeError, match="is sparse"):
         pm.sync_gradients([good, sparse_parameter([0], [1]) if rank else parameter([1])], layout)
@@ -140,5 +140,5 @@ def test_a_change_on_one_rank_makes_a_new_plan_on_all():
     weights[1].is_expert = True
     assert synced()[0] == [3, 1 + rank]
     weights[0].stop_gradient = rank == 0
-    with pytest.raises(ValueError, match="should hold copies of the same"):
+    with pytest.raises(ValueError, match="should hold replicas of the same"):
         synced()

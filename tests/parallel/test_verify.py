@@ -24,7 +24,7 @@ def forgotten_shard():
 def test_a_forgotten_mark_is_refused_every_time(order):
     clip = Clip(100, layout=pm.Layout(tp=2), norm_type=order)
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=f"{DIFFERS} 0 and 1.* mark it is_distributed"):
+        with pytest.raises(RuntimeError, match=f"{DIFFERS} 0 and 1.* set is_distributed=True"):
             clip(forgotten_shard())
 
 
@@ -126,7 +126,7 @@ def test_with_true_pure_data_parallel_ranks_skip_and_refuse_together():
     with pytest.warns(RuntimeWarning, match="step skipped"):
         pm.optimizer.SGD(1.0, [weight], grad_clip=clip).step()
     assert (weight.item(), clip.skipped_steps) == (0, 1)
-    with pytest.raises(mine(RuntimeError, TypeError), match=mine("Another rank refused", "int64")):
+    with pytest.raises(mine(RuntimeError, TypeError), match=mine("Another rank raised", "int64")):
         clip([(weight, paddle.to_tensor([1], mine("float32", "int64")))])
 
 

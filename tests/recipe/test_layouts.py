@@ -257,7 +257,7 @@ def test_a_tied_weight_that_one_stage_has_changed(shared_path):
     weight.stop_gradient = False
     weight.set_value(weight * (1 + layout.rank))
     with pytest.raises(
-        ValueError, match="copies of the tied parameter 'embed_tokens.weight' differ"
+        ValueError, match="replicas of the tied parameter 'embed_tokens.weight' differ"
     ):
         job.step(0)
     with pytest.raises(ValueError, match="an export would keep only one"):

@@ -1,1 +1,1 @@
-"""Muon, whose step needs whole matrices wherever their shards lie."""
+"""Implements Muon, whose step joins each matrix from its shards and ZeRO partitions."""

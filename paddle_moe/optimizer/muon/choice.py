@@ -1,4 +1,4 @@
-"""Which of an optimizer's parameters take Muon. Names that come later change nothing."""
+"""Chooses Muon or AdamW for each parameter, once. Names that come later change nothing."""
 
 import math
 import weakref
@@ -16,16 +16,20 @@ _NAME_THEM = "Pass the model itself, or model.named_parameters(), as Muon's para
 
 
 @dataclass
-class Known:
-    parameter: Tensor  # of which fleet may hand the step a flat slice, under the same name
+class ChosenParameter:
+    """Holds one parameter with the rule that it was given."""
+
+    parameter: Tensor  # of which fleet may hand the step a ZeRO partition, under the same name
     number: int  # among the matrices, or -1
     asked: tuple[bool | None, tuple[str, ...]]  # its group's use_muon and patterns
-    is_settled: bool = False
+    is_final: bool = False
 
 
-class Choice:
+class RuleChoice:
+    """Numbers the parameters of an optimizer that take Muon. All others take AdamW."""
+
     def __init__(self) -> None:
-        self.known: list[Known] = []
+        self.known: list[ChosenParameter] = []
         self.count = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,18 +48,18 @@ class Choice:
                 f"Muon was handed '{spec_of(parameter).name}', which is none of its parameters, so "
                 "it cannot tell whether that is a whole matrix. Give it to Muon in a group."
             )
-        return self._settled(known).number
+        return self._finalized(known).number
 
-    def _settled(self, known: Known) -> Known:
+    def _finalized(self, known: ChosenParameter) -> ChosenParameter:
         """Fleet's ties show only once its pipeline runs or loads, which is before any state."""
-        if not known.is_settled and not known.asked[0] and muon_rules.is_tied_head(known.parameter):
+        if not known.is_final and not known.asked[0] and muon_rules.is_tied_head(known.parameter):
             known.number = -1
-            records.edit(known.parameter).muon_choice = muon_rules.Chosen(takes_muon=False)
-        known.is_settled = True
+            records.edit(known.parameter).muon_choice = muon_rules.MuonChoice(takes_muon=False)
+        known.is_final = True
         return known
 
-    def settled(self) -> list[Known]:
-        return list(map(self._settled, self.known))
+    def finalized(self) -> list[ChosenParameter]:
+        return list(map(self._finalized, self.known))
 
     def stepped(self) -> dict[str, tuple[Tensor, ParamGroup]]:
         """What the optimizer has now, by name."""
@@ -95,13 +99,13 @@ class Choice:
         if new and not self.known:
             _require_names([each for each, *_ in new], by_default, patterns)
         for (parameter, group, asked), own in zip(new, takes, strict=True):
-            known = self._by_name[parameter.name] = Known(
+            known = self._by_name[parameter.name] = ChosenParameter(
                 parameter, self.count if own else -1, asked
             )
             self.known.append(known)
             self.count += own
             by_head = option_of(optimizer, group, "muon_qkv_update_mode") == "split_head"
-            records.edit(parameter).muon_choice = muon_rules.Chosen(own, by_head)
+            records.edit(parameter).muon_choice = muon_rules.MuonChoice(own, by_head)
 
 
 def _asked(optimizer: Optimizer, group: ParamGroup) -> tuple[bool | None, tuple[str, ...]]:
@@ -122,7 +126,7 @@ def _require_no_buffers(new: list[Tensor], gone: list[Tensor]) -> None:
 
 
 def _require_names(parameters: list[Tensor], by_default: list[Tensor], patterns: set[str]) -> None:
-    """Refuses to do without the model's names, where the choice would depend on them."""
+    """Raises if the choice would depend on the model's names, and those are missing."""
     if any(spec_of(each).name != each.name for each in parameters):
         return
     for pattern in sorted(patterns):

@@ -1,4 +1,4 @@
-"""The Newton-Schulz iteration, on a stack of matrices whose norms are 1."""
+"""Orthogonalises a stack of matrices of norm 1 by the Newton-Schulz iteration."""
 
 import paddle
 from paddle import Tensor
@@ -14,7 +14,7 @@ _FIRST_ON_GRAM, _LATER_ON_GRAM = 2, 3
 
 def orthogonalised(stack: Tensor, coefficients: Coefficients) -> Tensor:
     short, long = sorted(stack.shape[1:])
-    # Below that ratio it would be more work, and a half type has too few digits for it.
+    # Below that ratio it would be more work, and 16 bits are too few for it.
     is_on_gram = 2 * long > 3 * short and stack.dtype not in HALF_TYPES
     count = _FIRST_ON_GRAM if is_on_gram else 1
     while coefficients:

@@ -1,4 +1,4 @@
-"""The fused for Muon."""
+"""Defines the public Muon optimizer, and reads its arguments."""
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from paddle_moe.interop import paddle_reducers
 from paddle_moe.layout.names import remember_names, remembered
 from paddle_moe.optimizer.fused import FusedOptimizer
 from paddle_moe.optimizer.groups import mark_norms_and_gates
-from paddle_moe.optimizer.muon.rule import MuonRule, Recipe
+from paddle_moe.optimizer.muon.rule import MuonRule, NewtonSchulzOptions
 from paddle_moe.optimizer.step_inputs import StepInputs
 from paddle_moe.optimizer.update_rules import Option, Rule
 
@@ -30,17 +30,28 @@ class Muon(FusedOptimizer, paddle.optimizer.AdamW):
     may set any argument from `momentum` to `adam_epsilon`, and `"use_muon": False`.
 
     Args:
+        learning_rate: A number or a scheduler, for Muon and AdamW alike.
         parameters: A model, its parameters with or without their names, or groups of them.
+        momentum: The decay of the matrices' momentum, from 0 to under 1.
+        nesterov: Whether to use Nesterov momentum.
+        weight_decay: Decoupled, as in AdamW.
         ns_steps: How many iterations. Past their end, the last coefficients are repeated.
         ns_coeff_type: "quintic", "simple" or "polar_express".
         ns_coeffs: An (a, b, c) for each iteration, in place of those.
-        ns_matmul_dtype: By default float32, but bfloat16 for half-type weights on a GPU.
+        ns_matmul_dtype: By default float32, but bfloat16 for bf16 or fp16 weights on a GPU.
         muon_version: The scale of an update: 3 for sqrt(max(in, out)), 2 for sqrt(out / in), and 1
             for that but at least 1. It is multiplied by `muon_extra_scale_factor`.
         muon_qkv_update_mode: "split_head" takes each head of q, k and v as a matrix.
         muon_exclude_patterns: A weight whose name has one of these takes AdamW.
+        adam_beta1, adam_beta2, adam_epsilon: For the weights that take AdamW.
+        grad_clip: A gradient clip, as in Paddle.
         options: Those of our AdamW, such as `compact_state`. `beta1`, `beta2` and `epsilon` stand
             for the arguments that begin with `adam_`.
+
+    Raises:
+        ValueError: A setting is out of range, or the choice of rule needs the model's names and the
+            parameters lack them.
+        NotImplementedError: Paddle is in static mode.
 
     >>> layer = paddle.nn.Linear(4, 4, paddle.nn.initializer.Constant(0), False)
     >>> optimizer = Muon(1.0, layer, ns_coeffs=[(1.5, -0.5, 0)], ns_steps=20)
@@ -98,7 +109,7 @@ class Muon(FusedOptimizer, paddle.optimizer.AdamW):
         rule, inputs = MuonRule(option), StepInputs(self)
         rule.settings_of(by_group := list(map(inputs.option, inputs.groups)))
         for each in by_group:
-            Recipe.of(each)
+            NewtonSchulzOptions.of(each)
         return rule
 
     def _takes_fused_path(self) -> bool:
@@ -124,7 +135,7 @@ def _listed(parameters: Any) -> Any:
         remember_names(parameters)
         return parameters.parameters()
     if isinstance(parameters, Tensor | Mapping) or not isinstance(parameters, Iterable):
-        return parameters  # for Paddle to judge
+        return parameters  # for Paddle to validate
     items = list(parameters)
     return (
         list(map(_prepared, items)) if items and isinstance(items[0], dict) else remembered(items)

@@ -1,4 +1,4 @@
-"""From the holdings of all ranks to whole matrices and their pieces. Arithmetic only."""
+"""Works out Muon's whole matrices, and which rank has which piece, from all ranks' shards."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from paddle_moe.layout.grid import Ranks
 from paddle_moe.layout.shard import Columns, Shard
-from paddle_moe.optimizer.muon.shards import Form, Holding
+from paddle_moe.optimizer.muon.shards import WeightFormat, WeightShard
 
 
 class Lines(NamedTuple):
-    """Runs of `width` elements of a flat array, which begin `pitch` apart."""
+    """Describes runs of `width` elements of a flat array, which begin `pitch` apart."""
 
     offset: int
     width: int
@@ -26,7 +26,7 @@ class Lines(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The elements from `first` on of some lines, whose state each of these ranks has."""
+    """Describes the part of a matrix whose state each of `ranks` has: some lines, from `first`."""
 
     ranks: Ranks
     first: int
@@ -36,17 +36,21 @@ class Piece(NamedTuple):
 
 
 @dataclass(eq=False)
-class Weight:
+class MuonWeight:
+    """Describes an unsharded weight, which holds one matrix or several."""
+
     name: str
-    form: Form
+    form: WeightFormat
     index: int
-    numbers: dict[int, int]  # on each rank that has a piece or a copy
+    numbers: dict[int, int]  # on each rank that has a shard or a replica
     steppers: list[int] = field(default_factory=list)  # those of them that have state
 
 
 @dataclass(eq=False)
 class Matrix:
-    weight: Weight
+    """Describes one matrix that is orthogonalised as a whole, with its pieces."""
+
+    weight: MuonWeight
     shape: tuple[int, int]
     pieces: list[Piece] = field(default_factory=list)
 
@@ -55,20 +59,20 @@ class Matrix:
         return self.shape[0] * self.shape[1]
 
 
-def find_matrices(by_weight: list[dict[int, Holding]]) -> tuple[list[Weight], list[Matrix]]:
-    """Takes each weight's holdings by rank. The result, or the error, is the same on every rank."""
-    weights: list[Weight] = []
+def find_matrices(by_weight: list[dict[int, WeightShard]]) -> tuple[list[MuonWeight], list[Matrix]]:
+    """Takes each weight's shards by rank. The result, or the error, is the same on every rank."""
+    weights: list[MuonWeight] = []
     matrices: list[Matrix] = []
     for held in by_weight:
         first = _require_alike(held)
         if first.number >= 0:
             numbers = {rank: each.number for rank, each in held.items()}
-            weights.append(Weight(first.name, first.form, len(weights), numbers))
+            weights.append(MuonWeight(first.name, first.form, len(weights), numbers))
             matrices += _matrices_of(weights[-1], held)
     return weights, matrices
 
 
-def _require_alike(held: dict[int, Holding]) -> Holding:
+def _require_alike(held: dict[int, WeightShard]) -> WeightShard:
     (rank, first), *others = held.items()
     for other, each in others:
         if (each.number < 0) != (first.number < 0):
@@ -85,15 +89,15 @@ def _require_alike(held: dict[int, Holding]) -> Holding:
     return first
 
 
-def _matrices_of(weight: Weight, held: dict[int, Holding]) -> list[Matrix]:
-    alike: dict[Holding, list[int]] = defaultdict(list)
+def _matrices_of(weight: MuonWeight, held: dict[int, WeightShard]) -> list[Matrix]:
+    alike: dict[WeightShard, list[int]] = defaultdict(list)
     for rank, each in held.items():
         if each.span[0] < each.span[1]:
             alike[each._replace(name="", number=0)].append(rank)
             weight.steppers.append(rank)
     found: dict[tuple[int, Columns], Matrix] = {}
-    for holding, ranks in alike.items():
-        for expert, columns, piece in _pieces_of(holding, tuple(ranks), weight.name):
+    for weight_shard, ranks in alike.items():
+        for expert, columns, piece in _pieces_of(weight_shard, tuple(ranks), weight.name):
             shape = weight.form.shape[1], columns.width * columns.groups
             found.setdefault((expert, columns), Matrix(weight, shape)).pieces.append(piece)
     if any(_covered(each.pieces) != each.size for each in found.values()):
@@ -104,11 +108,13 @@ def _matrices_of(weight: Weight, held: dict[int, Holding]) -> list[Matrix]:
     return list(found.values())
 
 
-def _pieces_of(holding: Holding, ranks: Ranks, name: str) -> Iterator[tuple[int, Columns, Piece]]:
-    form, (start, stop) = holding.form, holding.span
-    (_, height, pitch), width = holding.local_shape, form.shape[2]
+def _pieces_of(
+    weight_shard: WeightShard, ranks: Ranks, name: str
+) -> Iterator[tuple[int, Columns, Piece]]:
+    form, (start, stop) = weight_shard.form, weight_shard.span
+    (_, height, pitch), width = weight_shard.local_shape, form.shape[2]
     every = form.parts.columns(width, form.by_head)
-    for there, here in Shard(form.shape, holding.ranges).boxes():
+    for there, here in Shard(form.shape, weight_shard.ranges).boxes():
         rows = there[1].stop - there[1].start
         # Of a long stack, only the experts that the span reaches.
         size = height * pitch
@@ -139,7 +145,7 @@ def _overlap(
     period = width // columns.groups
     if held.start % period or held.stop % period or held.stop - held.start != pitch:
         raise ValueError(
-            f"'{name}' is cut inside one of its {columns.groups} groups of parts, which Muon "
+            f"'{name}' is sharded inside one of its {columns.groups} groups of parts, which Muon "
             "cannot join. Use a tp that divides their number."
         )
     before, own = (count // period * columns.width for count in (held.start, pitch))
@@ -148,7 +154,7 @@ def _overlap(
 
 
 def _covered(pieces: list[Piece]) -> int:
-    """Replicas of an expert may be sliced differently, so pieces may overlap."""
+    """Replicas of an expert may be partitioned differently, so pieces may overlap."""
     count, ends = 0, defaultdict[Lines, int](int)
     for piece in sorted(pieces, key=lambda each: each.first):
         end = max(ends[piece.in_matrix], piece.first + piece.size)

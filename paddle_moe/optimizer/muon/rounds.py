@@ -1,4 +1,4 @@
-"""One round: momentum, pieces to their owners, the iteration, pieces back, and the update."""
+"""Runs one round of Muon: momentum, pieces to their owners, Newton-Schulz, and back to update."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.optimizer.muon.newton_schulz import orthogonalised
 from paddle_moe.optimizer.muon.pieces import Lines, Matrix, Piece
-from paddle_moe.optimizer.muon.rule import Recipe
-from paddle_moe.optimizer.muon.schedule import Turn, batch_key
-from paddle_moe.optimizer.update import Loaded
+from paddle_moe.optimizer.muon.rule import NewtonSchulzOptions
+from paddle_moe.optimizer.muon.schedule import Assignment, batch_key
+from paddle_moe.optimizer.update import UpdateLaunch
 from paddle_moe.reduce.buckets import round_up
 
 _ALIGNMENT = 8  # elements. It is also the least that a message has, as none may be empty
@@ -25,16 +25,16 @@ _ONE_LINE = 1 << 62
 
 @dataclass
 class _Batch:
-    """Matrices of one shape and recipe, end to end."""
+    """Describes matrices of one shape and the same options, which lie end to end."""
 
     offset: int
     shape: tuple[int, int]
-    recipe: Recipe
+    recipe: NewtonSchulzOptions
     weights: NDArray[np.int64]  # the index of each one's
 
 
 class _Messages:
-    """The places of pieces in an all-to-all. Every rank adds all pieces, in the same order."""
+    """Lays out pieces in an all-to-all. Every rank adds all pieces, in the same order."""
 
     def __init__(self, team: Group) -> None:
         self._team, self._places = team, {rank: at for at, rank in enumerate(team.ranks)}
@@ -67,17 +67,23 @@ class _Messages:
 
 
 class Round:
-    """This rank's part of a round. Its buffer has its matrices, an outbox and a spare room."""
+    """Runs this rank's part of a round, in one buffer: its matrices, an outbox and spare room."""
 
-    def __init__(self, turn: Turn, team: Group, rank: int, recipes: Mapping[int, Recipe]) -> None:
-        self.weights = np.unique([each.weight.index for _, each in turn])
-        self._types, self._rank, self._recipes = turn[0][1].weight.form.types, rank, recipes
+    def __init__(
+        self,
+        assignment: Assignment,
+        team: Group,
+        rank: int,
+        recipes: Mapping[int, NewtonSchulzOptions],
+    ) -> None:
+        self.weights = np.unique([each.weight.index for _, each in assignment])
+        self._types, self._rank, self._recipes = assignment[0][1].weight.form.types, rank, recipes
         self._offsets: dict[Matrix, int] = {}
         self._batches: list[_Batch] = []
-        self._owned = self._stack([each for owner, each in turn if owner == rank])
+        self._owned = self._stack([each for owner, each in assignment if owner == rank])
         self._inward, self._outward = _Messages(team), _Messages(team)
         kept, spare = [], []  # this rank's pieces of its own matrices, and those that another sends
-        for owner, matrix in turn:
+        for owner, matrix in assignment:
             for piece in matrix.pieces:
                 source = owner if owner in piece.ranks else piece.ranks[owner % len(piece.ranks)]
                 self._inward.add(matrix, piece, source, [owner])
@@ -108,7 +114,7 @@ class Round:
         wholes = [(each.size, (at, _ONE_LINE, _ONE_LINE)) for each, at in self._offsets.items()]
         self._normalising = ops.Pieces([(0, 0, size, *at, *at) for size, at in wholes], [])
 
-    def run(self, loaded: list[Loaded], is_stepped: NDArray[np.bool_], device: int) -> None:
+    def run(self, loaded: list[UpdateLaunch], is_stepped: NDArray[np.bool_], device: int) -> None:
         """Every rank of the team must call it. A skipped step runs too, so no host has to wait."""
         wide, narrow = self._types
         stacks = work = _zeros(self._size, wide, device)

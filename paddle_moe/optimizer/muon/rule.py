@@ -1,4 +1,4 @@
-"""Muon for matrices, and AdamW for all else."""
+"""Defines Muon's update rule and its settings: Muon for matrices, and AdamW for all else."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe.optimizer.muon.choice import Choice
+from paddle_moe.optimizer.muon.choice import RuleChoice
 from paddle_moe.optimizer.update_rules import (
     AdamWRule,
     Field,
@@ -42,8 +42,8 @@ _MATMUL_TYPES = ("float32", "bfloat16", "float16")
 _MOST_STEPS = 100
 
 
-class Recipe(NamedTuple):
-    """How a group's matrices are cut and orthogonalised."""
+class NewtonSchulzOptions(NamedTuple):
+    """Says how a group's weights are divided into matrices, orthogonalised and scaled."""
 
     coefficients: Coefficients
     matmul_dtype: str | None
@@ -51,7 +51,7 @@ class Recipe(NamedTuple):
     by_head: bool
 
     @classmethod
-    def of(cls, option: Option) -> "Recipe":
+    def of(cls, option: Option) -> "NewtonSchulzOptions":
         dtype, mode = option("ns_matmul_dtype"), option("muon_qkv_update_mode")
         if dtype is not None:
             named = (name for name in _MATMUL_TYPES if dtype is getattr(paddle, name))
@@ -67,12 +67,14 @@ class Recipe(NamedTuple):
 
 
 class MuonRule(AdamWRule):
+    """Gives matrices Muon's state and settings, and all other weights AdamW's."""
+
     name = "Muon"
     granularity = Granularity.MATRIX
 
     def __init__(self, option: Option) -> None:
         super().__init__(option)
-        self.choice = Choice()
+        self.choice = RuleChoice()
         # The names are Adam's, which trainers know. From 0, the power only counts for the dither.
         self._of_matrices = self.fields[0], Field("beta1_pow_acc", is_scalar=True)
 

@@ -1,4 +1,4 @@
-"""Which rank works out which matrix, and in which round. Arithmetic only."""
+"""Decides which rank orthogonalises which matrix, and in which round, without communication."""
 
 import heapq
 from collections import Counter, defaultdict, deque
@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from paddle_moe.layout.grid import Ranks
-from paddle_moe.optimizer.muon.pieces import Matrix, Weight
+from paddle_moe.optimizer.muon.pieces import Matrix, MuonWeight
 
-Turn = list[tuple[int, Matrix]]  # the matrices of a round, each after its owner
-# A rank that has copies takes part in many others' matrices.
+Assignment = list[tuple[int, Matrix]]  # the matrices of a round, each after its owner
+# A rank that has replicas takes part in many others' matrices.
 HELD_PER_OWNED = 8
 
 
-def teams_of(weights: list[Weight], world_size: int) -> list[Ranks]:
+def teams_of(weights: list[MuonWeight], world_size: int) -> list[Ranks]:
     """The sets of ranks that have weights in common: the stages, unless ties join some."""
     teams = {rank: frozenset([rank]) for rank in range(world_size)}
     for ranks in {tuple(each.numbers) for each in weights}:
@@ -28,7 +28,7 @@ def cost_of(shape: tuple[int, int]) -> int:
     return short * short * (2 * long + short)
 
 
-def owners_of(matrices: list[Matrix]) -> Turn:
+def owners_of(matrices: list[Matrix]) -> Assignment:
     """Spreads the work evenly, and within that leaves a matrix where most of its state is."""
     alike: dict[tuple[Ranks, tuple[int, int]], list[Matrix]] = defaultdict(list)
     ranks_of = {weight: tuple(weight.numbers) for weight in {each.weight for each in matrices}}
@@ -55,7 +55,7 @@ def owners_of(matrices: list[Matrix]) -> Turn:
     return found
 
 
-def turns_of(owned: Turn, budget: int, world_size: int) -> Iterator[Turn]:
+def rounds_of(owned: Assignment, budget: int, world_size: int) -> Iterator[Assignment]:
     """Rounds in which a rank works out `budget` elements at most, or one matrix of the largest."""
     budget = max([budget, *(each.size for _, each in owned)])
     by_types: dict[tuple[str, str], dict[int, deque[Matrix]]] = defaultdict(dict)
@@ -63,15 +63,15 @@ def turns_of(owned: Turn, budget: int, world_size: int) -> Iterator[Turn]:
         by_types[each.weight.form.types].setdefault(rank, deque()).append(each)
     for queues in by_types.values():
         while any(queues.values()):
-            yield _next_turn(queues, budget, world_size)
+            yield _next_round(queues, budget, world_size)
 
 
 def batch_key(matrix: Matrix) -> tuple[int, tuple[int, int], int]:
     return -cost_of(matrix.shape), matrix.shape, matrix.weight.form.recipe
 
 
-def _next_turn(queues: dict[int, deque[Matrix]], budget: int, world_size: int) -> Turn:
-    turn: Turn = []
+def _next_round(queues: dict[int, deque[Matrix]], budget: int, world_size: int) -> Assignment:
+    assignment: Assignment = []
     owned, held = Counter[int](), np.zeros(world_size, np.int64)
 
     def takes_one(rank: int) -> bool:
@@ -83,10 +83,10 @@ def _next_turn(queues: dict[int, deque[Matrix]], budget: int, world_size: int) -
         for ranks, size in holders:
             held[ranks] += size
         owned[rank] += matrix.size
-        turn.append((rank, queues[rank].popleft()))
+        assignment.append((rank, queues[rank].popleft()))
         return True
 
     waiting = sorted(queues, key=lambda rank: (-len(queues[rank]), rank))
     while waiting:
         waiting = list(filter(takes_one, waiting))
-    return turn
+    return assignment

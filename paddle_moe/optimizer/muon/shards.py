@@ -1,4 +1,4 @@
-"""What a rank has of Muon's weights, as it tells the others."""
+"""Describes this rank's shards of Muon's weights, for the other ranks."""
 
 import math
 from collections.abc import Mapping
@@ -20,13 +20,13 @@ from paddle_moe.layout import muon_rules, records
 from paddle_moe.layout.shard import Parts, Range, Shard
 from paddle_moe.layout.spec import Spec, spec_of
 from paddle_moe.layout.topology import ByGrid, find_topology
-from paddle_moe.optimizer.muon.choice import Choice
-from paddle_moe.optimizer.muon.rule import Recipe
+from paddle_moe.optimizer.muon.choice import RuleChoice
+from paddle_moe.optimizer.muon.rule import NewtonSchulzOptions
 from paddle_moe.optimizer.step_inputs import StepInputs
 
 
-class Form(NamedTuple):
-    """What all ranks that have a part of a weight must agree on."""
+class WeightFormat(NamedTuple):
+    """Holds what all ranks with a shard of one weight must agree on."""
 
     shape: tuple[int, ...]  # experts, rows and columns of the whole
     parts: Parts
@@ -35,33 +35,33 @@ class Form(NamedTuple):
     types: tuple[str, str]  # of the momentum's arithmetic, and of the matmuls
 
 
-class Holding(NamedTuple):
-    """A rank's shard of one of Muon's weights."""
+class WeightShard(NamedTuple):
+    """Describes one rank's shard of one of Muon's weights."""
 
     name: str
     number: int  # -1 for a tied weight that takes AdamW here
-    form: Form
+    form: WeightFormat
     ranges: tuple[tuple[Range, ...], ...]  # of its shard, on those three axes
     local_shape: tuple[int, ...]
     span: Range  # the elements of that whose state is on this rank
 
     @classmethod
-    def decoded(cls, listed: list[Any]) -> "Holding":
+    def decoded(cls, listed: list[Any]) -> "WeightShard":
         own = cls(*_frozen(listed))
-        form = Form(*own.form)
+        form = WeightFormat(*own.form)
         return own._replace(form=form._replace(parts=Parts(*form.parts)))
 
 
-class Held(NamedTuple):
-    """A holding, with what the parallel plan needs to find the other ranks' shards of it."""
+class ScopedShard(NamedTuple):
+    """Holds a shard, with what the parallel plan needs to find the other ranks' shards of it."""
 
     spec: Spec
     scope: str
-    holding: Holding
+    weight_shard: WeightShard
 
 
-class Sharing:
-    """The ranks that work together: on shards, and on copies whose gradients are known to be equal.
+class WeightSharing:
+    """Says which ranks step a weight together: those with shards, or with reduced gradients.
 
     All that is needed of them is symmetric, so they come to the same `is_shared` without a word.
     """
@@ -108,22 +108,22 @@ class Sharing:
             return Shard.everything(parameter.shape)
         if spec.split_axis is None or len(peers) == 1:
             raise ValueError(
-                f"Parameter '{spec.name}' is marked is_distributed, but nothing says which part of "
-                "the whole it is, and Muon needs whole matrices. Cut it with fleet's layers or "
+                f"Parameter '{spec.name}' has is_distributed=True, but nothing says which part of "
+                "the whole it is, and Muon needs whole matrices. Shard it with fleet's layers or "
                 'paddle_moe.sharding.split_parameter, or give its group "use_muon": False.'
             )
         rank = peers.index(self.topology.rank)
         return Shard.of_even_cut(parameter.shape, spec.split_axis, spec.parts, len(peers), rank)
 
 
-def holdings_of(
-    inputs: StepInputs, choice: Choice, spans: Mapping[str, range], sharing: Sharing
-) -> tuple[list[Held], dict[int, Recipe]]:
-    """This rank's holdings, and the recipes by their checksums. `spans` are ZeRO's partitions."""
+def shards_of(
+    inputs: StepInputs, choice: RuleChoice, spans: Mapping[str, range], sharing: WeightSharing
+) -> tuple[list[ScopedShard], dict[int, NewtonSchulzOptions]]:
+    """This rank's shards, and the recipes by their checksums. `spans` are ZeRO's partitions."""
     stepped = choice.stepped()
-    trained = [each for each in choice.settled() if not each.parameter.stop_gradient]
-    by_group = {id(group): Recipe.of(inputs.option(group)) for group in inputs.groups}
-    plain, found, recipes = Recipe.of(inputs.option({})), [], {}
+    trained = [each for each in choice.finalized() if not each.parameter.stop_gradient]
+    by_group = {id(group): NewtonSchulzOptions.of(inputs.option(group)) for group in inputs.groups}
+    plain, found, recipes = NewtonSchulzOptions.of(inputs.option({})), [], {}
     knows_heads = any((spec_of(e.parameter).parts or Parts()).head_size for e in choice.known)
     for known in trained:
         whole = known.parameter
@@ -131,15 +131,17 @@ def holdings_of(
             continue
         scope = sharing.scope(whole, spec := sharing.options.spec_of(whole))
         if known.number < 0:
-            nothing = Form((), Parts(), False, 0, ("", ""))
-            found.append(Held(spec, scope, Holding(spec.name, -1, nothing, (), (), (0, 0))))
+            nothing = WeightFormat((), Parts(), False, 0, ("", ""))
+            found.append(
+                ScopedShard(spec, scope, WeightShard(spec.name, -1, nothing, (), (), (0, 0)))
+            )
             continue
         given, group = stepped.get(whole.name, (None, {}))
         span = range(0) if given is None else spans.get(whole.name, range(math.prod(whole.shape)))
         if given is not None and given is not whole and whole.name not in spans:
             raise NotImplementedError(
-                f"Muon is handed a slice of '{spec.name}', and not told which. Use fleet's stage "
-                "1, or DistributedOptimizer."
+                f"Muon is handed a ZeRO partition of '{spec.name}', and not told which. Use "
+                "fleet's stage 1, or DistributedOptimizer."
             )
         recipe, shard = by_group.get(id(group), plain), sharing.shard(whole, spec)
         if recipe.by_head and not knows_heads and not spec.expert:
@@ -150,14 +152,16 @@ def holdings_of(
         recipes[checksum := crc32(repr(recipe).encode())] = recipe
         lacking, parts = 3 - whole.ndim, muon_rules.parts_of(spec, shard.whole_shape[-1])
         shape, types = (1,) * lacking + shard.whole_shape, _types(whole, recipe)
-        form = Form(shape, parts, recipe.by_head, checksum, types)
+        form = WeightFormat(shape, parts, recipe.by_head, checksum, types)
         ranges, local = (((0, 1),),) * lacking + shard.ranges, (1,) * lacking + tuple(whole.shape)
-        holding = Holding(spec.name, known.number, form, ranges, local, (span.start, span.stop))
-        found.append(Held(spec, scope, holding))
+        weight_shard = WeightShard(
+            spec.name, known.number, form, ranges, local, (span.start, span.stop)
+        )
+        found.append(ScopedShard(spec, scope, weight_shard))
     return found, recipes
 
 
-def _types(weight: Tensor, recipe: Recipe) -> tuple[str, str]:
+def _types(weight: Tensor, recipe: NewtonSchulzOptions) -> tuple[str, str]:
     if weight.dtype == paddle.float64:
         return "float64", "float64"
     is_faster_in_half = weight.dtype in HALF_TYPES and device_of(weight) != HOST
