@@ -3,11 +3,15 @@
 import ast
 import graphlib
 import re
-from collections import defaultdict
+import sys
+from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 
+import paddle
 import pytest
 
+import paddle_moe as pm
 from paddle_moe import _selfcheck
 
 ROOT = Path(__file__).parents[1]
@@ -20,24 +24,51 @@ SOURCES = {
 }
 MODULES = {name: ast.parse(text) for name, text in SOURCES.items()}
 # Private to the project, and open to all its parts.
-SHARED = {"_by_parameter", "_checks", "_paddle", "_run_settings", "_shutdown", "_warnings"}
-BASE = {"ops", "comm", "interop", "layout"}
+SHARED = {
+    part
+    for part in (name.partition(".")[2].partition(".")[0] for name in SOURCES)
+    if part[:1] == "_"
+} - {"_C", "_selfcheck", "__main__"}
+BASE = {"ops", "comm", "layout"}
 MAY_IMPORT = {
     "__main__": {"_selfcheck", "ops"},
     "_selfcheck": {"ops"},
-    "ops": {"_extension", "_C", "_threads"},
+    "ops": {"_C"},
     "comm": {"ops"},
-    "interop": {"comm", "ops"},
     "layout": BASE,
     "reduce": BASE,
     "clip": {*BASE, "reduce", "adaptive"},
     "optimizer": {*BASE, "reduce", "clip"},
-    "paddleformers": {*BASE, "clip", "optimizer", "sharding"},
+    "interop": {*BASE, "reduce", "clip"},
+    "paddleformers": {*BASE, "interop", "clip", "optimizer", "sharding"},
     "files": {"comm"},
-    "sharding": {*BASE, "files"},
+    "sharding": {*BASE, "interop", "files"},
     "moe": {*BASE, "reduce", "sharding"},
-    "models": {*BASE, "files", "reduce", "sharding", "moe"},
-    "checkpoint": {*BASE, "files", "sharding"},
+    "models": {*BASE, "interop", "files", "reduce", "sharding", "moe"},
+    "checkpoint": {*BASE, "interop", "clip", "files", "sharding"},
+}
+# The classes that users call. They stand above `interop`, and the core of a step below it.
+ENTRIES = {
+    f"paddle_moe.{name}"
+    for name in (
+        *("clip", "clip.global_norm", "optimizer", "optimizer.fused", "optimizer.drop_ins"),
+        *("optimizer.distributed", "optimizer.muon.optimizer"),
+    )
+}
+STACK_READERS = {
+    # The entries of a call,
+    "clip.global_norm": {"_clip_call", "_pir_clip"},
+    "optimizer.fused": {"step", "_apply_optimize", "_param_groups"},
+    "optimizer.distributed": {"__init__", "step", "_param_groups"},
+    "interop.group_clips": {"_dygraph_clip"},
+    "interop.context": {"clip_context", "optimizer_context"},
+    "moe.layer": {"forward"},
+    "models.trainers": {"__setattr__"},
+    # and hooks, which Paddle calls.
+    "interop.paddle_optimizers": {"_require_reduced_over_dp"},
+    "interop.paddle_reducers": {"_before_pipeline_forward"},
+    "reduce.grad_buffer": {"missing_gradient"},
+    "reduce.overlap": {"before_collective", "_end", "_after_failure"},
 }
 
 
@@ -90,11 +121,22 @@ def test_imports_point_one_way():
     for module, tree in MODULES.items():
         part = part_of(module)
         allowed = MAY_IMPORT.get(part, set()) | {part} | (set() if part == "_paddle" else SHARED)
+        allowed |= {"interop"} if module in ENTRIES else set()
         assert not part or set(map(part_of, imported_modules(tree))) <= allowed, module
         assert not any(name.endswith("*") for name in imported_names(tree)), module
 
 
-@pytest.mark.parametrize("unit", [str, part_of], ids=["modules", "parts"])
+def test_the_core_and_the_adapters_import_no_entry():
+    for module in MODULES.keys() - ENTRIES:
+        if part_of(module) in ("clip", "optimizer", "interop"):
+            assert imported_modules(MODULES[module]).isdisjoint(ENTRIES), module
+
+
+def layer_of(module):
+    return module if module in ENTRIES else part_of(module)
+
+
+@pytest.mark.parametrize("unit", [str, layer_of], ids=["modules", "layers"])
 def test_imports_make_no_circle(unit):
     graph = defaultdict(set)
     for module, tree in MODULES.items():
@@ -116,13 +158,77 @@ def test_no_object_reaches_into_the_underscore_names_of_another():
                 assert not any(map(is_private, path[1:])), (module, name)
 
 
-def test_only_interop_reads_the_stack():
+def stack_readers(tree):
+    """The functions that name one which reads the stack, or which makes a context from it."""
+    public = (
+        each
+        for each in MODULES["paddle_moe._paddle.callers"].body
+        if isinstance(each, ast.FunctionDef)
+    )
+    names = {each.name for each in public} | {"clip_context", "optimizer_context"}
+    for function in (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)):
+        used = {getattr(each, "id", getattr(each, "attr", "")) for each in ast.walk(function)}
+        if any(not is_private(name) for name in used & names):
+            yield function.name
+
+
+def test_only_entries_and_hooks_read_the_stack():
     looks = r"_getframe|f_back|currentframe|inspect\.stack|stacklevel=|(?<!_)warnings\.warn\("
     assert modules_with(looks) == {"_paddle.callers"}
-    users = {
-        m for m, tree in MODULES.items() if "paddle_moe._paddle.callers" in imported_modules(tree)
+    found = {name.removeprefix("paddle_moe."): set(stack_readers(t)) for name, t in MODULES.items()}
+    del found["_paddle.callers"]
+    assert {name: each for name, each in found.items() if each} == STACK_READERS
+
+
+def steady_calls(way):
+    """How often a steady step enters each function of ours, by its file and name."""
+    model, calls = paddle.nn.Linear(4, 4), Counter()
+    clip, weights = pm.ClipGradByGlobalNorm(1.0), model.parameters()
+    optimizer = pm.optimizer.AdamW(parameters=weights, grad_clip=clip)
+    if way == "DistributedOptimizer":
+        optimizer = pm.optimizer.DistributedOptimizer(optimizer, pm.Layout())
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(pm.__path__[0]):
+            calls[frame.f_code.co_filename, frame.f_code.co_name] += 1
+
+    for profiler in [None] * 5 + [note]:
+        optimizer.clear_grad()
+        model(paddle.ones([2, 4])).sum().backward()
+        step = partial(clip, [(p, p.grad) for p in weights]) if way == "clip" else optimizer.step
+        sys.setprofile(profiler)
+        step()
+        sys.setprofile(None)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("way", "most_calls", "most_files"),
+    [("clip", 45, 10), ("AdamW", 100, 18), ("DistributedOptimizer", 170, 28)],
+)
+def test_a_steady_step_is_short_and_reads_the_stack_once(way, most_calls, most_files):
+    calls = steady_calls(way)
+    assert sum(calls.values()) <= most_calls and len({file for file, _ in calls}) <= most_files
+    assert [count for (_, name), count in calls.items() if name == "_frames"] == [1]
+
+
+def test_one_plan_matches_parameters_and_three_tables_know_them():
+    assert modules_with(r"\btie_name\b") == {"layout.spec", "layout.plan"}
+    assert modules_with(r"(?m)^\w+: (ByParameter|set\[int\])") == {
+        "layout.records",
+        "reduce.grad_hooks",
     }
-    assert users == {"paddle_moe.interop.context"}
+    assert sum(len(re.findall(r"ByParameter\(\)", text)) for text in SOURCES.values()) == 2
+
+
+def test_no_lower_layer_finds_a_higher_one_by_its_attributes():
+    assert not modules_with(r'hasattr\(.*"(rule_state|compute|grad_norm)"\)')
+
+
+def test_the_tests_mirror_the_package():
+    assert [each.name for each in (ROOT / "tests").glob("*.py")] == ["conftest.py"]
+    parts = {each.parent.name for each in (ROOT / "paddle_moe").glob("[a-z]*/__init__.py")}
+    assert parts - {"comm", "paddleformers"} <= {each.name for each in (ROOT / "tests").iterdir()}
 
 
 def test_nothing_scans_the_heap():
@@ -131,13 +237,12 @@ def test_nothing_scans_the_heap():
 
 def test_no_parameter_has_its_class_swapped():
     """The mixin does that to the trainer's optimizer and clip."""
-    assert modules_with(r"\.__class__(, [\w.]+)? = ") == {"optimizer.stock", "paddleformers"}
+    assert modules_with(r"\.__class__(, [\w.]+)? = ") == {"optimizer.drop_ins", "paddleformers"}
 
 
-def test_only_interop_reads_marks():
+def test_only_the_spec_reads_parameter_attributes():
     names = "is_distributed|is_expert|is_stacked|is_gate|is_norm|need_clip|is_firstly_shared|mp_moe"
-    assert modules_with(rf'"({names})"|parameter\.({names})\b(?!,| =)') == {"interop.marks"}
-    assert {part_of(f".{m}") for m in modules_with(r"marks\.read\(")} == {"interop", "layout"}
+    assert modules_with(rf'"({names})"|parameter\.({names})\b(?!,| =)') == {"layout.spec"}
 
 
 @pytest.mark.parametrize("folder", ["core", "cpu", "cuda"])
