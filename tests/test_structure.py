@@ -24,11 +24,7 @@ SOURCES = {
 }
 MODULES = {name: ast.parse(text) for name, text in SOURCES.items()}
 # Private to the project, and open to all its parts.
-SHARED = {
-    part
-    for part in (name.partition(".")[2].partition(".")[0] for name in SOURCES)
-    if part[:1] == "_"
-} - {"_C", "_selfcheck", "__main__"}
+SHARED = {each.stem for each in (ROOT / "paddle_moe").glob("_[a-z]*")} - {"_selfcheck"}
 BASE = {"ops", "comm", "layout"}
 MAY_IMPORT = {
     "__main__": {"_selfcheck", "ops"},
@@ -62,8 +58,8 @@ STACK_READERS = {
     "optimizer.distributed": {"__init__", "step", "_param_groups"},
     "interop.group_clips": {"_dygraph_clip"},
     "interop.context": {"clip_context", "optimizer_context"},
-    "moe.layer": {"forward"},
-    "models.trainers": {"__setattr__"},
+    "moe.layer": {"_record"},
+    "models.trainers": {"checked", "refusing_trainers"},
     # and hooks, which Paddle calls.
     "interop.paddle_optimizers": {"_require_reduced_over_dp"},
     "interop.paddle_reducers": {"_before_pipeline_forward"},
@@ -160,12 +156,9 @@ def test_no_object_reaches_into_the_underscore_names_of_another():
 
 def stack_readers(tree):
     """The functions that name one which reads the stack, or which makes a context from it."""
-    public = (
-        each
-        for each in MODULES["paddle_moe._paddle.callers"].body
-        if isinstance(each, ast.FunctionDef)
-    )
-    names = {each.name for each in public} | {"clip_context", "optimizer_context"}
+    callers = MODULES["paddle_moe._paddle.callers"].body
+    names = {each.name for each in callers if isinstance(each, ast.FunctionDef)}
+    names |= {"clip_context", "optimizer_context"}
     for function in (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)):
         used = {getattr(each, "id", getattr(each, "attr", "")) for each in ast.walk(function)}
         if any(not is_private(name) for name in used & names):
@@ -214,10 +207,8 @@ def test_a_steady_step_is_short_and_reads_the_stack_once(way, most_calls, most_f
 
 def test_one_plan_matches_parameters_and_three_tables_know_them():
     assert modules_with(r"\btie_name\b") == {"layout.spec", "layout.plan"}
-    assert modules_with(r"(?m)^\w+: (ByParameter|set\[int\])") == {
-        "layout.records",
-        "reduce.grad_hooks",
-    }
+    tables = modules_with(r"(?m)^\w+: (ByParameter|set\[int\])")
+    assert tables == {"layout.records", "reduce.grad_hooks"}
     assert sum(len(re.findall(r"ByParameter\(\)", text)) for text in SOURCES.values()) == 2
 
 

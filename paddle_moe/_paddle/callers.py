@@ -59,11 +59,13 @@ class FleetWrappers:
         slices = next(filter(None, map(slices_of, self.optimizers)), [])
         return {each.whole.name: each.span for each in slices}
 
+    def freed_colors(self) -> frozenset[object]:
+        return frozenset(self._with("clear_color").get("clear_color", ()))
+
     def freed_names(self) -> frozenset[str]:
         """The parameters that `split_param` frees between steps, and fills from master weights."""
-        fields = self._with("clear_color")
-        by_color = fields.get("_color_to_comm_buffer_list", {})
-        buffers = (b for color in fields.get("clear_color", ()) for b in by_color.get(color, ()))
+        by_color = self._with("clear_color").get("_color_to_comm_buffer_list", {})
+        buffers = (b for color in self.freed_colors() for b in by_color.get(color, ()))
         return frozenset(parameter.name for each in buffers for parameter in each.params)
 
     def _with(self, name: str) -> dict[str, Any]:

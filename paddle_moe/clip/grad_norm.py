@@ -101,7 +101,9 @@ class GradNorm:
                 self._fill_table(gradients, context)
             if grad_hooks.awaited and self.options.verify is not False and context.layout is None:
                 grad_hooks.require_reduced(gradients.parameters())
-            if self._info.made != made or self._info is not info:
+            fleet = context.callers.fleet
+            frees_others = fleet.optimizers and fleet.freed_colors() != self._checksum.freed_colors
+            if self._info.made != made or self._info is not info or frees_others:
                 self._checksum.follow_weights(gradients, context)
         except Exception as own:
             error = error or own

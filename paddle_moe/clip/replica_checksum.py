@@ -71,7 +71,7 @@ class ReplicaChecksum:
         self._unread: DeferredReads[tuple[ops.Download, Measured | None]] = DeferredReads()
         self._sound_steps, self._threshold = 0, _UNIT
         self._must_check_set_up = topology.uses_zero or len(topology.peers("pp")) > 1
-        self._weights_must_match = False
+        self._weights_must_match, self.freed_colors = False, frozenset[object]()
         # All ranks share `clip_norm`, and those of a pipeline stage the learning rate.
         sharing = (
             (getattr(topology.group, "ranks", ()), topology.peers("stage")) if self._is_on else ()
@@ -80,10 +80,12 @@ class ReplicaChecksum:
 
     def follow_weights(self, gradients: Gradients, context: StepContext) -> None:
         """Samples the weights that no reducer of ours checks."""
+        self.freed_colors = context.callers.fleet.freed_colors()
         if not self._is_on or context.layout is not None or self._topology.is_auto_parallel:
             return
         known = (p for p in gradients.known_parameters(context) if isinstance(p, Tensor))
-        own = [each for each in known if records.read(each).reduction is None]
+        freed = context.callers.fleet.freed_names()  # whose memory holds nothing until the update
+        own = [p for p in known if records.read(p).reduction is None and p.name not in freed]
         if not self._weights.follows(own):
             self._weights.follow(own, list(map(self._options.spec_of, own)))
         is_wrapped = any(records.read(each).data_parallel for each in own)

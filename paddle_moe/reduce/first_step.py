@@ -30,14 +30,14 @@ def require_sound(plan: ReducePlan) -> None:
     def is_telling(position: int) -> bool:
         return times[values[position]] == 1 and has_distinct_values(own[position])
 
-    problems = [_mixed_up(plan, each, is_telling) for each in shared]
     comparisons = {plan.places[at]: Comparison([values[at]], ranks_of[at]) for at in values}
-    problems += [
+    problems = [
         f"Parameter '{name}' has different values on ranks {ranks[0]} and {ranks[1]}, which should "
         "hold replicas of it. If it is an expert's, mark it is_expert. If not, start all ranks "
         "from one seed or through shard_model, and list their parameters in the same order."
         for name, ranks, _ in find_diverged(plan.parallel, comparisons, missing_is_zero=False)
     ]
+    problems += [_mixed_up(plan, each, is_telling) for each in shared]
     partial = [own[at] for at in plan.sums["stage"].positions[:1]]
     problems.append(_summed_already(partial, layout.tp_group, list(range(layout.tp))))
     for position, stages in plan.ties:
@@ -51,7 +51,7 @@ class _Origin(NamedTuple):
     """What Paddle's name for a parameter says, such as linear_2.w_0."""
 
     layer: tuple[str, int]
-    role: tuple[str, str, int]  # the layer's kind, "w_0", and its place among the group's layers
+    role: tuple[str, str, int]  # the layer's kind, "w_0", and a place that tells the layers apart
     unlisted_before: int  # layers of its kind that the rank has built earlier, and does not list
     unlisted: int  # all of those, earlier and later
 
@@ -60,6 +60,8 @@ def _mixed_up(plan: ReducePlan, group: ReduceGroup, is_telling: Callable[[int], 
     """Returns an error message if the ranks list different parameters in one place."""
     (first, ours), *others = group.lists.items()
     every, positions = plan.parallel.lists(group.peers), group.positions
+    # A rank may replace a parameter in mid-run, which changes the order in which they were built.
+    is_new = not any(records.read(plan.parameters[at]).reduction for at in positions)
     for rank, theirs in others:
         pairs = list(zip(ours, theirs, strict=True))
         places = [
@@ -67,7 +69,11 @@ def _mixed_up(plan: ReducePlan, group: ReduceGroup, is_telling: Callable[[int], 
         ]
         is_named = all(a.paddle_name != a.name == b.name for a, b in pairs)
         if not places and not (is_named and len({each.name for each in ours}) == len(ours)):
-            origins = zip(_origins(ours, every[first]), _origins(theirs, every[rank]), strict=True)
+            origins = zip(
+                _origins(ours, every[first], is_new),
+                _origins(theirs, every[rank], is_new),
+                strict=True,
+            )
             places = _doubtful(pairs, list(origins), lambda at: is_telling(positions[at]))
         if places:
             return (
@@ -110,17 +116,22 @@ def _doubtful(
     return []
 
 
-def _origins(members: list[Listed], listed: list[Listed]) -> Iterator[_Origin]:
+def _origins(members: list[Listed], listed: list[Listed], by_age: bool) -> Iterator[_Origin]:
     in_group, in_list = (
         sorted({layer_of(e.paddle_name) for e in own}) for own in (members, listed)
     )
     counts = Counter(kind for kind, _ in in_list)
-    for each in members:
+    firsts: dict[tuple[str, int], int] = {}
+    for at, each in enumerate(members):
         kind, number = layer = layer_of(each.paddle_name)
         place, earlier = (
             bisect_left(e, layer) - bisect_left(e, (kind, 0)) for e in (in_group, in_list)
         )
-        role = kind, each.paddle_name.partition(".")[2][:3], place
+        role = (
+            kind,
+            each.paddle_name.partition(".")[2][:3],
+            place if by_age else firsts.setdefault(layer, at),
+        )
         yield _Origin(layer, role, number - earlier, each.layers_built - counts[kind])
 
 
