@@ -58,7 +58,7 @@ def _clip(inputs: _Inputs) -> _Results:
         table, pairs = ops.GradientTable(), list(enumerate(tensors))
         table.load([pairs], ops.Source.PAIRS, _role, None, 7, -1)
         totals = table.measure(order, True, 2, None, False, -1, False)
-        rows = table.balance(totals, order, 5, 0.5)
+        rows = table.replica_checksum(totals, order, 5, 0.5)
         limit = {ops.Order.L2: 100.0, ops.Order.L1: 30_000.0, ops.Order.MAX: 1.0}[order]
         verdict = table.decide(totals, 2, limit, order, True, True, [])
         results += [totals, rows, ops.Download(verdict).values(), *tensors]
@@ -165,7 +165,7 @@ def _swiglu(_: _Inputs) -> _Results:
 # With the CUDA kernels that each launches.
 CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     _norm_and_scale: ("measure_chunks", "total_ranges", "scale_chunks"),
-    _clip: ("measure_chunks", "total_ranges", "balance_rows", "decide_and_scale"),
+    _clip: ("measure_chunks", "total_ranges", "replica_checksum_rows", "decide_and_scale"),
     _exact_and_adaptive: (
         *("measure_chunks_exactly", "round_subtotals", "total_slots_of_rows"),
         *("decide_once", "scale_as_decided"),
@@ -173,7 +173,7 @@ CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     _update: ("update_chunks", "finish_rows"),
     _compact_update: ("update_chunks", "finish_rows"),
     _muon_passes: ("update_chunks", "measure_chunks", "total_ranges", "finish_rows"),
-    _transfer: ("transfer_chunks",),
+    _transfer: ("copy_scale_add_chunks",),
     _fingerprint: ("fingerprint_parts",),
     _swiglu: (),
 }

@@ -113,7 +113,7 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
     if not _C.any_distributed(listed):
         return _C.clip_by_global_norm(listed, max_norm, current_device())
     # The registered clip would gather the tensors. This way only their sum of squares travels.
-    verdict = _C.verdict(_replicated(squared_l2_norm(listed)), max_norm, Order.L2, True)
+    verdict = _C.clip_result(_replicated(squared_l2_norm(listed)), max_norm, Order.L2, True)
     scale_(listed, verdict[1])
     return verdict[0]
 
@@ -122,7 +122,7 @@ def copy_scale_add(
     source: Tensor | None, target: Tensor, factor: float = 1, adds: bool = False
 ) -> None:
     """target (+)= factor * source, between contiguous tensors of any types. None is zeros."""
-    _C.transfer(source, target, factor, adds)
+    _C.copy_scale_add(source, target, factor, adds)
 
 
 def zeros(shape: Sequence[int], dtype: Any, device: int) -> Tensor:

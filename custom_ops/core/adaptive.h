@@ -1,6 +1,7 @@
-// Limits that adapt. paddle_moe/adaptive.py has the rules in words, and the order of their numbers.
+// Adaptive gradient clipping. paddle_moe/adaptive.py has the rules in words, and the order of their
+// numbers.
 //
-// Each rule first judges a step, and only then learns from it, since a later rule may skip it.
+// Each rule first decides on a step, and only then learns from it, since a later rule may skip it.
 // A Team is the threads that run this together. It has `first` and `stride` for sharing out a loop,
 // `total(order, value)`, which every thread gets, and `sync()`.
 #pragma once

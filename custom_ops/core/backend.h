@@ -3,11 +3,11 @@
 
 #include <memory>
 
-#include "core/balance.h"
+#include "core/copy_scale_add.h"
 #include "core/decision.h"
 #include "core/fingerprint.h"
+#include "core/replica_checksum.h"
 #include "core/table.h"
-#include "core/transfer.h"
 #include "core/update_table.h"
 
 namespace paddle_moe {
@@ -73,12 +73,13 @@ class Backend {
                                DigitsOutput output) = 0;
 
   // After either, from what it has read.
-  virtual void balance(const Table& table, Order order, BalanceOutput output) = 0;
+  virtual void replica_checksum(const Table& table, Order order, ReplicaChecksumOutput output) = 0;
   virtual void total_slots(const Table& table, Order order, SlotsOutput output) = 0;
 
-  // After `measure`, unless the table is empty. With `then_scale`, applies the verdict to the rows.
+  // After `measure`, unless the table is empty. With `then_scale`, applies the clip result to the
+  // rows.
   virtual void decide(const Table& table, Totals totals, ClipRule rule, bool then_scale,
-                      Verdict* verdict) = 0;
+                      ClipResult* clip_result) = 0;
   virtual void decide(const Table& table, Totals totals, const Decider& decider, bool then_scale,
                       Decision* decision) = 0;
 
@@ -87,7 +88,7 @@ class Backend {
   // Steps every row, or none if `inputs` say to skip.
   virtual void update(const UpdateTable& table, UpdateRule rule, StepInputs inputs) = 0;
 
-  virtual void transfer(const TransferTable& table) = 0;
+  virtual void copy_scale_add(const CopyScaleAddTable& table) = 0;
 
   // Writes kFingerprintParts numbers.
   virtual void fingerprint(FingerprintInput input, double* parts) = 0;

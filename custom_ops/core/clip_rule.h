@@ -1,15 +1,15 @@
-// From a step's totals to its verdict. The CPU, CUDA and the registered ops all decide here.
+// From a step's totals to its clip result. The CPU, CUDA and the registered ops all decide here.
 #pragma once
 
 #include "core/norm.h"
 
 namespace paddle_moe {
 
-// Ranks exchange a total for each counted subtotal, and then these. clip/totals.py has the same
+// Ranks exchange a total for each counted subtotal, and then these. clip/result.py has the same
 // list.
 enum ExtraTotal : int {
   kWatched,   // values that are counted elsewhere or not at all, and only have to be finite
-  kRefused,   // not 0 if a rank refused its input
+  kFailed,    // not 0 if a rank's input failed its checks
   kOverflow,  // not 0 if a rank's loss scaler wants the step skipped
   kExtraTotals
 };
@@ -33,12 +33,12 @@ struct Totals {
 
 constexpr int32_t kNoCulprit = INT32_MAX;
 
-// All doubles, because it lives in a float64 tensor. clip/verdict.py has the same fields.
-struct Verdict {
+// All doubles, because it lives in a float64 tensor. clip/result.py has the same fields.
+struct ClipResult {
   double norm;
   double factor;
   double skip;
-  double refused;  // whether it is skipped because a rank refused its input
+  double failed;   // whether it is skipped because a rank's input failed its checks
   double culprit;  // the lowest tag of a non-finite row, which a backend adds to a skipped step
 };
 
@@ -51,13 +51,13 @@ struct ClipRule {
     return norm <= max_norm || !is_finite(max_norm) ? 1 : max_norm / norm;
   }
 
-  PM_INLINE Verdict decide(const Totals& totals) const {
+  PM_INLINE ClipResult decide(const Totals& totals) const {
     return decide(totals, totals.total(order));
   }
 
   // With the `total` of the counted subtotals.
-  PM_INLINE Verdict decide(const Totals& totals, double total) const {
-    if (totals.extra(kRefused) != 0) return {static_cast<double>(NAN), 1, 1, 1, kNoCulprit};
+  PM_INLINE ClipResult decide(const Totals& totals, double total) const {
+    if (totals.extra(kFailed) != 0) return {static_cast<double>(NAN), 1, 1, 1, kNoCulprit};
     if (!is_finite(totals.extra(kWatched))) total += totals.extra(kWatched);
     const double norm = root(order, total);
     const bool skip = totals.extra(kOverflow) != 0 || (skip_nonfinite && !is_finite(norm));

@@ -1,5 +1,5 @@
-// Compact state: a master as its bfloat16 weight and a remainder, and moments in bfloat16.
-// F is float or a vector of floats, and U holds as many uint32_t.
+// Compact state: an fp32 master weight as its bfloat16 weight and a remainder, and moments in
+// bfloat16. F is float or a vector of floats, and U holds as many uint32_t.
 #pragma once
 
 #include "core/dtype.h"
@@ -25,12 +25,12 @@ PM_INLINE U carry_safe(F value) {
   return value != value ? U{} + 0x7fc00000u : bit_cast<U>(value);
 }
 
-// Added to a master's bits, it leaves the nearest weight in the upper half, with ties away from
-// zero. The master's own lower half is then the signed remainder.
+// Added to a master weight's bits, it leaves the nearest weight in the upper half, with ties away
+// from zero. The master's own lower half is then the signed remainder.
 constexpr uint32_t kHalfUnit = 0x8000;
 
 // Added to a moment's bits, it rounds that up or down in proportion. Rounded to nearest, a second
-// moment could not fall, since a decay by 0.999 is under half a unit.
+// moment could not fall, since a decay by 0.999 is under half an ulp.
 //
 // It is a hash of the gradient's element, plus the step's offset. A hash of the moments would let
 // one rounding steer the next, which biases them. The hash must not be linear in the bits, or a

@@ -1,4 +1,4 @@
-// The verdict where it takes more than ClipRule: from exact totals, or through adaptive rules.
+// The clip result where it takes more than ClipRule: from exact totals, or through adaptive rules.
 #pragma once
 
 #include "core/adaptive.h"
@@ -7,9 +7,9 @@
 
 namespace paddle_moe {
 
-// All doubles, like the Verdict that it starts with. clip/verdict.py has the same fields.
+// All doubles, like the ClipResult that it starts with. clip/result.py has the same fields.
 struct Decision {
-  Verdict verdict;
+  ClipResult clip_result;
   double limit;      // the lowest norm past which a rule, or the ceiling, would have acted
   double spike;      // the norm for which SkipSpikes has skipped the step, or 0
   double threshold;  // that it has passed
@@ -25,7 +25,7 @@ struct Decider {
     Decision decision{rule.decide(totals, total_of(totals)), rule.max_norm, 0, 0};
     for (int64_t tensor = team.first; tensor < adaptive.tensors; tensor += team.stride)
       adaptive.tensor_factors[tensor] = 1;
-    if (!decision.verdict.skip && is_finite(decision.verdict.norm)) adapt(team, decision);
+    if (!decision.clip_result.skip && is_finite(decision.clip_result.norm)) adapt(team, decision);
     if (team.first == 0) *output = decision;
   }
 
@@ -43,7 +43,7 @@ struct Decider {
 
   template <class Team>
   PM_INLINE void adapt(const Team& team, Decision& decision) const {
-    double norm = decision.verdict.norm, factor = 1;
+    double norm = decision.clip_result.norm, factor = 1;
     double norm_before[kMaxRules] = {}, factor_before[kMaxRules] = {};
     for (int index = 0; index < adaptive.count && !decision.spike; ++index) {
       const AdaptiveRule& each = adaptive.rules[index];
@@ -61,8 +61,8 @@ struct Decider {
       }
     }
     factor *= rule.factor_for(norm);
-    decision.verdict.skip = decision.spike != 0;
-    decision.verdict.factor = decision.spike ? 1 : factor;
+    decision.clip_result.skip = decision.spike != 0;
+    decision.clip_result.factor = decision.spike ? 1 : factor;
 
     for (int index = 0; index < adaptive.count; ++index) {
       const AdaptiveRule& each = adaptive.rules[index];

@@ -5,7 +5,7 @@
 
 namespace paddle_moe {
 
-// clip/totals.py has the same three. The lowest bit is worth the square of the smallest float32,
+// clip/result.py has the same three. The lowest bit is worth the square of the smallest float32,
 // and the highest leaves room for more squares of the largest than any model has.
 constexpr int kDigits = 21;
 constexpr int kDigitBits = 32;  // so that the digits of 2^21 ranks add up exactly in float64

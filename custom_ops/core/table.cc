@@ -10,13 +10,13 @@ void Table::begin() {
   views_.clear();
 }
 
-void Table::add(const Region& region, DType dtype, Role role) {
-  if (region.is_contiguous()) return add(region.data, region.size(), dtype, role);
+void Table::add(const Region& region, DType dtype, ParamClipInfo clip_info) {
+  if (region.is_contiguous()) return add(region.data, region.size(), dtype, clip_info);
   const auto view = static_cast<int32_t>(views_.size());
   views_.push_back(region.view);
   changed_ = true;  // too rare to be worth comparing strides
-  put({region.data, region.size(), view, role.subtotal, role.tag, role.weight, role.slot, dtype,
-       role.scaled});
+  put({region.data, region.size(), view, clip_info.subtotal, clip_info.tag, clip_info.weight,
+       clip_info.slot, dtype, clip_info.scaled});
 }
 
 Region Table::region_of(const Row& row) const {

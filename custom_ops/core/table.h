@@ -12,12 +12,12 @@ namespace paddle_moe {
 
 constexpr int32_t kNoSlot = -1;
 
-// What is to be done with a tensor.
-struct Role {
+// How gradient clipping treats a tensor. clip/param_info.py has the Python side.
+struct ParamClipInfo {
   int32_t subtotal;  // the total that it adds to
   int32_t tag;       // the caller's number for it, given back if it is not finite
   bool scaled;
-  float weight = 0;        // in the balance, see balance.h
+  float weight = 0;        // in the replica checksum, see replica_checksum.h
   int32_t slot = kNoSlot;  // the number of the whole tensor that it is a part of, for AdaGC
 };
 
@@ -44,11 +44,11 @@ struct Row {
 class Table {
  public:
   void begin();
-  void add(char* data, int64_t size, DType dtype, Role role) {
-    put({data, size, kContiguous, role.subtotal, role.tag, role.weight, role.slot, dtype,
-         role.scaled});
+  void add(char* data, int64_t size, DType dtype, ParamClipInfo clip_info) {
+    put({data, size, kContiguous, clip_info.subtotal, clip_info.tag, clip_info.weight,
+         clip_info.slot, dtype, clip_info.scaled});
   }
-  void add(const Region& region, DType dtype, Role role);
+  void add(const Region& region, DType dtype, ParamClipInfo clip_info);
   // With `merge_repeats`, a tensor listed twice becomes one row, in the lower of its subtotals.
   void finish(int subtotals, bool merge_repeats);
 

@@ -16,7 +16,7 @@ constexpr int kMaxStates = 3;
 struct Settings {
   double rate_scale;  // of the learning rate
   double decay;       // decoupled from the gradient, as in AdamW
-  double l1, l2;      // added to the gradient after the clip
+  double l1, l2;      // added to the gradient after clipping
   double beta1;       // or Muon's momentum
   union {
     double beta2;
@@ -39,7 +39,7 @@ struct UpdateRow {
   Settings settings;
   DType weight_type, gradient_type, state_type;
   bool clipped;
-  bool weight_leads;  // an element that is not its master, rounded, has been set by hand, and stays
+  bool follows_weight;  // an element that the user has overwritten resets its master weight
   bool has_remainder;
   bool is_matrix;      // so it has one state and one power, and Muon's passes step its pieces
   uint8_t padding[1];  // spelled out, so that rows can be compared as bytes
@@ -66,20 +66,21 @@ struct UpdateRow {
 // What all rows of a step share. Pointers are to the backend's memory, and may be null.
 struct StepInputs {
   Scalar rate;
-  const Verdict* verdict;
+  const ClipResult* clip_result;
   Flag skip_flag;
   const double* tensor_factors = nullptr;  // AdaGC's
   const Slots* slots = nullptr;            // of each row, which a backend fills in for those
   const Piece* pieces = nullptr;           // likewise, for a rule that has kTakesPieces
 
-  PM_INLINE bool skip() const { return (verdict && verdict->skip) || skip_flag.get(); }
+  PM_INLINE bool skip() const { return (clip_result && clip_result->skip) || skip_flag.get(); }
 
   // Calls body(chunk, factor) for the parts of a chunk that have factors of their own.
   template <class Body>
   PM_INLINE void for_each_part(const Chunk& chunk, Body body) const {
     const Slots own = tensor_factors ? slots[chunk.row] : Slots{};
     own.for_each_part(chunk, [&](const Chunk& part, int64_t slot) {
-      body(part, (verdict ? verdict->factor : 1) * (slot == kNoSlot ? 1 : tensor_factors[slot]));
+      body(part,
+           (clip_result ? clip_result->factor : 1) * (slot == kNoSlot ? 1 : tensor_factors[slot]));
     });
   }
 };

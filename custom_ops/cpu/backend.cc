@@ -37,7 +37,7 @@ PM_INLINE void prefetch(const UpdateRow& row) {
   }
 }
 
-PM_INLINE void prefetch(const TransferRow& row) {
+PM_INLINE void prefetch(const CopyScaleAddRow& row) {
   if (row.source) prefetch(row.source, row.size * size_of(row.source_type));
   prefetch(row.target, row.size * size_of(row.target_type));
 }
@@ -176,13 +176,13 @@ class CpuBackend : public Backend {
     }
   }
 
-  void balance(const Table& table, Order order, BalanceOutput output) override {
+  void replica_checksum(const Table& table, Order order, ReplicaChecksumOutput output) override {
     const std::vector<Row>& rows = table.plan().rows;
     double sum = 0;
     for (size_t row = 0; row < rows.size(); ++row) {
       output.rows[row] = total_of_row(table, order, row);
       output.rows[rows.size() + row] = rows[row].tag;
-      sum += balance_term(rows[row].weight, output.rows[row]);
+      sum += replica_checksum_term(rows[row].weight, output.rows[row]);
     }
     output.write(sum);
   }
@@ -198,19 +198,19 @@ class CpuBackend : public Backend {
   }
 
   void decide(const Table& table, Totals totals, ClipRule rule, bool then_scale,
-              Verdict* verdict) override {
-    *verdict = rule.decide(totals);
-    if (verdict->skip) verdict->culprit = culprit(table);
-    if (then_scale) scale(table, {verdict->factor});
+              ClipResult* clip_result) override {
+    *clip_result = rule.decide(totals);
+    if (clip_result->skip) clip_result->culprit = culprit(table);
+    if (then_scale) scale(table, {clip_result->factor});
   }
 
   void decide(const Table& table, Totals totals, const Decider& decider, bool then_scale,
               Decision* decision) override {
     decider.decide(OneThread{}, totals, decision);
-    Verdict& verdict = decision->verdict;
-    if (verdict.skip) verdict.culprit = culprit(table);
-    if (then_scale && !verdict.skip)
-      scale_rows(table, verdict.factor, decider.adaptive.tensor_factors);
+    ClipResult& clip_result = decision->clip_result;
+    if (clip_result.skip) clip_result.culprit = culprit(table);
+    if (then_scale && !clip_result.skip)
+      scale_rows(table, clip_result.factor, decider.adaptive.tensor_factors);
   }
 
   void scale(const Table& table, Scalar factor) override {
@@ -246,10 +246,10 @@ class CpuBackend : public Backend {
     }
   }
 
-  void transfer(const TransferTable& table) override {
+  void copy_scale_add(const CopyScaleAddTable& table) override {
     const Variant& variant = active_variant();
     for_each_chunk(table.plan(), Direction::kForward, [&](int64_t, const Chunk& chunk) {
-      variant.transfer(table.plan().rows[chunk.row], chunk);
+      variant.copy_scale_add(table.plan().rows[chunk.row], chunk);
     });
   }
 

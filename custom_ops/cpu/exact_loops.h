@@ -4,7 +4,7 @@
 // and what is rounded away is added to a second, smaller offset. That loses nothing for magnitudes
 // in a window of some 20 binades. Where many lie outside, as in an embedding, a third offset makes
 // that 41. Vectors with a value outside the window go the slow way, by integers.
-// Half types have so few bits that the first offset alone takes most of their blocks.
+// bf16 and fp16 have so few bits that the first offset alone takes most of their blocks.
 #pragma once
 
 #include "core/exact_sum.h"
@@ -33,7 +33,7 @@ class ExactLoop {
 
   static constexpr bool kIsHalf = sizeof(T) == 2;
 
-  // The least bits of a half type that are worth 2^exponent or more.
+  // The least bits of a bf16 or fp16 value that are worth 2^exponent or more.
   static PM_INLINE int half_bits_of(int exponent) {
     constexpr int kBias = (1 << (14 - kMantissaBits % 23)) - 1;
     const int field = exponent + kBias > 2 * kBias ? 2 * kBias + 1 : exponent + kBias;
@@ -268,7 +268,7 @@ bool add_exactly(Run run, DType dtype, Order order, ExactSum& sum) {
   return with_type(dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (std::is_same_v<T, double>) {
-      return false;  // callers refuse it
+      return false;  // callers throw on it
     } else {
       return order == Order::kL2 ? ExactLoop<Isa, T, 2>::add(run, sum)
                                  : ExactLoop<Isa, T, 1>::add(run, sum);

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/norm.h"
+#include "cpu/copy_scale_add_loops.h"
 #include "cpu/exact_loops.h"
 #include "cpu/swiglu_loops.h"
-#include "cpu/transfer_loops.h"
 #include "cpu/update_loops.h"
 #include "cpu/variants.h"
 #include "cpu/vectors.h"
@@ -232,7 +232,7 @@ constexpr Variant make_variant(const char* name) {
           add_exactly<Isa>,
           Loops<Isa>::scale,
           UpdateLoops<Isa>::update,
-          TransferLoops<Isa>::transfer,
+          CopyScaleAddLoops<Isa>::copy_scale_add,
           SwigluLoops<Isa>::forward,
           SwigluLoops<Isa>::backward,
           SwigluLoops<Isa>::add_row};

@@ -19,7 +19,7 @@ class UpdateLoops {
   // Types are values here. Where a caller passes constants, inlining leaves a loop with no tests.
   struct Types {
     DType weight, gradient, state;
-    bool master, weight_leads = false, has_remainder = false;
+    bool master, follows_weight = false, has_remainder = false;
   };
 
   template <class S>
@@ -40,7 +40,7 @@ class UpdateLoops {
     store<Isa, S>(array + sizeof(S) * index, value);
   }
 
-  // The master, but the weight's own value wherever the master does not round to that.
+  // The master weight, but the weight's own value wherever the master does not round to that.
   static PM_INLINE F led_by(F own, F master, DType dtype) {
     if (dtype == DType::kBFloat16) {
       // A tie may have gone either way, as compact state rounds it away from zero.
@@ -59,7 +59,7 @@ class UpdateLoops {
       if (types.has_remainder) return joined(own(), Isa::load_u16(arrays.master + 2 * index));
       if (types.master) {
         const F master = load_as<S>(DType::kFloat32, arrays.master, index);
-        return types.weight_leads ? led_by(own(), master, types.weight) : master;
+        return types.follows_weight ? led_by(own(), master, types.weight) : master;
       }
     }
     return load_as<S>(types.weight, arrays.weight, index);
@@ -138,8 +138,8 @@ class UpdateLoops {
   template <class S, class Functor>
   static void update_as(const UpdateRow& row, const Chunk& chunk, double rate, double factor) {
     const Functor functor = Functor::of(row, rate, factor);
-    const Types types{row.weight_type,       row.gradient_type, row.state_type,
-                      row.master != nullptr, row.weight_leads,  row.has_remainder};
+    const Types types{row.weight_type,       row.gradient_type,  row.state_type,
+                      row.master != nullptr, row.follows_weight, row.has_remainder};
     const uint32_t offset = row.offset_of_dither();
     // Gives each of the row's arrays, from element `begin` on, to place(number, address, width).
     const auto arrays_at = [&](int64_t begin, auto place) {

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "core/copy_scale_add.h"
 #include "core/exact_sum.h"
 #include "core/plan.h"
-#include "core/transfer.h"
 #include "core/update.h"
 
 namespace paddle_moe::cpu {
@@ -33,7 +33,7 @@ struct Variant {
   void (*scale)(Run run, DType dtype, double factor);
   void (*update)(UpdateRule rule, const UpdateRow& row, const Chunk& chunk, double rate,
                  double factor);
-  void (*transfer)(const TransferRow& row, const Chunk& chunk);
+  void (*copy_scale_add)(const CopyScaleAddRow& row, const Chunk& chunk);
   void (*swiglu)(SwigluRow row, float* result);
   // Returns the gradient of the share.
   float (*swiglu_backward)(SwigluRow row, const float* of_result, float* of_gate_and_up);

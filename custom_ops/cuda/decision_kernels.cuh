@@ -50,22 +50,22 @@ struct DecisionArguments {
 static __global__ void __launch_bounds__(kThreads) decide_once(DecisionArguments arguments) {
   arguments.decider.decide(WholeBlock{threadIdx.x, kThreads}, arguments.totals, arguments.decision);
   __syncthreads();
-  Verdict& verdict = arguments.decision->verdict;
-  if (!verdict.skip) return;
+  ClipResult& clip_result = arguments.decision->clip_result;
+  if (!clip_result.skip) return;
   const double tag = culprit(arguments.chunks, arguments.partials);
-  if (threadIdx.x == 0) verdict.culprit = tag;
+  if (threadIdx.x == 0) clip_result.culprit = tag;
 }
 
 struct ApplyArguments {
   DeviceTable table;
-  const Verdict* verdict;
+  const ClipResult* clip_result;
   const double* tensor_factors;
 };
 
 static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
     scale_as_decided(ApplyArguments arguments) {
-  if (arguments.verdict->skip) return;
-  scale_rows(arguments.table, arguments.verdict->factor, arguments.tensor_factors);
+  if (arguments.clip_result->skip) return;
+  scale_rows(arguments.table, arguments.clip_result->factor, arguments.tensor_factors);
 }
 
 }  // namespace paddle_moe::cuda

@@ -112,17 +112,18 @@ static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
   }
 }
 
-struct BalanceArguments {
+struct ReplicaChecksumArguments {
   Chunks<Row> chunks;
-  BalanceOutput output;  // whose rows have their totals already
+  ReplicaChecksumOutput output;  // whose rows have their totals already
 };
 
 // One block.
-static __global__ void __launch_bounds__(kThreads) balance_rows(BalanceArguments arguments) {
+static __global__ void __launch_bounds__(kThreads)
+    replica_checksum_rows(ReplicaChecksumArguments arguments) {
   const Chunks<Row>& chunks = arguments.chunks;
   double sum = 0;
   for (int64_t row = threadIdx.x; row < chunks.row_count; row += kThreads) {
-    sum += balance_term(chunks.rows[row].weight, arguments.output.rows[row]);
+    sum += replica_checksum_term(chunks.rows[row].weight, arguments.output.rows[row]);
     arguments.output.rows[chunks.row_count + row] = chunks.rows[row].tag;
   }
   sum = block_total(Order::kL1, sum);
@@ -169,7 +170,7 @@ struct DecideArguments {
   Totals totals;
   ClipRule rule;
   bool then_scale;
-  Verdict* verdict;
+  ClipResult* clip_result;
 };
 
 // Valid in thread 0.
@@ -182,20 +183,20 @@ inline __device__ double culprit(const Chunks<Row>& chunks, const double* partia
   return kNoCulprit - block_total(Order::kMax, earliness);
 }
 
-// Every block works out the verdict for itself, which saves a launch after the all-reduce.
+// Every block works out the clip result for itself, which saves a launch after the all-reduce.
 static __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
     decide_and_scale(DecideArguments arguments) {
-  __shared__ Verdict verdict;
+  __shared__ ClipResult clip_result;
   if (threadIdx.x == 0) {
-    verdict = arguments.rule.decide(arguments.totals);
-    if (blockIdx.x == 0) *arguments.verdict = verdict;
+    clip_result = arguments.rule.decide(arguments.totals);
+    if (blockIdx.x == 0) *arguments.clip_result = clip_result;
   }
   __syncthreads();
-  if (verdict.skip && blockIdx.x == 0) {
+  if (clip_result.skip && blockIdx.x == 0) {
     const double tag = culprit(arguments.table.chunks, arguments.partials);
-    if (threadIdx.x == 0) arguments.verdict->culprit = tag;
+    if (threadIdx.x == 0) arguments.clip_result->culprit = tag;
   }
-  if (arguments.then_scale) scale_rows(arguments.table, verdict.factor);
+  if (arguments.then_scale) scale_rows(arguments.table, clip_result.factor);
 }
 
 }  // namespace paddle_moe::cuda

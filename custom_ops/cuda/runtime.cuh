@@ -23,7 +23,7 @@ inline void check(cudaError_t status, const char* doing) {
   throw std::runtime_error(message);
 }
 
-// Selects a device for as long as it lives, and refuses a stream that is being captured: a graph
+// Selects a device for as long as it lives, and throws if the stream is being captured: a graph
 // would replay the addresses of tables that the framework's allocator has long given to others.
 class DeviceGuard {
  public:

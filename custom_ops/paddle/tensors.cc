@@ -40,7 +40,7 @@ bool is_within(const phi::Allocation& storage, const char* data, int64_t bytes) 
   return start >= 0 && start + bytes <= static_cast<int64_t>(storage.size());
 }
 
-[[noreturn]] void refuse_outside(const phi::DenseTensor& tensor, const std::string& name) {
+[[noreturn]] void throw_outside_storage(const phi::DenseTensor& tensor, const std::string& name) {
   throw std::invalid_argument(name + " reaches outside its storage of " +
                               std::to_string(storage_of(tensor)->size()) +
                               " bytes. Check its shape, strides and offset.");
@@ -88,7 +88,7 @@ Elements elements_of(const phi::DenseTensor& tensor, const Namer& name, size_t p
   }
   if (size == 0) return {nullptr, 0, *dtype, kHost, true};
   const int device = device_of(storage->place(), name, position);
-  if (contiguous) refuse_outside(tensor, name(position));  // nothing else was left to fail
+  if (contiguous) throw_outside_storage(tensor, name(position));  // nothing else was left to fail
   return {static_cast<char*>(storage->ptr()) + tensor.meta().offset, size, *dtype, device, false};
 }
 
@@ -98,7 +98,7 @@ Region region_of(const phi::DenseTensor& tensor, const Elements& elements, const
   const Region region = Region::of(elements.data, size_of(elements.dtype), meta.dims.size(),
                                    meta.dims.Get(), meta.strides.Get());
   if (!is_within(*storage_of(tensor), region.data, region.extent()))
-    refuse_outside(tensor, name(position));
+    throw_outside_storage(tensor, name(position));
   return region;
 }
 
@@ -135,7 +135,7 @@ std::string name_of_device(int device) {
   return device == kHost ? "cpu" : "gpu:" + std::to_string(device);
 }
 
-void CommonDevice::refuse(int device, const Namer& name, size_t position) const {
+void CommonDevice::throw_mismatch(int device, const Namer& name, size_t position) const {
   throw std::invalid_argument(name(position_) + " is on " + name_of_device(device_) + ", but " +
                               name(position) + " is on " + name_of_device(device) +
                               ". Move them to one device.");

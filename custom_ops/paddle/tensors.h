@@ -68,14 +68,14 @@ bool is_same_object(const std::weak_ptr<T>& old, const std::shared_ptr<T>& now) 
 class CommonDevice {
  public:
   void include(int device, const Namer& name, size_t position) {
-    if (found_ && device != device_) refuse(device, name, position);
+    if (found_ && device != device_) throw_mismatch(device, name, position);
     if (!found_) found_ = true, device_ = device, position_ = position;
   }
   bool is(int device) const { return found_ && device_ == device; }
   int value_or(int fallback) const { return found_ ? device_ : fallback; }
 
  private:
-  [[noreturn]] void refuse(int device, const Namer& name, size_t position) const;
+  [[noreturn]] void throw_mismatch(int device, const Namer& name, size_t position) const;
 
   bool found_ = false;
   int device_ = kHost;

@@ -7,11 +7,11 @@ using Slot = ParameterTensors::Slot;
 UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Settings& settings,
                  bool clipped, const Namer& name_of_parameter, size_t position,
                  CommonDevice& device) {
-  static constexpr const char* kRoles[Slot::kSlots] = {
+  static constexpr const char* kSlotNames[Slot::kSlots] = {
       "The value",         "The gradient",        "The master weight", "The first moment",
       "The second moment", "The amsgrad maximum", "The beta1 power",   "The beta2 power"};
   const Namer name = [&name_of_parameter](size_t code) {
-    return kRoles[code % Slot::kSlots] + (" of " + name_of_parameter(code / Slot::kSlots));
+    return kSlotNames[code % Slot::kSlots] + (" of " + name_of_parameter(code / Slot::kSlots));
   };
   const size_t code = position * Slot::kSlots;
   if (tensors.is_matrix) rule = UpdateRule::kMomentum;
@@ -50,7 +50,7 @@ UpdateRow row_of(const ParameterTensors& tensors, UpdateRule rule, const Setting
     row.has_remainder = weight.dtype == DType::kBFloat16 &&
                         tensors.slots[Slot::kMaster]->dtype() == phi::DataType::INT16;
     row.master = take(Slot::kMaster, weight.size, row.has_remainder ? &weight.dtype : &wide).data;
-    row.weight_leads = true;
+    row.follows_weight = true;
   }
   row.state_type = wide;
   for (int state = 0; state < states; ++state) {

@@ -18,17 +18,18 @@ Elements Workspace::take(const phi::DenseTensor& tensor, const Namer& name) {
   return elements;
 }
 
-void Workspace::add(const phi::DenseTensor& tensor, Role role, const Namer& name) {
+void Workspace::add(const phi::DenseTensor& tensor, ParamClipInfo clip_info, const Namer& name) {
   const Elements elements = take(tensor, name);
   positions_.push_back(added_ - 1);
-  if (elements.contiguous) return table_.add(elements.data, elements.size, elements.dtype, role);
-  table_.add(region_of(tensor, elements, name, added_ - 1), elements.dtype, role);
+  if (elements.contiguous)
+    return table_.add(elements.data, elements.size, elements.dtype, clip_info);
+  table_.add(region_of(tensor, elements, name, added_ - 1), elements.dtype, clip_info);
 }
 
-void Workspace::add(const phi::DenseTensor& tensor, Role role, const Slots& slots,
+void Workspace::add(const phi::DenseTensor& tensor, ParamClipInfo clip_info, const Slots& slots,
                     const Namer& name) {
-  role.slot = static_cast<int32_t>(slots.first);
-  if (slots.size == 0) return add(tensor, role, name);
+  clip_info.slot = static_cast<int32_t>(slots.first);
+  if (slots.size == 0) return add(tensor, clip_info, name);
   const Elements elements = take(tensor, name);
   const phi::DenseTensorMeta& meta = tensor.meta();
   const int width = size_of(elements.dtype);
@@ -39,15 +40,15 @@ void Workspace::add(const phi::DenseTensor& tensor, Role role, const Slots& slot
   }
   for (int64_t begin = 0, count = 0; begin < elements.size; begin += count) {
     count = slots.count_from(begin, elements.size - begin);
-    role.slot = static_cast<int32_t>(slots.at(begin));
+    clip_info.slot = static_cast<int32_t>(slots.at(begin));
     positions_.push_back(added_ - 1);
     if (elements.contiguous) {
-      table_.add(elements.data + begin * width, count, elements.dtype, role);
+      table_.add(elements.data + begin * width, count, elements.dtype, clip_info);
     } else {
       char* data = elements.data + begin / count * meta.strides[0] * width;
       table_.add(Region::of(data, width, meta.dims.size() - 1, meta.dims.Get() + 1,
                             meta.strides.Get() + 1),
-                 elements.dtype, role);
+                 elements.dtype, clip_info);
     }
   }
 }
@@ -84,20 +85,20 @@ paddle::Tensor Workspace::measure(MeasureOptions options, const Appendix& append
   return totals;
 }
 
-paddle::Tensor Workspace::balance(const paddle::Tensor& totals, Order order, int slot,
-                                  double start) {
+paddle::Tensor Workspace::replica_checksum(const paddle::Tensor& totals, Order order, int slot,
+                                           double start) {
   const auto count = static_cast<int64_t>(table_.plan().rows.size());
   paddle::Tensor rows = new_float64({2 * count}, device_);
-  backend().balance(table_, order,
-                    {start, doubles_of(totals) + slot, count ? doubles_of(rows) : nullptr});
+  backend().replica_checksum(
+      table_, order, {start, doubles_of(totals) + slot, count ? doubles_of(rows) : nullptr});
   return rows;
 }
 
 paddle::Tensor Workspace::decide(Totals totals, ClipRule rule, bool then_scale) {
-  paddle::Tensor verdict = new_float64({sizeof(Verdict) / sizeof(double)}, device_);
+  paddle::Tensor clip_result = new_float64({sizeof(ClipResult) / sizeof(double)}, device_);
   backend().decide(table_, totals, rule, then_scale,
-                   reinterpret_cast<Verdict*>(doubles_of(verdict)));
-  return verdict;
+                   reinterpret_cast<ClipResult*>(doubles_of(clip_result)));
+  return clip_result;
 }
 
 paddle::Tensor Workspace::decide(Totals totals, const Decider& decider, bool then_scale) {
@@ -113,8 +114,8 @@ void Workspace::load_list(const Tensors& tensors, int subtotals, Access access,
   begin();
   for (const paddle::Tensor* tensor : tensors) {
     const auto position = static_cast<int32_t>(added_);
-    const Role role{access == Access::kReadEach ? position : 0, position, true};
-    add(require_dense(*tensor, name, position), role, name);
+    const ParamClipInfo clip_info{access == Access::kReadEach ? position : 0, position, true};
+    add(require_dense(*tensor, name, position), clip_info, name);
   }
   finish(subtotals, access, device_if_empty, name);
 }
@@ -146,7 +147,7 @@ paddle::Tensor Workspace::clip_by_global_norm(const Tensors& tensors, double max
       decide({doubles_of(total), 1, false}, ClipRule{max_norm, Order::kL2, true}, true));
 }
 
-paddle::Tensor Workspace::verdict(const paddle::Tensor& total, ClipRule rule) {
+paddle::Tensor Workspace::clip_result(const paddle::Tensor& total, ClipRule rule) {
   const Namer name = [](size_t) { return "The total"; };
   const Elements elements = elements_of(require_dense(total, name, 0), name, 0);
   if (elements.size != 1 || elements.dtype != DType::kFloat64) {

@@ -11,10 +11,10 @@ namespace paddle_moe {
 enum class Access {
   kReadEach,  // every listed tensor stands for itself
   kRead,      // a tensor listed twice counts once
-  kWrite,     // the same, and tensors that share only some elements are refused
+  kWrite,     // the same, and tensors that share only some elements are an error
 };
 
-// What follows the subtotals' totals. clip/totals.py has the same order.
+// What follows the subtotals' totals. clip/result.py has the same order.
 struct Appendix {
   bool is_exact = false;
   int counted = 0;     // subtotals, of which an exact norm gives the digits
@@ -30,15 +30,17 @@ class Workspace {
  public:
   // These check every tensor, so that no pass fails on one. Tensors must outlive the passes.
   void begin();
-  void add(const phi::DenseTensor& tensor, Role role, const Namer& name);
+  void add(const phi::DenseTensor& tensor, ParamClipInfo clip_info, const Namer& name);
   // A row for each expert of a stack.
-  void add(const phi::DenseTensor& tensor, Role role, const Slots& slots, const Namer& name);
+  void add(const phi::DenseTensor& tensor, ParamClipInfo clip_info, const Slots& slots,
+           const Namer& name);
   void finish(int subtotals, Access access, int device_if_empty, const Namer& name);
 
   paddle::Tensor measure(MeasureOptions options, const Appendix& appendix = {});
-  // Adds the balance to `totals` at `slot`, and gives each row's total and tag.
-  paddle::Tensor balance(const paddle::Tensor& totals, Order order, int slot, double start);
-  paddle::Tensor decide(Totals totals, ClipRule rule, bool then_scale);  // gives the Verdict
+  // Adds the replica checksum to `totals` at `slot`, and gives each row's total and tag.
+  paddle::Tensor replica_checksum(const paddle::Tensor& totals, Order order, int slot,
+                                  double start);
+  paddle::Tensor decide(Totals totals, ClipRule rule, bool then_scale);  // gives the ClipResult
   paddle::Tensor decide(Totals totals, const Decider& decider, bool then_scale);  // the Decision
   int subtotals() const { return table_.subtotals(); }
   int device() const { return device_; }
@@ -49,7 +51,7 @@ class Workspace {
                             int device_if_empty, bool is_exact = false);
   void scale(const Tensors& tensors, double factor, const paddle::Tensor* factor_tensor);
   paddle::Tensor clip_by_global_norm(const Tensors& tensors, double max_norm, int device_if_empty);
-  paddle::Tensor verdict(const paddle::Tensor& total, ClipRule rule);
+  paddle::Tensor clip_result(const paddle::Tensor& total, ClipRule rule);
 
  private:
   Backend& backend() { return backends_.on(device_); }

@@ -291,7 +291,7 @@ class GradNorm:
 
 
 def _name_of_tag(table: ops.GradientTable, substitutes: list[Any], tag: int) -> str | None:
-    return next((e.spec.name for e in (*substitutes, *table.roles()) if e.tag == tag), None)
+    return next((e.spec.name for e in (*substitutes, *table.clip_infos()) if e.tag == tag), None)
 
 
 def _require_none_in_main_grad(gradients: Gradients) -> None:

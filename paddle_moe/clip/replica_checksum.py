@@ -100,7 +100,7 @@ class ReplicaChecksum:
         (of_all, of_stage), slot = self._coefficients, self._format.own_checksums
         start = of_all * (crc32(repr(clip_norm).encode()) % 2**16)
         start += of_stage * (crc32(repr(rate).encode()) % 2**20)
-        rows = self._table.balance(totals, self._options.order, slot, start)
+        rows = self._table.replica_checksum(totals, self._options.order, slot, start)
         samples = self._weights.add_to(totals, slot + 2)
         return Measured(rows, [each[2] for each in substitutes], clip_norm, rate, samples)
 
@@ -162,7 +162,7 @@ class ReplicaChecksum:
         self, step: Measured, total: float, known: list[Tensor]
     ) -> tuple[list[Spec], dict[int, Comparison]]:
         """The parameters' specs, and by position each one's gradient total on this rank."""
-        by_tag = {each.tag: each for each in (*self._table.roles(), *step.substitutes)}
+        by_tag = {each.tag: each for each in (*self._table.clip_infos(), *step.substitutes)}
         values = ops.Download(step.rows).values()
         rows = zip(
             values[: len(values) // 2], map(by_tag.get, values[len(values) // 2 :]), strict=True

@@ -21,7 +21,7 @@ std::vector<Array> awkward_arrays(double scale) {
 
 void check_clip(Backend& backend, Table& table, Order order, double scale) {
   std::vector<Array> arrays = awkward_arrays(scale);
-  long double expected[2] = {}, balance = 0.5;
+  long double expected[2] = {}, replica_checksum = 0.5;
   std::vector<long double> of_array(arrays.size());
   table.begin();
   for (int32_t index = 0; index < static_cast<int32_t>(arrays.size()); ++index) {
@@ -32,25 +32,25 @@ void check_clip(Backend& backend, Table& table, Order order, double scale) {
                                       : *total + powl(fabsl(value), static_cast<int>(order));
       }
     }
-    balance += (index % 3 - 1) * (logl(of_array[index]) + 100);
+    replica_checksum += (index % 3 - 1) * (logl(of_array[index]) + 100);
   }
   table.finish(2 + kExtraTotals, true);
   double totals[2 + kExtraTotals], parts[2], norm;
   std::vector<double> rows(2 * arrays.size());
-  Verdict verdict;
+  ClipResult clip_result;
   bool overflow = false;
   const auto clip = [&](double limit) {
     backend.measure(table, {order, false, {false, &overflow}, 2 + kOverflow}, totals);
-    backend.balance(table, order, {0.5, parts, rows.data()});
-    backend.decide(table, {totals, 2, true}, ClipRule{limit, order, true}, true, &verdict);
-    norm = backend.download(&verdict.norm, 1)->values()[0];
+    backend.replica_checksum(table, order, {0.5, parts, rows.data()});
+    backend.decide(table, {totals, 2, true}, ClipRule{limit, order, true}, true, &clip_result);
+    norm = backend.download(&clip_result.norm, 1)->values()[0];
   };
   const long double all =
       order == Order::kMax ? fmaxl(expected[0], expected[1]) : expected[0] + expected[1];
   clip(0.3 * (order == Order::kL2 ? sqrtl(all) : all));
   for (int subtotal = 0; subtotal < 2; ++subtotal)
     CHECK(fabsl(totals[subtotal] / expected[subtotal] - 1) < 1e-6);
-  CHECK(fabsl(parts[0] - parts[1] - balance) < 1e-5 && parts[0] * parts[1] == 0);
+  CHECK(fabsl(parts[0] - parts[1] - replica_checksum) < 1e-5 && parts[0] * parts[1] == 0);
   for (size_t which = 0; which < arrays.size(); ++which) {
     CHECK(fabsl(rows[which] / of_array.at(rows[arrays.size() + which]) - 1) < 1e-6);
     const Array& array = arrays[which];
@@ -64,14 +64,15 @@ void check_clip(Backend& backend, Table& table, Order order, double scale) {
   if (order == Order::kMax) {
     overflow = true;
     clip(0);
-    CHECK(norm > 0 && verdict.skip && verdict.culprit == kNoCulprit && arrays[1].at(0) == before);
+    CHECK(norm > 0 && clip_result.skip && clip_result.culprit == kNoCulprit &&
+          arrays[1].at(0) == before);
     overflow = false;
   }
   arrays[16].set(kChunkSize + 5, NAN);
   arrays[21].set(0, INFINITY);
   clip(0);
-  CHECK(norm != norm && verdict.skip && arrays[1].at(0) == before);
-  CHECK(verdict.culprit == 16);
+  CHECK(norm != norm && clip_result.skip && arrays[1].at(0) == before);
+  CHECK(clip_result.culprit == 16);
 }
 
 void check_update(Backend& backend, UpdateTable& table, UpdateRule rule, bool skip) {
@@ -95,8 +96,8 @@ void check_update(Backend& backend, UpdateTable& table, UpdateRule rule, bool sk
       row.settings = {size == 1029 ? 0.25 : 0.5, states ? 0.25 : 0, 0, 0, 0.5, 0.75, 0.125};
       row.weight_type = dtype, row.gradient_type = own[1].dtype, row.state_type = wide;
       row.clipped = true;
-      row.weight_leads = row.master && size > kChunkSize;
-      for (int64_t index = 0; row.weight_leads && index < size; ++index) {
+      row.follows_weight = row.master && size > kChunkSize;
+      for (int64_t index = 0; row.follows_weight && index < size; ++index) {
         // Even elements are their masters, rounded. Odd ones have been set by hand.
         own[0].set(index, index % 2 ? 64 : own[2].start[index]);
         if (index % 2 && !skip) own[2].start[index] = 64;
@@ -105,9 +106,9 @@ void check_update(Backend& backend, UpdateTable& table, UpdateRule rule, bool sk
     }
   }
   table.finish();
-  const Verdict verdict{10, 0.5, static_cast<double>(skip)};
-  backend.update(table, rule, {{0.2}, &verdict, {}});
-  backend.download(&verdict.norm, 1)->values();
+  const ClipResult clip_result{10, 0.5, static_cast<double>(skip)};
+  backend.update(table, rule, {{0.2}, &clip_result, {}});
+  backend.download(&clip_result.norm, 1)->values();
   for (size_t which = 0; which < all.size(); ++which) {
     const std::vector<Array>& own = all[which];
     const Array& source = table.plan().rows[which].master ? own[2] : own[0];
@@ -126,7 +127,7 @@ void check_update(Backend& backend, UpdateTable& table, UpdateRule rule, bool sk
 }
 
 // Between all types, from zeros, and in place. A table of one row goes another way on CUDA.
-void check_transfer(Backend& backend, TransferTable& table, bool adds, size_t rows) {
+void check_copy_scale_add(Backend& backend, CopyScaleAddTable& table, bool adds, size_t rows) {
   std::vector<std::pair<Array, Array>> pairs;
   const double second_factor = 0.5;
   table.begin();
@@ -139,7 +140,7 @@ void check_transfer(Backend& backend, TransferTable& table, bool adds, size_t ro
     table.add({from, target.data, size, 2.0 + index % 3, &second_factor, type, target.dtype, adds});
   }
   table.finish();
-  backend.transfer(table);
+  backend.copy_scale_add(table);
   backend.download(&second_factor, 1)->values();
   for (size_t index = 0; index < rows; ++index) {
     const auto& [source, target] = pairs[index];
@@ -203,7 +204,7 @@ void check_exact(Backend& backend, Table& table, Order order, int top, int width
                  &decision);
   backend.download(totals, 1)->values();
   CHECK(totals[0] == expected[0].rounded() && totals[1] == 1 + width % 2 * 0x1p-52);
-  CHECK(decision.verdict.norm == root(order, totals[0]));
+  CHECK(decision.clip_result.norm == root(order, totals[0]));
   CHECK(expected[0].has_digits(digits));
 }
 
@@ -243,12 +244,12 @@ void check_adaptive(Backend& backend, Table& table, UpdateTable& updates, bool i
   row.size = weight.size, row.settings.rate_scale = 1, row.clipped = true;
   row.weight_type = row.gradient_type = row.state_type = DType::kFloat32;
   updates.begin(), updates.add(row), updates.finish(), updates.set_slots({slots});
-  backend.update(updates, UpdateRule::kSgd, {{-1}, &decision.verdict, {}, factors.data()});
+  backend.update(updates, UpdateRule::kSgd, {{-1}, &decision.clip_result, {}, factors.data()});
   backend.download(&total, 1)->values();
 
   CHECK(of_slots[0] == 1 && of_slots[1] == 6400 && of_slots[2] == kSize);
   CHECK(fabs(window[3] / left - 1) < 1e-12 && window[0] == kWindow + 3);
-  CHECK(decision.verdict.skip == is_skipped && moments[0] == 2 - is_skipped);
+  CHECK(decision.clip_result.skip == is_skipped && moments[0] == 2 - is_skipped);
   CHECK(history[0] == !is_skipped && fabs(history[291] / usual - 1) < 1e-12);
   const auto applied = [&](int64_t index) { return slots.at(index) == 0 ? usual / 40 : 0.25; };
   for (int64_t index = 0; index < weight.size; ++index)
@@ -281,11 +282,11 @@ void check_backend(Backend& backend) {
   for (const bool is_skipped : {false, true}) check_adaptive(backend, table, updates, is_skipped);
   for (const DType dtype : kTypes) check_fingerprint(backend, dtype, 1029);
   check_fingerprint(backend, DType::kFloat32, 140'001);
-  TransferTable transfers;
+  CopyScaleAddTable copy_table;
   for (const size_t rows : {22, 1}) {
-    for (const bool adds : {false, true}) check_transfer(backend, transfers, adds, rows);
+    for (const bool adds : {false, true}) check_copy_scale_add(backend, copy_table, adds, rows);
   }
-  check_edges(backend, table, transfers);
+  check_edges(backend, table, copy_table);
 }
 
 }  // namespace paddle_moe

@@ -43,8 +43,8 @@ struct Array {
       reinterpret_cast<T*>(data)[index * step] = narrow<T>(static_cast<Wide<T>>(value));
     });
   }
-  void add_to(Table& table, Role role) const {
-    table.add(Region::of(data, size_of(dtype), 1, &size, &step), dtype, role);
+  void add_to(Table& table, ParamClipInfo clip_info) const {
+    table.add(Region::of(data, size_of(dtype), 1, &size, &step), dtype, clip_info);
   }
   bool is_near(int64_t index, long double expected, long double slack = 0) const {
     constexpr double kRounding[] = {5e-4, 4e-3, 1e-6, 1e-6};
@@ -89,7 +89,7 @@ class BitSum {
 };
 
 void check_backend(Backend& backend);
-void check_edges(Backend& backend, Table& table, TransferTable& transfers);
+void check_edges(Backend& backend, Table& table, CopyScaleAddTable& copy_table);
 void check_compact_state(Backend& backend, UpdateTable& table);
 void check_pieces(Backend& backend, UpdateTable& table);
 void check_cpu();

@@ -22,7 +22,7 @@ struct State {
     made.size = end - begin;
     made.settings = {1, 0.1, 0, 0, 0.6, 0.999, 1e-8};
     made.weight_type = made.state_type = DType::kBFloat16, made.gradient_type = gradient.dtype;
-    made.weight_leads = made.has_remainder = true;
+    made.follows_weight = made.has_remainder = true;
     return made;
   }
 };
@@ -46,9 +46,9 @@ void check_compact_state(Backend& backend, UpdateTable& table) {
       table.add(found.row(gradient, 0, 1027, has_maximum));
       table.add(found.row(gradient, 1027, kSize, has_maximum));
       table.finish();
-      const Verdict verdict{1, 1, 0};
-      backend.update(table, rule, {{1e-3}, &verdict, {}});
-      backend.download(&verdict.norm, 1)->values();
+      const ClipResult clip_result{1, 1, 0};
+      backend.update(table, rule, {{1e-3}, &clip_result, {}});
+      backend.download(&clip_result.norm, 1)->values();
       const UpdateRow whole = expected.row(gradient, 0, kSize, has_maximum);
       cpu::kPortable.update(rule, whole, {0, 0, kSize}, 1e-3, 1);
       AdamFamily<float, false>::finish(whole);

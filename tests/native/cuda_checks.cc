@@ -1,4 +1,4 @@
-// How the CUDA backend uses its stream, on the stand-in.
+// How the CUDA backend uses its stream, on the fake CUDA runtime.
 #include <stdexcept>
 
 #include "checks.h"
@@ -23,15 +23,16 @@ struct SmallClip {
   std::unique_ptr<Backend> backend = simulated_gpu();
   Table table;
   double total;
-  Verdict verdict;
+  ClipResult clip_result;
 
   std::unique_ptr<Download> operator()(const Array& array) {
     table.begin();
     array.add_to(table, {0, 0, true});
     table.finish(1, true);
     backend->measure(table, {Order::kMax, false}, &total);
-    backend->decide(table, {&total, 1, false}, ClipRule{0.25, Order::kMax, true}, true, &verdict);
-    return backend->download(&verdict.norm, 1);
+    backend->decide(table, {&total, 1, false}, ClipRule{0.25, Order::kMax, true}, true,
+                    &clip_result);
+    return backend->download(&clip_result.norm, 1);
   }
 };
 
@@ -72,7 +73,7 @@ void check_tensors_on_another_device_than_the_current() {
   cudaStreamSynchronize(&stream);
 }
 
-void check_capture_is_refused() {
+void check_capture_throws() {
   SmallClip clip;
   const Array array(DType::kFloat32, 1);
   clip(array)->values();
@@ -86,8 +87,8 @@ void check_capture_is_refused() {
     std::string error;
     try {
       call();
-    } catch (const std::runtime_error& refusal) {
-      error = refusal.what();
+    } catch (const std::runtime_error& failure) {
+      error = failure.what();
     }
     CHECK(error.find("CUDA graph") != std::string::npos && stream.work.empty());
   }
@@ -101,7 +102,7 @@ void check_cuda() {
   check_queueing();
   check_pinned_memory_is_reused();
   check_tensors_on_another_device_than_the_current();
-  check_capture_is_refused();
+  check_capture_throws();
   cudaStreamSynchronize(&stream);
 }
 

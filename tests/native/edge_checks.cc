@@ -13,8 +13,8 @@ constexpr int least_exponent(DType dtype) {
 
 // Every alignment of the two arrays, and sizes that end just before and after a vector, a block's
 // part of a chunk, and a chunk. The factor is a power of two, so that a copy has one right value.
-void check_ragged_copies(Backend& backend, TransferTable& table, DType from, DType to, bool adds,
-                         bool is_one_table) {
+void check_ragged_copies(Backend& backend, CopyScaleAddTable& table, DType from, DType to,
+                         bool adds, bool is_one_table) {
   constexpr int64_t kPart = kChunkSize / 4;
   constexpr struct {
     int source_skew, target_skew;
@@ -27,7 +27,7 @@ void check_ragged_copies(Backend& backend, TransferTable& table, DType from, DTy
   const auto run = [&] {
     const double anything = 0;
     table.finish();
-    backend.transfer(table);
+    backend.copy_scale_add(table);
     backend.download(&anything, 1)->values();
     table.begin();
   };
@@ -111,13 +111,13 @@ void check_full_tiles(Backend& backend, Table& table, Order order, DType dtype, 
 
 }  // namespace
 
-void check_edges(Backend& backend, Table& table, TransferTable& transfers) {
+void check_edges(Backend& backend, Table& table, CopyScaleAddTable& copy_table) {
   for (const DType from : kTypes) {
     for (const DType to : kTypes)
-      check_ragged_copies(backend, transfers, from, to, from <= to, true);
+      check_ragged_copies(backend, copy_table, from, to, from <= to, true);
   }
   for (const bool adds : {false, true})
-    check_ragged_copies(backend, transfers, DType::kBFloat16, DType::kFloat32, adds, false);
+    check_ragged_copies(backend, copy_table, DType::kBFloat16, DType::kFloat32, adds, false);
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
     for (const Order order : {Order::kL2, Order::kL1}) {
       for (const double large : {8192.0, 24576.0})

@@ -6,8 +6,8 @@ CachedUpdate::CachedUpdate(const py::object& answer) : answer_(answer) {
   if (answer.is_none()) return;
   py::tuple tensors;
   py::handle watched;
-  std::tie(tensors, watched, rate_scale_, l1_, l2_, decays_, clipped_, weight_leads_, slice_.begin,
-           slice_.end, matrix) =
+  std::tie(tensors, watched, rate_scale_, l1_, l2_, decays_, clipped_, follows_weight_,
+           slice_.begin, slice_.end, matrix) =
       answer.cast<std::tuple<py::tuple, py::handle, double, double, double, bool, bool, bool,
                              int64_t, int64_t, int64_t>>();
   for (size_t slot = 0; slot < std::size(state_); ++slot) {
@@ -46,7 +46,7 @@ const UpdateRow* CachedUpdate::row(const paddle::Tensor& weight, const paddle::T
     state.offset = state.dense->meta().offset;
   }
   row_ = row_of(tensors, rule, settings, clipped_, name, position, device);
-  row_.weight_leads &= weight_leads_;
+  row_.follows_weight &= follows_weight_;
   device_ = device.value_or(kHost);
   return row_.size == kNeedsCopies ? nullptr : &row_;
 }

@@ -13,9 +13,9 @@ using GroupSettings = std::array<double, 4>;
 
 class CachedUpdate {
  public:
-  // From a Treatment of paddle_moe/optimizer/job.py, or None.
+  // From the ParamOptions of paddle_moe/optimizer/step_inputs.py, or None.
   explicit CachedUpdate(const py::object& answer);
-  // The first call notes the parameter's dtype, on which it depends whether there is a master.
+  // The first call notes the parameter's dtype, on which it depends whether it has a master weight.
   bool is_stale(PyObject* parameter) {
     const paddle::Tensor* weight = as_tensor(parameter);
     const paddle::DataType dtype =
@@ -67,7 +67,7 @@ class CachedUpdate {
   uint64_t version_ = 0;
   std::optional<paddle::DataType> dtype_;
   double rate_scale_ = 1, l1_ = 0, l2_ = 0;
-  bool decays_ = false, clipped_ = false, weight_leads_ = false;
+  bool decays_ = false, clipped_ = false, follows_weight_ = false;
   WeightSlice slice_;
   int device_ = kHost;
   UpdateRow row_{};

@@ -54,7 +54,7 @@ std::vector<size_t> GradientRecord::scale(const std::string& selected, py::handl
   if (all.dtype != DType::kFloat64 || static_cast<size_t>(all.size) != selected.size())
     throw std::invalid_argument("There must be one float64 factor for each gradient.");
   std::vector<size_t> others;
-  transfers_.begin();
+  scaling_.begin();
   for (size_t index = 0; index < selected.size(); ++index) {
     const phi::DenseTensor* gradient = selected[index] ? dense(index, Part::kGradient) : nullptr;
     if (!gradient) continue;
@@ -64,9 +64,9 @@ std::vector<size_t> GradientRecord::scale(const std::string& selected, py::handl
       continue;
     }
     const double* factor = reinterpret_cast<const double*>(all.data) + index;
-    transfers_.add({own->data, own->data, own->size, 1, factor, own->dtype, own->dtype});
+    scaling_.add({own->data, own->data, own->size, 1, factor, own->dtype, own->dtype});
   }
-  transfers_.run(all.device);
+  scaling_.run(all.device);
   return others;
 }
 

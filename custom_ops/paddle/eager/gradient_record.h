@@ -36,7 +36,7 @@ class GradientRecord {
   std::vector<size_t> positions_;
   std::vector<Seen> seen_;
   Workspace workspaces_[2];
-  Transfers transfers_;
+  CopyScaleAddBatch scaling_;
 };
 
 }  // namespace paddle_moe

@@ -4,23 +4,23 @@
 
 namespace paddle_moe {
 
-GradientTable::CachedRole::CachedRole(const py::object& answer) : source(answer) {
+GradientTable::CachedClipInfo::CachedClipInfo(const py::object& answer) : source(answer) {
   const py::tuple fields = answer;
-  role = {fields[0].cast<int32_t>(), fields[1].cast<int32_t>(), fields[2].cast<bool>(),
-          fields[3].cast<float>()};
+  clip_info = {fields[0].cast<int32_t>(), fields[1].cast<int32_t>(), fields[2].cast<bool>(),
+               fields[3].cast<float>()};
   std::tie(slots.first, slots.size, slots.begin, slots.last) =
       fields[4].cast<std::tuple<int64_t, int64_t, int64_t, int64_t>>();
 }
 
-void GradientTable::add(PyObject* owner, const phi::DenseTensor& gradient, const CachedRole& cached,
-                        const Namer& name) {
-  if (cached.slots.first == kNoSlot) return workspace_.add(gradient, cached.role, name);
+void GradientTable::add(PyObject* owner, const phi::DenseTensor& gradient,
+                        const CachedClipInfo& cached, const Namer& name) {
+  if (cached.slots.first == kNoSlot) return workspace_.add(gradient, cached.clip_info, name);
   slots_.emplace_back(owner, cached.slots);
-  workspace_.add(gradient, cached.role, cached.slots, name);
+  workspace_.add(gradient, cached.clip_info, cached.slots, name);
 }
 
 py::list GradientTable::load(const py::list& groups, Source source, const py::function& ask,
-                             const std::optional<py::list>& stand_ins, int subtotals,
+                             const std::optional<py::list>& substitutes, int subtotals,
                              int device_if_empty) {
   const Namer name = [&](size_t position) {
     return "The gradient of " + name_of_parameter(owners_[position]);
@@ -33,23 +33,24 @@ py::list GradientTable::load(const py::list& groups, Source source, const py::fu
     not_dense = py::list();
   };
   cache_.walk(groups, source, ask, begin, [&](const auto& visit) {
-    if (visit.answer.role.subtotal < 0) return;
+    if (visit.answer.clip_info.subtotal < 0) return;
     if (const phi::DenseTensor* dense = as_dense(visit.gradient)) {
       owners_.push_back(visit.parameter);
       add(visit.parameter, *dense, visit.answer, name);
       visit.prefetches.add_whole(*dense);
-    } else if (!stand_ins) {
+    } else if (!substitutes) {
       not_dense.append(py::make_tuple(py::handle(visit.parameter), to_python(visit.gradient),
                                       visit.answer.source));
     }
   });
   if (!not_dense.empty()) return not_dense;
-  for (const py::handle item : stand_ins.value_or(py::list())) {
-    const auto [parameter, gradient, role] =
+  for (const py::handle item : substitutes.value_or(py::list())) {
+    const auto [parameter, gradient, clip_info] =
         item.cast<std::tuple<py::handle, py::handle, py::object>>();
     owners_.push_back(parameter.ptr());
     const paddle::Tensor& tensor = require_tensor(gradient, "A gradient");
-    add(parameter.ptr(), require_dense(tensor, name, owners_.size() - 1), CachedRole(role), name);
+    add(parameter.ptr(), require_dense(tensor, name, owners_.size() - 1), CachedClipInfo(clip_info),
+        name);
   }
   workspace_.finish(subtotals, Access::kWrite, device_if_empty, name);
   return not_dense;
@@ -62,8 +63,9 @@ py::object GradientTable::measure(Order order, bool all_reduce_follows, int coun
       {order, all_reduce_follows, flag_of(overflow, device()), counted + kOverflow}, appendix_));
 }
 
-py::object GradientTable::balance(py::handle totals, Order order, int slot, double start) {
-  return to_python(workspace_.balance(require_tensor(totals, "totals"), order, slot, start));
+py::object GradientTable::replica_checksum(py::handle totals, Order order, int slot, double start) {
+  return to_python(
+      workspace_.replica_checksum(require_tensor(totals, "totals"), order, slot, start));
 }
 
 py::object GradientTable::decide(py::handle totals, int counted, double max_norm, Order order,
@@ -112,9 +114,9 @@ std::vector<Slots> GradientTable::slots_of(const std::vector<PyObject*>& paramet
   return found;
 }
 
-py::list GradientTable::roles() const {
+py::list GradientTable::clip_infos() const {
   py::list all;
-  cache_.for_each_answer([&](const CachedRole& cached) { all.append(cached.source); });
+  cache_.for_each_answer([&](const CachedClipInfo& cached) { all.append(cached.source); });
   return all;
 }
 

@@ -17,7 +17,7 @@ const char kBuildStamp[] = "paddle_moe built for <" PADDLE_MOE_BUILT_FOR ">";
 // Never destroyed, as Paddle's allocator may be gone by then.
 Workspace& workspace = *new Workspace;
 Backends& backends = *new Backends;
-Transfers& transfers = *new Transfers;
+CopyScaleAddBatch& copy_batch = *new CopyScaleAddBatch;
 
 std::unique_ptr<Download> download(py::handle object) {
   const paddle::Tensor& tensor = require_tensor(object, "tensor");
@@ -25,24 +25,24 @@ std::unique_ptr<Download> download(py::handle object) {
   return backends.on(device_of(tensor)).download(doubles_of(tensor), tensor.numel());
 }
 
-void transfer(py::handle source, py::handle target, double factor, bool adds) {
+void copy_scale_add(py::handle source, py::handle target, double factor, bool adds) {
   const Elements to = flat_elements_of(target, "The target");
   const Elements from = source.is_none() ? Elements{nullptr, to.size, to.dtype, to.device}
                                          : flat_elements_of(source, "The source");
   if (from.size != to.size || from.device != to.device)
     throw std::invalid_argument("The source and the target differ in size or device.");
-  transfers.begin();
-  transfers.add({from.data, to.data, to.size, factor, nullptr, from.dtype, to.dtype, adds});
-  transfers.run(to.device);
+  copy_batch.begin();
+  copy_batch.add({from.data, to.data, to.size, factor, nullptr, from.dtype, to.dtype, adds});
+  copy_batch.run(to.device);
 }
 
 void fill_zeros(py::handle tensor) {
   const phi::DenseTensor* dense = as_dense(require_tensor(tensor, "The tensor"));
   const auto to = dense ? plain_elements_of(*dense, /*takes_int16=*/true) : std::nullopt;
   if (!to) throw std::invalid_argument("The tensor must be contiguous, and of floats or int16.");
-  transfers.begin();
-  transfers.add({nullptr, to->data, to->size, 1, nullptr, to->dtype, to->dtype, false});
-  transfers.run(to->device);
+  copy_batch.begin();
+  copy_batch.add({nullptr, to->data, to->size, 1, nullptr, to->dtype, to->dtype, false});
+  copy_batch.run(to->device);
 }
 
 // The experts' loops on one row, without the matmuls around them, which are Paddle's. Gives the
@@ -99,10 +99,11 @@ void bind_operators(py::module_& module) {
     mark_written(tensors);
     return to_python(norm);
   });
-  module.def("verdict", [](py::handle total, double max_norm, Order order, bool skip_nonfinite) {
-    return to_python(
-        workspace.verdict(require_tensor(total, "total"), {max_norm, order, skip_nonfinite}));
-  });
+  module.def("clip_result",
+             [](py::handle total, double max_norm, Order order, bool skip_nonfinite) {
+               return to_python(workspace.clip_result(require_tensor(total, "total"),
+                                                      {max_norm, order, skip_nonfinite}));
+             });
   module.def("swiglu_row", swiglu_row);
   module.def("any_distributed", [](const py::list& list) {
     for (const paddle::Tensor* tensor : unpack(list)) {
@@ -113,7 +114,7 @@ void bind_operators(py::module_& module) {
 }
 
 void bind_reducer(py::module_& module) {
-  module.def("transfer", transfer);
+  module.def("copy_scale_add", copy_scale_add);
   module.def("fill_zeros", fill_zeros);
   module.def("fingerprint", fingerprint);
   py::enum_<Part>(module, "Part", py::module_local())
@@ -197,9 +198,9 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init())
       .def("load", &GradientTable::load)
       .def("measure", &GradientTable::measure)
-      .def("balance", &GradientTable::balance)
+      .def("replica_checksum", &GradientTable::replica_checksum)
       .def("decide", &GradientTable::decide)
-      .def("roles", &GradientTable::roles)
+      .def("clip_infos", &GradientTable::clip_infos)
       .def("forget", &GradientTable::forget)
       .def_property_readonly("device", &GradientTable::device)
       .def_property_readonly("missing", &GradientTable::missing);

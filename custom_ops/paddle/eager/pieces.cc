@@ -66,7 +66,7 @@ void Pieces::advance(const Updater& updater, py::handle target, const Updater::I
   const Elements to = flat_elements_of(target, "The target");
   with_parameters(updater, UpdateRule::kMomentum, to, inputs, [&](UpdateRow row, double) {
     row.weight = to.data, row.weight_type = to.dtype;
-    row.master = nullptr, row.weight_leads = row.has_remainder = false;
+    row.master = nullptr, row.follows_weight = row.has_remainder = false;
     return row;
   });
 }

@@ -12,9 +12,9 @@ std::optional<Elements> plain_elements_of(const paddle::Tensor& tensor) {
 
 }  // namespace
 
-void Transfers::run(int device) {
+void CopyScaleAddBatch::run(int device) {
   table_.finish();
-  if (!table_.plan().rows.empty()) backends_.on(device).transfer(table_);
+  if (!table_.plan().rows.empty()) backends_.on(device).copy_scale_add(table_);
 }
 
 Elements flat_elements_of(py::handle tensor, const char* name) {

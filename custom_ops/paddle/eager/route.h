@@ -8,15 +8,15 @@
 
 namespace paddle_moe {
 
-// A table of transfers, with the backend that keeps its plan.
-class Transfers {
+// A table of copy_scale_add rows, with the backend that keeps its plan.
+class CopyScaleAddBatch {
  public:
   void begin() { table_.begin(); }
-  void add(const TransferRow& row) { table_.add(row); }
+  void add(const CopyScaleAddRow& row) { table_.add(row); }
   void run(int device);
 
  private:
-  TransferTable table_;
+  CopyScaleAddTable table_;
   Backends backends_;
 };
 
@@ -48,7 +48,7 @@ class Route {
   std::shared_ptr<ParameterList> parameters_;
   Part part_;
   std::vector<Span> spans_;
-  Transfers packing_, unpacking_;
+  CopyScaleAddBatch packing_, unpacking_;
   Table measuring_;
   Backends backends_;
 };

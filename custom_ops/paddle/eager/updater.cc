@@ -105,14 +105,15 @@ std::vector<Slots> Updater::slots(const Inputs& inputs) const {
 }
 
 StepInputs Updater::step_inputs(const Inputs& given) const {
-  const auto& [rate, verdict, skip_flag, measured] = given;
+  const auto& [rate, clip_result, skip_flag, measured] = given;
   StepInputs inputs{{rate}, nullptr, flag_of(skip_flag, device_)};
-  if (!verdict.is_none()) {
-    const paddle::Tensor& tensor = require_tensor(verdict, "verdict");
+  if (!clip_result.is_none()) {
+    const paddle::Tensor& tensor = require_tensor(clip_result, "clip_result");
     if (tensor.is_gpu() != (device_ != kHost)) {
-      throw std::invalid_argument("The clip ran on another device than the parameters are on.");
+      throw std::invalid_argument(
+          "Gradient clipping ran on another device than the parameters are on.");
     }
-    inputs.verdict = reinterpret_cast<const Verdict*>(doubles_of(tensor));
+    inputs.clip_result = reinterpret_cast<const ClipResult*>(doubles_of(tensor));
   }
   if (measured) inputs.tensor_factors = measured->tensor_factors();
   return inputs;

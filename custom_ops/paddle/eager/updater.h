@@ -9,13 +9,13 @@ namespace paddle_moe {
 
 class Updater {
  public:
-  // The rate, a clip's verdict or None, a skip flag as a tensor, a bool or None, and the table
-  // that the verdict is from, or null.
+  // The rate, the ClipResult or None, a skip flag as a tensor, a bool or None, and the table
+  // that the clip result is from, or null.
   using Inputs = std::tuple<double, py::object, py::object, const GradientTable*>;
 
   explicit Updater(UpdateRule rule) : rule_(rule) {}
 
-  // `ask(parameter, group)` gives its Treatment (see cached_update.h), or None. It is
+  // `ask(parameter, group)` gives its ParamOptions (see cached_update.h), or None. It is
   // asked again when the parameter or one of the `state` dicts changes. What cannot be updated as
   // it lies is left out and returned, as (parameter, gradient, group). `settings` has one for each
   // group, and under Muon then another for the matrices of each.

@@ -1,4 +1,4 @@
-// The norm, verdict, scale and clip as registered ops, for static programs and auto-parallel.
+// The norm, clip result, scale and clip as registered ops, for static programs and auto-parallel.
 #include "paddle/workspace.h"
 
 #include "paddle/registered/common.h"
@@ -35,9 +35,10 @@ std::vector<Tensor> norm(const std::vector<Tensor>& x, bool per_tensor, int orde
   return {Workspace().norm_power(pointers_to(x), order_of(order), per_tensor, device_of_list(x))};
 }
 
-std::vector<Tensor> verdict(const Tensor& total, int64_t max_norm, int order, bool skip_nonfinite) {
-  return {
-      Workspace().verdict(total, {double_attribute(max_norm), order_of(order), skip_nonfinite})};
+std::vector<Tensor> clip_result(const Tensor& total, int64_t max_norm, int order,
+                                bool skip_nonfinite) {
+  return {Workspace().clip_result(total,
+                                  {double_attribute(max_norm), order_of(order), skip_nonfinite})};
 }
 
 void scale(std::vector<Tensor>& x, const Tensor& factor) {
@@ -56,9 +57,9 @@ std::vector<Shape> norm_shape(const std::vector<Shape>&,
   return {Shape{lists.empty() ? 1 : static_cast<int64_t>(lists[0].size())}};
 }
 
-std::vector<Shape> verdict_shape(const std::vector<Shape>&, const std::vector<std::vector<Shape>>&,
-                                 const Attributes&) {
-  return {Shape{sizeof(Verdict) / sizeof(double)}};
+std::vector<Shape> clip_result_shape(const std::vector<Shape>&,
+                                     const std::vector<std::vector<Shape>>&, const Attributes&) {
+  return {Shape{sizeof(ClipResult) / sizeof(double)}};
 }
 
 }  // namespace
@@ -76,9 +77,9 @@ PD_BUILD_OP(paddle_moe_clip_verdict)
     .Inputs({"Total"})
     .Outputs({"Verdict"})
     .Attrs({"max_norm_bits: int64_t", "order: int", "skip_nonfinite: bool"})
-    .SetKernelFn(PD_KERNEL(paddle_moe::verdict))
-    .SetInferShapeFn(paddle_moe::verdict_shape)
-    .SetInferDtypeFn(paddle_moe::float64_types<1>) PM_WITH_RULE(verdict_op);
+    .SetKernelFn(PD_KERNEL(paddle_moe::clip_result))
+    .SetInferShapeFn(paddle_moe::clip_result_shape)
+    .SetInferDtypeFn(paddle_moe::float64_types<1>) PM_WITH_RULE(clip_result_op);
 
 PD_BUILD_OP(paddle_moe_scale)
     .Inputs({paddle::Vec("X"), "Factor"})

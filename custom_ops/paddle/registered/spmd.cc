@@ -162,7 +162,7 @@ SpmdInfo clip(const std::vector<Meta>& tensors) {
   return info;
 }
 
-SpmdInfo verdict(const Meta& total) {
+SpmdInfo clip_result(const Meta& total) {
   return {{replicated(mesh_of(total), total)}, {placed(mesh_of(total), {-1})}};
 }
 
@@ -180,7 +180,9 @@ SpmdInfo norm_op(const Inputs& inputs, const Attributes& attributes) {
               paddle::any_cast<int>(attributes.at(1)));
 }
 
-SpmdInfo verdict_op(const Inputs& inputs, const Attributes&) { return verdict(one(inputs, 0)); }
+SpmdInfo clip_result_op(const Inputs& inputs, const Attributes&) {
+  return clip_result(one(inputs, 0));
+}
 
 SpmdInfo scale_op(const Inputs& inputs, const Attributes&) {
   return scale(list(inputs), one(inputs, 1));
@@ -213,7 +215,7 @@ PD_REGISTER_SPMD_RULE(paddle_moe_adam, PD_INFER_SPMD(adam));
 PD_REGISTER_SPMD_RULE(paddle_moe_adamw, PD_INFER_SPMD(adam));
 PD_REGISTER_SPMD_RULE(paddle_moe_sgd, PD_INFER_SPMD(sgd));
 PD_REGISTER_SPMD_RULE(paddle_moe_squared_l2_norm, PD_INFER_SPMD(squared_l2_norm));
-PD_REGISTER_SPMD_RULE(paddle_moe_clip_verdict, PD_INFER_SPMD(verdict));
+PD_REGISTER_SPMD_RULE(paddle_moe_clip_verdict, PD_INFER_SPMD(clip_result));
 PD_REGISTER_SPMD_RULE(paddle_moe_scale, PD_INFER_SPMD(scale));
 PD_REGISTER_SPMD_RULE(paddle_moe_clip_by_global_norm, PD_INFER_SPMD(clip));
 

@@ -10,7 +10,7 @@ using Attributes = std::vector<paddle::CustomSpmdInferAttrArg>;
 using phi::distributed::SpmdInfo;
 
 SpmdInfo norm_op(const Inputs& inputs, const Attributes& attributes);
-SpmdInfo verdict_op(const Inputs& inputs, const Attributes& attributes);
+SpmdInfo clip_result_op(const Inputs& inputs, const Attributes& attributes);
 SpmdInfo scale_op(const Inputs& inputs, const Attributes& attributes);
 SpmdInfo clip_op(const Inputs& inputs, const Attributes& attributes);
 SpmdInfo adam_op(const Inputs& inputs, const Attributes& attributes);

@@ -8,7 +8,7 @@
 namespace paddle_moe {
 
 // Both arrays are contiguous, and either the same or apart.
-struct TransferRow {
+struct CopyScaleAddRow {
   const char* source;  // null stands for zeros
   char* target;
   int64_t size;
@@ -27,20 +27,20 @@ template <class From, class To>
 using WiderOf = decltype(Wide<From>{} + Wide<To>{});
 
 template <class From, class To>
-PM_INLINE To transferred(From source, To old, WiderOf<From, To> factor, bool adds) {
+PM_INLINE To copy_scale_add_element(From source, To old, WiderOf<From, To> factor, bool adds) {
   const WiderOf<From, To> value = widen(source) * factor;
   return narrow<To>(static_cast<Wide<To>>(adds ? value + widen(old) : value));
 }
 
 // Like Table: filled anew for every call, and planned anew only if a row has changed.
-class TransferTable {
+class CopyScaleAddTable {
  public:
   void begin() { count_ = 0; }
 
   // `row` must not be empty.
-  void add(const TransferRow& row) {
+  void add(const CopyScaleAddRow& row) {
     if (count_ == plan_.rows.size()) plan_.rows.emplace_back();
-    TransferRow& old = plan_.rows[count_++];
+    CopyScaleAddRow& old = plan_.rows[count_++];
     changed_ |= memcmp(&old, &row, sizeof(row)) != 0;
     old = row;
   }
@@ -51,10 +51,10 @@ class TransferTable {
     if (std::exchange(changed_, false)) plan_.cut();
   }
 
-  const Plan<TransferRow>& plan() const { return plan_; }
+  const Plan<CopyScaleAddRow>& plan() const { return plan_; }
 
  private:
-  Plan<TransferRow> plan_;
+  Plan<CopyScaleAddRow> plan_;
   size_t count_ = 0;
   bool changed_ = false;
 };

@@ -1,13 +1,13 @@
-// The transfer loop over one chunk, for any Isa (see vectors.h).
+// The copy_scale_add loop over one chunk, for any Isa (see vectors.h).
 #pragma once
 
-#include "core/transfer.h"
+#include "core/copy_scale_add.h"
 #include "cpu/vectors.h"
 
 namespace paddle_moe::cpu {
 
 template <class Isa>
-class TransferLoops {
+class CopyScaleAddLoops {
   template <class From, class To, bool kAdds>
   static void loop(const char* source, char* target, int count, WiderOf<From, To> factor) {
     int index = 0;
@@ -21,12 +21,12 @@ class TransferLoops {
     for (; index < count; ++index) {
       char* at = target + index * sizeof(To);
       const From value = load_raw<From>(source + index * sizeof(From));
-      store_raw(at, transferred(value, load_raw<To>(at), factor, kAdds));
+      store_raw(at, copy_scale_add_element(value, load_raw<To>(at), factor, kAdds));
     }
   }
 
  public:
-  static void transfer(const TransferRow& row, const Chunk& chunk) {
+  static void copy_scale_add(const CopyScaleAddRow& row, const Chunk& chunk) {
     const int width = size_of(row.target_type);
     char* target = row.target + chunk.begin * width;
     if (!row.source) return row.adds ? void() : void(memset(target, 0, chunk.count * width));
