@@ -39,11 +39,12 @@ adds='import paddle; assert (paddle.arange(99) + 1).numpy().tolist() == list(ran
 tests=(pytest -q -p no:cacheprovider)
 slim='gpu and not paddle_kernels'
 # Only these are imported, so the host needs no library that the other tests use.
-files=(tests/test_{gpu,ops,clip,exact}.py tests/{optimizer,compact}/test_kernels.py
-  tests/muon/test_rule.py)
+files=(tests/ops/test_{gpu,ops}.py tests/clip/test_{global,exact}_norm.py
+  tests/optimizer/{,compact/}test_kernels.py tests/optimizer/muon/test_rule.py)
 start kernels "${tests[@]}" -m "$slim and not slow" "${files[@]}"
 start huge-tensors "${tests[@]}" -m "$slim and slow" "${files[@]}"
-start real-text env PADDLE_MOE_TEST_NO_SKIPS=1 "${tests[@]}" -m gpu tests/neighbours/test_real_text.py
+start real-text env PADDLE_MOE_TEST_NO_SKIPS=1 "${tests[@]}" -m gpu \
+  tests/integration/test_real_text.py
 for tool in memcheck racecheck initcheck; do
   # One allocation a tensor, or a write past its end would land inside Paddle's pool. Each kernel
   # that Paddle lacks would be an API error. initcheck must also see what cuBLAS writes.
@@ -51,7 +52,7 @@ for tool in memcheck racecheck initcheck; do
     --report-api-errors no)
   [ "$tool" = initcheck ] || sanitize+=(--kernel-name kns=paddle_moe)
   # The self-check launches every kernel in every dtype, on sizes that a sanitizer gets through.
-  start "$tool" "${sanitize[@]}" "${tests[@]}" -m gpu tests/test_gpu.py -k self_check
+  start "$tool" "${sanitize[@]}" "${tests[@]}" -m gpu tests/ops/test_gpu.py -k self_check
   start "$tool-compact-and-muon" "${sanitize[@]}" "${tests[@]}" -m "$slim" "${files[@]}" \
     -k 'what_is_kept or is_set_leads or every_type'
 done
@@ -74,9 +75,11 @@ if [ "$(python -c 'import paddle; print(paddle.device.cuda.device_count())')" -l
   echo "NCCL is not checked: that takes two GPUs."
   exit
 fi
-PADDLE_MOE_TEST_NCCL=1 "${tests[@]}" -m 'ranks and not pretrained' tests/parallel tests/models \
-  tests/reduce tests/sharding tests/optimizer/test_distributed*.py tests/test_{exact,adaptive}.py
-PADDLE_MOE_TEST_NCCL=1 "${tests[@]}" tests/half_types tests/fleet tests/test_gpu_path.py
+PADDLE_MOE_TEST_NCCL=1 "${tests[@]}" -m 'ranks and not pretrained' \
+  tests/{clip,layout,models,moe,reduce,sharding} tests/optimizer/test_distributed*.py \
+  tests/interop/test_optimizer_wrappers.py
+PADDLE_MOE_TEST_NCCL=1 "${tests[@]}" tests/interop/{test_amp.py,fleet} \
+  tests/optimizer/test_mixed_precision.py tests/package/test_gpu_branches.py
 for axis in ep tp sharding; do
   python tools/launch.py --gpus 2 examples/train.py --steps 20 "--$axis" 2 --out "$scratch/$axis"
   python examples/compare_runs.py "$scratch/float32" "$scratch/$axis"

@@ -45,7 +45,7 @@ def test_a_daemon_thread_that_is_cut_off(tmp_path):
     assert result.returncode == 1 and "in the middle of a save" in result.stderr
 
 
-@pytest.mark.parametrize("prefix", [[], ranks.STAND_INS], ids=["gloo", "NCCL"])
+@pytest.mark.parametrize("prefix", [[], ranks.FAKE_GPU], ids=["gloo", "NCCL"])
 def test_ranks_save_at_exit(tmp_path, prefix):
     launcher = ranks.start(
         2, tmp_path / "logs", [*prefix, __file__, "on ranks", tmp_path / "saved"]

@@ -26,7 +26,7 @@ def draws():
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.filterwarnings("ignore:.*step skipped")
 def test_float16_with_dropout_and_a_scaler_resumes_bit_for_bit(shared_path):
     def job(seed):

@@ -84,7 +84,7 @@ def test_one_rank_alone(back_end, delay, way, fault):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("way", ["wrapper", "ZeRO", "sync_gradients", "by hand"])
 def test_a_bf16_run_that_sets_weights_and_rates_alike_on_all_ranks(delay, way):
     older = (job := Job(way, "bfloat16").train(5)).weights()

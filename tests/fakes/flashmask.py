@@ -9,7 +9,7 @@ _FLAGS = {"FLAGS_cudnn_deterministic": False, "FLAGS_flash_attn_version": 2}  # 
 
 def _flashmask_attention(query, key, value, first_hidden, seed, dropout, causal, *_):
     assert query.dtype == key.dtype == value.dtype and query.element_size() == 2, "half types only"
-    assert causal and first_hidden.shape[1::2] == [1, 1], "the only form that the stand-in has"
+    assert causal and first_hidden.shape[1::2] == [1, 1], "the only form that the fake has"
     if query.shape[-1] % 8:
         raise ValueError("head_dim must be a multiple of 8")
     tracer = paddle.base.framework._dygraph_tracer()

@@ -54,7 +54,7 @@
 #include "paddle/phi/kernels/where_kernel.h"
 #include "widened.h"
 
-namespace stand_ins {
+namespace fakes {
 namespace {
 
 using Optional = paddle::optional<DenseTensor>;
@@ -134,4 +134,4 @@ extern "C" void add_half_kernels() {
   ONE("dropout", DropoutRawKernel), ONE("dropout_grad", DropoutGradRawKernel);
 }
 
-}  // namespace stand_ins
+}  // namespace fakes

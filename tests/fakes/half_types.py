@@ -7,7 +7,7 @@ import weakref
 import paddle
 from paddle import _C_ops, _legacy_C_ops
 
-from support.stand_ins import native
+from fakes import native
 
 _HALF = (paddle.float16, paddle.bfloat16)
 _hooked = weakref.WeakValueDictionary()

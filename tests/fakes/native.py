@@ -1,4 +1,4 @@
-"""Builds and loads the stand-ins' C++. It must not import Paddle."""
+"""Builds and loads the fakes' C++. It must not import Paddle."""
 
 import ctypes
 import hashlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 _HERE = Path(__file__).resolve().parent
-_BUILT = _HERE.parents[2] / "build/stand_ins"
+_BUILT = _HERE.parents[1] / "build/fakes"
 _PADDLE = Path(importlib.util.find_spec("paddle").origin).parent
 
 

@@ -11,7 +11,7 @@ import paddle
 from paddle.base import core
 
 import launch
-from support.stand_ins.channel import Channel
+from fakes.channel import Channel
 
 _CALLS = re.compile("all|reduce|send|recv|broadcast|barrier|gather|scatter|_.*_coalescing")
 _channels = []

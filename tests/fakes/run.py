@@ -1,4 +1,4 @@
-"""Runs a script on the stand-ins: run.py SCRIPT [ARGUMENT ...]"""
+"""Runs a script on the emulated GPU: run.py SCRIPT [ARGUMENT ...]"""
 
 import os
 import runpy
@@ -8,15 +8,15 @@ from pathlib import Path
 if len(sys.argv) < 2:
     sys.exit(__doc__)
 del sys.argv[0]
-root = Path(__file__).resolve().parents[3]
+root = Path(__file__).resolve().parents[2]
 sys.path[:1] = map(str, (Path(sys.argv[0]).resolve().parent, root / "tests", root / "tools"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-from support.stand_ins import native  # noqa: E402
+from fakes import native  # noqa: E402
 
 native.load_before_paddle()
 
-from support.stand_ins import accelerator, flashmask, half_types, memory_efficient, nccl  # noqa: E402
+from fakes import accelerator, flashmask, half_types, memory_efficient, nccl  # noqa: E402
 
 half_types.enable()
 accelerator.enable()

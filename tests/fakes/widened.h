@@ -10,7 +10,7 @@
 using namespace phi;
 using DT = DataType;
 
-namespace stand_ins {
+namespace fakes {
 
 inline bool is_half(const DenseTensor& t) {
   return t.dtype() == DT::BFLOAT16 || t.dtype() == DT::FLOAT16;
@@ -32,7 +32,7 @@ inline void cast(const DeviceContext& context, const DenseTensor& from, DT to, D
   stock("cast", from.dtype()).GetVariadicKernelFn<Cast>()(context, from, to, out);
 }
 
-// Holds the float32 stand-ins of one call's arguments.
+// Holds the float32 copies of one call's arguments.
 struct Widening {
   const DeviceContext& context;
   std::deque<DenseTensor> tensors;
@@ -87,7 +87,7 @@ struct Widening {
 };
 
 inline void put(const std::string& name, DT dtype, const KernelArgsDef& definitions, void* call) {
-  Kernel made([](KernelContext*) { throw std::logic_error("The stand-ins are eager only."); },
+  Kernel made([](KernelContext*) { throw std::logic_error("The fake kernels are eager only."); },
               call);
   KernelArgsDef& own = *made.mutable_args_def() = definitions;
   for (auto* list : {&own.input_defs(), &own.output_defs()}) {
@@ -136,4 +136,4 @@ struct Widened<Id, void(const CPUContext&, Args...)> {
   }
 };
 
-}  // namespace stand_ins
+}  // namespace fakes

@@ -13,7 +13,7 @@ import pytest
 from support.slim_paddle import recording_kernels
 from support.tensors import parameter, tensor
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # It notes its command line. A sanitizer ends only once all six of them have started.
 FAKE = """#!/usr/bin/env bash
 echo "$(basename "$0") ${*@Q}" >>"$CALLS"

@@ -18,7 +18,7 @@ from support import ranks
 from support.tensors import needs_paddle_3
 from support.trainers import with_paddleformers
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_docstring_examples():
@@ -44,11 +44,11 @@ def scripts():
         for index, text in enumerate(re.split(r"(?=<!-- The tests run this )", path.read_text())):
             how = re.match(r"<!-- The tests run this \w+(?: on (\d) ranks)?(?: with (\w+))?", text)
             count, launch = how.groups() if how else (None, None)
-            apart = [] if launch in (None, "downloads", "stand_ins") else [launch]
+            apart = [] if launch in (None, "downloads", "fake_gpu") else [launch]
             marks = [pytest.mark.ranks(int(count), *apart)] if count else []
             downloads = how is not None and "downloads" in text.partition("\n")[0]
             marks += [pytest.mark.slow, pytest.mark.pretrained] * downloads
-            marks += [pytest.mark.stand_ins] * (launch == "stand_ins")
+            marks += [pytest.mark.fake_gpu] * (launch == "fake_gpu")
             marks += {"mesh": [needs_paddle_3], "PaddleFormers": with_paddleformers}.get(launch, [])
             if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
                 yield pytest.param(code, id=f"{path.name}-{index}", marks=marks)

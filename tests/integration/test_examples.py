@@ -200,7 +200,7 @@ def test_the_held_out_loss_is_of_text_that_was_not_trained_on(tmp_path, capsys):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 def test_a_packed_recomputed_pipeline_follows_the_plain_layout(shared_path):
     text = shared_path / f"documents{dist.get_rank()}"
     text.write_text("\n\n".join(f"{n}: {n * n}" for n in range(500)))
@@ -326,7 +326,7 @@ def test_smollm2_as_the_docs_take_it_through_the_example(shared_path, monkeypatc
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
 @pytest.mark.filterwarnings("ignore:.*step skipped")
@@ -362,7 +362,7 @@ def test_a_half_type_that_paddle_cannot_run_is_refused(tmp_path):
 @pytest.mark.slow
 @pytest.mark.pretrained
 @pytest.mark.ranks(2, "hub")
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize(
     "more",
     ["", "--optimizer muon --compact-state --rate 1e-3"],

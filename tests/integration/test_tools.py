@@ -15,7 +15,7 @@ from paddle_moe._paddle.runtime import HOST, current_device
 from paddle_moe.comm import collectives
 from support.tensors import needs_paddle_3
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def run(*command, cwd=ROOT, **environment):

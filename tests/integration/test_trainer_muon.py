@@ -17,7 +17,7 @@ from support.tensors import tensor, values
 from support.trainers import Tokens, arguments, mixed, tiny_moe, weights_of, with_paddleformers
 
 pytestmark = with_paddleformers
-alone, four = pytest.mark.stand_ins, pytest.mark.ranks(4, "trainer")
+alone, four = pytest.mark.fake_gpu, pytest.mark.ranks(4, "trainer")
 STEPS, BATCH, LIMIT, RATE, EPSILON, HEAD = 3, 4, 0.5, 0.05, 0.1, 4
 OPTIONS = {"max_steps": STEPS, "max_grad_norm": LIMIT, "adam_epsilon": EPSILON, "adam_beta2": 0.95}
 OPTIONS |= {"learning_rate": RATE, "lr_scheduler_type": "constant", "weight_decay": 0.0}

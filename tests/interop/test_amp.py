@@ -14,7 +14,7 @@ from support.ranks import mine
 from support.runs import casting
 from support.tensors import bits, parameter, tensor, values
 
-on_stand_ins = pytest.mark.stand_ins
+on_fake_gpu = pytest.mark.fake_gpu
 two = pytest.mark.ranks(2)
 each_half = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 Wrapper = pm.optimizer.DistributedOptimizer
@@ -32,7 +32,7 @@ def gradient_norm(model):
     return np.sqrt(sum(np.sum(values(each.grad) ** 2) for each in model.parameters()))
 
 
-@on_stand_ins
+@on_fake_gpu
 @each_half
 @pytest.mark.parametrize("family", ["gpt2", *FAMILIES])
 @pytest.mark.parametrize(("level", "use_promote"), [("O1", True), ("O2", True), ("O2", False)])
@@ -57,7 +57,7 @@ def test_types_and_gradients(family, dtype, level, use_promote):
     assert gradient_norm(model) == pytest.approx(gradient_norm(exact), rel=5e-2)
 
 
-@on_stand_ins
+@on_fake_gpu
 def test_float32_experts_are_cast_under_o1():
     layer = randomise(pm.MoELayer(8, 16, 4, gated=True, activation="silu", bias=False))
     x = tensor(np.random.default_rng(0).normal(size=(6, 8)))
@@ -67,7 +67,7 @@ def test_float32_experts_are_cast_under_o1():
     assert cast == pytest.approx(values(layer(x)), abs=2e-2)
 
 
-@on_stand_ins
+@on_fake_gpu
 @pytest.mark.parametrize("level", [None, "O1", "O2"])
 def test_paddles_state_is_left_as_it_was(level):
     model = decorated(tiny_decoder("ernie4_5_moe"), master_grad=True)
@@ -88,7 +88,7 @@ def test_paddles_state_is_left_as_it_was(level):
         assert state() == before
 
 
-@on_stand_ins
+@on_fake_gpu
 @pytest.mark.filterwarnings("ignore:It is not recommended")
 def test_a_scaler_turns_itself_off_for_bfloat16():
     scaler, layer = paddle.amp.GradScaler(), pm.MoELayer(4, 8, 2)
@@ -97,7 +97,7 @@ def test_a_scaler_turns_itself_off_for_bfloat16():
     assert scaler.scale(loss).item() == loss.item() and not scaler.is_enable()
 
 
-@on_stand_ins
+@on_fake_gpu
 @each_half
 @pytest.mark.parametrize("level", [None, "O2"])
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", pytest.param("tp", marks=two)])
@@ -123,7 +123,7 @@ def test_an_embeddings_gradient_is_summed_in_float32(family, level, dtype):
     )
 
 
-@on_stand_ins
+@on_fake_gpu
 @each_half
 @pytest.mark.parametrize("cast", [decorated, lambda model, dtype: model.to(dtype=dtype)])
 def test_ernies_routers_stay_float32(cast, dtype):
@@ -136,7 +136,7 @@ def test_ernies_routers_stay_float32(cast, dtype):
     assert model.to(dtype="float64").layers[1].mlp.router.weight.dtype == paddle.float64
 
 
-@on_stand_ins
+@on_fake_gpu
 def test_ernie_loads_what_was_saved_with_its_routers_in_a_half_type(tmp_path):
     def job(halves_routers):
         model = decorated(tiny_decoder("ernie4_5_moe"))
@@ -170,7 +170,7 @@ class Zeros(nn.Layer):
 
 
 @two
-@on_stand_ins
+@on_fake_gpu
 @pytest.mark.parametrize("order", ["before", "after", "after, with the wrapper"])
 @pytest.mark.parametrize("master_grad", [False, True])
 @pytest.mark.parametrize("sharding", [1, 2])
@@ -196,7 +196,7 @@ def test_decorate_and_the_wrapper(order, master_grad, sharding, overlap):
     assert "master_weights" in optimizer.state_dict()
 
 
-@on_stand_ins
+@on_fake_gpu
 def test_decorate_can_turn_the_wrappers_masters_off():
     model = Zeros()
     optimizer = Wrapper(pm.optimizer.SGD(1.0, model.parameters()), pm.Layout())
@@ -206,7 +206,7 @@ def test_decorate_can_turn_the_wrappers_masters_off():
     assert model.moved() == 1 and optimizer.state_dict() == {}
 
 
-@on_stand_ins
+@on_fake_gpu
 def test_master_grad_beside_a_half_grad_dtype_is_refused():
     model = decorated(Zeros())
     inner = pm.optimizer.SGD(1.0, model.parameters())
@@ -220,7 +220,7 @@ def test_master_grad_beside_a_half_grad_dtype_is_refused():
 
 
 @two
-@on_stand_ins
+@on_fake_gpu
 def test_master_grad_with_sync_gradients_and_a_weight_that_one_rank_did_not_use():
     model, layout = decorated(Zeros(), master_grad=True), pm.Layout()
     optimizer = pm.optimizer.SGD(1.0, model.parameters())
@@ -235,7 +235,7 @@ def test_master_grad_with_sync_gradients_and_a_weight_that_one_rank_did_not_use(
 
 
 @two
-@on_stand_ins
+@on_fake_gpu
 @pytest.mark.parametrize("sharding", [1, 2])
 def test_a_step_and_a_checkpoint_inside_auto_cast(shared_path, sharding):
     def run(level):
@@ -259,7 +259,7 @@ def test_a_step_and_a_checkpoint_inside_auto_cast(shared_path, sharding):
     assert run("O2") == run(None)
 
 
-@on_stand_ins
+@on_fake_gpu
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_recompute_gives_the_same_gradients(level):
     def gradients(call):
@@ -294,7 +294,7 @@ def scaled_main_grad(optimizers, has_groups=False):
     return layer.weight, clip, scaler, optimizers.SGD(1.0, given, grad_clip=clip)
 
 
-@on_stand_ins
+@on_fake_gpu
 @pytest.mark.parametrize("has_groups", [False, True])
 @pytest.mark.parametrize("is_wrapped", [False, True])
 @pytest.mark.parametrize("unscales_first", [False, True])
@@ -307,14 +307,14 @@ def test_a_plain_scaler_unscales_main_grad(has_groups, is_wrapped, unscales_firs
     assert (clip.last_norm, values(weight).ravel().tolist()) == (5, [-3, -4])
 
 
-@on_stand_ins
+@on_fake_gpu
 def test_minimize_steps_main_grad():
     weight, clip, scaler, optimizer = scaled_main_grad(pm.optimizer)
     scaler.minimize(optimizer, paddle.zeros([]))
     assert (clip.last_norm, values(weight).ravel().tolist()) == (5, [-3, -4])
 
 
-@on_stand_ins
+@on_fake_gpu
 def test_a_main_grad_that_stays_scaled_in_paddles_optimizer_is_refused():
     weight, _, scaler, optimizer = scaled_main_grad(paddle.optimizer)
     with pytest.raises(ValueError, match="has not unscaled the main_grad"):

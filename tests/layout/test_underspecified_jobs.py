@@ -122,7 +122,7 @@ def test_lamb_needs_whole_weights(degrees):
 
 @two
 @both_optimizers
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 def test_a_scaler_that_sees_one_ranks_experts(optimizers):
     layout, weights = pm.Layout(ep=2), [parameter([4]), parameter([8], is_expert=True)]
     with paddle.amp.auto_cast(dtype="float16"):
@@ -249,7 +249,7 @@ def frozen_heap():
     gc.unfreeze()
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @both_optimizers
 def test_a_load_of_weights_holds_beside_masters(optimizers, frozen_heap, tmp_path):
     saved, model = (nn.ParameterList([parameter(None, "bfloat16", weight=[v])]) for v in (8, 1))
@@ -323,7 +323,7 @@ OF_FOUR = [
 ]
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.filterwarnings("ignore:.*step skipped")
 @pytest.mark.parametrize("is_wrapped", [True, False], ids=["wrapper", "sync_gradients"])
 @pytest.mark.parametrize(

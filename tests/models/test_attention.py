@@ -52,23 +52,23 @@ def test_plain_operators_follow_float64(random, kind):
     np.testing.assert_allclose(values(found), expected, atol=1e-5)
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 def test_the_emulated_float32_kernel_has_the_faults_of_the_real_one(monkeypatch, random):
     given = batch_of("packed")
     bias, x = Batch(given["input_ids"], given["attention_mask"]).bias(), heads(random)
     is_nan = np.isnan(values(functional.scaled_dot_product_attention(x, x, x, bias)))
     assert is_nan[:, 70:].all() and not is_nan[:, :70].any()
-    monkeypatch.setattr("support.stand_ins.memory_efficient.architecture", 120)
+    monkeypatch.setattr("fakes.memory_efficient.architecture", 120)
     with pytest.raises(RuntimeError, match="should not be launched"):
         functional.scaled_dot_product_attention(x, x, x, is_causal=True)
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("architecture", [90, 100])
 @pytest.mark.parametrize("kind", MASKS)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_float32_trains_on_any_gpu(monkeypatch, family, kind, architecture):
-    monkeypatch.setattr("support.stand_ins.memory_efficient.architecture", architecture)
+    monkeypatch.setattr("fakes.memory_efficient.architecture", architecture)
     model = long_model(family)
     (loss := model(**batch_of(kind)).loss).backward()
     expected = long_model(family).to(dtype="float64")(**batch_of(kind)).loss
@@ -79,8 +79,8 @@ def test_float32_trains_on_any_gpu(monkeypatch, family, kind, architecture):
 @pytest.mark.parametrize(
     "tp",
     [
-        pytest.param(1, marks=pytest.mark.stand_ins),
-        pytest.param(2, marks=[pytest.mark.stand_ins, pytest.mark.ranks(2)]),
+        pytest.param(1, marks=pytest.mark.fake_gpu),
+        pytest.param(2, marks=[pytest.mark.fake_gpu, pytest.mark.ranks(2)]),
     ],
 )
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
@@ -98,7 +98,7 @@ def test_every_bf16_batch_takes_flash_attention(family, level, dropout, tp):
         assert np.isfinite(loss.item())
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.ranks(2)
 def test_flash_dropout_differs_across_tp_and_is_drawn_again_for_recomputation(random):
     dropout = pm.sharding.ParallelDropout(paddle.nn.Dropout(0.5), pm.Layout(tp=2), split=True)

@@ -1,4 +1,4 @@
-"""CausalLM's maths and layouts. tests/neighbours/test_transformers.py holds it to transformers."""
+"""CausalLM's maths and layouts. tests/integration/test_transformers.py holds it to transformers."""
 
 import copy
 

@@ -14,7 +14,7 @@ from support.ranks import counting_collectives
 from support.runs import Run, assert_follows, assert_same, casting
 from support.tensors import values
 
-pytestmark = [pytest.mark.ranks(4), pytest.mark.stand_ins]
+pytestmark = [pytest.mark.ranks(4), pytest.mark.fake_gpu]
 STEPS, MICRO_BATCHES, LIMIT = 3, 2, 0.5
 LAYOUTS = [
     {},

@@ -68,7 +68,7 @@ def test_who_sees_and_predicts_whom(tokens):
     assert (values(batch.bias()) == 0).any(-1).all()
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize(
     ("family", "changes"),
     [("llama", {}), ("granitemoe", {"head_dim": 8}), ("gpt2", {"n_head": 2})],
@@ -86,7 +86,7 @@ def test_a_half_type_goes_through_flashmask_with_no_dense_mask(family, changes):
         assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 def test_heads_that_flashmask_does_not_take_get_the_dense_mask():
     batch = packed(micro_batch(0, 9))
     wide, half = tiny("qwen3"), tiny("qwen3").to(dtype="float16")

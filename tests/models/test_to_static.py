@@ -82,7 +82,7 @@ def test_a_sharded_model():
     )
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 def test_under_auto_cast_the_router_and_the_loss_stay_float32():
     def run(wrap):
         model = paddle.amp.decorate(tiny_decoder("mixtral"), level="O2", dtype="bfloat16")

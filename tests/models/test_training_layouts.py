@@ -17,7 +17,7 @@ from support.ranks import counting_collectives, init_fleet, on_every_rank
 from support.runs import casting
 from support.tensors import values
 
-four, nccl, slow = pytest.mark.ranks(4), pytest.mark.stand_ins, pytest.mark.slow
+four, nccl, slow = pytest.mark.ranks(4), pytest.mark.fake_gpu, pytest.mark.slow
 
 
 @functools.cache

@@ -23,7 +23,7 @@ Clip = pm.ClipGradByGlobalNorm
 @two
 @pytest.mark.filterwarnings("ignore:.*step skipped")
 @pytest.mark.parametrize("overflows", ["a gradient", "a weight of another optimizer's"])
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 def test_grad_scaler(make, overflows):
     job = make()
     scaler = paddle.amp.GradScaler(init_loss_scaling=16)

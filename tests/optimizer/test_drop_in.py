@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 
 import numpy as np
 import paddle
@@ -53,7 +54,30 @@ ARGUMENTS = {
             "amsgrad",
         )
     },
-    "use_lowprecision_moment": [lambda: False],  # which differs on purpose: see tests/compact
+    "use_lowprecision_moment": [lambda: False],  # which differs on purpose: see compact/
+}
+
+
+# The only errors that an argument's values may cause, as patterns for "Type: message".
+# Any other is a fault of the test, even if Paddle's optimizer and ours both raise it.
+EXPECTED_ERRORS = {
+    "learning_rate": ["TypeError: learning rate should be float or LRScheduler"],
+    "parameters": [
+        "TypeError: `parameters` argument .* should be an iterable",
+        "AttributeError: parameters argument .* should not be None",
+    ],
+    "beta1": ["ValueError: Invalid value of beta1"],
+    "beta2": ["ValueError: Invalid value of beta2"],
+    "epsilon": ["ValueError: Invalid value of epsilon"],
+    "weight_decay": [
+        "TypeError: weight_decay should be",
+        r"TypeError: '(int|Tensor|.*pir\.Value)' object is not callable",
+        r"TypeError: float\(Tensor\) is not supported in static graph mode",
+    ],
+    "grad_clip": [
+        "TypeError: 'grad_clip' should be an instance of",
+        "NotImplementedError: $",  # ClipGradByValue in a static program
+    ],
 }
 
 
@@ -106,17 +130,26 @@ def in_program(package, kind, name, value):
     [(k, n) for k in KINDS for n in inspect.signature(getattr(paddle.optimizer, k)).parameters],
 )
 def test_each_argument(run, kind, name):
+    def expected_patterns(error):
+        text = f"{type(error).__name__}: {error}"
+        return [each for each in EXPECTED_ERRORS.get(name, []) if re.match(each, text)]
+
+    compared = 0
     for value in ARGUMENTS[name]:
         try:
             expected = run(paddle, kind, name, value)
-        except (TypeError, ValueError, AttributeError, NotImplementedError) as error:
-            with pytest.raises(type(error)):
+        except Exception as error:
+            if not expected_patterns(error):
+                raise
+            with pytest.raises(type(error)) as ours:
                 run(pm, kind, name, value)
+            assert expected_patterns(ours.value) == expected_patterns(error)
         else:
             assert_alike(run(pm, kind, name, value), expected)
+            compared += 1
+    assert compared, "every value raised, so no weights were compared"
 
 
-@pytest.mark.parametrize("run", [eagerly, pytest.param(in_program, marks=needs_paddle_3)])
 def test_an_lr_ratio_that_follows_a_schedule():
     weights = [paddle.create_parameter([1], "float64") for _ in range(2)]
     ratios = dict.fromkeys((each.name for each in weights), 1.0)
@@ -145,6 +178,7 @@ def test_a_weight_decay_that_is_switched_on_later():
         assert weight.item() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("run", [eagerly, pytest.param(in_program, marks=needs_paddle_3)])
 def test_lr_ratio(run):
     halved = run(pm, "AdamW", "lr_ratio", lambda: lambda _: 0.5)
     assert_alike(halved, run(paddle, "AdamW", "learning_rate", lambda: 0.05))

@@ -51,7 +51,7 @@ def test_steps_below_a_weights_spacing_add_up(kind, dtype):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("sharding", [1, 2])
 @pytest.mark.parametrize(
     ("grad_dtype", "expected"),
@@ -77,7 +77,7 @@ def test_a_grad_dtype_that_is_not_the_weights():
         Wrapper(inner, pm.Layout(), grad_dtype="float64")
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 def test_gradients_follow_a_cast_either_way():
     layer = layer_of([0], "float32")
     optimizer = Wrapper(pm.optimizer.SGD(1.0, layer.parameters()), pm.Layout())
@@ -92,7 +92,7 @@ def test_gradients_follow_a_cast_either_way():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("wraps_first", [True, False])
 @pytest.mark.parametrize("sharding", [None, 1, 2])
 @pytest.mark.parametrize("find_unused_parameters", [False, True])
@@ -120,7 +120,7 @@ def test_inside_data_parallel(wraps_first, sharding, find_unused_parameters):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("optimizers", [paddle.optimizer, pm.optimizer], ids=["stock", "fused"])
 def test_a_main_grad_that_data_parallel_has_left_is_refused_until_it_is_reduced(optimizers):
     layer = nn.Linear(1, 4, nn.initializer.Constant(0), bias_attr=False).to(dtype="bfloat16")
@@ -147,7 +147,7 @@ CLEARINGS = {
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("sharding", [1, 2])
 @pytest.mark.parametrize("clearing", CLEARINGS)
 def test_the_models_ways_of_clearing_reach_main_grad(clearing, sharding):
@@ -167,7 +167,7 @@ EDITS = {
 }
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("name", EDITS)
 def test_paddles_ways_of_editing_a_gradient_reach_main_grad(name):
     (edit, expected), layer = EDITS[name], layer_of(np.zeros(16))

@@ -33,12 +33,12 @@ from support.tensors import (
 )
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("gives_a_pair", [True, False], ids=["Paddle 3.3.1", "later"])
 @pytest.mark.parametrize("shape", [(2, 9), (2, 256), (3, 100), (1, 257)], ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_fused_rms_norm(monkeypatch, random, gives_a_pair, shape, dtype):
-    """The stand-in's backward fails on the numbers of rows that fail on sm_100 and sm_120."""
+    """The fake's backward fails on the numbers of rows that fail on sm_100 and sm_120."""
     norm, stock, rows = tiny_decoder("llama").to(dtype=dtype).norm, functional.rms_norm, []
 
     def rms_norm(x, *others):
@@ -66,7 +66,7 @@ def test_the_fused_rms_norm(monkeypatch, random, gives_a_pair, shape, dtype):
         )
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_every_norm_of_a_half_type_decoder_is_fused_under_auto_cast(monkeypatch, level):
     model, stock, types = tiny_decoder("qwen3").to(dtype="bfloat16"), functional.rms_norm, []

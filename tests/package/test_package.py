@@ -15,7 +15,7 @@ from paddle_moe import _selfcheck, _threads
 from paddle_moe._paddle import runtime
 from workloads import WORKLOADS
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, cwd):

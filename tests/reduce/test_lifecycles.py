@@ -177,7 +177,7 @@ class Run:
 
 
 def on(ranks, degrees, back_end, *, dtype="float32"):
-    marks = [pytest.mark.ranks(ranks), *[pytest.mark.stand_ins] * (back_end != "gloo")]
+    marks = [pytest.mark.ranks(ranks), *[pytest.mark.fake_gpu] * (back_end != "gloo")]
     name = f"{degrees} on {ranks}, {back_end}, {dtype}"
     return pytest.param(degrees, dtype, back_end == "overlap", marks=marks, id=name)
 

@@ -295,7 +295,7 @@ def test_data_parallel_around_tensor_parallel_shards():
 
 
 @two
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @both_optimizers
 @pytest.mark.parametrize("nonfinite", ["skip", "propagate"])
 @pytest.mark.parametrize("overflows", ["a gradient", "a weight of another optimizer's"])

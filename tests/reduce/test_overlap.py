@@ -23,7 +23,7 @@ from support.tensors import backward, pairs, parameter, tensor, values
 from support.zero import ONES, distributed
 
 pytestmark = pytest.mark.ranks(2)
-with_overlap = pytest.mark.stand_ins
+with_overlap = pytest.mark.fake_gpu
 
 
 @pytest.fixture(params=[1, 2], ids=["whole", "ZeRO"])
@@ -247,7 +247,7 @@ def test_old_buckets_are_freed_without_the_garbage_collector(layout, dtype, monk
         gc.enable()
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("kind", ["SGD", "AdamW", "in groups", "with a scaler"])
 def test_a_stock_optimizer_steps_while_the_wrapper_is_still_there(kind):
     weights, wrapper = steady(pm.Layout(), dtype="bfloat16")

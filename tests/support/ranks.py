@@ -3,7 +3,7 @@
 A test marked `ranks(n)` is not run by the pytest that the user started. That one launches pytest
 again on n ranks under paddle.distributed.launch, with all such tests of that n in one launch, and
 reports what the ranks say. `ranks(n, "name")` keeps tests that leave global state in a launch of
-their own. With the mark `stand_ins`, the ranks run on support/stand_ins. Alone, it means one rank.
+their own. With the mark `fake_gpu`, the ranks run on tests/fakes. Alone, it means one rank.
 """
 
 import contextlib
@@ -30,8 +30,8 @@ SHARED = os.environ.get("PADDLE_MOE_TEST_FOLDER")  # set on the ranks only
 TIMEOUT = int(os.environ.get("PADDLE_MOE_TEST_TIMEOUT", "900"))
 TIMES = os.environ.get("PADDLE_MOE_TEST_TIMES")  # a file for the seconds of each test on ranks
 ON_NCCL = bool(os.environ.get("PADDLE_MOE_TEST_NCCL"))  # with a GPU for each rank
-STAND_INS = [] if ON_NCCL else [Path(__file__).with_name("stand_ins") / "run.py"]
-_NEED_STAND_INS = ("fleet", "trainer")  # fleet's groups hang on plain gloo
+FAKE_GPU = [] if ON_NCCL else [Path(__file__).parents[1] / "fakes/run.py"]
+_NEED_FAKE_GPU = ("fleet", "trainer")  # fleet's groups hang on plain gloo
 _ON_RANKS = ("-xq", "--tb=short", "-p", "no:cacheprovider")
 _outcomes = {}
 
@@ -39,7 +39,7 @@ _outcomes = {}
 class _Launch(NamedTuple):
     ranks: int
     name: str
-    on_stand_ins: bool
+    on_fake_gpu: bool
 
 
 def start(ranks, logs, arguments, *, port=None, nodes=1, **environment):
@@ -76,7 +76,7 @@ def _run_batch(kind, node_ids, root):
         script.write_text("import sys, pytest\nsys.exit(pytest.main(sys.argv[1:]))\n")
         (folder / "tests.json").write_text(json.dumps(node_ids))
         files = dict.fromkeys(root / node.partition("::")[0] for node in node_ids)
-        arguments = [*(STAND_INS if kind.on_stand_ins else []), script, *_ON_RANKS, *files]
+        arguments = [*(FAKE_GPU if kind.on_fake_gpu else []), script, *_ON_RANKS, *files]
         launcher = start(
             ranks, folder / "logs", arguments, PADDLE_MOE_TEST_FOLDER=name, TMPDIR=name
         )
@@ -99,11 +99,11 @@ def _run_batch(kind, node_ids, root):
 
 
 def _launch_of(item):
-    marker, asks = item.get_closest_marker("ranks"), bool(item.get_closest_marker("stand_ins"))
+    marker, asks = item.get_closest_marker("ranks"), bool(item.get_closest_marker("fake_gpu"))
     if marker is None:
         return _Launch(1, "", True) if asks else None
     ranks, name = (*marker.args, "")[:2]
-    return _Launch(ranks, name, asks or name in _NEED_STAND_INS)
+    return _Launch(ranks, name, asks or name in _NEED_FAKE_GPU)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -128,8 +128,8 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     if ON_NCCL and kind.ranks > paddle.device.cuda.device_count():
         pytest.skip(f"needs {kind.ranks} GPUs")
-    if kind.on_stand_ins and not ON_NCCL and (PADDLE != (3, 3) or paddle.is_compiled_with_cuda()):
-        pytest.skip("the stand-ins are for the CPU build of Paddle 3.3")
+    if kind.on_fake_gpu and not ON_NCCL and (PADDLE != (3, 3) or paddle.is_compiled_with_cuda()):
+        pytest.skip("the fakes are for the CPU build of Paddle 3.3")
     if pyfuncitem.plain_id not in _outcomes:
         items = pyfuncitem.session.items
         later = items[items.index(pyfuncitem) :]

@@ -16,7 +16,7 @@ with_paddleformers = [
     pytest.mark.paddleformers,
     pytest.mark.filterwarnings("ignore", "error:::paddle_moe"),
 ]
-on_the_cpu = [*with_paddleformers, pytest.mark.stand_ins]
+on_the_cpu = [*with_paddleformers, pytest.mark.fake_gpu]
 QUIET = {"report_to": [], "disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
 
 

@@ -19,7 +19,7 @@ def distributed(parameters, layout, kind="SGD", rate=1.0, clip=None, grad_dtype=
     return pm.optimizer.DistributedOptimizer(inner, layout, grad_dtype=grad_dtype)
 
 
-_OVERLAPPING = pytest.param("overlapping", marks=pytest.mark.stand_ins)
+_OVERLAPPING = pytest.param("overlapping", marks=pytest.mark.fake_gpu)
 
 
 @pytest.fixture(params=["at the step", _OVERLAPPING])
@@ -66,6 +66,6 @@ on_both_back_ends = pytest.mark.parametrize(
     "back_end",
     [
         pytest.param("gloo", marks=pytest.mark.ranks(2)),
-        pytest.param("NCCL", marks=[pytest.mark.ranks(2), pytest.mark.stand_ins]),
+        pytest.param("NCCL", marks=[pytest.mark.ranks(2), pytest.mark.fake_gpu]),
     ],
 )

@@ -142,7 +142,7 @@ def test_transformers_loads_an_exported_tokenizer_that_has_its_own_code(tmp_path
     assert subprocess.run(command, env=environment, timeout=120).returncode == 0
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @each_kind
 def test_the_config_agrees_with_the_files_after_amp_decorate(tmp_path, make, read):
     model = paddle.amp.decorate(make(), level="O2", dtype="bfloat16", save_dtype="float32")
@@ -189,7 +189,7 @@ def test_sizes_that_are_absurd_together():
 
 
 def on_both_back_ends(test):
-    marks = [pytest.param("gloo"), pytest.param("nccl", marks=pytest.mark.stand_ins)]
+    marks = [pytest.param("gloo"), pytest.param("nccl", marks=pytest.mark.fake_gpu)]
     return pytest.mark.ranks(2)(pytest.mark.parametrize("_back_end", marks)(test))
 
 

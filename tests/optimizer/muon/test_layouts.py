@@ -18,7 +18,7 @@ from support.packing import own_batches, step_of
 from support.ranks import counting_collectives, mine, on_every_rank
 from support.tensors import backward, bits, parameter, set_gradient, values
 
-two, four, nccl = pytest.mark.ranks(2), pytest.mark.ranks(4), pytest.mark.stand_ins
+two, four, nccl = pytest.mark.ranks(2), pytest.mark.ranks(4), pytest.mark.fake_gpu
 SETTINGS = (reference.RATE, reference.DECAY, reference.EPSILON, reference.LIMIT)
 # Near a matrix's null space, the iteration multiplies float32's error of a gradient by 700.
 TOLERANCE = 1e-3

@@ -244,7 +244,7 @@ def test_a_skipped_step_changes_nothing():
     pair.step().check()
 
 
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 @pytest.mark.parametrize("compact_state", [False, True])
 def test_a_scaler(compact_state):
     pair = Pair(dtype="float16").using(compact_state=compact_state)
