@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -48,7 +48,7 @@ _SAMPLE = 32  # elements of each weight
 # Of the mean distance between two samples. An optimizer whose kernels add atomically leaves
 # replicas a rounding apart, and that now and then flips one bit of a 16-bit weight.
 _SAMPLE_TOLERANCES = {TOLERANCE: 1e-4, HALF_TOLERANCE: 2e-3}
-_MOST_QUIET_STEPS = 512
+_EQUAL_SUMS = 1e-13  # the rounding of the checksum's own additions
 
 
 class Comparison(NamedTuple):
@@ -226,7 +226,7 @@ class WeightChecksum:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self.follow([], [])
-        self._quiet_steps, self._next_quiet_steps = 0, 1
+        self._harmless = 0.0  # a difference of the two sums that has proved to be one of rounding
 
     def follows(self, parameters: list[Tensor]) -> bool:
         return self._parameters.changes(parameters) is not None
@@ -266,7 +266,7 @@ class WeightChecksum:
             try:
                 each.route.pack(buffer)
             except ValueError:  # a weight has been freed, moved or resized
-                self._follow_the_living()
+                self._follow_the_living({})
                 break
             at = slot + (each.coefficient < 0)
             squares = on_device(ops.squared_l2_norm([buffer]), device_of(totals))
@@ -280,11 +280,9 @@ class WeightChecksum:
 
         Without `must_match`, weights that were never seen to be equal may differ.
         """
-        self._quiet_steps -= 1
-        if math.isclose(sums[0], sums[1], rel_tol=1e-13):
-            self._has_matched, self._next_quiet_steps = True, 1
-            return ""
-        if self._quiet_steps >= 0:
+        if (difference := abs(sums[0] - sums[1])) <= _EQUAL_SUMS * sums[0]:
+            self._has_matched, self._harmless = True, 0.0
+        if difference <= _EQUAL_SUMS * sums[0] + 4 * self._harmless:
             return ""
         plan, own = ParallelPlan(samples.specs, self._topology), {}
         for sampler, buffer in samples.buffers if must_match or self._has_matched else ():
@@ -297,14 +295,14 @@ class WeightChecksum:
                     )
         if found := find_diverged(plan, own, missing_is_zero=False):
             return divergence_message(found[0])
-        # The difference is one of rounding, which must not cost every step these collectives.
-        self._quiet_steps = self._next_quiet_steps
-        self._next_quiet_steps = min(2 * self._quiet_steps, _MOST_QUIET_STEPS)
+        self._harmless = difference  # or every step would make these collectives
+        stages = {tie.position: len(tie.copies) for tie in plan.ties if tie.first_copies == 1}
+        if self._specs is samples.specs and max(stages.values(), default=0) > 2:
+            self._follow_the_living(stages)
         return ""
 
-    def _follow_the_living(self) -> None:
-        every = ((self._parameters[at], spec) for at, spec in enumerate(self._specs))
-        living = [
-            (p, replace(spec, local_shape=tuple(p.shape))) for p, spec in every if p is not None
-        ]
-        self.follow([each for each, _ in living], [spec for _, spec in living])
+    def _follow_the_living(self, stages: Mapping[Any, int]) -> None:
+        living = [at for at in range(len(self._specs)) if self._parameters[at] is not None]
+        parameters, old = [self._parameters[at] for at in living], self._specs
+        specs = [replace(old[at], local_shape=tuple(self._parameters[at].shape)) for at in living]
+        self.follow(parameters, specs, {new: stages.get(at, 2) for new, at in enumerate(living)})

@@ -64,9 +64,7 @@ def _mixed_up(plan: ReducePlan, group: ReduceGroup, is_telling: Callable[[int], 
     is_new = not any(records.read(plan.parameters[at]).reduction for at in positions)
     for rank, theirs in others:
         pairs = list(zip(ours, theirs, strict=True))
-        places = [
-            at for at, (a, b) in enumerate(pairs) if a.key != b.key and plan.parallel.is_matched
-        ]
+        places = [at for at, (a, b) in enumerate(pairs) if a.key != b.key]
         is_named = all(a.paddle_name != a.name == b.name for a, b in pairs)
         if not places and not (is_named and len({each.name for each in ours}) == len(ours)):
             origins = zip(
