@@ -69,7 +69,7 @@ def test_the_users_tokenizer_outlasts_a_cast_an_upcycle_and_an_edit(tmp_path, co
 
 
 def test_two_tokenizers_are_never_mixed(tmp_path):
-    write(tmp_path, mine := {"vocab.json": b"mine"})
+    write(tmp_path, mine := {"vocab.json": b"mine", "tokenizer_config.json": b"{}"})
     model_with(FIRST).save_pretrained(tmp_path)
     assert beside_the_model(tmp_path) == mine | {GENERATION: FIRST[GENERATION]}
     assert_refused(model_with(SECOND), tmp_path, "vocab.json, of a tokenizer that is not this")
@@ -78,6 +78,25 @@ def test_two_tokenizers_are_never_mixed(tmp_path):
     write(tmp_path / "template", {TEMPLATE: b"mine"})
     model_with(SECOND).save_pretrained(tmp_path / "template")
     assert beside_the_model(tmp_path / "template") == SECOND | {TEMPLATE: b"mine"}
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "vocab.txt"])
+def test_a_file_of_the_users_keeps_no_earlier_models_tokenizer(tmp_path, name):
+    model_with(FIRST).save_pretrained(tmp_path)
+    write(tmp_path, mine := {name: b"mine"})
+    tiny_gpt2().save_pretrained(tmp_path)
+    assert beside_the_model(tmp_path) == mine
+
+
+def test_a_stray_vocabulary_does_not_displace_the_models_tokenizer(tmp_path):
+    write(tmp_path / "stray", mine := {"vocab.txt": b"mine"})
+    assert_refused(model_with(FIRST), tmp_path / "stray", "vocab.txt, which would mix")
+    model_with(FIRST).save_pretrained(folder := tmp_path / "export")
+    write(folder, mine)
+    model_with(FIRST).save_pretrained(folder)
+    assert beside_the_model(folder) == FIRST | mine
+    (folder / TOKENIZER).unlink()
+    assert_refused(model_with(FIRST), folder, "vocab.txt, which would mix")
 
 
 def test_an_export_over_its_source_does_not_take_over_the_tokenizer(tmp_path):
@@ -137,6 +156,27 @@ def test_weights_and_a_config_that_the_user_has_changed(tmp_path):
 def test_tensors_that_we_do_not_load_are_not_replaced(tmp_path, make, key):
     as_from_the_hub(make(), tmp_path, [key])
     assert_refused(make(), tmp_path, f"tensors that we do not load, such as {key}")
+
+
+@pytest.mark.parametrize("says_so", [True, False], ids=["tied", "tied by default"])
+def test_a_head_that_differs_from_its_tied_embedding_is_not_replaced(tmp_path, says_so):
+    def with_head(offset):
+        as_from_the_hub(tiny_gpt2(), tmp_path)
+        arrays = load_file(tmp_path / WEIGHTS)
+        head = {"lm_head.weight": arrays["transformer.wte.weight"] + offset}
+        save_file(arrays | head, tmp_path / WEIGHTS)
+        if not says_so:
+            config = json.loads((tmp_path / CONFIG).read_text())
+            del config["tie_word_embeddings"]
+            (tmp_path / CONFIG).write_text(json.dumps(config))
+
+    with_head(0)
+    with_head(1)  # which exports over the head that is a mere copy
+    for model in (tiny_gpt2(), tiny_gpt2(tie_word_embeddings=False)):
+        assert_refused(model, tmp_path, "such as lm_head.weight")
+    untied = GPT2LMHeadModel.from_pretrained(tmp_path, tie_word_embeddings=False)
+    untied.save_pretrained(tmp_path)
+    assert_holds(tmp_path, untied)
 
 
 def test_a_model_without_a_head_does_not_replace_an_untied_one(tmp_path):

@@ -23,12 +23,16 @@ from paddle import nn
 from paddle_moe import _shutdown
 from paddle_moe.files import tensor_files
 from paddle_moe.files.reader import TensorFile
+from paddle_moe.models.decoder.families import FAMILIES
 from paddle_moe.models.files import companions, source
 from paddle_moe.models.files.companions import GENERATION
 from paddle_moe.models.files.source import CONFIG, INDEX, WEIGHTS
 from paddle_moe.models.files.stored import HEAD
 
 RECORD = ".export.json"
+_TIES = "tie_word_embeddings"
+_EMBEDDING = re.compile(r"(model\.|transformer\.)?(embed_tokens|wte)\.weight")
+_ROWS_AT_A_TIME = 1024
 _UNREADABLE = (OSError, ValueError, TypeError, LookupError, AttributeError)
 # The keys that a loader of ours reads, and those of masks and rotary tables, which are not learnt.
 _REPLACEABLE_KEY = re.compile(
@@ -179,18 +183,30 @@ class Replacement:
         try:
             config = tensor_files.read_json(self._path / CONFIG)
             files = source.weight_files(self._path)
-            keys = [key for each in files if each.exists() for key in TensorFile(each).entries]
+            opened = [TensorFile(each) for each in files if each.exists()]
         except _UNREADABLE:
             return set()
+        keys = {key: file for file in opened for key in file.entries}
         if not keys or not config.keys() & {"model_type", "n_embd"}:  # GPT-2's may have no type
             return set()
         names = {each.name for each in files if each.parent == self._path and each.is_file()}
         unread = [key for key in keys if not _REPLACEABLE_KEY.fullmatch(key)]
-        if not hasattr(self._model, "lm_head") and config.get("tie_word_embeddings") is False:
-            unread += [HEAD] * (HEAD in keys)
+        if HEAD in keys and self._would_lose_head(config, keys):
+            unread.append(HEAD)
         if unread:
             raise self._refusal(names, f"with tensors that we do not load, such as {min(unread)}")
         return {CONFIG, *names, *[INDEX] * (WEIGHTS not in names)}
+
+    def _would_lose_head(self, config: dict[str, Any], files: dict[str, TensorFile]) -> bool:
+        """Whether the folder's `lm_head.weight` has values that a load would not take."""
+        model, family = self._model, FAMILIES.get(str(config.get("model_type")))
+        has_head, usual = hasattr(model, "lm_head"), family is None or family.defaults[_TIES]
+        if not config.get(_TIES, usual):
+            return not has_head
+        is_untied = has_head and not model.config.tie_word_embeddings
+        if is_untied and model.origin == source.origin_of(self._path):  # so it has loaded the head
+            return False
+        return any(_differs_from_head(key, files) for key in filter(_EMBEDDING.fullmatch, files))
 
     def _require_config_carried_over(self, written: dict[str, Any]) -> None:
         """A config of the user's may go only if the new one has every value that the user set."""
@@ -217,13 +233,19 @@ class Replacement:
                 raise self._refusal([GENERATION], "which has another model's eos_token_id")
         if not (changed := differing - {GENERATION}):
             return users
-        if brought.keys() - {GENERATION}:
+        parts = {name for name in changed if not _all_match([name], companions.TEMPLATES)}
+        if tokenizer := brought.keys() - {GENERATION}:
             if is_of_another:
                 raise self._refusal(changed, "of a tokenizer that is not this model's")
-            if _all_match(changed, companions.TEMPLATES):
+            if not parts:
                 return users
-            if _all_match(found, (GENERATION, "*.py", *companions.SETTINGS)):  # no vocabulary
+            has_vocabulary = not _all_match(found, (GENERATION, "*.py", *companions.SETTINGS))
+            # A stray vocabulary is no tokenizer, and cannot take the place of the model's.
+            is_replaced = parts & {companions.TOKENIZER_CONFIG, "tokenizer.json", *tokenizer}
+            if not has_vocabulary or not (is_replaced or tokenizer <= found.keys()):
                 raise self._refusal(changed, "which would mix with this model's tokenizer")
+        elif parts.isdisjoint({*record.companions, *companions.SETTINGS}):
+            return users  # which do not make the last export's tokenizer the user's
         return users | ({*found, *brought, *record.companions} - {GENERATION})
 
     def _refusal(self, names: Collection[str], cause: str) -> FileExistsError:
@@ -232,6 +254,16 @@ class Replacement:
             f"{self._path} has {listed}, {cause}. An export loses no file of yours, so nothing was "
             "changed. Export to another folder, or move that away first."
         )
+
+
+def _differs_from_head(key: str, files: dict[str, TensorFile]) -> bool:
+    if (shape := files[HEAD].entries[HEAD].shape) != files[key].entries[key].shape or not shape:
+        return True
+    starts = range(0, shape[0], _ROWS_AT_A_TIME)
+    return not all(
+        np.array_equal(files[HEAD].rows(HEAD, rows), files[key].rows(key, rows))
+        for rows in (slice(start, min(start + _ROWS_AT_A_TIME, shape[0])) for start in starts)
+    )
 
 
 def _all_match(names: Iterable[str], patterns: Collection[str]) -> bool:
