@@ -14,9 +14,10 @@ import numpy as np
 
 import harness
 from harness import Call, Table, megabytes, milliseconds
-from paddle_moe.checkpoint import manifest, merging, pieces, writers
-from paddle_moe.checkpoint.holdings import Entry
+from paddle_moe.checkpoint import manifest, pieces
 from paddle_moe.checkpoint.optimizers import Held
+from paddle_moe.checkpoint.save_plan import Entry, assign_writers, claims_of
+from paddle_moe.checkpoint.writing import merge_reports
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.grid import Grid
 from paddle_moe.layout.shard import Shard
@@ -84,13 +85,13 @@ def report_of(rank: int, grid: Grid, layers: int) -> str:
     entries, chosen = entries_of(rank, len(grid.places), layers), dict[str, int]()
     for axis in ("stage", "expert_copies"):
         own, ranks = [each for each in entries if each.shared_over == axis], grid.peers(axis, rank)
-        claims = writers.claims_of(own, {each.key: "float32 (2048,) 1234567890" for each in own})
+        claims = claims_of(own, {each.key: "float32 (2048,) 1234567890" for each in own})
         digests = [json.dumps([len(json.dumps(each)), "0" * 32]).encode() for each in claims]
         heard = [
             [([r for r in ranks if bytes(digest)], each)]
             for digest, each in zip(digests, claims, strict=True)
         ]
-        chosen |= writers.deal(own, heard, set(), [])
+        chosen |= assign_writers(own, heard, set(), [])
     tensors = {}
     for entry in (each for each in entries if chosen.get(each.key, rank) == rank):
         blocks = (b for shard, _ in entry.parts for b in pieces.blocks(shard, entry.by_expert))
@@ -113,7 +114,7 @@ def report_of(rank: int, grid: Grid, layers: int) -> str:
 
 
 def commit(reports: list[str], grid: Grid, folder: Path) -> None:
-    body, tables = merging.merge(map(json.loads, reports), grid)
+    body, tables = merge_reports(map(json.loads, reports), grid)
     tensor_files.write(table := folder / "pieces.safetensors", tables)
     files = {table.name: table.stat().st_size} | {f"rank-{n:05}": 0 for n in range(len(reports))}
     content = {"format": manifest.FORMAT, "version": manifest.VERSION, "extras": {}, "layout": ""}

@@ -11,7 +11,7 @@ from paddle import nn
 import harness
 import paddle_moe as pm
 from harness import Call, Table
-from paddle_moe.moe.activations import activate
+from paddle_moe.moe.mlp import activate
 
 HIDDEN, INNER, EXPERTS, TOP_K = 512, 256, 64, 8
 

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks, _extension, _threads
-from paddle_moe._paddle.runtime import current_device, run_custom_op
-from paddle_moe._paddle.static import is_static_value
+from paddle_moe._paddle.runtime import current_device, is_static_value, run_custom_op
 from paddle_moe._paddle.tensors import local_shard, uninitialised
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from paddle import nn
 from paddle_moe import _checks
 from paddle_moe._paddle.declarations import wrappers_and_model
 from paddle_moe._paddle.optimizers import scheduler_of
-from paddle_moe.checkpoint import keepers, optimizers, pending, settings, weights
+from paddle_moe.checkpoint import optimizers, pending, settings, stateful, weights
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.layout.layout import Layout, common_layout, require_layout
 from paddle_moe.layout.names import remember_names
@@ -28,7 +28,7 @@ class Job:
     weights: list[weights.Weight]
     steppers: list[optimizers.Stepper]
     schedulers: dict[str, Any]
-    keepers: list[keepers.Keeper]
+    keepers: list[stateful.Keeper]
     fixed_settings: settings.Settings
     adjustable_settings: settings.Settings
     running_statistics: list[str]  # names of weights that may differ between copies
@@ -60,11 +60,11 @@ def find_job(
         stepping = [each.optimizer for each in steppers]
         schedulers = _schedulers(scheduler, list(map(scheduler_of, stepping)))
         # Schedulers come last, since an optimizer's set_state_dict sets its scheduler too.
-        kept = [*keepers.of_layers(model, wrappers, held), *keepers.of_optimizers(parts)]
-        kept += [k for each in steppers for k in keepers.of_rate(each.label, each.optimizer)]
-        kept += keepers.of_clips(stepping, held)
-        kept += [] if scaler is None else [keepers.of_scaler(scaler)]
-        kept += [each for item in schedulers.items() for each in keepers.of_scheduler(*item)]
+        kept = [*stateful.of_layers(model, wrappers, held), *stateful.of_optimizers(parts)]
+        kept += [k for each in steppers for k in stateful.of_rate(each.label, each.optimizer)]
+        kept += stateful.of_clips(stepping, held)
+        kept += [] if scaler is None else [stateful.of_scaler(scaler)]
+        kept += [each for item in schedulers.items() for each in stateful.of_scheduler(*item)]
         job = Job(
             Path(path).expanduser(),
             layout,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from paddle_moe.checkpoint import manifest
 from paddle_moe.files import tensor_files
-from paddle_moe.files.reader import TensorFile
+from paddle_moe.files.tensor_files import TensorFile
 from paddle_moe.layout.shard import Box, Shard
 
 Table = NDArray[np.int64]  # a row a piece: its start, its shape, its checksum and its file's number

@@ -19,11 +19,11 @@ from paddle_moe._paddle.optimizers import (
     take_pending_state,
 )
 from paddle_moe._paddle.tensors import adopt, dtype_name
-from paddle_moe.checkpoint import manifest, optimizers, random_state, schedulers, settings, values
+from paddle_moe.checkpoint import manifest, optimizers, random_state, settings, values
 from paddle_moe.checkpoint.job import Job
-from paddle_moe.checkpoint.keepers import Keeper, Tree
 from paddle_moe.checkpoint.optimizers import Held, Stepper
 from paddle_moe.checkpoint.pieces import Reader
+from paddle_moe.checkpoint.stateful import Keeper, Tree
 from paddle_moe.checkpoint.weights import ON_STAGE, Weight
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import signature
@@ -101,7 +101,7 @@ class Restoration:
                 every = self._job.adjustable_settings.items()
                 own = {path: each for path, each in every if f"{path}.".startswith(f"{label}.")}
                 base = values.plain(saved.get(label, [{}]))[0].get("base_lr")
-                schedulers.follow_arguments(scheduler, bool(settings.changes(own, saved)), base)
+                settings.recompute_rate(scheduler, bool(settings.changes(own, saved)), base)
 
     def finish(self) -> None:
         random_state.restore(*self._random, self._job.layout)

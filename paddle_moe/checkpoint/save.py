@@ -10,9 +10,9 @@ from paddle import nn
 
 from paddle_moe import _checks, _shutdown
 from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe.checkpoint import optimizers, pending, values, writers
-from paddle_moe.checkpoint.holdings import Holdings, Snapshot
+from paddle_moe.checkpoint import optimizers, pending, values
 from paddle_moe.checkpoint.job import find_job
+from paddle_moe.checkpoint.save_plan import Holdings, Snapshot, own_entries
 from paddle_moe.checkpoint.writing import Writing
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
@@ -57,7 +57,7 @@ def save_checkpoint(
                 each.create_pending_state()
             holdings = Holdings(job)
         statistics = {f"model/{name}" for name in job.running_statistics}
-        own = writers.own_entries(holdings.entries.values(), job.layout, statistics)
+        own = own_entries(holdings.entries.values(), job.layout, statistics)
         with collectives.patiently(world):
             snapshot = Snapshot.of(own, holdings.description, copies=in_background)
     writing = Writing(job.folder, job.layout, snapshot, encoded)

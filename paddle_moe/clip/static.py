@@ -8,7 +8,7 @@ import paddle.distributed as dist
 
 from paddle_moe import ops
 from paddle_moe._paddle.optimizers import ShowsTables, set_skip_flag, skip_flag
-from paddle_moe._paddle.static import is_static_value, new_persistable, read_persistable
+from paddle_moe._paddle.runtime import is_static_value, new_persistable, read_persistable
 from paddle_moe.clip.options import ClipOptions
 from paddle_moe.layout import meshes
 from paddle_moe.layout.spec import spec_of

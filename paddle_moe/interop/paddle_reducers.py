@@ -16,9 +16,13 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe._paddle.callers import find_callers
-from paddle_moe._paddle.fleet import fleet_keeps_gradients_in_buffers
+from paddle_moe._paddle.fleet import (
+    before_each_pipeline_forward,
+    fleet_keeps_gradients_in_buffers,
+    pipelines_in,
+    ties_of,
+)
 from paddle_moe._paddle.optimizers import ShowsTables, innermost
-from paddle_moe._paddle.pipelines import before_each_pipeline_forward, pipelines_in, ties_of
 from paddle_moe._paddle.tensors import (
     add_new_gradients_in_place,
     gradient_of,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from paddle_moe._paddle.pipelines import FleetTie
+from paddle_moe._paddle.fleet import FleetTie
 from paddle_moe.layout.names import name_of
 from paddle_moe.layout.shard import Parts, Shard
 

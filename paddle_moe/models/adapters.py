@@ -8,10 +8,10 @@ from paddle_moe.moe.layer import MoELayer
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.layers import (
     ColumnParallelLinear,
+    MarkedLayer,
     RowParallelLinear,
     VocabParallelHead,
 )
-from paddle_moe.sharding.marked import MarkedLayer
 from paddle_moe.sharding.stages import Elsewhere
 
 # An adapter around one of these would lie outside the collective that it makes.

@@ -16,13 +16,19 @@ from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
 from paddle_moe.models import adapters, pipeline
 from paddle_moe.models.batches import Batch
-from paddle_moe.models.head import summed_loss, whole_logits
-from paddle_moe.models.output import NO_ROUTER_LOGITS, GPT2Output, StepResult, moe_layers, output_of
+from paddle_moe.models.output import (
+    NO_ROUTER_LOGITS,
+    GPT2Output,
+    StepResult,
+    moe_layers,
+    output_of,
+    summed_loss,
+    whole_logits,
+)
 from paddle_moe.models.steps import Step, Training
-from paddle_moe.sharding.bounds import require_in_vocabulary
+from paddle_moe.sharding.embedding import require_in_vocabulary
 from paddle_moe.sharding.engine import layout_of
-from paddle_moe.sharding.layers import IGNORED_LABEL, VocabParallelHead
-from paddle_moe.sharding.marked import MarkedLayer
+from paddle_moe.sharding.layers import IGNORED_LABEL, MarkedLayer, VocabParallelHead
 from paddle_moe.sharding.stages import is_here, rank_of_stage
 
 Batches = Iterable[Mapping[str, Tensor]]

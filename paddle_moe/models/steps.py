@@ -16,15 +16,21 @@ from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.tensors import cast, has_forward_hooks
 from paddle_moe.comm import collectives
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.models import adapters, micro_batches, pipeline
-from paddle_moe.models.batches import Batch
-from paddle_moe.models.head import summed_loss
-from paddle_moe.models.micro_batches import Report, checksum
-from paddle_moe.models.output import StepResult, moe_layers
-from paddle_moe.moe import recomputing
+from paddle_moe.models import adapters, pipeline
+from paddle_moe.models.batches import (
+    Batch,
+    Report,
+    agree_on_batches,
+    checksum,
+    counted_tokens,
+    filler_batch,
+    read_micro_batches,
+)
+from paddle_moe.models.output import StepResult, moe_layers, summed_loss
+from paddle_moe.moe.balance import collecting_stats
 from paddle_moe.reduce import grad_hooks
 from paddle_moe.reduce.reducer import sync_gradients
-from paddle_moe.sharding import bounds
+from paddle_moe.sharding.embedding import checked_already
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.stages import is_here, stage_of
 
@@ -54,13 +60,13 @@ class Step:
         except Exception as error:
             report = error
         self._links.wait_for_all_stages()  # one of which may have a slow data loader
-        self._stages = micro_batches.agree(report, self._layout)
+        self._stages = agree_on_batches(report, self._layout)
         self._count = self._stages[0].batches
         fillers = range(self._count - len(self._batches))
-        self._batches += [micro_batches.filler(model.batch_of) for _ in fillers]
+        self._batches += [filler_batch(model.batch_of) for _ in fillers]
         vocab_size = model.config.vocab_size
         with paddle.set_grad_enabled(training is not None):  # or the checks are read at once
-            self._tokens = micro_batches.counted_tokens(self._batches, vocab_size, self._layout)
+            self._tokens = counted_tokens(self._batches, vocab_size, self._layout)
         self._shapes = [[*each.ids.shape, model.hidden_size] for each in self._batches]
         self._waiting, self._batches = deque(self._batches), []  # so each is freed in its turn
         self._moe_layers = sum(each.moe_layers for each in self._stages)
@@ -76,7 +82,7 @@ class Step:
         for weight in self._model.lm_head.parameters():
             if self._layout is not None and spec_of(weight).is_tied:
                 grad_hooks.expect_reduction(weight, self._layout, is_due=True)
-        with paddle.enable_grad(), self._recording_z_loss(), bounds.checked_already():
+        with paddle.enable_grad(), self._recording_z_loss(), checked_already():
             pipeline.run(self._links, self._shapes, self._forward_with_loss, self._backward)
         self._links.wait_for_all_stages()
         grad_hooks.are_local |= dp > 1 and optimizer is None
@@ -86,7 +92,7 @@ class Step:
 
     @paddle.no_grad()
     def evaluate(self) -> StepResult:
-        with ExitStack() as modes, recomputing.collecting(), bounds.checked_already():
+        with ExitStack() as modes, collecting_stats(), checked_already():
             for layer in self._model.sublayers(include_self=True):
                 modes.callback(setattr, layer, "training", layer.training)
                 layer.training = False
@@ -109,7 +115,7 @@ class Step:
         self._aux_coefficient = self._z_coefficient = 0.0
         if self._training is not None:
             settings = self._read_training(self._training)
-        self._batches = micro_batches.read(given, model.batch_of)
+        self._batches = read_micro_batches(given, model.batch_of)
         return Report(
             batches=len(self._batches),
             shapes=checksum([list(each.ids.shape) for each in self._batches]),

@@ -22,7 +22,7 @@ from paddle_moe.models.gpt2.model import GPT2MLP, GPT2LMHeadModel, GPT2Model
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import GatedMLP
 from paddle_moe.moe.policy import MoEPolicy
-from paddle_moe.sharding import hollow
+from paddle_moe.sharding import lazy_init
 from paddle_moe.sharding.earlier_optimizers import retire
 from paddle_moe.sharding.engine import layout_of, shard_model
 from paddle_moe.sharding.gather import gathered
@@ -82,7 +82,7 @@ def upcycle(
     if len(collectives.all_gather_distinct(arguments, world_of(layout))) > 1:
         raise ValueError("The ranks upcycle in different ways. Give all the same arguments.")
     dtype = dtype_name(own[0].mlp.parameters()[0]) if own else "float32"
-    layers = hollow.build(lambda: nn.LayerList([recipe.make(each.mlp) for each in own]), dtype)
+    layers = lazy_init.build(lambda: nn.LayerList([recipe.make(each.mlp) for each in own]), dtype)
     if layout is not None:
         shard_model(layers, layout, MoEPolicy, is_stage=True)
     random, successors = np.random.default_rng(seed), dict(zip(map(id, own), layers, strict=True))
@@ -139,13 +139,13 @@ def _fill(
 ) -> None:
     own = live_entries(mlp)
     dense = own if layout is None else gathered(own, layout)
-    with hollow.filling(layer.router.weight) as values:
+    with lazy_init.filling(layer.router.weight) as values:
         values[...] = router
     for name, source in sources.items():
         stacked = getattr(layer.experts, name)
         shard = part_held(stacked)
         copies = np.broadcast_to(tensor_files.view(dense[source]), shard.whole_shape)
-        with hollow.filling(stacked) as local:
+        with lazy_init.filling(stacked) as local:
             for there, here in shard.boxes():
                 local[here] = copies[there]
         stacked.stop_gradient = own[source].stop_gradient

@@ -1,5 +1,7 @@
 """What keeps the experts' load even: the router's losses, and the correction bias."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,13 +9,14 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.patches import around_recompute
 from paddle_moe._paddle.tensors import UncastLayer, share_values
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout
+from paddle_moe.moe.dispatch import tally
 from paddle_moe.moe.router import Routing
-from paddle_moe.moe.sorting import tally
 
 
 @dataclass
@@ -131,3 +134,57 @@ def replicas_of(weight: Tensor) -> Group:
             "counts over. Pass the model through paddle_moe.shard_model first."
         )
     return process_groups.world() if len(ranks) > 1 else process_groups.alone()
+
+
+_collectors: list[list[Figures]] = []  # from the outside in
+
+
+def watch_recomputation() -> None:
+    around_recompute(_with_losses)
+
+
+@contextmanager
+def collecting_stats() -> Iterator[list[Figures]]:
+    """Yields the figures of the calls inside it, which are those of the global batch."""
+    _collectors.append(found := list[Figures]())
+    try:
+        yield found
+    finally:
+        _collectors.pop()
+
+
+def is_collecting_stats() -> bool:
+    return bool(_collectors)
+
+
+def note_stats(figures: Figures) -> None:
+    if _collectors:
+        _collectors[-1].append(figures)
+
+
+def _with_losses(stock: Callable[..., Any], function: Any, *arguments: Any, **options: Any) -> Any:
+    if not paddle.is_grad_enabled():
+        return stock(function, *arguments, **options)
+    first: list[tuple[type, list[Figures]]] = []  # the form of the result, and the layers' calls
+
+    def extended(*given: Any, **named: Any) -> Any:
+        with collecting_stats() as found:
+            result = function(*given, **named)
+        if not paddle.is_grad_enabled():
+            first.append((type(result), found))
+        if not found:
+            return result
+        losses = (loss.clone() for each in found for loss in each.losses)
+        return (*result, *losses) if isinstance(result, tuple | list) else (result, *losses)
+
+    results = stock(extended, *arguments, **options)
+    form, found = first.pop()
+    if not found:
+        return results
+    results = list(results)
+    for each in reversed(found):
+        each.z_loss = None if each.z_loss is None else results.pop()
+        each.aux_loss = results.pop()
+    for each in found:
+        note_stats(each)
+    return tuple(results) if issubclass(form, tuple) else results if form is list else results[0]

@@ -16,9 +16,8 @@ from paddle_moe.comm.collectives import padded
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import declare
 from paddle_moe.moe import dispatch
-from paddle_moe.moe.activations import activate
-from paddle_moe.moe.dispatch import Integers
-from paddle_moe.moe.sorting import Sorting, tally
+from paddle_moe.moe.dispatch import Integers, Sorting, tally
+from paddle_moe.moe.mlp import activate
 from paddle_moe.reduce import grad_hooks
 from paddle_moe.sharding.shards import declare_parts, split_experts
 

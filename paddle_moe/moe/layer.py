@@ -17,13 +17,19 @@ from paddle_moe._paddle.tensors import HALF_TYPES, after_this_backward, cast, wi
 from paddle_moe.comm import process_groups
 from paddle_moe.comm.collectives import padded
 from paddle_moe.layout.layout import Layout
-from paddle_moe.moe import recomputing
-from paddle_moe.moe.activations import ACTIVATIONS, first_name_of
-from paddle_moe.moe.balance import Correction, Figures, figures_of, replicas_of
+from paddle_moe.moe.balance import (
+    Correction,
+    Figures,
+    figures_of,
+    is_collecting_stats,
+    note_stats,
+    replicas_of,
+    watch_recomputation,
+)
 from paddle_moe.moe.experts import Experts
-from paddle_moe.moe.mlp import MLP, GatedMLP, normal
+from paddle_moe.moe.mlp import ACTIVATIONS, MLP, GatedMLP, first_name_of, normal
 from paddle_moe.moe.router import SCORES, Linear, Scoring
-from paddle_moe.sharding.marked import MarkedLayer
+from paddle_moe.sharding.layers import MarkedLayer
 
 
 class MoELayer(MarkedLayer):
@@ -87,7 +93,7 @@ class MoELayer(MarkedLayer):
         self.layout: Layout | None = None
         self._last = Figures()
         self._outer_mask: list[Tensor] = []  # past a wrapper that does not hand one on
-        recomputing.watch()
+        watch_recomputation()
 
     @property
     def adjustable_settings(self) -> dict[str, Any]:
@@ -186,7 +192,7 @@ class MoELayer(MarkedLayer):
     def _pooled_over(self) -> Layout | None:
         """None where ranks may evaluate on their own, since nothing else makes them meet."""
         layout = self.layout
-        is_together = self.training or paddle.is_grad_enabled() or recomputing.is_collecting()
+        is_together = self.training or paddle.is_grad_enabled() or is_collecting_stats()
         is_cut = layout is not None and layout.tp * layout.ep * layout.expert_tp > 1
         return layout if is_together or is_cut else None
 
@@ -194,7 +200,7 @@ class MoELayer(MarkedLayer):
         if is_replay := callers.in_recomputation():
             after_this_backward(partial(setattr, self, "_last", self._last))
         self._last = figures
-        recomputing.note(figures)
+        note_stats(figures)
         if self.correction_bias is None:
             return
         count = partial(self.correction.count, are_pooled=self.layout is not None)

@@ -11,8 +11,7 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.optimizers import ParamGroup, rate_in_program, run_stock_update, skip_flag
-from paddle_moe._paddle.runtime import HOST, current_device
-from paddle_moe._paddle.static import is_static_value
+from paddle_moe._paddle.runtime import HOST, current_device, is_static_value
 from paddle_moe._paddle.tensors import (
     contiguous,
     copy_into,

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 
 from paddle_moe import _checks
 from paddle_moe._paddle.fleet import fleet_topology
-from paddle_moe._paddle.tensors import has_float_values, take_over
+from paddle_moe._paddle.tensors import has_float_values, has_forward_hooks, take_over
 from paddle_moe.comm import collectives
 from paddle_moe.interop import data_parallel
 from paddle_moe.layout import records
@@ -17,9 +17,9 @@ from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.replica_check import equalise_copies, fingerprint_of
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.sharding import replacements
 from paddle_moe.sharding.earlier_optimizers import cut_state, retire
-from paddle_moe.sharding.hollow import is_hollow
+from paddle_moe.sharding.embedding import Embedding
+from paddle_moe.sharding.lazy_init import is_hollow
 from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
 from paddle_moe.sharding.shards import assign_layout
 from paddle_moe.sharding.stages import Elsewhere
@@ -27,6 +27,7 @@ from paddle_moe.sharding.stages import Elsewhere
 _Model = TypeVar("_Model", bound=nn.Layer)
 _LAYOUT = "sharded_over"
 _UNSHARDED = "unsharded_attributes"
+_PLAIN_LAYERS = (nn.Linear, Embedding, nn.Embedding, nn.Dropout)
 
 
 def shard_model(
@@ -167,7 +168,7 @@ class _Changes:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"{path}.{each.suffix}: {error}") from error
             _checks.instance(f"The replacement of {path}.{each.suffix}", new, nn.Layer, "a layer")
-            replacements.check(f"{path}.{each.suffix}", old, new, each.target_module)
+            _check_replacement(f"{path}.{each.suffix}", old, new, each.target_module)
             self.assignments.append((owner, name, new))
             for own_name, parameter in new.named_parameters(include_sublayers=False):
                 previous = getattr(old, own_name, None)
@@ -227,3 +228,32 @@ def _resolve(path: str, layer: nn.Layer, suffix: str, kind: type) -> tuple[Any, 
         ) from None
     _checks.instance(f"{path}.{suffix}", value, kind, f"a {kind.__name__}")
     return owner, name, value
+
+
+def _check_replacement(path: str, old: nn.Layer, new: nn.Layer, target_module: object) -> None:
+    kinds = f"{path} is a {type(old).__name__}, and its replacement, a {type(new).__name__},"
+    had, has = _tensors(old), _tensors(new)
+    # Any tensor that is neither one of the old ones nor its shard may have them merged into it.
+    is_only_cut = {each.name for each in has.values()} <= {each.name for each in had.values()}
+    if is_only_cut and (lost := _without_successor(had, has)):
+        raise ValueError(
+            f"{kinds} would lose its {', '.join(lost)}. Merge them into the weight first, or give "
+            "the policy a target_module that keeps them."
+        )
+    if type(new) is target_module and type(new).__module__.startswith("paddle_moe."):
+        stock = next((kind for kind in _PLAIN_LAYERS if isinstance(old, kind)), type(old))
+        if type(old).forward is not stock.forward or has_forward_hooks(old):
+            raise ValueError(
+                f"{kinds} would run neither its own forward nor its hooks. Register hooks after "
+                "shard_model, or give the policy a function of your own as target_module."
+            )
+
+
+def _tensors(layer: nn.Layer) -> dict[str, Tensor]:
+    return dict([*layer.named_parameters(), *layer.named_buffers()])
+
+
+def _without_successor(tensors: dict[str, Tensor], others: dict[str, Tensor]) -> list[str]:
+    """A shard has the place of its whole in the layer, or else Paddle's name for it."""
+    names = {each.name for each in others.values()}
+    return [key for key, each in tensors.items() if key not in others and each.name not in names]

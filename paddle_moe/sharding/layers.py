@@ -1,5 +1,6 @@
 """Tensor-parallel layers. Each is made from the whole layer, which it leaves as it is."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,33 @@ from paddle.nn import functional
 
 from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.patches import keep_gradients_when_tracing
 from paddle_moe._paddle.tensors import padding_id
 from paddle_moe.comm import autograd, collectives
+from paddle_moe.interop import data_parallel
+from paddle_moe.layout import spec
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.shard import Shard
-from paddle_moe.sharding.bounds import require_in_vocabulary
-from paddle_moe.sharding.embedding import look_up
-from paddle_moe.sharding.marked import MarkedLayer
+from paddle_moe.sharding.embedding import look_up, require_in_vocabulary
 from paddle_moe.sharding.shards import cut_parameter, split_parameter
 
 IGNORED_LABEL = -100
+
+
+class MarkedLayer(nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        keep_gradients_when_tracing()
+        data_parallel.watch()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        for parameter in self.parameters():
+            twin = memo[id(parameter)] = copy.deepcopy(parameter, memo)
+            spec.copy_attributes(twin, parameter)
+        layer: Any = object.__new__(type(self))
+        memo[id(self)] = layer
+        vars(layer).update(copy.deepcopy(vars(self), memo))
+        return layer
 
 
 def _matrix_of(layer: nn.Layer, layout: Layout) -> Tensor:

@@ -13,7 +13,7 @@ from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.shard import Parts, Range, Shard
 from paddle_moe.layout.spec import declare, spec_of
-from paddle_moe.sharding.hollow import is_hollow
+from paddle_moe.sharding.lazy_init import is_hollow
 
 DEFAULT_GRANULARITY = 32
 

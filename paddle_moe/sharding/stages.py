@@ -11,7 +11,7 @@ from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout
-from paddle_moe.sharding.hollow import is_hollow
+from paddle_moe.sharding.lazy_init import is_hollow
 
 
 class Elsewhere(nn.Layer):

@@ -9,7 +9,7 @@ import pytest
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
 
 import paddle_moe as pm
-from paddle_moe.checkpoint import holdings
+from paddle_moe.checkpoint import save_plan
 from support.compact import has_lowprecision, master_of, state_bits
 from support.tensors import bits, needs_paddle_3, parameter, sparse_parameter, tensor, values
 
@@ -125,7 +125,7 @@ def test_a_float32_model_gets_the_masters(tmp_path):
 
 
 def test_a_save_holds_one_master_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(holdings, "_BYTES_JOINED", 1 << 20)
+    monkeypatch.setattr(save_plan, "_BYTES_JOINED", 1 << 20)
     source, target = (Job(shapes=[(1 << 18,)] * 12) for _ in range(2))
     pm.save_checkpoint(tmp_path, source.run([0]), source.optimizer)
     tracemalloc.start()

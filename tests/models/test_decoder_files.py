@@ -13,9 +13,9 @@ from safetensors.numpy import load_file, save_file
 import paddle_moe as pm
 from paddle_moe.files import tensor_files
 from paddle_moe.models import CausalLM, CausalLMConfig
-from paddle_moe.models.decoder.stored import EMBEDDING
+from paddle_moe.models.decoder.families import EMBEDDING
 from paddle_moe.models.files import export, stored
-from paddle_moe.models.files.weight_files import WeightFiles
+from paddle_moe.models.files.loading import WeightFiles
 from support.decoders import FAMILIES, LLAMA3, SIZES, load, tiny_decoder
 from support.models import ids, state_bits
 from support.ranks import on_every_rank

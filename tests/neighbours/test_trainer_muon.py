@@ -9,7 +9,7 @@ import pytest
 import paddle_moe as pm
 from paddle_moe._paddle.optimizers import innermost
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.paddleformers.muon import muon_options
+from paddle_moe.paddleformers import muon_options
 from support import muon, ranks
 from support.fleet_models import own_part, start_of
 from support.runs import Run, assert_follows

@@ -11,7 +11,8 @@ from typing import Any
 
 from paddle_moe import _checks
 from paddle_moe.files import tensor_files
-from paddle_moe.models import limits
+from paddle_moe.models import config_checks
+from paddle_moe.models.config_checks import rejecting_trainers
 from paddle_moe.models.decoder import rotary
 from paddle_moe.models.decoder.families import (
     CARRIED,
@@ -22,18 +23,17 @@ from paddle_moe.models.decoder.families import (
     Family,
 )
 from paddle_moe.models.output import NO_ROUTER_LOGITS
-from paddle_moe.models.trainers import refusing_trainers
-from paddle_moe.moe.activations import ACTIVATIONS
+from paddle_moe.moe.mlp import ACTIVATIONS
 
 _MOST = {
-    "vocab_size": limits.MOST_TOKENS,
-    "num_hidden_layers": limits.MOST_LAYERS,
-    "max_position_embeddings": limits.MOST_POSITIONS,
+    "vocab_size": config_checks.MOST_TOKENS,
+    "num_hidden_layers": config_checks.MOST_LAYERS,
+    "max_position_embeddings": config_checks.MOST_POSITIONS,
 }
 _LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
 
 
-@refusing_trainers
+@rejecting_trainers
 @dataclass(frozen=True, init=False)
 class CausalLMConfig:
     """Takes the fields of a config.json, with the family's own defaults for the rest.
@@ -147,7 +147,7 @@ class CausalLMConfig:
         spellings = _spellings(self.family)
         [(name, experts)] = sizes("num_experts").items()
         in_all = {f"{name} in all layers": experts * self.num_hidden_layers}
-        limits.require_at_most(limits.MOST_EXPERTS, in_all)
+        config_checks.require_at_most(config_checks.MOST_EXPERTS, in_all)
         for width in (
             sizes("vocab_size"),
             sizes("num_attention_heads", "head_dim"),
@@ -155,8 +155,8 @@ class CausalLMConfig:
             sizes("moe_num_shared_experts", "moe_intermediate_size"),
             sizes("num_experts", "moe_intermediate_size"),
         ):
-            limits.require_at_most(limits.MOST_WIDTH, width)
-            limits.require_at_most(limits.MOST_WEIGHTS, sizes("hidden_size") | width)
+            config_checks.require_at_most(config_checks.MOST_WIDTH, width)
+            config_checks.require_at_most(config_checks.MOST_WEIGHTS, sizes("hidden_size") | width)
         for name, value in self.rope_parameters.items():
             if isinstance(value, int) and value > sys.float_info.max:
                 raise ValueError(f"{name} is too large. It must be {sys.float_info.max} or less.")
@@ -271,7 +271,7 @@ def _checked(name: str, spelling: str, value: Any, earlier: dict[str, Any]) -> A
         return value
     if kind is int:
         value = _checks.integer(spelling, value, least=_LEAST.get(name, 1))
-        limits.require_at_most(_MOST.get(name, limits.MOST_WIDTH), {spelling: value})
+        config_checks.require_at_most(_MOST.get(name, config_checks.MOST_WIDTH), {spelling: value})
     if kind is bool:
         _checks.instance(spelling, value, bool, "true or false")
     if kind is float and not 0 <= (value := _checks.real(spelling, value)) <= 1:

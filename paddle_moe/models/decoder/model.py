@@ -1,10 +1,12 @@
 """The decoder as a language model."""
 
+import itertools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+from zlib import crc32
 
 import numpy as np
 import paddle
@@ -13,28 +15,29 @@ from paddle import Tensor, nn
 from paddle_moe import _checks, _shutdown
 from paddle_moe._paddle.tensors import is_lazy, widened
 from paddle_moe.comm import collectives
+from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.layout.names import remember_names
+from paddle_moe.layout.shard import Box
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.models.batches import Batch
-from paddle_moe.models.decoder import initial
 from paddle_moe.models.decoder.config import CausalLMConfig
-from paddle_moe.models.decoder.families import SCALARS
+from paddle_moe.models.decoder.families import SCALARS, naming_of
 from paddle_moe.models.decoder.layers import Block, Context, RMSNorm, scaled
 from paddle_moe.models.decoder.rotary import Rotary
-from paddle_moe.models.decoder.stored import naming_of
 from paddle_moe.models.files import export, loading
-from paddle_moe.models.files.stored import Naming
-from paddle_moe.models.head import LMHead
+from paddle_moe.models.files.stored import Naming, part_held
 from paddle_moe.models.language_model import LanguageModel, through_blocks
+from paddle_moe.models.output import LMHead
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import normal
-from paddle_moe.sharding import hollow
-from paddle_moe.sharding.bounds import require_in_vocabulary
-from paddle_moe.sharding.embedding import Embedding
+from paddle_moe.sharding import lazy_init
+from paddle_moe.sharding.embedding import Embedding, require_in_vocabulary
 from paddle_moe.sharding.engine import shard_model
+from paddle_moe.sharding.lazy_init import filling
 
 _Self = TypeVar("_Self", bound="CausalLM")
+_VALUES_A_BLOCK = 1 << 18
 
 
 class CausalLM(LanguageModel):
@@ -70,12 +73,12 @@ class CausalLM(LanguageModel):
             self.config, self.records_z_loss = config, _checks.flag("z_loss", z_loss)
             self.recompute = _checks.flag("recompute", recompute)
             dtype = loading.name_of_dtype(dtype)
-            self._add_layers() if is_left_hollow else hollow.build(self._add_layers, dtype)
+            self._add_layers() if is_left_hollow else lazy_init.build(self._add_layers, dtype)
         if layout is not None:
             loading.require_same([config.to_dict(), dtype], layout.world)
             shard_model(self, layout)
         if not is_left_hollow:
-            initial.fill(self, world_of(layout))
+            _initialize(self, world_of(layout))
 
     def _add_layers(self: _Self) -> _Self:
         config, z_loss = self.config, self.records_z_loss
@@ -177,3 +180,35 @@ class CausalLM(LanguageModel):
         # Its row gets no gradient from here. Paddle's padding_idx would also read it as zeros.
         is_padding = (ids == padding % self.config.vocab_size).unsqueeze(-1).expand(x.shape)
         return paddle.where(is_padding, x.detach(), x)
+
+
+def _initialize(model: nn.Layer, world: Group) -> None:
+    """Every rank must call it. Each draws one number from Paddle, and rank 0's is the seed."""
+    seed = collectives.all_gather_json(paddle.randint(2**31 - 1, shape=[1]).item(), world)[0]
+    deviation = np.float32(model.config.initializer_range)
+    with collectives.patiently(world):
+        for name, weight in model.named_parameters():
+            spec, shard = spec_of(weight), part_held(weight)
+            key = crc32(name.encode())
+            with filling(weight) as local:
+                if weight.ndim == 1:
+                    local[...] = 1 if spec.norm else 0
+                    continue
+                for number, block in enumerate(_random_blocks(shard.whole_shape)):
+                    if pairs := list(shard.overlaps(block)):
+                        random = np.random.default_rng([seed, key, number])
+                        values = random.standard_normal(
+                            [s.stop - s.start for s in block], np.float32
+                        )
+                        values *= deviation
+                        for inside, here in pairs:
+                            local[here] = values[inside]
+
+
+def _random_blocks(shape: tuple[int, ...]) -> Iterator[Box]:
+    """Runs of a matrix's rows, for each matrix of a stack."""
+    *stack, rows, columns = shape
+    step = -(-_VALUES_A_BLOCK // columns)
+    for *matrix, start in itertools.product(*map(range, stack), range(0, rows, step)):
+        own = slice(start, min(start + step, rows)), slice(0, columns)
+        yield *(slice(at, at + 1) for at in matrix), *own

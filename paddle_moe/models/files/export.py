@@ -30,7 +30,7 @@ from paddle_moe.layout.spec import spec_of
 from paddle_moe.models.files import replacing, source
 from paddle_moe.models.files.replacing import WeightFile
 from paddle_moe.models.files.stored import HEAD, Stored, copy_block, part_held, stored_tensors
-from paddle_moe.sharding import hollow
+from paddle_moe.sharding import lazy_init
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.stages import Elsewhere
 
@@ -90,7 +90,7 @@ def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) 
 def _require_as_configured(model: nn.Layer, make_reference: Callable[[], nn.Layer]) -> None:
     """Refuses a model that differs from what transformers would build from its config."""
     with paddle.utils.unique_name.guard():  # later parameters get the names they would have had
-        reference = hollow.build(make_reference, "float32")
+        reference = lazy_init.build(make_reference, "float32")
     layers = reference.named_sublayers(include_self=True)
     described = {path for path, each in layers if hasattr(each, "adjustable_settings")}
     ours, theirs = (_traits(each, described) for each in (model, reference))

@@ -1,11 +1,13 @@
 """Loads a model so that no rank ever holds more of it than its own part."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from zlib import crc32
 
 import numpy as np
 import paddle
@@ -16,15 +18,70 @@ from paddle_moe import _checks
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.files import tensor_files
+from paddle_moe.files.tensor_files import TensorFile
 from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.layout.shard import Box
 from paddle_moe.models.files import source
 from paddle_moe.models.files.stored import HEAD, Stored, copy_block, part_held, stored_tensors
-from paddle_moe.models.files.weight_files import FLOATS, WeightFiles
-from paddle_moe.sharding import hollow
+from paddle_moe.sharding import lazy_init
 from paddle_moe.sharding.engine import shard_model
 
+FLOATS = ("float32", "bfloat16", "float16", "float64")
 _Model = TypeVar("_Model", bound=nn.Layer)
+
+
+class _FileTensor(NamedTuple):
+    file: TensorFile
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class WeightFiles:
+    """It keeps the files open, so a later export to the folder changes nothing in what it reads."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.entries = folder, dict[str, _FileTensor]()
+        for file in map(TensorFile, source.weight_files(folder)):
+            for key, (dtype, shape, _) in file.entries.items():
+                if key in self.entries:
+                    raise ValueError(
+                        f"{key} is in both {self.entries[key].file.path} and {file.path}, so they "
+                        "are probably of two models. Copy or download the folder again."
+                    )
+                self.entries[key] = _FileTensor(file, key, dtype, shape)
+
+    def require_fit(self, model: nn.Layer) -> None:
+        entries, naming = self.entries, model.naming(self.entries)
+        wanted = {each.key: each.shape for each in stored_tensors(model, entries)}
+        if model.config.tie_word_embeddings and HEAD in entries:
+            wanted[HEAD] = wanted[naming.embedding_key]
+            entries.setdefault(naming.embedding_key, entries[HEAD])  # some writers keep that one
+        is_ignored = re.compile(naming.ignored).fullmatch
+        if problems := _checks.listing(
+            missing=[key for key in wanted if key not in entries],
+            unexpected=[key for key in entries if key not in wanted and not is_ignored(key)],
+            misshapen=[
+                f"{key} is {each.dtype} {list(each.shape)}, not floats of {list(wanted[key])}"
+                for key, each in entries.items()
+                if key in wanted and (each.shape != wanted[key] or each.dtype not in FLOATS)
+            ],
+        ):
+            raise ValueError(
+                f"The weights in {self.folder} do not fit its {source.CONFIG}. {problems}"
+            )
+
+    def fingerprint(self) -> int:
+        """A hash of the norms, which every rank reads anyway, and which any training changes."""
+        checksum = 0
+        for key, entry in sorted(self.entries.items()):
+            if re.search(r"(norm|ln_\w)\.weight$", key) and len(entry.shape) == 1:
+                checksum = crc32(self.read(key, (slice(0, entry.shape[0]),)).tobytes(), checksum)
+        return checksum
+
+    def read(self, key: str, box: Box) -> NDArray[Any]:
+        entry = self.entries[key]
+        return entry.file.rows(entry.key, box[0])[(slice(None), *box[1:])]
 
 
 class Request(NamedTuple):
@@ -56,7 +113,7 @@ def load(make: Callable[[Any], _Model], request: Request, layout: Layout | None)
         open_files, world, may_repeat=True
     )
     with collectives.patiently(world):
-        model = hollow.build(lambda: make(config), dtype)
+        model = lazy_init.build(lambda: make(config), dtype)
         files.require_fit(model)
         identity = [config.to_dict(), dtype, files.fingerprint()]
     require_same(identity, world)
@@ -102,7 +159,7 @@ def _fill(model: nn.Layer, files: WeightFiles, shows_progress: bool) -> None:
     ) as bar:
         for _, group in groupby(stored, lambda each: id(each.tensor)):
             parts = list(group)
-            with hollow.filling(parts[0].tensor) as local:
+            with lazy_init.filling(parts[0].tensor) as local:
                 for each, there, block in _blocks(parts, local):
                     values = files.read(each.key, there)
                     copy_block(block, values)

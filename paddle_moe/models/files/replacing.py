@@ -22,11 +22,10 @@ from paddle import nn
 
 from paddle_moe import _shutdown
 from paddle_moe.files import tensor_files
-from paddle_moe.files.reader import TensorFile
+from paddle_moe.files.tensor_files import TensorFile
 from paddle_moe.models.decoder.families import FAMILIES
-from paddle_moe.models.files import companions, source
-from paddle_moe.models.files.companions import GENERATION
-from paddle_moe.models.files.source import CONFIG, INDEX, WEIGHTS
+from paddle_moe.models.files import source
+from paddle_moe.models.files.source import CONFIG, GENERATION, INDEX, WEIGHTS
 from paddle_moe.models.files.stored import HEAD
 
 RECORD = ".export.json"
@@ -167,7 +166,7 @@ class Replacement:
 
     def _is_unchanged(self, name: str, record: _Record) -> bool:
         path, checksum = self._path / name, record.checksums[name]
-        if not companions.is_inside(name) or not path.is_file():
+        if not source.is_inside(name) or not path.is_file():
             return False
         if name not in record.stamps:
             return crc32(path.read_bytes()) == checksum
@@ -210,7 +209,7 @@ class Replacement:
 
     def _require_config_carried_over(self, written: dict[str, Any]) -> None:
         """A config of the user's may go only if the new one has every value that the user set."""
-        fields = companions.fields_in((self._path / CONFIG).read_bytes())
+        fields = source.fields_in((self._path / CONFIG).read_bytes())
         if not fields:
             raise self._refusal([CONFIG], "which is not a model's config")
         known = [*written.items(), *self._config.items()]
@@ -220,7 +219,7 @@ class Replacement:
 
     def _companions_to_keep(self, ours: set[str], record: _Record) -> set[str]:
         """The names to leave alone. A tokenizer that the user has changed stays whole."""
-        brought, found = self._model.companions, companions.read(self._path)
+        brought, found = self._model.companions, source.read_companions(self._path)
         users = found.keys() - ours
         differing = {name for name in users if found[name] != brought.get(name)}
         # Without another model there, the user has put those files there for this one.
@@ -228,23 +227,23 @@ class Replacement:
             source.origin_of(self._path) not in (None, self._model.origin)
         )
         if is_of_another and GENERATION in differing & brought.keys():
-            theirs, own = (companions.fields_in(each[GENERATION]) for each in (found, brought))
+            theirs, own = (source.fields_in(each[GENERATION]) for each in (found, brought))
             if theirs.get("eos_token_id") != own.get("eos_token_id"):
                 raise self._refusal([GENERATION], "which has another model's eos_token_id")
         if not (changed := differing - {GENERATION}):
             return users
-        parts = {name for name in changed if not _all_match([name], companions.TEMPLATES)}
+        parts = {name for name in changed if not _all_match([name], source.TEMPLATES)}
         if tokenizer := brought.keys() - {GENERATION}:
             if is_of_another:
                 raise self._refusal(changed, "of a tokenizer that is not this model's")
             if not parts:
                 return users
-            has_vocabulary = not _all_match(found, (GENERATION, "*.py", *companions.SETTINGS))
+            has_vocabulary = not _all_match(found, (GENERATION, "*.py", *source.SETTINGS))
             # A stray vocabulary is no tokenizer, and cannot take the place of the model's.
-            is_replaced = parts & {companions.TOKENIZER_CONFIG, "tokenizer.json", *tokenizer}
+            is_replaced = parts & {source.TOKENIZER_CONFIG, "tokenizer.json", *tokenizer}
             if not has_vocabulary or not (is_replaced or tokenizer <= found.keys()):
                 raise self._refusal(changed, "which would mix with this model's tokenizer")
-        elif parts.isdisjoint({*record.companions, *companions.SETTINGS}):
+        elif parts.isdisjoint({*record.companions, *source.SETTINGS}):
             return users  # which do not make the last export's tokenizer the user's
         return users | ({*found, *brought, *record.companions} - {GENERATION})
 

@@ -1,17 +1,36 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import json
 import os
+import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from paddle_moe import _checks, _warnings
 from paddle_moe.files import tensor_files
 from paddle_moe.files.folder import Folder
-from paddle_moe.models.files import companions
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+GENERATION, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", *TEMPLATES)
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer.model.v*", "vocab.json", "vocab.txt"),
+    *("merges.txt", "bpe.codes", "tekken.json", "tiktoken.model", "*.tiktoken", "*.spm"),
+    *("spiece.model", "sentencepiece*.model", "spm*.model", "prophetnet.tokenizer"),
+)
+# Some of transformers' tokenizers read these. Without a tokenizer's config they could be anything.
+_AMBIGUOUS = (
+    *("dict.txt", "emoji.json", "normalizer.json", "byte_maps.json", "entity_vocab.json"),
+    *("target_vocab.json", "vocab-src.json", "vocab-tgt.json"),
+    *("word_shape.json", "word_pronunciation.json"),
+)
+_USUAL = (GENERATION, *SETTINGS, *_VOCABULARIES)
+PATTERNS = (*_USUAL, *_AMBIGUOUS)
+_OF_THE_MODEL = re.compile(r"config\.json|.*\.safetensors(\.index\.json)?|pytorch_model.*")
+_RELATIVE_IMPORT = re.compile(r"\bfrom\s+\.(\.*)([\w.]*)\s+import\s+(\([^)]*\)|.*)")
 
 
 def folder_at(path: Path) -> Folder:
@@ -46,17 +65,17 @@ def locate(name_or_path: Any, revision: str | None, read_config: Callable[[Path]
             ) from error
 
     read_config(download(hub.hf_hub_download, filename=CONFIG))
-    wanted = {CONFIG, INDEX, "model*.safetensors", *companions.PATTERNS}
+    wanted = {CONFIG, INDEX, "model*.safetensors", *PATTERNS}
     while True:  # a tokenizer's config names its code, which names further files
         folder = download(hub.snapshot_download, allow_patterns=sorted(wanted))
-        found = companions.read(folder).items()
-        if (needed := {path for each in found for path in companions.needed_by(*each)}) <= wanted:
+        found = read_companions(folder).items()
+        if (needed := {path for each in found for path in needed_by(*each)}) <= wanted:
             return folder
         wanted |= needed
 
 
 def companions_in(folder: Path) -> dict[str, bytes]:
-    found = companions.read(folder)
+    found = read_companions(folder)
     for name, content in found.items():
         tensor_files.require_content(folder / name, content)
     return found
@@ -84,3 +103,58 @@ def weight_files(folder: Path) -> list[Path]:
     files = tensor_files.read_json(folder / INDEX).get("weight_map")
     _checks.instance(f"weight_map in {folder / INDEX}", files, dict, "a JSON object")
     return [folder / str(name) for name in dict.fromkeys(dict(files or {}).values())]
+
+
+def read_companions(folder: Path) -> dict[str, bytes]:
+    """The contents of a folder's companions, by their paths in it."""
+    found: dict[str, bytes] = {}
+    names = [str(each.relative_to(folder)) for pattern in _USUAL for each in folder.glob(pattern)]
+    while names:
+        if (name := names.pop()) not in found and is_inside(name) and (folder / name).is_file():
+            found[name] = (folder / name).read_bytes()
+            names += needed_by(name, found[name])
+    return found
+
+
+def is_inside(name: str) -> bool:
+    """Whether a path is short and relative, with no hidden part, no `..` and no wildcard."""
+    is_plain = name.isprintable() and len(name.encode()) < 256
+    return is_plain and all(re.fullmatch(r"[^.*?[][^*?[]*", part) for part in name.split("/"))
+
+
+def needed_by(name: str, content: bytes) -> list[str]:
+    """The paths that a tokenizer's config or code may refer to. Not all of them exist."""
+    if name == TOKENIZER_CONFIG:
+        paths = [*_AMBIGUOUS, *_named_in_config(content)]
+    else:
+        paths = list(_named_in_code(name, content)) if name.endswith(".py") else []
+    paths = list(map(posixpath.normpath, paths))
+    return [each for each in paths if is_inside(each) and not _OF_THE_MODEL.fullmatch(each)]
+
+
+def fields_in(content: bytes) -> dict[str, Any]:
+    """Empty unless it is a JSON object."""
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _named_in_config(content: bytes) -> Iterator[str]:
+    """It goes by the strings alone, so a stray comma or a comment hides no file."""
+    utf8 = content.decode(json.detect_encoding(content), "replace").encode()
+    for literal in re.findall(rb'"[^"\n]+\.\w+"', utf8):
+        yield (text := fields_in(b'{"": %s}' % literal).get("", ""))
+        # `auto_map` has 'module.Class', or 'repository--module.Class'.
+        yield f"{text.rpartition('--')[2].rpartition('.')[0].replace('.', '/')}.py"
+
+
+def _named_in_code(name: str, content: bytes) -> Iterator[str]:
+    """Relative imports, and quoted file names such as those in `vocab_files_names`."""
+    code = content.decode(errors="replace")
+    yield from re.findall(r"""["']([\w./-]+\.\w+)["']""", code)
+    for dots, module, members in _RELATIVE_IMPORT.findall(code):
+        path = posixpath.join(posixpath.dirname(name), *[".."] * len(dots), *module.split("."))
+        yield from (f"{path}.py", posixpath.join(path, "__init__.py"))
+        yield from (posixpath.join(path, f"{each}.py") for each in re.findall(r"\w+", members))

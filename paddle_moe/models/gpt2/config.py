@@ -7,12 +7,12 @@ from typing import Any
 
 from paddle_moe import _checks
 from paddle_moe.files import tensor_files
-from paddle_moe.models import limits
-from paddle_moe.models.trainers import refusing_trainers
-from paddle_moe.moe.activations import ACTIVATIONS
+from paddle_moe.models import config_checks
+from paddle_moe.models.config_checks import rejecting_trainers
+from paddle_moe.moe.mlp import ACTIVATIONS
 
 
-@refusing_trainers
+@rejecting_trainers
 @dataclass(kw_only=True)
 class GPT2Config:
     """The defaults are those of the smallest GPT-2."""
@@ -40,14 +40,16 @@ class GPT2Config:
     def __post_init__(self) -> None:
         for name, most in _MOST.items():
             size = self.inner_size if name == "n_inner" else getattr(self, name)
-            limits.require_at_most(most, {name: _checks.integer(name, size)})
+            config_checks.require_at_most(most, {name: _checks.integer(name, size)})
         for name, size in {
             "vocab_size": self.vocab_size,
             "n_positions": self.n_positions,
             "n_inner": self.inner_size,
             "3 * n_embd": 3 * self.n_embd,
         }.items():
-            limits.require_at_most(limits.MOST_WEIGHTS, {"n_embd": self.n_embd, name: size})
+            config_checks.require_at_most(
+                config_checks.MOST_WEIGHTS, {"n_embd": self.n_embd, name: size}
+            )
         for name in (
             "resid_pdrop",
             "embd_pdrop",
@@ -96,12 +98,12 @@ class GPT2Config:
 
 
 _MOST = {
-    "vocab_size": limits.MOST_TOKENS,
-    "n_positions": limits.MOST_TOKENS,
-    "n_embd": limits.MOST_WIDTH,
-    "n_layer": limits.MOST_LAYERS,
-    "n_head": limits.MOST_WIDTH,
-    "n_inner": 4 * limits.MOST_WIDTH,
+    "vocab_size": config_checks.MOST_TOKENS,
+    "n_positions": config_checks.MOST_TOKENS,
+    "n_embd": config_checks.MOST_WIDTH,
+    "n_layer": config_checks.MOST_LAYERS,
+    "n_head": config_checks.MOST_WIDTH,
+    "n_inner": 4 * config_checks.MOST_WIDTH,
 }
 _ALIASES = {
     "hidden_size": "n_embd",

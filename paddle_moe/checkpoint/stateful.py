@@ -18,10 +18,12 @@ from paddle_moe._paddle.optimizers import (
     tables_of,
 )
 from paddle_moe._paddle.tensors import is_freed
-from paddle_moe.checkpoint import clips, values, weights
+from paddle_moe.checkpoint import values, weights
+from paddle_moe.checkpoint.weights import Weight
 from paddle_moe.clip.base import GlobalNormClipBase
 from paddle_moe.interop.paddle_optimizers import initial_rates
 from paddle_moe.layout.names import live_entries, registered_tensors
+from paddle_moe.layout.spec import spec_of
 
 Tree = dict[Any, Any]
 RATE = "learning rate of "
@@ -142,12 +144,12 @@ def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Kee
         yield Keeper(
             label,
             clip,
-            partial(clips.state_of, clip, saved),
-            partial(clips.put, clip, saved),
+            partial(_clip_state, clip, saved),
+            partial(_set_clip_state, clip, saved),
             may_differ=is_ours,
             is_optional=is_ours and not clip.adaptive,
-            merge=clips.merged,
-            doubts=partial(clips.doubts, clip),
+            merge=_merged_clip_states,
+            doubts=partial(_clip_mismatches, clip),
         )
 
 
@@ -264,3 +266,71 @@ def _setter(label: str, thing: Any) -> Callable[[Tree], object]:
         f"The state_dict of {label}, a {type(thing).__name__}, holds state that nothing could put "
         "back. Give the class a set_state_dict."
     )
+
+
+def _clip_state(clip: Any, weights: list[Weight]) -> Tree:
+    """A clip's state, with each history under the model's names and the expert's number."""
+    state = clip.state_dict() | {"clip_norm": clip.initial_clip_norms.state(clip.clip_norm)}
+    if (rule := _ada_gc(state)) is not None:
+        known = [(each, rule["history"].get(each.tensor.name, [])) for each in weights]
+        if rule["history"] and not any(values for _, values in known):
+            raise ValueError(
+                "AdaGC's history is from another model's state_dict, so the checkpoint could not "
+                "name it. Take a step before saving."
+            )
+        rule["history"] = {
+            name: dict(zip(_experts(weight), values, strict=False))
+            for weight, values in known
+            if any(values)
+            for name in weight.names
+        }
+    return state
+
+
+def _merged_clip_states(states: Iterable[Tree]) -> Tree | None:
+    """One state from those of all ranks. None if they differ in more than their histories."""
+    variants = list(states)
+    rules = list(map(_ada_gc, variants))
+    if None in rules:
+        return None
+    history: Tree = {}
+    for rule in filter(None, rules):
+        for name, by_expert in rule["history"].items():
+            history.setdefault(name, {}).update(by_expert)
+        rule["history"] = history
+    return variants[0] if all(each == variants[0] for each in variants) else None
+
+
+def _clip_mismatches(clip: Any, saved: Tree) -> Iterator[str]:
+    own, theirs = {type(rule).__name__ for rule in clip.adaptive}, saved.get("adaptive", {}).keys()
+    yield from (f"it has no state for the clip's {name}" for name in sorted(own - theirs))
+    yield from (f"the clip had {name}" for name in sorted(theirs - own))
+
+
+def _set_clip_state(clip: Any, weights: list[Weight], saved: Tree) -> None:
+    given = dict(saved.get("adaptive", {}))
+    if (rule := _ada_gc(saved)) is not None:
+        histories = map(partial(_history_of, rule["history"]), weights)
+        pairs = zip(weights, histories, strict=True)
+        given["AdaGC"] = rule | {"history": {w.tensor.name: each for w, each in pairs}}
+    state = {key: value for key, value in saved.items() if key != "adaptive"}
+    if own := clip.state_dict().get("adaptive"):
+        state["adaptive"] = {name: given.get(name, each) for name, each in own.items()}
+    clip.set_state_dict(state)
+
+
+def _history_of(saved: Tree, weight: Weight) -> list[float]:
+    by_expert: Tree = next((saved[name] for name in weight.names if name in saved), {})
+    return [by_expert.get(expert, 0.0) for expert in _experts(weight)]
+
+
+def _experts(weight: Weight) -> list[str]:
+    spec, ranges = spec_of(weight.tensor), weight.shard.ranges
+    if not spec.stacked or not ranges:
+        is_a_share = spec.expert and not spec.all_experts and ranges
+        return [f"from {ranges[0][0][0]}" if is_a_share and ranges[0][0][0] else "all"]
+    return [str(expert) for start, stop in weight.shard.ranges[0] for expert in range(start, stop)]
+
+
+def _ada_gc(state: Tree) -> Tree | None:
+    return state.get("adaptive", {}).get("AdaGC")
