@@ -15,8 +15,8 @@ import numpy as np
 import harness
 from harness import Call, Table, megabytes, milliseconds
 from paddle_moe.checkpoint import manifest, pieces
-from paddle_moe.checkpoint.optimizers import Held
-from paddle_moe.checkpoint.save_plan import Entry, assign_writers, claims_of
+from paddle_moe.checkpoint.optimizers import LocalTensor
+from paddle_moe.checkpoint.save_plan import SaveItem, assign_writers, claims_of
 from paddle_moe.checkpoint.writing import merge_reports
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.grid import Grid
@@ -54,7 +54,7 @@ def slices(sizes: dict[str, int], rank: int, ranks: int) -> Iterator[tuple[str, 
             bucket = {}
 
 
-def entries_of(rank: int, world: int, layers: int) -> list[Entry]:
+def entries_of(rank: int, world: int, layers: int) -> list[SaveItem]:
     found, own = [], [(rank % EP * 128 // EP, (rank % EP + 1) * 128 // EP)]
     for is_expert, index, ranks in ((False, rank, world), (True, rank // EP, world // EP)):
         wholes = {
@@ -67,14 +67,14 @@ def entries_of(rank: int, world: int, layers: int) -> list[Entry]:
         for name, shard in shards.items():
             parts = [(shard, list(shard.shape))]
             found.append(
-                Entry(f"model/{name}", NO_VALUES, shard.whole_shape, parts, is_expert, axis)
+                SaveItem(f"model/{name}", NO_VALUES, shard.whole_shape, parts, is_expert, axis)
             )
         for name, span in slices({n: prod(s.shape) for n, s in shards.items()}, index, ranks):
             shard = shards[name]
             for field in FIELDS:
-                parts = list(Held(NO_VALUES, shard, True, span, shard.shape).parts())
+                parts = list(LocalTensor(NO_VALUES, shard, True, span, shard.shape).parts())
                 found.append(
-                    Entry(
+                    SaveItem(
                         f"optimizer/{name}/{field}", NO_VALUES, shard.whole_shape, parts, is_expert
                     )
                 )
@@ -125,7 +125,7 @@ def commit(reports: list[str], grid: Grid, folder: Path) -> None:
 
 
 def find_pieces(rank: int, world: int, layers: int, folder: Path) -> None:
-    reader = pieces.Reader(folder, manifest.read(folder / manifest.NAME))
+    reader = pieces.PieceReader(folder, manifest.read(folder / manifest.NAME))
     for entry in entries_of(rank, world, layers):
         for shard, _ in entry.parts:
             assert reader.pieces_for(entry.key, shard)

@@ -1,4 +1,4 @@
-"""The same gradient norm on any parallel layout, at memory speed."""
+"""Gradient clipping, fused optimizers and MoE models that train alike on any parallel layout."""
 
 from paddle_moe import _paddle as _paddle  # first: it says what to do if Paddle is missing
 

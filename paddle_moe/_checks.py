@@ -1,4 +1,4 @@
-"""Checks of plain arguments, with errors that name the argument."""
+"""Validates plain arguments, and raises errors that name the argument."""
 
 import math
 import numbers
@@ -23,6 +23,7 @@ def real(name: str, value: Any) -> float:
 
 
 def limit(name: str, value: object) -> float:
+    """Checks a max norm, which is 0 or more, and may be infinite."""
     number = real(name, value)
     if math.isnan(number) or number < 0:
         raise ValueError(f"{name} is {number}. Use 0 or more, or inf to measure without clipping.")

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class InitialValues:
-    """What a script has given a learning rate or a max norm before its first step.
+    """Remembers the learning rate or max norm that a script set before its first step.
 
     That is the constructor's argument, and the last value that was set after it.
     """

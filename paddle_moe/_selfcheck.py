@@ -21,7 +21,7 @@ _SIZES = (1, 1029, 70_001)  # a lone element, a ragged end, and several chunks
 
 
 class _Inputs:
-    """The same values on any place."""
+    """Makes the same test tensors on any device."""
 
     def __init__(self, dtype: str, place: Any) -> None:
         self.dtype, self.wide = dtype, "float64" if dtype == "float64" else "float32"

@@ -1,4 +1,4 @@
-"""How many CPU threads to use."""
+"""Chooses how many CPU threads the kernels use."""
 
 import os
 from pathlib import Path

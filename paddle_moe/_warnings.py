@@ -1,4 +1,4 @@
-"""The one source of the package's warnings, so that one filter covers all: `error:::paddle_moe`."""
+"""Issues all the package's warnings, so that one filter covers them: `error:::paddle_moe`."""
 
 import warnings
 from typing import Any

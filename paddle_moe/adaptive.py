@@ -1,4 +1,6 @@
-"""Limits that adapt to loss spikes, for the clip's `adaptive`. n is a step's norm.
+"""Defines adaptive gradient clipping rules, which lower the max norm when the loss spikes.
+
+Pass them as the `adaptive` of `ClipGradByGlobalNorm`. Below, n is a step's gradient norm.
 
 A rule holds only its options, so one may serve many clips. Each clip keeps a state of its own.
 """
@@ -15,11 +17,19 @@ _LONGEST_WINDOW = 100_000
 
 @dataclass(frozen=True)
 class ZClip:
-    """Clips a norm that lies far above its moving mean (arXiv 2504.02507).
+    """Clips a gradient norm that lies far above its moving mean (arXiv 2504.02507).
 
     The warm-up only collects the mean m and the variance v. Then z = (n - m) / (sqrt(v) + 1e-6),
     and if that is above `z_thresh`, the norm is clipped to c = m + z_thresh^2 sqrt(v) / z. The mean
-    and the variance follow what is left, and keep `alpha` of themselves at each step.
+    and the variance follow the clipped norm.
+
+    Args:
+        alpha: The decay of the moving mean and variance, from 0 to 1.
+        z_thresh: The z-score above which a norm is clipped.
+        warmup_steps: How many steps only collect statistics.
+
+    Raises:
+        ValueError: An argument is out of range.
 
     >>> clip = pm.ClipGradByGlobalNorm(float("inf"), adaptive=ZClip(z_thresh=2, warmup_steps=2))
     >>> for norm in (9.0, 11.0, 18.0):
@@ -45,6 +55,14 @@ class AdaGC:
     In the warm-up, a tensor's history h is the smallest norm that the clip has left it. Then it is
     clipped to c = min(n, ratio h), and h becomes beta h + (1 - beta) c. A zero gradient leaves h
     alone. A tensor that has no h yet is not clipped, and starts it at n.
+
+    Args:
+        ratio: How far a tensor's norm may exceed its history.
+        beta: The decay of the history, from 0 to 1.
+        warmup_steps: How many steps only collect the history.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     ratio: float = 1.04
@@ -63,6 +81,13 @@ class SkipSpikes:
 
     It acts once half of the `window` is filled. Skipped norms enter it too, so that a lasting
     change does not stop the training.
+
+    Args:
+        window: How many of the last norms make the mean and the deviation.
+        sigmas: How many deviations above the mean count as a spike.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     window: int = 128

@@ -1,4 +1,7 @@
-"""The mixin for PaddleFormers' trainer. This package neither imports nor patches it."""
+"""Puts our gradient clipping, fused optimizers and Muon into PaddleFormers' trainer.
+
+This package neither imports nor patches PaddleFormers.
+"""
 
 import json
 import math
@@ -49,16 +52,21 @@ _GATE_AND_UP = re.compile(r"gate_up|up_gate")
 
 
 class TrainerMixin(_Trainer):
-    """`class OurTrainer(TrainerMixin, Trainer): pass` trains with our clip and fused optimizer.
+    """Makes PaddleFormers' trainer use our gradient clipping and fused optimizer.
 
-    The trainer, or a subclass, makes its optimizer as ever. That very object is then fused, and its
-    global-norm clip becomes ours, so every setting stays as it was given.
+    Write `class OurTrainer(TrainerMixin, Trainer): pass`. The trainer, or a subclass, makes its
+    optimizer as ever. That very object is then fused, and its global-norm clip becomes ours, so
+    every setting stays as it was given.
 
     Attributes:
-        clip_options: Keyword arguments for the clip. Its limit is the trainer's.
+        clip_options: Keyword arguments for the clip. Its max norm is the trainer's.
         compact_state: Whether its Adam, AdamW or Muon keeps compact state.
         use_muon: Whether its AdamW becomes Muon, with the trainer's `muon_*` arguments.
         global_norm_clip: Our clip, once the trainer has made its optimizer.
+
+    Raises:
+        TypeError: The mixin comes after the trainer among the bases.
+        ValueError: One of these attributes would have no effect with the trainer's arguments.
     """
 
     clip_options: Mapping[str, Any] = MappingProxyType({})
@@ -90,7 +98,7 @@ class TrainerMixin(_Trainer):
         finally:
             self.args.optim = asked
         if is_new and create.__module__.startswith(PADDLEFORMERS):
-            self._give_masters()
+            self._enable_master_weights()
         self._adopt(is_finished=False)
         return made
 
@@ -143,8 +151,8 @@ class TrainerMixin(_Trainer):
         layout = "-".join(map(str, (dist.get_world_size(), *degrees)))
         return folder / f"paddle_moe_clip-{layout}.{dist.get_rank()}.json"
 
-    def _give_masters(self) -> None:
-        """The trainer asks for them only under O2, though a model may come in a half type."""
+    def _enable_master_weights(self) -> None:
+        """The trainer asks for them only under O2, though a model may come in bf16 or fp16."""
         inner = innermost(self.optimizer)
         stepped = (parameter for parameter, _ in stepped_parameters(inner))
         if any(each.dtype in HALF_TYPES for each in stepped):
@@ -200,7 +208,7 @@ class TrainerMixin(_Trainer):
             for old in {id(each): each for each in given}.values()
             if needs_one or _clips_by_global_norm(old)
         }
-        for old in given:  # whoever has kept it can still set its limit, and read its stat
+        for old in given:  # whoever has kept it can set its clip_norm, and read its stat
             if old is not None and (new := ours.get(id(old), old)) is not old:
                 old.__class__, old.__dict__ = type(new), vars(new)
                 ours[id(old)] = old
@@ -222,7 +230,7 @@ class TrainerMixin(_Trainer):
             )
 
     def _clip_for(self, old: Any, optimizer: Any) -> ClipGradByGlobalNorm:
-        """Our clip in the place of one. With no limit it only measures, and skips bad steps."""
+        """Our clip in place of `old`. With no max norm it only measures, and skips bad steps."""
         _checks.instance("clip_options", self.clip_options, Mapping, "a dict")
         options = dict(self.clip_options)
         if "clip_norm" in options:

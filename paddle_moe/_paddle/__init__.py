@@ -1,4 +1,4 @@
-"""Paddle's private API, and the differences between its versions: a file a subject."""
+"""Wraps Paddle's private API, and hides the differences between its versions."""
 
 import importlib.util
 import zlib  # noqa: F401  (before Paddle 2.6, whose own copy breaks a zlib that is loaded later)

@@ -1,4 +1,4 @@
-"""Paddle's automatic mixed precision."""
+"""Reads and suspends Paddle's automatic mixed precision."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -22,7 +22,7 @@ _UNSCALING = ("_unscale", "unscale_method")  # fleet and its helpers put in the 
 
 @dataclass
 class FleetWrappers:
-    """What fleet's optimizer wrappers do around a step. Each list is made when it is first read."""
+    """Describes what fleet's optimizer wrappers do around a step. Its lists are made on demand."""
 
     optimizers: list[Any] = field(default_factory=list)  # from the inside out
 
@@ -72,7 +72,7 @@ class FleetWrappers:
 
 @dataclass(slots=True)
 class Callers:
-    """The optimizers, wrappers, scalers and pipelines of Paddle's that a call is inside."""
+    """Lists Paddle's optimizers, wrappers, scalers and pipelines that are on the call stack."""
 
     optimizer: Optimizer | None = None  # that is calling a clip
     group_clip: object = None  # the `grad_clip` of the group that it is clipping, if it has groups

@@ -1,4 +1,4 @@
-"""What Paddle's own classes keep and are set to, which they do not all declare."""
+"""Finds the state and the arguments of Paddle's optimizers, schedulers and layers."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -32,6 +32,7 @@ _PLAIN = ("paddle.optimizer.optimizer", "paddle.nn.", "paddle.distributed.", "pa
 
 
 def stock_class(thing: Any) -> type | None:
+    """The nearest of Paddle's own classes that the object is an instance of, if any."""
     kind: type = type(thing)
     return next(iter(_stock_classes(kind)), None)
 
@@ -47,7 +48,7 @@ def _listed(table: Mapping[str, tuple[str, ...]], thing: Any) -> list[str]:
 
 
 def undeclared_state(thing: Any) -> list[str]:
-    """Names of attributes."""
+    """The names of the attributes that hold state which `state_dict` leaves out."""
     return _listed(_UNDECLARED, thing)
 
 

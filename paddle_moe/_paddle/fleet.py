@@ -1,4 +1,4 @@
-"""Fleet's topology, DataParallel, and the process groups under them."""
+"""Reads fleet's topology, ZeRO partitions and tied pipeline weights, and makes process groups."""
 
 import socket
 from collections import defaultdict
@@ -27,7 +27,7 @@ def fleet_keeps_gradients_in_buffers() -> bool:
 
 
 class FleetSlice(NamedTuple):
-    """What `split_param` steps of a parameter on this rank."""
+    """Describes this rank's ZeRO partition of a parameter under fleet's `split_param`."""
 
     whole: paddle.Tensor
     flat: paddle.Tensor  # which the optimizer inside has, and which may run on into padding
@@ -91,7 +91,7 @@ def group_of_reducer(wrapper: paddle.DataParallel) -> Any | None:
 
 
 class FleetTie(NamedTuple):
-    """A weight whose gradient fleet sums over the stages that hold it."""
+    """Describes a tied weight, whose gradient fleet sums over the pipeline stages that hold it."""
 
     name: str  # the same on those stages
     is_first: bool
@@ -104,7 +104,7 @@ def pipelines_in(model: Any) -> list[PipelineLayer]:
 
 
 def ties_of(pipeline: PipelineLayer) -> Iterator[tuple[paddle.Tensor, FleetTie]]:
-    """Paddle 3.3 means to mark these `is_firstly_shared`, and never does."""
+    """The pipeline's tied weights. Paddle 3.3 means to set their `is_firstly_shared`, but fails."""
     names = {id(layer): name for name, layer in pipeline.shared_layers.items()}
     found: dict[int, list[tuple[paddle.Tensor, str, int]]] = defaultdict(list)
     for link in getattr(pipeline, "shared_comm", {}).values():

@@ -1,4 +1,4 @@
-"""Paddle's random generators, and fleet's named ones, as plain lists."""
+"""Saves, restores and forks Paddle's random generators, and fleet's named ones."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

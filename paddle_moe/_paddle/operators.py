@@ -1,4 +1,4 @@
-"""Operators that only some versions of Paddle have, or have on some devices."""
+"""Wraps the operators that only some versions of Paddle have, or have only on some devices."""
 
 import inspect
 import math
@@ -39,7 +39,7 @@ def smallest(scores: Tensor, count: int) -> Tensor:
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor | None:
-    """Paddle's fused SwiGLU. None under `to_static`, where it refuses a width that is left open."""
+    """Paddle's fused SwiGLU. None under `to_static`, where it raises for a dynamic width."""
     return None if _SWIGLU is None or _is_traced() else _SWIGLU(gate_and_up)
 
 

@@ -1,4 +1,4 @@
-"""Optimizers: their groups, options, flags and state."""
+"""Reads and sets the parameter groups, options, flags and state of Paddle's optimizers."""
 
 import sys
 from collections import defaultdict
@@ -26,9 +26,9 @@ READ_THROUGH_WRAPPERS = ("_learning_rate", "_grad_clip", "_parameter_list", "_au
 
 @dataclass
 class StateTables:
-    """An optimizer's state as Paddle, fleet and trainers look for it.
+    """Holds an optimizer's state in the dicts where Paddle, fleet and trainers look for it.
 
-    Masters lie under their parameter's name, and accumulators under that or the master's.
+    Master weights lie under their parameter's name, and accumulators under that or the master's.
     """
 
     masters: dict[str, paddle.Tensor] = field(default_factory=dict)
@@ -95,7 +95,7 @@ def take_tables(optimizer: Optimizer) -> StateTables:
 
 
 class ShowsTables(paddle.optimizer.Optimizer):
-    """An optimizer that has handed its state over, with `take_tables`."""
+    """The base of our fused optimizers, which show their `StateTables` under Paddle's names."""
 
 
 def _forwarding(name: str) -> property:

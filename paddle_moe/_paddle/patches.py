@@ -1,4 +1,4 @@
-"""Listeners where Paddle has no hook. Each is put in place when it is first needed."""
+"""Installs listeners where Paddle has no hook, each when it is first needed."""
 
 from collections.abc import Callable
 from functools import cache, partial, wraps
@@ -15,19 +15,19 @@ from paddle_moe._paddle.tensors import own_gradient
 
 
 def _before(kind: type, name: str, listener: Callable[..., object]) -> None:
-    stock = getattr(kind, name)
+    original = getattr(kind, name)
 
-    @wraps(stock)
+    @wraps(original)
     def method(*arguments: Any, **options: Any) -> Any:
         listener(*arguments, **options)
-        return stock(*arguments, **options)
+        return original(*arguments, **options)
 
     setattr(kind, name, method)
 
 
 @cache
 def before_paddles_updates(listener: Callable[[paddle.optimizer.Optimizer, bool], object]) -> None:
-    """Calls it before one of Paddle's optimizers clips and updates, with whether that is a group."""
+    """Calls it before one of Paddle's optimizers clips and updates, and says if for a group."""
 
     def if_eager(
         optimizer: paddle.optimizer.Optimizer,
@@ -65,11 +65,11 @@ def before_unscaling(listener: Callable[[paddle.optimizer.Optimizer], object]) -
 @cache
 def after_failed_backward(listener: Callable[[], None]) -> None:
     """Calls it when backward raises, in which case Paddle runs none of its final hooks."""
-    stock = core.eager.run_backward
+    original = core.eager.run_backward
 
     def run_backward(*arguments: Any) -> None:
         try:
-            stock(*arguments)
+            original(*arguments)
         except Exception:
             listener()
             raise
@@ -79,7 +79,7 @@ def after_failed_backward(listener: Callable[[], None]) -> None:
 
 @cache
 def around_recompute(wrapper: Callable[..., Any]) -> None:
-    """Has the default mode of `recompute` call `wrapper(stock, function, *arguments)`."""
+    """Has the default mode of `recompute` call `wrapper(original, function, *arguments)`."""
     RecomputeFunction.apply = staticmethod(partial(wrapper, RecomputeFunction.apply))
 
 
@@ -98,16 +98,16 @@ def around_gradients(
 ) -> None:
     """Puts properties in front of the parameters' `grad`, whose setter leaves no other trace."""
 
-    def in_front_of(stock: Any) -> property:
+    def in_front_of(original: Any) -> property:
         def read(parameter: Tensor) -> Tensor | None:
-            own = stock.__get__(parameter)
+            own = original.__get__(parameter)
             return if_missing(parameter) if own is None else own
 
         def write(parameter: Tensor, gradient: Tensor | None) -> None:
-            stock.__set__(parameter, gradient)
+            original.__set__(parameter, gradient)
             after_setting(parameter)
 
-        return property(read, write, doc=stock.__doc__)
+        return property(read, write, doc=original.__doc__)
 
     def for_optimizers(parameter: Tensor) -> Tensor | None:
         own = core.eager.Tensor._grad_ivar(parameter)

@@ -1,4 +1,4 @@
-"""The installed build, its custom ops and its current device."""
+"""Gives access to Paddle's build, custom ops, current device and static (PIR) programs."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""CUDA streams. On the host, all of this does nothing."""
+"""Runs work on a second CUDA stream. On the CPU, the work just runs in order."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from paddle_moe._paddle.tensors import host_bytes
 
 
 class SideStream:
-    """A stream for work that runs beside what is queued on the current one."""
+    """Wraps a CUDA stream for work that overlaps with what is queued on the current one."""
 
     def __init__(self, device: int) -> None:
         self._place = None if device == HOST else paddle.CUDAPlace(device)

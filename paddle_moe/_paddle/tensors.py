@@ -1,4 +1,4 @@
-"""Tensors, parameters, their gradients and the layers that hold them."""
+"""Reads, copies and hooks tensors, parameters and gradients through Paddle's private API."""
 
 import ctypes
 import math
@@ -207,7 +207,7 @@ def set_own_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
 
 
 class GradientHolder:
-    """A stand-in for a parameter, with as much as a GradScaler looks at."""
+    """Presents a gradient to a GradScaler as if it were a parameter's."""
 
     def __init__(self, gradient: paddle.Tensor | None) -> None:
         self.grad = gradient
@@ -330,10 +330,12 @@ def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
 
 
 class MayKeepFloat32(paddle.nn.Layer):
+    """The base of a layer whose weights can stay in fp32 when the model is cast."""
+
     _keeps_float32 = False
 
     def keep_float32(self) -> None:
-        """Makes `Layer.to` and `amp.decorate` give it float32 in place of a half type."""
+        """Makes `Layer.to` and `amp.decorate` give it fp32 in place of bf16 or fp16."""
         self._keeps_float32 = True
         for each in (each for each in self.parameters() if each.dtype in HALF_TYPES):
             share_values(
@@ -347,7 +349,7 @@ class MayKeepFloat32(paddle.nn.Layer):
 
 
 class UncastLayer(paddle.nn.Layer):
-    """A layer whose tensors `Layer.to` and `amp.decorate` move, but do not cast."""
+    """The base of a layer whose tensors `Layer.to` and `amp.decorate` move, but do not cast."""
 
     def _apply(self, func: Any, device: Any, dtype: Any, *others: Any, **options: Any) -> None:
         if device is not None:

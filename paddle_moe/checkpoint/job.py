@@ -1,4 +1,4 @@
-"""The arguments of a save or a load, checked, and all the state that they lead to."""
+"""Checks the arguments of a save or a load, and finds all the training state in them."""
 
 import os
 from dataclasses import dataclass
@@ -22,16 +22,18 @@ OWN_SCHEDULER = "optimizer's scheduler"  # where another is given, and takes the
 
 
 @dataclass(frozen=True)
-class Job:
+class CheckpointJob:
+    """Lists all that one save or load covers: weights, optimizers, schedulers and other state."""
+
     folder: Path
     layout: Layout
-    weights: list[weights.Weight]
-    steppers: list[optimizers.Stepper]
+    weights: list[weights.ModelTensor]
+    optimizer_views: list[optimizers.OptimizerView]
     schedulers: dict[str, Any]
-    keepers: list[stateful.Keeper]
+    stateful: list[stateful.Stateful]
     fixed_settings: settings.Settings
     adjustable_settings: settings.Settings
-    running_statistics: list[str]  # names of weights that may differ between copies
+    running_statistics: list[str]  # names of weights that may differ between replicas
     optimizer_parts: list[Any]
     layers: list[str]  # their labels
     is_scheduler_given: bool
@@ -39,7 +41,7 @@ class Job:
 
 def find_job(
     path: Any, model: nn.Layer, optimizer: Any, layout: Any, scheduler: Any, scaler: Any
-) -> Job:
+) -> CheckpointJob:
     """Finds all that has state in a call's arguments. Every rank must call it."""
     world = process_groups.world()
     with collectives.patiently(world):
@@ -56,24 +58,26 @@ def find_job(
         remember_names(model)
         held = weights.weights_of(model, layout)
         parts = [] if optimizer is None else optimizers.parts_of(optimizer)
-        steppers = list(optimizers.steppers_of(parts, held))
-        stepping = [each.optimizer for each in steppers]
+        optimizer_views = list(optimizers.views_of(parts, held))
+        stepping = [each.optimizer for each in optimizer_views]
         schedulers = _schedulers(scheduler, list(map(scheduler_of, stepping)))
         # Schedulers come last, since an optimizer's set_state_dict sets its scheduler too.
         kept = [*stateful.of_layers(model, wrappers, held), *stateful.of_optimizers(parts)]
-        kept += [k for each in steppers for k in stateful.of_rate(each.label, each.optimizer)]
+        kept += [
+            k for each in optimizer_views for k in stateful.of_rate(each.label, each.optimizer)
+        ]
         kept += stateful.of_clips(stepping, held)
         kept += [] if scaler is None else [stateful.of_scaler(scaler)]
         kept += [each for item in schedulers.items() for each in stateful.of_scheduler(*item)]
-        job = Job(
+        job = CheckpointJob(
             Path(path).expanduser(),
             layout,
             held,
-            steppers,
+            optimizer_views,
             schedulers,
             kept,
             fixed_settings=settings.fixed(model),
-            adjustable_settings=settings.adjustable(model, steppers, schedulers),
+            adjustable_settings=settings.adjustable(model, optimizer_views, schedulers),
             running_statistics=weights.running_statistics(model, held),
             optimizer_parts=parts,
             layers=[f"model.{name}" for name, _ in model.named_sublayers()],

@@ -1,4 +1,7 @@
-"""Loads a checkpoint. Nothing changes until every rank has read and checked all that it needs."""
+"""Loads a checkpoint, and adapts one of format version 1 to the job.
+
+Nothing changes until every rank has read and checked all that it needs.
+"""
 
 import os
 import re
@@ -12,9 +15,9 @@ from paddle_moe import _warnings
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.declarations import undeclared_state
 from paddle_moe.checkpoint import manifest, random_state, stateful, values
-from paddle_moe.checkpoint.job import OWN_SCHEDULER, Job, find_job
-from paddle_moe.checkpoint.pieces import Reader
-from paddle_moe.checkpoint.restoring import Restoration
+from paddle_moe.checkpoint.job import OWN_SCHEDULER, CheckpointJob, find_job
+from paddle_moe.checkpoint.pieces import PieceReader
+from paddle_moe.checkpoint.restoring import LoadPlan
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
 
@@ -31,11 +34,25 @@ def load_checkpoint(
     scheduler: Any = None,
     scaler: Any = None,
 ) -> dict[str, Any]:
-    """Loads what `save_checkpoint` saved on any layout, and returns its extras.
+    """Loads what `save_checkpoint` saved on any parallel layout. Every rank must call it.
 
-    Every rank must call it, with its model sharded already. Without `optimizer`, only the weights
-    are loaded, and no random state. If anything is missing or does not fit, all ranks raise and
-    nothing has changed. Settings that may have been changed on purpose are warned of.
+    If anything is missing or does not fit, all ranks raise and nothing has changed. It warns of
+    settings that differ from the saved run's, which may be on purpose.
+
+    Args:
+        path: The checkpoint's folder.
+        model: The model, sharded already.
+        optimizer: Without it, only the weights are loaded, and no random state.
+        layout: The parallel layout: by default the model's, and then fleet's.
+        scheduler: A learning rate scheduler that the optimizer does not hold.
+        scaler: The `GradScaler` that does the loss scaling.
+
+    Returns:
+        The `extras` that were saved.
+
+    Raises:
+        FileNotFoundError: The folder holds no checkpoint, or lacks one of its files.
+        ValueError: The checkpoint is damaged, or is of another model, optimizer or scheduler.
     """
     job = find_job(path, model, optimizer, layout, scheduler, scaler)
     return manifest.folder_at(job.folder).read(
@@ -43,7 +60,7 @@ def load_checkpoint(
     )
 
 
-def _load(job: Job) -> dict[str, Any]:
+def _load(job: CheckpointJob) -> dict[str, Any]:
     world, path = job.layout.world, job.folder / manifest.NAME
     with collectives.patiently(world):
         content = manifest.read(path)
@@ -55,11 +72,11 @@ def _load(job: Job) -> dict[str, Any]:
                 f"in {folder}. Give every rank the same."
             )
     own = [name for each in job.weights for name in each.names]
-    own_labels = [each.label for each in job.steppers] + [each.label for each in job.keepers]
-    for stepper in job.steppers:
-        own_labels += [
-            f"{stepper.label}/{n}" for weight, _ in stepper.stepped for n in weight.names
-        ]
+    own_labels = [each.label for each in job.optimizer_views] + [
+        each.label for each in job.stateful
+    ]
+    for view in job.optimizer_views:
+        own_labels += [f"{view.label}/{n}" for weight, _ in view.stepped for n in weight.names]
     names, labels = (
         {name for _, each in collectives.all_gather_distinct(listed, world) for name in each}
         for listed in (own, own_labels)
@@ -74,25 +91,25 @@ def _load(job: Job) -> dict[str, Any]:
                 _adapt_version_1(job, content, names)
             if OWN_SCHEDULER in content["schedulers"] and not job.is_scheduler_given:
                 _take_the_optimizers_scheduler(content)
-            reader = Reader(job.folder, content)
+            reader = PieceReader(job.folder, content)
             reader.check_files(slice(job.layout.rank, None, job.layout.world_size))
-            restoration = Restoration(job, content, reader, undo)
-            restoration.prepare(names)
-            restoration.prepare_random_state(random_state.pattern(streams, job.layout.grid))
+            plan = LoadPlan(job, content, reader, undo)
+            plan.prepare(names)
+            plan.prepare_random_state(random_state.pattern(streams, job.layout.grid))
             extras = values.plain(content["extras"])
-        doubts = restoration.doubts + _unclaimed(content, labels)
-        found = collectives.all_gather_distinct(doubts, world)
+        mismatches = plan.mismatches + _unclaimed(content, labels)
+        found = collectives.all_gather_distinct(mismatches, world)
         # Before anything changes, since a warning may be an error.
-        if doubts := list(dict.fromkeys(doubt for _, each in found for doubt in each)):
+        if mismatches := list(dict.fromkeys(mismatch for _, each in found for mismatch in each)):
             _warnings.warn(
                 f"The run will not go on as the one in {job.folder} would have: "
-                f"{'; '.join(doubts[:10])}. If that is not on purpose, set it up as it was."
+                f"{'; '.join(mismatches[:10])}. If that is not on purpose, set it up as it was."
             )
         with collectives.patiently(world):
-            restoration.put_states()
+            plan.put_states()
         undo.pop_all()
     with collectives.patiently(world):
-        restoration.finish()
+        plan.finish()
     return extras
 
 
@@ -107,7 +124,7 @@ def _take_the_optimizers_scheduler(content: manifest.Manifest) -> None:
 
 
 def _unclaimed(content: manifest.Manifest, labels: set[str]) -> list[str]:
-    """What nothing here takes. Without an optimizer, only the model's counts."""
+    """Describes the saved state that the job does not load. Without an optimizer, the model's."""
     saved = {
         label: f"the state of {label}"
         for label, variants in content["state"].items()
@@ -124,25 +141,25 @@ def _unclaimed(content: manifest.Manifest, labels: set[str]) -> list[str]:
             saved[label] = f"the state of {content['optimizers'][label]['type']}"
         elif labels.isdisjoint(f"{label}/{each}" for each in ties.get(name, [name])):
             saved[f"{label}/{name}"] = f"the optimizer's state for {name}"
-    doubts = [
+    mismatches = [
         f"nothing here takes {what}"
         for label, what in saved.items()
         if label not in labels and ("optimizer" in labels or label.startswith("model"))
     ]
-    return doubts + [
+    return mismatches + [
         f"{label} was a {variants[0]['class']} and is gone"
         for label, variants in content["adjustable"].items()
         if label.startswith("model.") and label not in labels and "class" in variants[0]
     ]
 
 
-def _adapt_version_1(job: Job, content: manifest.Manifest, names: set[str]) -> None:
-    """Changes `content`. `names` are those of the weights on all stages."""
+def _adapt_version_1(job: CheckpointJob, content: manifest.Manifest, names: set[str]) -> None:
+    """Renames and completes a manifest of version 1. `names` are of all stages' weights."""
     _drop_wrappers(content, names)
     _relabel_wrapper_state(job, content)
-    for keeper in job.keepers:
-        if keeper.label == "model":
-            _move_made_tensors(keeper, content)
+    for item in job.stateful:
+        if item.label == "model":
+            _move_made_tensors(item, content)
     if "scheduler" in job.schedulers and "scheduler" in content["state"]:
         _complete_scheduler(job, content)
 
@@ -157,12 +174,12 @@ def _drop_wrappers(content: manifest.Manifest, names: set[str]) -> None:
     content["settings"] = {bare(path): each for path, each in content["settings"].items()}
 
 
-def _relabel_wrapper_state(job: Job, content: manifest.Manifest) -> None:
+def _relabel_wrapper_state(job: CheckpointJob, content: manifest.Manifest) -> None:
     """Relabels the accumulators of a wrapper such as LookAhead, which were all that was saved."""
     saved = content["optimizers"].get("optimizer")
-    if len(job.steppers) < 2 or saved != job.steppers[-1].describe():
+    if len(job.optimizer_views) < 2 or saved != job.optimizer_views[-1].describe():
         return
-    label = job.steppers[-1].label
+    label = job.optimizer_views[-1].label
     content["optimizers"] = {label: saved}
     content["tensors"] = {
         label + key.removeprefix("optimizer") if key.startswith("optimizer/") else key: entry
@@ -170,9 +187,9 @@ def _relabel_wrapper_state(job: Job, content: manifest.Manifest) -> None:
     }
 
 
-def _move_made_tensors(keeper: stateful.Keeper, content: manifest.Manifest) -> None:
+def _move_made_tensors(item: stateful.Stateful, content: manifest.Manifest) -> None:
     """Moves tensors that a model makes for its `state_dict` out from among the weights."""
-    made = [name for name in keeper.get() if f"model/{name}" in content["tensors"]]
+    made = [name for name in item.get() if f"model/{name}" in content["tensors"]]
     for name in made:
         content["tensors"][f"state/{name}"] = content["tensors"].pop(f"model/{name}")
     if made:
@@ -180,7 +197,7 @@ def _move_made_tensors(keeper: stateful.Keeper, content: manifest.Manifest) -> N
         content["state"]["model"] = [{"ranks": [0], "value": value}]
 
 
-def _complete_scheduler(job: Job, content: manifest.Manifest) -> None:
+def _complete_scheduler(job: CheckpointJob, content: manifest.Manifest) -> None:
     """Works out the attributes that Paddle leaves out of `state_dict`."""
     scheduler, path = job.schedulers["scheduler"], "scheduler"
     state = values.plain(content["state"]["scheduler"][0]["value"])

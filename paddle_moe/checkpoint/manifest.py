@@ -1,4 +1,4 @@
-"""`checkpoint.json`: its versions, and all that can be checked without a model or the tensors."""
+"""Reads `checkpoint.json` in any format version, and validates it without the model or tensors."""
 
 import json
 from hashlib import sha256
@@ -56,7 +56,7 @@ def folder_at(path: Path) -> Folder:
 
 
 def require_ours(path: Path) -> None:
-    """Refuses to replace another program's file of that name."""
+    """Raises if the file exists and is another program's."""
     text = path.read_bytes() if path.exists() else b""
     try:
         content = json.loads(text)
@@ -142,6 +142,7 @@ def _is_whole(key: str, entry: dict[str, Any]) -> bool:
 
 
 def _misfit(value: Any, form: Any, where: str) -> str:
+    """Says how a JSON value departs from a schema such as `_COMMON`, or returns ""."""
     if isinstance(form, tuple):
         return "" if value is None else _misfit(value, form[1], where)
     kind: Any = form if isinstance(form, type) else type(form)

@@ -1,4 +1,4 @@
-"""Optimizers' accumulators and masters, which are cut like the weights that they belong to."""
+"""Finds optimizers' accumulators and master weights, which are sharded like their parameters."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,6 +22,7 @@ from paddle_moe._paddle.fleet import fleet_keeps_gradients_in_buffers, slices_of
 from paddle_moe._paddle.optimizers import (
     Optimizer,
     ParamGroup,
+    ShowsTables,
     has_accumulators,
     is_known_wrapper,
     optimizers_inside,
@@ -30,7 +31,7 @@ from paddle_moe._paddle.optimizers import (
     take_pending_state,
 )
 from paddle_moe._paddle.tensors import is_freed
-from paddle_moe.checkpoint.weights import Weight
+from paddle_moe.checkpoint.weights import ModelTensor
 from paddle_moe.files import tensor_files
 from paddle_moe.interop import notices
 from paddle_moe.interop.optimizer_state import OptimizerState, SplitState, state_of
@@ -41,7 +42,9 @@ from paddle_moe.layout.state_tensor import CompactMasterView, reset_overwritten_
 _COUNTER = re.compile(r"_\d+$")  # which Paddle puts behind a name
 
 
-class Held(NamedTuple):
+class LocalTensor(NamedTuple):
+    """Locates this rank's shard or ZeRO partition of a weight or an accumulator in the whole."""
+
     tensor: Tensor
     shard: Shard
     is_by_expert: bool = False  # whether its first axis is the weight's
@@ -58,37 +61,38 @@ class Held(NamedTuple):
 
 
 @dataclass
-class Stepper:
-    """An optimizer, or a wrapper with accumulators of its own, and the weights that it steps."""
+class OptimizerView:
+    """Presents one optimizer's state to a checkpoint, by the weights that it steps."""
 
     label: str
     optimizer: Optimizer
-    stepped: list[tuple[Weight, ParamGroup]]
+    stepped: list[tuple[ModelTensor, ParamGroup]]
     kept: OptimizerState
 
     @property
     def kind(self) -> str:
-        """The name of its rule or its Paddle class, or for a rule of the user's, of its own."""
-        stock = stock_class(self.optimizer) or type(self.optimizer)
-        if (state := vars(self.optimizer).get("rule_state")) is None:
-            return stock.__name__
-        return state.rule.name or (type(self.optimizer) if stock is Optimizer else stock).__name__
+        """The name of its update rule or Paddle class. For a user's rule, of its own class."""
+        paddles = stock_class(self.optimizer) or type(self.optimizer)
+        if not isinstance(self.optimizer, ShowsTables):
+            return paddles.__name__
+        own = type(self.optimizer) if paddles is Optimizer else paddles
+        return self.optimizer.rule_state.rule.name or own.__name__
 
     def describe(self) -> dict[str, Any]:
         has_maximum = arguments_of(self.optimizer).get("amsgrad")
         return {"type": self.kind, "amsgrad": bool(has_maximum)}
 
-    def state(self, weight: Weight) -> dict[str, Held]:
+    def state(self, weight: ModelTensor) -> dict[str, LocalTensor]:
         pieces = self.kept.tensors(weight.tensor)
         state = {}
         for field, (tensor, axes, span, compact) in pieces.items():
             shape = tensor.shape if span is None else weight.tensor.shape
-            state[field] = Held(
+            state[field] = LocalTensor(
                 tensor, weight.shard.along(axes, shape), axes[:1] == (0,), span, shape, compact
             )
         return state
 
-    def steps_a_part_of(self, weight: Weight) -> bool:
+    def steps_a_part_of(self, weight: ModelTensor) -> bool:
         return self.kept.spans.get(weight.tensor.name) != range(0)
 
     def create_pending_state(self) -> None:
@@ -143,7 +147,7 @@ def parts_of(optimizer: Any) -> list[Any]:
 
 
 def require_declared_state(parts: list[Any]) -> None:
-    """Refuses a wrapper of the user's with attributes that may be state, and no way to save it."""
+    """Raises for a user's wrapper whose attributes may be state, if it has no `state_dict`."""
     own = (each for each in parts[1:] if not type(each).__module__.startswith("paddle"))
     numbers = [
         f"{type(each).__name__}.{name}"
@@ -161,16 +165,16 @@ def require_declared_state(parts: list[Any]) -> None:
         )
 
 
-def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
+def views_of(parts: list[Any], weights: list[ModelTensor]) -> Iterator[OptimizerView]:
     by_id = {id(each.tensor): each for each in weights}
-    slices = [each for part in parts for each in slices_of(part)]
-    for each in filter(lambda each: each.span, slices):
+    partitions = [each for part in parts for each in slices_of(part)]
+    for each in filter(lambda each: each.span, partitions):
         each.fill()
     for index, optimizer in enumerate(filter(has_accumulators, parts)):
         notices.deliver(optimizer)
         stepped, kept, listed = {}, state_of(optimizer), stepped_parameters(optimizer)
-        if slices:
-            kept, listed = SplitState(kept, slices), [(each.whole, {}) for each in slices]
+        if partitions:
+            kept, listed = SplitState(kept, partitions), [(each.whole, {}) for each in partitions]
         for parameter, group in listed:
             if id(parameter) not in by_id:
                 raise ValueError(
@@ -179,21 +183,25 @@ def steppers_of(parts: list[Any], weights: list[Weight]) -> Iterator[Stepper]:
                     "fleet.distributed_optimizer has returned. Turn off fleet's tensor_fusion."
                 )
             stepped[id(parameter)] = by_id[id(parameter)], group
-        yield Stepper(
+        yield OptimizerView(
             f"optimizer{index + 1 if index else ''}", optimizer, list(stepped.values()), kept
         )
 
 
-def renew_copies(loaded: list[Tensor], but_in: list[Optimizer]) -> None:
-    """Other optimizers' masters and slow weights would bring back what a load has overwritten."""
-    notices.post("loaded", loaded, _renew, known_to=but_in)
+def reset_master_weights(loaded: list[Tensor], but_in: list[Optimizer]) -> None:
+    """Updates other optimizers' master and slow weights, which would otherwise undo a load."""
+    notices.post("loaded", loaded, _reset_copies_of_weight, known_to=but_in)
     if fleet_keeps_gradients_in_buffers():
-        notices.post_for_every_tensor("loaded", partial(_renew, only_masters=True), but_in)
+        notices.post_for_every_tensor(
+            "loaded", partial(_reset_copies_of_weight, only_masters=True), but_in
+        )
 
 
-def _renew(optimizer: Optimizer, parameter: Tensor, only_masters: bool = False) -> None:
-    if not has_accumulators(optimizer) or hasattr(optimizer, "rule_state"):
-        return  # in ours the weight leads anyway
+def _reset_copies_of_weight(
+    optimizer: Optimizer, parameter: Tensor, only_masters: bool = False
+) -> None:
+    if not has_accumulators(optimizer) or isinstance(optimizer, ShowsTables):
+        return  # ours notice by themselves that a parameter was overwritten
     state = state_of(optimizer).tensors(parameter)
     for field in filter(state.__contains__, copies_of_weight(optimizer)):
         if field == "master" and not is_freed(parameter):

@@ -1,4 +1,4 @@
-"""The save that is being written in the background. Its failure always reaches the user."""
+"""Runs a save in the background, and makes sure that its failure reaches the user."""
 
 import os
 import threading
@@ -9,16 +9,16 @@ from paddle_moe import _shutdown
 
 
 class PendingSave(Future[None]):
-    """`result()` waits until the checkpoint is complete, and raises if any rank has failed."""
+    """The future of a background save, whose `result()` raises if any rank has failed."""
 
-    is_heard = False  # whether its outcome has been handed out
+    is_reported = False  # whether its outcome has been handed out
 
     def result(self, timeout: float | None = None) -> None:
         if (error := self.exception(timeout)) is not None:
             raise error
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error, self.is_heard = super().exception(timeout), True
+        error, self.is_reported = super().exception(timeout), True
         return error
 
 
@@ -51,6 +51,6 @@ def finish() -> None:
     """Waits for the last one, and raises its failure unless the user has seen that."""
     wait(_saves)
     for save in [_saves.pop()] if _saves else ():
-        if not save.is_heard and (error := save.exception()) is not None:
+        if not save.is_reported and (error := save.exception()) is not None:
             kind = OSError if isinstance(error, OSError) else RuntimeError
             raise kind(f"An earlier save_checkpoint(wait=False) has failed: {error}") from error

@@ -1,4 +1,4 @@
-"""Tensors as pieces in safetensors files. A piece is a block of the whole, unsharded tensor."""
+"""Stores tensors as pieces in safetensors files. A piece is a block of the unsharded tensor."""
 
 import threading
 from collections.abc import Iterator
@@ -36,8 +36,8 @@ def blocks(shard: Shard, by_expert: bool) -> Iterator[tuple[list[int], Box]]:
             yield [start[0] + index, *start[1:]], (slice(row, row + 1), *here[1:])
 
 
-class Reader:
-    """Gives any part of a saved tensor, checked against its checksums. Threads may share it."""
+class PieceReader:
+    """Reads any shard of a saved tensor, and verifies its checksums. Threads may share it."""
 
     def __init__(self, folder: Path, content: manifest.Manifest) -> None:
         self.path, self.tensors = folder / manifest.NAME, content["tensors"]

@@ -1,4 +1,4 @@
-"""Each rank's random generators: Paddle's, fleet's, NumPy's and Python's global ones.
+"""Saves and restores each rank's random generators: Paddle's, fleet's, NumPy's and Python's.
 
 On the layout that saved them, a rank gets its own back. On another, each is seeded from the first
 rank's, and from this rank's place on the axes along which it differed. Where such an axis had one
@@ -27,6 +27,8 @@ Pattern = dict[str, dict[str, bool]]  # by stream and axis, whether its ranks di
 
 
 class _Stream(NamedTuple):
+    """Gets, sets and seeds the state of one random generator."""
+
     get: Callable[[], Any]
     put: Callable[[Any], object]
     seed: Callable[[int], object]
@@ -77,7 +79,7 @@ def digests(states: States) -> dict[str, str]:
 
 
 def pattern(by_rank: list[dict[str, str]], grid: Grid) -> Pattern:
-    """It leaves out the axes that have one rank."""
+    """Finds on which axes each generator's state differs. Axes of one rank are left out."""
     return {
         name: {
             axis: any(

@@ -1,4 +1,4 @@
-"""A load, up to the point where only copying is left. All that it changes before can be undone."""
+"""Reads and checks all that a load needs, and only then copies it into the model and optimizer."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -20,11 +20,11 @@ from paddle_moe._paddle.optimizers import (
 )
 from paddle_moe._paddle.tensors import adopt, dtype_name
 from paddle_moe.checkpoint import manifest, optimizers, random_state, settings, values
-from paddle_moe.checkpoint.job import Job
-from paddle_moe.checkpoint.optimizers import Held, Stepper
-from paddle_moe.checkpoint.pieces import Reader
-from paddle_moe.checkpoint.stateful import Keeper, Tree
-from paddle_moe.checkpoint.weights import ON_STAGE, Weight
+from paddle_moe.checkpoint.job import CheckpointJob
+from paddle_moe.checkpoint.optimizers import LocalTensor, OptimizerView
+from paddle_moe.checkpoint.pieces import PieceReader
+from paddle_moe.checkpoint.stateful import Stateful, Tree
+from paddle_moe.checkpoint.weights import ON_STAGE, ModelTensor
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import signature
 from paddle_moe.layout.spec import spec_of
@@ -33,9 +33,11 @@ _HALF = ("float16", "bfloat16")
 _THREADS = 2  # one reads while the other checks
 
 
-class Restoration:
+class LoadPlan:
+    """Carries out one rank's load. All that it does before `finish` can be undone."""
+
     def __init__(
-        self, job: Job, content: manifest.Manifest, reader: Reader, undo: ExitStack
+        self, job: CheckpointJob, content: manifest.Manifest, reader: PieceReader, undo: ExitStack
     ) -> None:
         self._job, self._content, self._reader, self._undo = job, content, reader, undo
         self._path = reader.path
@@ -45,19 +47,19 @@ class Restoration:
             owner, _, field = key.rpartition("/")
             self._fields[owner].append(field)
         self._copies: list[tuple[Tensor, NDArray[Any]]] = []
-        self._takers: list[Callable[[], None]] = []
+        self._compact_setters: list[Callable[[], None]] = []
         self._random: tuple[random_state.States, random_state.Pattern | None] = {}, None
         self._has_masters = any("master" in fields for fields in self._fields.values())
-        self.doubts: list[str] = []
+        self.mismatches: list[str] = []
 
     def prepare(self, names: set[str]) -> None:
         """Reads and checks all that is to be put. `names` are of the weights on all stages."""
         job, content = self._job, self._content
         self._check_names(names)
         settings.require_same(job.fixed_settings, content["settings"], self._path)
-        self.doubts += settings.changes(job.adjustable_settings, content["adjustable"])
+        self.mismatches += settings.changes(job.adjustable_settings, content["adjustable"])
         self._check_schedulers()
-        steppers = [each for each in job.steppers if self._has_state_for(each)]
+        optimizer_views = [each for each in job.optimizer_views if self._has_state_for(each)]
         for weight in job.weights:
             for name in self._saved_names(weight):
                 dtype = None if self._is_widened(weight) else dtype_name(weight.tensor)
@@ -66,34 +68,34 @@ class Restoration:
         with ThreadPoolExecutor(_THREADS) as self._threads:
             try:
                 weights = [self._threads.submit(self._read_weight, each) for each in job.weights]
-                for stepper in steppers:
-                    self._prepare_optimizer(stepper)
+                for view in optimizer_views:
+                    self._prepare_optimizer(view)
                 pairs = zip(job.weights, weights, strict=True)
                 self._copies += [(weight.tensor, read.result()) for weight, read in pairs]
             finally:
                 self._threads.shutdown(cancel_futures=True)
-        self._states = [(each, self._state_for(each)) for each in job.keepers]
-        self._loaded = [each.optimizer for each in steppers]
+        self._states = [(each, self._state_for(each)) for each in job.stateful]
+        self._loaded = [each.optimizer for each in optimizer_views]
 
     def prepare_random_state(self, own_pattern: random_state.Pattern) -> None:
         layout, saved = self._job.layout, self._content["random"]
-        if saved and self._job.steppers:
+        if saved and self._job.optimizer_views:
             is_same = self._content["layout"] == signature(layout)
             array = self._reader.whole(random_state.key_of(layout.rank if is_same else 0))
             pattern = {name: own | saved.get(name, {}) for name, own in own_pattern.items()}
             self._random = random_state.from_array(array), None if is_same else pattern
 
     def put_states(self) -> None:
-        """Users' setters may fail, so this can still be undone."""
-        for keeper, state in self._states:
+        """Calls the `set_state_dict`s. A user's may fail, so this can still be undone."""
+        for item, state in self._states:
             if state is None:
                 continue
-            self._undo.callback(keeper.undoer())
+            self._undo.callback(item.undoer())
             try:
-                keeper.put(state)
+                item.put(state)
             except Exception as error:
                 raise ValueError(
-                    f"{keeper.label} does not take its state from {self._path}: {error!r}."
+                    f"{item.label} does not take its state from {self._path}: {error!r}."
                 ) from error
         saved = self._content["adjustable"]
         for label, scheduler in self._job.schedulers.items():
@@ -106,16 +108,16 @@ class Restoration:
     def finish(self) -> None:
         random_state.restore(*self._random, self._job.layout)
         loaded = [each.tensor for each in self._job.weights]
-        optimizers.renew_copies(loaded, but_in=self._loaded)
-        while self._takers:
-            self._takers.pop()()
+        optimizers.reset_master_weights(loaded, but_in=self._loaded)
+        while self._compact_setters:
+            self._compact_setters.pop()()
         while self._copies:
             tensor_files.assign(*self._copies.pop())
         for optimizer in self._loaded:
             take_pending_state(optimizer)
             forget_state_lists(optimizer)
 
-    def _saved_names(self, weight: Weight) -> list[str]:
+    def _saved_names(self, weight: ModelTensor) -> list[str]:
         """A weight's names that have a tensor, or failing that, one that it was tied to."""
         found = []
         for name in weight.names:
@@ -127,7 +129,7 @@ class Restoration:
         saved = [key[6:] for key in self._reader.tensors if key.startswith("model/")]
         unexpected = [n for n in saved if names.isdisjoint(self._ties.get(n, [n]))]
         of_stages = [name for name in unexpected if ON_STAGE in name]
-        self.doubts += [f"nothing here takes {name}" for name in of_stages]
+        self.mismatches += [f"nothing here takes {name}" for name in of_stages]
         unexpected = [name for name in unexpected if name not in of_stages]
         missing = [each.name for each in self._job.weights if not self._saved_names(each)]
         if problems := _checks.listing(missing=missing, unexpected=sorted(unexpected)):
@@ -135,25 +137,27 @@ class Restoration:
         for weight in self._job.weights:
             tied = self._ties.get(weight.name, [])
             if others := [name for name in tied if name in names and name not in weight.names]:
-                self.doubts.append(f"{' and '.join(sorted([weight.name, others[0]]))} were tied")
+                self.mismatches.append(
+                    f"{' and '.join(sorted([weight.name, others[0]]))} were tied"
+                )
 
-    def _require_same_order(self, name: str, weight: Weight) -> None:
+    def _require_same_order(self, name: str, weight: ModelTensor) -> None:
         saved = self._content["unknown_orders"].get(name, 0)
         if saved != weight.unknown_order:
             raise ValueError(
-                f"'{name}' is cut by fleet's layers at tp={saved or weight.unknown_order}, and may "
-                "hold fused parts in an order that differs at another tp. Load at the tp that "
+                f"'{name}' is sharded by fleet's layers at tp={saved or weight.unknown_order}, and "
+                "may hold fused parts in an order that differs at another tp. Load at the tp that "
                 f"saved {self._path}, or say how many parts it has with "
                 "paddle_moe.sharding.declare_parts, in the job that saves and in this one."
             )
 
-    def _is_widened(self, weight: Weight) -> bool:
-        """Whether it is float32 and was saved in a half type: a router, or beside masters."""
+    def _is_widened(self, weight: ModelTensor) -> bool:
+        """Whether it is fp32 but was saved in bf16 or fp16, as a router or with a master."""
         saved = self._reader.tensors[f"model/{self._saved_names(weight)[0]}"]["dtype"]
         may_widen = self._has_masters or spec_of(weight.tensor).gate
         return may_widen and dtype_name(weight.tensor) == "float32" and saved in _HALF
 
-    def _read_weight(self, weight: Weight) -> NDArray[Any]:
+    def _read_weight(self, weight: ModelTensor) -> NDArray[Any]:
         first, *others = self._saved_names(weight)
         array = self._reader.read(f"model/{first}", weight.shard, weight.tensor.shape)
         for name in others:
@@ -171,7 +175,7 @@ class Restoration:
         if (key := next((each for each in masters if each in self._reader.tensors), None)) is None:
             return array.astype(np.float32)
         master = self._reader.read(key, weight.shard, weight.tensor.shape)
-        # The weight leads, if it was set by hand after the last step.
+        # A parameter that was overwritten after the last step wins over its master weight.
         own, rounded = array.astype(np.float32), master.astype(array.dtype).astype(np.float32)
         with np.errstate(invalid="ignore"):  # compact state rounds a tie the other way
             return np.where((own == rounded) | (master - own == rounded - master), master, own)
@@ -181,7 +185,7 @@ class Restoration:
         for label, scheduler in self._job.schedulers.items():
             kind, state = saved.get(label), self._content["state"].get(label, [{"value": {}}])
             # Version 1 did not look for one inside a wrapper.
-            is_unseen = self._content["version"] == 1 and len(self._job.steppers) > 1
+            is_unseen = self._content["version"] == 1 and len(self._job.optimizer_views) > 1
             if kind is None and (label != "scheduler" or is_unseen):
                 continue
             theirs = _nesting(values.decode(state[0]["value"], self._reader.whole))
@@ -191,28 +195,28 @@ class Restoration:
                     "does not match. Load with the one that was saved, and change it afterwards."
                 )
 
-    def _has_state_for(self, stepper: Stepper) -> bool:
+    def _has_state_for(self, view: OptimizerView) -> bool:
         listed = self._content["optimizers"]
-        saved, is_first = listed.get(stepper.label), stepper is self._job.steppers[0]
-        if saved == stepper.describe():
+        saved, is_first = listed.get(view.label), view is self._job.optimizer_views[0]
+        if saved == view.describe():
             return True
         if is_first and (saved or not listed):
             raise ValueError(
-                f"{self._path} has the optimizer {saved}, not {stepper.describe()}. "
+                f"{self._path} has the optimizer {saved}, not {view.describe()}. "
                 "Load the weights alone, and then make the optimizer."
             )
-        if type(stepper.optimizer).__module__.startswith("paddle") or any(
-            stepper.state(weight) for weight, _ in stepper.stepped
+        if type(view.optimizer).__module__.startswith("paddle") or any(
+            view.state(weight) for weight, _ in view.stepped
         ):
-            self.doubts.append(f"it has no state for {type(stepper.optimizer).__name__}")
+            self.mismatches.append(f"it has no state for {type(view.optimizer).__name__}")
         return False
 
-    def _prepare_optimizer(self, stepper: Stepper) -> None:
-        self._undo.callback(stepper.kept.undoer())
-        stepper.kept.forget_pending()
+    def _prepare_optimizer(self, view: OptimizerView) -> None:
+        self._undo.callback(view.kept.undoer())
+        view.kept.forget_pending()
         waiting: list[tuple[Tensor, bool, Future[Any]]] = []
-        for weight, group in stepper.stepped:
-            waiting += self._start_reading(stepper, weight, group)
+        for weight, group in view.stepped:
+            waiting += self._start_reading(view, weight, group)
             # New tensors hand back any zeros soon, so that the next ones can reuse that memory.
             while len(waiting) > 8 * _THREADS:
                 self._take(*waiting.pop(0))
@@ -220,30 +224,30 @@ class Restoration:
             self._take(*each)
 
     def _start_reading(
-        self, stepper: Stepper, weight: Weight, group: ParamGroup
+        self, view: OptimizerView, weight: ModelTensor, group: ParamGroup
     ) -> list[tuple[Tensor, bool, Future[Any]]]:
-        owners = [f"{stepper.label}/{name}" for name in self._saved_names(weight)]
+        owners = [f"{view.label}/{name}" for name in self._saved_names(weight)]
         owner = next((each for each in owners if self._fields[each]), None)
-        if owner is None or not stepper.steps_a_part_of(weight):  # None if it was never stepped
-            stepper.kept.drop(weight.tensor)
+        if owner is None or not view.steps_a_part_of(weight):  # None if it was never stepped
+            view.kept.drop(weight.tensor)
             return []
         keys = {field: f"{owner}/{field}" for field in self._fields[owner]}
-        had = stepper.state(weight).keys()
-        stepper.kept.create(weight.tensor, group, hollow=[*keys] != ["master"])
-        if makes_state_late(stepper.optimizer):
-            self._add_accumulators(stepper, weight, owner)
-        state = stepper.state(weight)
+        had = view.state(weight).keys()
+        view.kept.create(weight.tensor, group, hollow=[*keys] != ["master"])
+        if makes_state_late(view.optimizer):
+            self._add_accumulators(view, weight, owner)
+        state = view.state(weight)
         if "master" in state:  # one that was not saved starts from the weight
             keys.setdefault("master", f"model/{self._saved_names(weight)[0]}")
         elif keys.pop("master", None) and not self._is_widened(weight):
             raise ValueError(
-                f"{self._path} has float32 masters, which an optimizer without multi_precision "
-                "would lose. Make it with multi_precision=True."
+                f"{self._path} has fp32 master weights, which an optimizer without "
+                "multi_precision would lose. Make it with multi_precision=True."
             )
         if keys.keys() - {"master"} and state.keys() != keys.keys():
             raise ValueError(
                 f"{self._path} has the state {sorted(keys)} for '{weight.name}', but this "
-                f"{type(stepper.optimizer).__name__} keeps {sorted(state)}. Load the weights "
+                f"{type(view.optimizer).__name__} keeps {sorted(state)}. Load the weights "
                 "alone, and then make the optimizer."
             )
         reads = []
@@ -253,20 +257,20 @@ class Restoration:
             reads.append(
                 (
                     held.tensor,
-                    field not in had and not stepper.kept.gives_views,
+                    field not in had and not view.kept.gives_views,
                     self._threads.submit(
-                        self._read, key, held, self._beta_ratio(stepper, weight, field)
+                        self._read, key, held, self._beta_ratio(view, weight, field)
                     ),
                 )
             )
         return reads
 
-    def _beta_ratio(self, stepper: Stepper, weight: Weight, field: str) -> float:
+    def _beta_ratio(self, view: OptimizerView, weight: ModelTensor, field: str) -> float:
         """A beta's power is stored with the next step's factor, which must be this job's beta."""
         if (name := field.removesuffix("_pow_acc")) == field:
             return 1
         names = (weight.name.partition(ON_STAGE)[0], *self._saved_names(weight))
-        labels = [f"{stepper.label} of {each}" for each in names]
+        labels = [f"{view.label} of {each}" for each in names]
         found: list[Any] = next(filter(None, map(self._content["adjustable"].get, labels)), [{}])
         saved = found[0]
         old, new = (
@@ -274,7 +278,9 @@ class Restoration:
         )
         return new / old if old and new is not None else 1
 
-    def _read(self, key: str, held: Held, factor: float) -> NDArray[Any] | Callable[[], None]:
+    def _read(
+        self, key: str, held: LocalTensor, factor: float
+    ) -> NDArray[Any] | Callable[[], None]:
         parts = [self._reader.read(key, *part) for part in held.parts()]
         array = parts[0] if held.span is None else np.concatenate([each.ravel() for each in parts])
         if factor != 1:
@@ -283,45 +289,45 @@ class Restoration:
             return held.compact.taker(array.astype(np.float32, copy=False))
         return array.astype(tensor_files.dtype_of(held.tensor), copy=False)
 
-    def _add_accumulators(self, stepper: Stepper, weight: Weight, owner: str) -> None:
+    def _add_accumulators(self, view: OptimizerView, weight: ModelTensor, owner: str) -> None:
         """Makes accumulators for an optimizer that would wait until it first uses them."""
         for field in sorted(set(self._fields[owner]) - {"master"}):
             entry = self._reader.tensors[f"{owner}/{field}"]
             shape = None if tuple(entry["shape"]) == weight.shard.whole_shape else entry["shape"]
-            add_accumulator(stepper.optimizer, field, weight.tensor, entry["dtype"], shape)
+            add_accumulator(view.optimizer, field, weight.tensor, entry["dtype"], shape)
 
     def _take(self, tensor: Tensor, is_new: bool, read: Future[Any]) -> None:
         if callable(array := read.result()):
-            self._takers.append(array)
+            self._compact_setters.append(array)
         elif is_new and array.ndim:
             adopt(tensor, tensor_files.for_paddle(array))
         else:
             self._copies.append((tensor, array))
 
-    def _state_for(self, keeper: Keeper) -> Tree | None:
-        before = keeper.get()
-        if not (variants := self._content["state"].get(keeper.label)):
-            if before and not keeper.is_optional:
-                self.doubts.append(f"it has no state for {keeper.label}")
+    def _state_for(self, item: Stateful) -> Tree | None:
+        before = item.get()
+        if not (variants := self._content["state"].get(item.label)):
+            if before and not item.is_optional:
+                self.mismatches.append(f"it has no state for {item.label}")
             return None
         decoded = (values.decode(each["value"], self._reader.whole) for each in variants)
-        if (state := keeper.merge(decoded)) is not None:
-            self.doubts += keeper.doubts(state)
+        if (state := item.merge(decoded)) is not None:
+            self.mismatches += item.mismatches(state)
             return state
         own = [each for each in variants if self._job.layout.rank in each["ranks"]]
         if len(variants) > 1 and not (
             own and self._content["layout"] == signature(self._job.layout)
         ):
-            if not keeper.may_differ:
+            if not item.may_differ:
                 raise ValueError(
-                    f"The state of {keeper.label} differs between the ranks that saved "
+                    f"The state of {item.label} differs between the ranks that saved "
                     f"{self._path}, so it loads only on their layout: {self._content['layout']}."
                 )
-            self.doubts.append(f"the state of {keeper.label} differed between ranks")
+            self.mismatches.append(f"the state of {item.label} differed between ranks")
             own = []
         state = values.decode((own or variants)[0]["value"], self._reader.whole)
-        self.doubts += keeper.doubts(state)
-        _require_same_shapes(state, before, f"{keeper.label} in {self._path}")
+        self.mismatches += item.mismatches(state)
+        _require_same_shapes(state, before, f"{item.label} in {self._path}")
         return state
 
 
@@ -335,7 +341,7 @@ def _require_same_shapes(saved: Any, own: Any, where: str) -> None:
     if isinstance(saved, Tensor) and isinstance(own, Tensor) and saved.shape != own.shape:
         raise ValueError(
             f"A tensor of {where} has the shape {list(saved.shape)}, and here {list(own.shape)}. "
-            "To have it cut like a weight, keep it as a parameter, a buffer or an accumulator."
+            "To shard it like a weight, keep it as a parameter, a buffer or an accumulator."
         )
     if isinstance(saved, Mapping) and isinstance(own, Mapping):
         for key in saved.keys() & own.keys():

@@ -12,8 +12,8 @@ from paddle_moe import _checks, _shutdown
 from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.checkpoint import optimizers, pending, values
 from paddle_moe.checkpoint.job import find_job
-from paddle_moe.checkpoint.save_plan import Holdings, Snapshot, own_entries
-from paddle_moe.checkpoint.writing import Writing
+from paddle_moe.checkpoint.save_plan import SavePlan, Snapshot, own_entries
+from paddle_moe.checkpoint.writing import CheckpointWriter
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
 
@@ -31,15 +31,29 @@ def save_checkpoint(
     extras: Mapping[str, Any] | None = None,
     wait: bool = True,
 ) -> Future[None] | None:
-    """Saves into the folder `path`, which all ranks must share. Every rank must call it.
+    """Saves the training state so that it loads on any layout. Every rank must call it.
 
     A checkpoint that is there already stays whole until the new one is, and saves of several jobs
-    take turns. `layout` defaults to the model's, and then to fleet's. `scheduler` is for one that
-    the optimizer does not hold. `extras` are rank 0's, and hold what JSON can: tuples come back as
-    lists.
+    take turns.
 
-    With `wait=False` it takes a copy, and returns a future while the files are written. The next
-    save or load, and the end of the process, wait for that, and raise a failure that was not seen.
+    Args:
+        path: The folder, which all ranks must share.
+        model: The model, sharded or not.
+        optimizer: The optimizer, whose gradient clipping and scheduler are saved with it.
+        layout: The parallel layout: by default the model's, and then fleet's.
+        scheduler: A learning rate scheduler that the optimizer does not hold.
+        scaler: The `GradScaler` that does the loss scaling.
+        extras: Rank 0's own values, of any kind that JSON holds. Tuples come back as lists.
+        wait: If false, the state is copied, and written in the background. The next save or load,
+            and the end of the process, wait for that, and raise a failure that was not seen.
+
+    Returns:
+        None, or with `wait=False` a future that is done when the checkpoint is complete.
+
+    Raises:
+        TypeError: An optimizer or a layer has state that a checkpoint cannot hold or restore.
+        ValueError: Replicas have diverged, or the optimizer has a parameter that the model lacks.
+        OSError: The folder cannot be written, or is not shared by all ranks.
     """
     job = find_job(path, model, optimizer, layout, scheduler, scaler)
     world = job.layout.world
@@ -52,16 +66,16 @@ def save_checkpoint(
                 _checks.instance("extras", extras, Mapping, "a dict")
             encoded = values.encode(extras or {}, "extras")
             optimizers.require_declared_state(job.optimizer_parts)
-            for each in job.steppers:
+            for each in job.optimizer_views:
                 undo.callback(each.kept.undoer())
                 each.create_pending_state()
-            holdings = Holdings(job)
+            plan = SavePlan(job)
         statistics = {f"model/{name}" for name in job.running_statistics}
-        own = own_entries(holdings.entries.values(), job.layout, statistics)
+        own = own_entries(plan.entries.values(), job.layout, statistics)
         with collectives.patiently(world):
-            snapshot = Snapshot.of(own, holdings.description, copies=in_background)
-    writing = Writing(job.folder, job.layout, snapshot, encoded)
+            snapshot = Snapshot.of(own, plan.description, copies=in_background)
+    writer = CheckpointWriter(job.folder, job.layout, snapshot, encoded)
     if in_background:
-        return pending.start(writing.run)
-    writing.run()
+        return pending.start(writer.run)
+    writer.run()
     return None if wait else pending.finished()

@@ -1,4 +1,8 @@
-"""What this rank has to save, and the snapshot of the part that it writes."""
+"""Decides which tensors this rank writes in a save, and takes a snapshot of them.
+
+Replicas compare fingerprints and then share out the writing. Most have the same fingerprints, which
+travel as one digest. So nothing rests on a guess of how a wrapper has partitioned the state.
+"""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,9 +17,9 @@ from paddle import Tensor
 from paddle_moe import _checks, ops
 from paddle_moe._paddle.tensors import dtype_name, has_float_values, host_bytes
 from paddle_moe.checkpoint import manifest, pieces, random_state, values
-from paddle_moe.checkpoint.job import Job
-from paddle_moe.checkpoint.optimizers import Held
-from paddle_moe.checkpoint.weights import Weight
+from paddle_moe.checkpoint.job import CheckpointJob
+from paddle_moe.checkpoint.optimizers import LocalTensor
+from paddle_moe.checkpoint.weights import ModelTensor
 from paddle_moe.comm import collectives
 from paddle_moe.files import tensor_files
 from paddle_moe.layout.layout import Layout
@@ -23,14 +27,16 @@ from paddle_moe.layout.replica_check import fingerprint_of
 from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import SUM_AXES, spec_of
 
-_BYTES_JOINED = 1 << 24  # of compact masters in one file, unless a single piece is larger
-Claims = dict[str, str]  # fingerprints, by key
-Heard = list[tuple[list[int], Claims]]  # each distinct one, after the ranks that make it
+_BYTES_JOINED = 1 << 24  # of compact master weights in a file, unless a single piece is larger
+Fingerprints = dict[str, str]  # fingerprints, by key
+GatheredFingerprints = list[
+    tuple[list[int], Fingerprints]
+]  # each distinct one, after the ranks that make it
 
 
 @dataclass
-class Joined:
-    """A piece of a compact master, which is float32 only while it is written."""
+class CompactMasterPiece:
+    """Holds a piece of a compact master weight, which becomes fp32 only while it is written."""
 
     weight: NDArray[Any]
     remainder: NDArray[Any]
@@ -44,7 +50,9 @@ class Joined:
 
 
 @dataclass
-class Entry:
+class SaveItem:
+    """Describes one tensor that this rank could write, and where it lies in the unsharded one."""
+
     key: str
     source: Tensor | NDArray[Any]
     whole_shape: tuple[int, ...]
@@ -52,7 +60,7 @@ class Entry:
     by_expert: bool = False
     shared_over: str = ""  # the axis on which other ranks may have the same, if any
     is_newest: bool = True  # or it is a weight that this rank does not step, and another may
-    upper_half: Tensor | None = None  # of a master, if the source is its remainder
+    upper_half: Tensor | None = None  # of a master weight, if the source is its remainder
 
     @property
     def dtype(self) -> str:
@@ -73,7 +81,7 @@ class Entry:
             sources = self.upper_half, self.source
             halves = (replace(self, source=e, upper_half=None).blocks(copies) for e in sources)
             for (start, weight), (_, remainder) in zip(*halves, strict=True):
-                yield start, Joined(weight, remainder)
+                yield start, CompactMasterPiece(weight, remainder)
             return
         array, at = self._array(), 0
         is_live = copies and isinstance(self.source, Tensor) and host_bytes(self.source) is not None
@@ -88,14 +96,14 @@ class Entry:
 
 
 class Snapshot(NamedTuple):
-    """All that a rank writes. Nothing in it leads back to the model."""
+    """Holds all that a rank writes, with no reference back to the model."""
 
     arrays: dict[str, Any]  # by the name of the piece
     tensors: dict[str, tuple[str, tuple[int, ...], list[list[int]]]]  # dtype, shape and starts
     description: dict[str, Any]
 
     @classmethod
-    def of(cls, entries: list[Entry], description: dict[str, Any], copies: bool) -> "Snapshot":
+    def of(cls, entries: list[SaveItem], description: dict[str, Any], copies: bool) -> "Snapshot":
         snapshot = cls({}, {}, description)
         for entry in entries:
             snapshot.tensors[entry.key] = entry.dtype, entry.whole_shape, (starts := [])
@@ -105,15 +113,20 @@ class Snapshot(NamedTuple):
         return snapshot
 
     def files(self) -> list[list[str]]:
-        """The names of the pieces in each. The last has all but compact masters."""
+        """The names of the pieces in each file. The last has all but compact master weights."""
         files: list[list[str]] = []
         size = 0
-        for name in (name for name, each in self.arrays.items() if isinstance(each, Joined)):
+        for name in (
+            name for name, each in self.arrays.items() if isinstance(each, CompactMasterPiece)
+        ):
             own = 4 * prod(self.arrays[name].shape)
             if (size := size + own) > _BYTES_JOINED or not files:
                 files, size = [*files, []], own
             files[-1].append(name)
-        return [*files, [n for n, each in self.arrays.items() if not isinstance(each, Joined)]]
+        return [
+            *files,
+            [n for n, each in self.arrays.items() if not isinstance(each, CompactMasterPiece)],
+        ]
 
     def report(self) -> dict[str, Any]:
         """What the first rank makes the manifest from."""
@@ -131,25 +144,29 @@ class Snapshot(NamedTuple):
         return self.description | {"tensors": tensors, "files": len(files)}
 
 
-class Holdings:
-    def __init__(self, job: Job) -> None:
+class SavePlan:
+    """Lists the tensors that this rank holds, and describes the rest of the job's state."""
+
+    def __init__(self, job: CheckpointJob) -> None:
         self._job = job
-        self.entries: dict[str, Entry] = {}
-        stepped = {id(weight) for each in job.steppers for weight, _ in each.stepped}
+        self.entries: dict[str, SaveItem] = {}
+        stepped = {id(weight) for each in job.optimizer_views for weight, _ in each.stepped}
         for weight in job.weights:
             self._add(
-                key := f"model/{weight.name}", Held(weight.tensor, weight.shard, True), weight
+                key := f"model/{weight.name}",
+                LocalTensor(weight.tensor, weight.shard, True),
+                weight,
             )
             self.entries[key].is_newest = id(weight) in stepped
-        for stepper in job.steppers:
-            for weight, group in stepper.stepped:
-                if stepper.kept.is_distributed and not self._has_first_slices(weight):
+        for view in job.optimizer_views:
+            for weight, group in view.stepped:
+                if view.kept.is_distributed and not self._saves_its_partition(weight):
                     continue
-                stepper.kept.before_saving(weight.tensor, group)
-                for field, held in stepper.state(weight).items():
-                    self._add(f"{stepper.label}/{weight.name}/{field}", held, weight)
+                view.kept.before_saving(weight.tensor, group)
+                for field, held in view.state(weight).items():
+                    self._add(f"{view.label}/{weight.name}/{field}", held, weight)
         state, streams = {}, random_state.current()
-        for each in job.keepers:
+        for each in job.stateful:
             if own := each.get():
                 each.check()
                 state[each.label] = values.encode(own, f"The state of {each.label}", self._store)
@@ -157,7 +174,7 @@ class Holdings:
         self.description = {
             "tied": [each.names for each in job.weights if len(each.names) > 1],
             "unknown_orders": {w.name: w.unknown_order for w in job.weights if w.unknown_order},
-            "optimizers": {each.label: each.describe() for each in job.steppers},
+            "optimizers": {each.label: each.describe() for each in job.optimizer_views},
             "schedulers": {label: type(each).__name__ for label, each in job.schedulers.items()},
             "state": state,
             "settings": job.fixed_settings,
@@ -165,20 +182,20 @@ class Holdings:
             "random": random_state.digests(streams),
         }
 
-    def _has_first_slices(self, weight: Weight) -> bool:
-        """Whether to save this rank's slices. Another replica's may be cut so as to overlap."""
+    def _saves_its_partition(self, weight: ModelTensor) -> bool:
+        """Whether to save this rank's ZeRO partition. Another replica's may overlap with it."""
         layout = self._job.layout
         is_elsewhere = spec_of(weight.tensor).later_copy and weight.is_tied_to_another_stage
         holders, copies, _ = layout.placement(weight.tensor)
         is_first = layout.rank in next(each for each in copies if holders[0] in each)
         return layout.sharding == 1 or (is_first and not is_elsewhere)
 
-    def _add(self, key: str, held: Held, weight: Weight) -> None:
+    def _add(self, key: str, held: LocalTensor, weight: ModelTensor) -> None:
         _checks.has_storage(f"'{key}'", held.tensor)
         spec, shard = spec_of(weight.tensor), held.shard
         by_expert = held.is_by_expert and spec.expert and len(shard.ranges) > 1
         axis = spec.copies_axis if held.span is None else ""
-        self.entries[key] = Entry(
+        self.entries[key] = SaveItem(
             key, held.tensor, shard.whole_shape, list(held.parts()), by_expert, axis
         )
         if held.compact is not None:
@@ -192,43 +209,54 @@ class Holdings:
 
     def _enter(self, key: str, array: NDArray[Any], axis: str) -> None:
         parts = [(Shard.everything(array.shape), list(array.shape))]
-        self.entries[key] = Entry(key, array, array.shape, parts, shared_over=axis)
+        self.entries[key] = SaveItem(key, array, array.shape, parts, shared_over=axis)
 
 
-def own_entries(entries: Collection[Entry], layout: Layout, may_differ: set[str]) -> list[Entry]:
-    """Those that this rank writes. Every rank must call it."""
+def own_entries(
+    entries: Collection[SaveItem], layout: Layout, may_differ: set[str]
+) -> list[SaveItem]:
+    """The items that this rank writes. Every rank must call it. Raises if replicas diverge."""
     groups = {axis: layout.groups[axis] for axis in SUM_AXES if layout.groups[axis].nranks > 1}
     with collectives.patiently(layout.world):
         shared = [each for each in entries if each.shared_over in groups]
-        prints = {e.key: "" if e.key in may_differ else e.fingerprint() for e in shared}
+        fingerprints = {e.key: "" if e.key in may_differ else e.fingerprint() for e in shared}
     writers: dict[str, int] = {}
     differing: list[str] = []
     for axis, group in groups.items():
         own = [each for each in shared if each.shared_over == axis]
-        heard = [collectives.all_gather_distinct(each, group) for each in claims_of(own, prints)]
-        writers |= assign_writers(own, heard, may_differ, differing)
+        gathered = [
+            collectives.all_gather_distinct(each, group) for each in claims_of(own, fingerprints)
+        ]
+        writers |= assign_writers(own, gathered, may_differ, differing)
     error = ValueError(
-        "Ranks that should hold copies of a tensor have different values, of which a checkpoint "
+        "Ranks that should hold replicas have different values, of which a checkpoint "
         f"would keep only one. {_checks.listing(differing=differing)} Seed all ranks alike, and "
-        "cut weights with shard_model or split_parameter. Make a buffer that each rank has for "
+        "shard weights with shard_model or split_parameter. Make a buffer that each rank has for "
         "itself persistable=False."
     )
     collectives.raise_together(error if differing else None, layout.world)
     return [each for each in entries if writers.get(each.key, layout.rank) == layout.rank]
 
 
-def claims_of(entries: list[Entry], prints: Claims) -> tuple[Claims, Claims]:
-    """What is newest here, and all weights. Under ZeRO, only the first differs between ranks."""
-    newest = {each.key: prints[each.key] for each in entries if each.is_newest}
-    return newest, {each.key: prints[each.key] for each in entries if each.key.startswith("model/")}
+def claims_of(
+    entries: list[SaveItem], fingerprints: Fingerprints
+) -> tuple[Fingerprints, Fingerprints]:
+    """The fingerprints of what this rank updates, and of all weights. ZeRO varies the first."""
+    newest = {each.key: fingerprints[each.key] for each in entries if each.is_newest}
+    return newest, {
+        each.key: fingerprints[each.key] for each in entries if each.key.startswith("model/")
+    }
 
 
 def assign_writers(
-    entries: list[Entry], heard: Iterable[Heard], may_differ: set[str], differing: list[str]
+    entries: list[SaveItem],
+    gathered: Iterable[GatheredFingerprints],
+    may_differ: set[str],
+    differing: list[str],
 ) -> dict[str, int]:
     """Each entry's writer, in turns from the largest down. It adds to `differing`."""
     holders: dict[str, tuple[list[int], str]] = {}
-    for variants in heard:
+    for variants in gathered:
         settled = set(holders)
         for ranks, claims in variants:
             for key in claims.keys() - settled:

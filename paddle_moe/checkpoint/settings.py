@@ -1,4 +1,4 @@
-"""What changes the maths and shows in no shape, by the label of what is set to it."""
+"""Compares a saved run's hyperparameters with this job's, and applies a scheduler's new ones."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from paddle_moe._paddle.declarations import arguments_of, is_stock_layer, nested
 from paddle_moe._paddle.fleet import clip_inside
 from paddle_moe._paddle.optimizers import coefficient_of, default_options, option_of
 from paddle_moe.checkpoint import values
-from paddle_moe.checkpoint.optimizers import Stepper
+from paddle_moe.checkpoint.optimizers import OptimizerView
 from paddle_moe.sharding.engine import unsharded_attributes
 
 Settings = dict[str, dict[str, Any]]
@@ -29,7 +29,7 @@ _LEFT_OUT = {
 
 
 def fixed(model: nn.Layer) -> Settings:
-    """What must match."""
+    """The layers' `checkpoint_settings`, which a load requires to match."""
     return {
         path: values.encode(
             layer.checkpoint_settings, f"checkpoint_settings of {path or 'the model'}"
@@ -39,10 +39,12 @@ def fixed(model: nn.Layer) -> Settings:
     }
 
 
-def adjustable(model: nn.Layer, steppers: list[Stepper], schedulers: dict[str, Any]) -> Settings:
-    """What people may change on purpose."""
+def adjustable(
+    model: nn.Layer, optimizer_views: list[OptimizerView], schedulers: dict[str, Any]
+) -> Settings:
+    """The hyperparameters that a user may change on purpose, and that a load only warns of."""
     found = [*_of_layers(model), *_of_schedulers(schedulers)]
-    found += [each for stepper in steppers for each in _of_optimizer(stepper)]
+    found += [each for view in optimizer_views for each in _of_optimizer(view)]
     return {label: plain for label, own in found if (plain := _comparable(own))}
 
 
@@ -67,13 +69,13 @@ def _of_schedulers(schedulers: dict[str, Any]) -> Iterator[tuple[str, Mapping[st
             yield path, scheduler_settings(each) | {"class": type(each).__name__}
 
 
-def _of_optimizer(stepper: Stepper) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _of_optimizer(view: OptimizerView) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """An optimizer's settings by weight, so that it does not matter how those are grouped."""
-    optimizer = stepper.optimizer
+    optimizer = view.optimizer
     arguments = arguments_of(optimizer)
     chooses = arguments.get("apply_decay_param_fun")
     common = arguments | default_options(optimizer)
-    for weight, group in stepper.stepped:
+    for weight, group in view.stepped:
         own = _without_left_out(common | {name: group[name] for name in common.keys() & group})
         decay = own.get("weight_decay") if chooses is None or chooses(weight.tensor.name) else None
         if isinstance(decay, L1Decay | L2Decay):
@@ -85,7 +87,7 @@ def _of_optimizer(stepper: Stepper) -> Iterator[tuple[str, Mapping[str, Any]]]:
         clip = clip_inside(option_of(optimizer, group, "grad_clip"))
         if type(clip).__module__.startswith("paddle."):  # ours knows what the run has changed
             derived["clip_norm"] = getattr(clip, "clip_norm", None)
-        yield f"{stepper.label} of {weight.name}", own | derived
+        yield f"{view.label} of {weight.name}", own | derived
 
 
 def _without_left_out(own: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,7 +134,11 @@ def changes(own: Settings, saved: dict[str, list[Any]]) -> list[str]:
 
 
 def recompute_rate(scheduler: Any, has_changed: bool, saved_base: Any) -> None:
-    """A function among its arguments may be another, even where nothing seems changed."""
+    """Gives a scheduler that has been loaded the rate that its present arguments call for.
+
+    Paddle saves the last rate beside the step, and would use it for one more step, or for ever. A
+    function among the arguments may be another, even where nothing seems changed.
+    """
     parts = nested(scheduler, lr.LRScheduler, "").values()
     if not has_changed and not all(type(e).get_lr.__module__ == lr.__name__ for e in parts):
         return

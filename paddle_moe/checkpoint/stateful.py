@@ -1,4 +1,4 @@
-"""State that is not cut: what schedulers, clips, layers and wrappers give in a `state_dict`."""
+"""Gets and sets the unsharded state of schedulers, gradient clipping, layers and wrappers."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -19,7 +19,7 @@ from paddle_moe._paddle.optimizers import (
 )
 from paddle_moe._paddle.tensors import is_freed
 from paddle_moe.checkpoint import values, weights
-from paddle_moe.checkpoint.weights import Weight
+from paddle_moe.checkpoint.weights import ModelTensor
 from paddle_moe.clip.base import GlobalNormClipBase
 from paddle_moe.interop.paddle_optimizers import initial_rates
 from paddle_moe.layout.names import live_entries, registered_tensors
@@ -32,7 +32,9 @@ _SAVED_ELSEWHERE = ("master_weights", "LR_Scheduler")  # keys of Paddle's optimi
 
 
 @dataclass(frozen=True)
-class Keeper:
+class Stateful:
+    """Gets and sets the state of one object, which a checkpoint stores under `label`."""
+
     label: str
     owner: Any
     get: Callable[[], Tree]
@@ -41,7 +43,7 @@ class Keeper:
     is_optional: bool = False  # a load without it, or without its state, loses nothing of note
     check: Callable[[], object] = lambda: None  # raises if `put` would not work
     merge: Callable[[Iterable[Tree]], Tree | None] = lambda _: None  # the states of different ranks
-    doubts: Callable[[Tree], Iterable[str]] = lambda _: ()  # about a state that was saved
+    mismatches: Callable[[Tree], Iterable[str]] = lambda _: ()  # about a state that was saved
 
     def undoer(self) -> Callable[[], None]:
         before = values.copied(self.get(), f"The state of {self.label}")
@@ -56,14 +58,16 @@ class Keeper:
         return undo
 
 
-def of_scheduler(label: str, scheduler: Any) -> Iterator[Keeper]:
+def of_scheduler(label: str, scheduler: Any) -> Iterator[Stateful]:
     for path, each in nested(scheduler, paddle.optimizer.lr.LRScheduler, label).items():
         # An inner one is often in the outer one's state as well.
-        yield Keeper(path, each, each.state_dict, each.set_state_dict, True, each is not scheduler)
+        yield Stateful(
+            path, each, each.state_dict, each.set_state_dict, True, each is not scheduler
+        )
         yield from _of_attributes(path, each, may_differ=True)
 
 
-def of_rate(label: str, optimizer: Any) -> Iterator[Keeper]:
+def of_rate(label: str, optimizer: Any) -> Iterator[Stateful]:
     """A learning rate that is a plain number, which `set_lr` may have changed during the run."""
     if (initial := initial_rates(optimizer)) is None:
         return
@@ -71,25 +75,25 @@ def of_rate(label: str, optimizer: Any) -> Iterator[Keeper]:
     def put(saved: Tree) -> None:
         optimizer.set_lr(initial.resume(saved, optimizer.get_lr()))
 
-    def doubts(saved: Tree) -> Iterator[str]:
+    def mismatches(saved: Tree) -> Iterator[str]:
         if not saved["is_certain"] and initial.differs_from(saved):
             yield (
                 f"the learning rate was {saved['value']} and is now {optimizer.get_lr()}. If it "
                 "came from set_lr, call that again"
             )
 
-    yield Keeper(
+    yield Stateful(
         RATE + label,
         initial,
         lambda: initial.state(optimizer.get_lr()),
         put,
         may_differ=True,
         is_optional=True,
-        doubts=doubts,
+        mismatches=mismatches,
     )
 
 
-def of_counts(label: str, layer: Any) -> Keeper:
+def of_counts(label: str, layer: Any) -> Stateful:
     """The experts' token counts since the last `update_balance`, as one sum over all ranks."""
 
     def merge(states: Iterable[Tree]) -> Tree:
@@ -97,12 +101,12 @@ def of_counts(label: str, layer: Any) -> Keeper:
         parts = [listed[0]["of all ranks"], *(each["own"][1] for each in listed if each["own"])]
         return {"of all ranks": list(map(sum, zip(*filter(None, parts), strict=True))), "own": None}
 
-    return Keeper(
+    return Stateful(
         label, layer, layer.pending_counts, layer.set_pending_counts, True, True, merge=merge
     )
 
 
-def of_scaler(scaler: Any) -> Keeper:
+def of_scaler(scaler: Any) -> Stateful:
     """Only the scale and its counts are loaded, so that the scaler's present arguments hold."""
 
     def get() -> Tree:
@@ -119,11 +123,11 @@ def of_scaler(scaler: Any) -> Keeper:
                 own[count] = min(own[count], own[every] - 1)
         scaler.load_state_dict(own)
 
-    return Keeper("scaler", scaler, get, put)
+    return Stateful("scaler", scaler, get, put)
 
 
-def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Keeper]:
-    """Keepers for the clips that have a `state_dict`, inside their stand-ins and wrappers."""
+def of_clips(optimizers: list[Any], saved: list[weights.ModelTensor]) -> Iterator[Stateful]:
+    """The state of each clip that has a `state_dict`, inside any wrappers."""
     given = [
         option_of(each, group, "grad_clip")
         for each in optimizers
@@ -139,9 +143,9 @@ def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Kee
         label = f"clip{index + 1 if index else ''}"
         is_ours = type(clip).state_dict.__module__.startswith("paddle_moe.")
         if not isinstance(clip, GlobalNormClipBase):
-            yield Keeper(label, clip, clip.state_dict, _setter(label, clip))
+            yield Stateful(label, clip, clip.state_dict, _setter(label, clip))
             continue
-        yield Keeper(
+        yield Stateful(
             label,
             clip,
             partial(_clip_state, clip, saved),
@@ -149,12 +153,12 @@ def of_clips(optimizers: list[Any], saved: list[weights.Weight]) -> Iterator[Kee
             may_differ=is_ours,
             is_optional=is_ours and not clip.adaptive,
             merge=_merged_clip_states,
-            doubts=partial(_clip_mismatches, clip),
+            mismatches=partial(_clip_mismatches, clip),
         )
 
 
-def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:
-    """Keepers for what optimizers hold beside accumulators, masters and a scheduler."""
+def of_optimizers(parts: list[Any]) -> Iterator[Stateful]:
+    """What optimizers hold beside accumulators, master weights and a scheduler."""
 
     def accumulators() -> list[Tensor]:
         held = (tables_of(each).dicts() for each in parts if has_accumulators(each))
@@ -171,9 +175,9 @@ def of_optimizers(parts: list[Any]) -> Iterator[Keeper]:
 
 
 def of_layers(
-    model: nn.Layer, wrappers: list[nn.Layer], saved: list[weights.Weight]
-) -> Iterator[Keeper]:
-    """Keepers for what layers hold beside weights. Paddle never asks a sublayer for that."""
+    model: nn.Layer, wrappers: list[nn.Layer], saved: list[weights.ModelTensor]
+) -> Iterator[Stateful]:
+    """What layers hold beside weights. Paddle never asks a sublayer for that."""
     tensors, live = [each.tensor for each in saved], live_entries(model).keys()
     ids = set(map(id, tensors))
     for path, layer in model.named_sublayers(include_self=True):
@@ -190,9 +194,9 @@ def of_layers(
             yield _of_the_rest(f"model's {type(each).__name__}", each, lambda: tensors, live)
 
 
-def _of_attributes(label: str, thing: Any, may_differ: bool = False) -> Iterator[Keeper]:
+def _of_attributes(label: str, thing: Any, may_differ: bool = False) -> Iterator[Stateful]:
     if names := undeclared_state(thing):
-        yield Keeper(
+        yield Stateful(
             f"{label} attributes",
             thing,
             lambda: {name: vars(thing)[name] for name in names},
@@ -203,8 +207,8 @@ def _of_attributes(label: str, thing: Any, may_differ: bool = False) -> Iterator
 
 def _of_the_rest(
     label: str, thing: Any, known: Callable[[], list[Tensor]], names: Container[str] = ()
-) -> Keeper:
-    """A keeper for a `state_dict` without the known tensors and the entries of those names."""
+) -> Stateful:
+    """The part of a `state_dict` without the known tensors and the entries of those names."""
     anywhere = () if isinstance(thing, nn.Layer) else _SAVED_ELSEWHERE
 
     def split(tree: Mapping[Any, Any], places: set[Any], depth: int = 0) -> tuple[Tree, Tree]:
@@ -236,7 +240,7 @@ def _of_the_rest(
         else:
             _setter(label, thing)(_merged(elsewhere, saved))
 
-    return Keeper(label, thing, lambda: halves()[1], put, check=check)
+    return Stateful(label, thing, lambda: halves()[1], put, check=check)
 
 
 def _place(tensor: Tensor) -> object:
@@ -268,7 +272,7 @@ def _setter(label: str, thing: Any) -> Callable[[Tree], object]:
     )
 
 
-def _clip_state(clip: Any, weights: list[Weight]) -> Tree:
+def _clip_state(clip: Any, weights: list[ModelTensor]) -> Tree:
     """A clip's state, with each history under the model's names and the expert's number."""
     state = clip.state_dict() | {"clip_norm": clip.initial_clip_norms.state(clip.clip_norm)}
     if (rule := _ada_gc(state)) is not None:
@@ -307,7 +311,7 @@ def _clip_mismatches(clip: Any, saved: Tree) -> Iterator[str]:
     yield from (f"the clip had {name}" for name in sorted(theirs - own))
 
 
-def _set_clip_state(clip: Any, weights: list[Weight], saved: Tree) -> None:
+def _set_clip_state(clip: Any, weights: list[ModelTensor], saved: Tree) -> None:
     given = dict(saved.get("adaptive", {}))
     if (rule := _ada_gc(saved)) is not None:
         histories = map(partial(_history_of, rule["history"]), weights)
@@ -319,12 +323,12 @@ def _set_clip_state(clip: Any, weights: list[Weight], saved: Tree) -> None:
     clip.set_state_dict(state)
 
 
-def _history_of(saved: Tree, weight: Weight) -> list[float]:
+def _history_of(saved: Tree, weight: ModelTensor) -> list[float]:
     by_expert: Tree = next((saved[name] for name in weight.names if name in saved), {})
     return [by_expert.get(expert, 0.0) for expert in _experts(weight)]
 
 
-def _experts(weight: Weight) -> list[str]:
+def _experts(weight: ModelTensor) -> list[str]:
     spec, ranges = spec_of(weight.tensor), weight.shard.ranges
     if not spec.stacked or not ranges:
         is_a_share = spec.expert and not spec.all_experts and ranges

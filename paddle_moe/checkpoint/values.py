@@ -1,4 +1,4 @@
-"""Trees of Python values as strict JSON, and back. What JSON lacks is an object with a "$" key."""
+"""Encodes trees of Python values as strict JSON. What JSON lacks is an object with a "$" key."""
 
 import math
 from collections.abc import Callable, Mapping

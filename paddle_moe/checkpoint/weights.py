@@ -1,4 +1,4 @@
-"""A model's tensors: their names, ties included, and which part of each this rank has."""
+"""Lists a model's tensors for a checkpoint, with their names, their ties and this rank's shards."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -19,11 +19,13 @@ ON_STAGE = " on stage "
 
 
 @dataclass
-class Weight:
+class ModelTensor:
+    """Describes a parameter or a buffer: all its names, and this rank's shard of it."""
+
     names: list[str]  # this rank's come first
     tensor: Tensor
     shard: Shard
-    unknown_order: int = 0  # the tp at which it is cut, if its whole may be out of order
+    unknown_order: int = 0  # the tp at which it is sharded, if its whole may be out of order
     is_tied_to_another_stage: bool = False
 
     @property
@@ -31,19 +33,19 @@ class Weight:
         return self.names[0]
 
 
-def weights_of(model: nn.Layer, layout: Layout) -> list[Weight]:
-    weights: dict[int, Weight] = {}
+def weights_of(model: nn.Layer, layout: Layout) -> list[ModelTensor]:
+    weights: dict[int, ModelTensor] = {}
     for name, tensor in live_entries(model).items():
         if id(tensor) not in weights:
             shard = known_shard(name, tensor, layout, takes_any_order=True)
-            weights[id(tensor)] = Weight(
+            weights[id(tensor)] = ModelTensor(
                 [], tensor, shard, layout.tp * has_unknown_order(tensor, layout)
             )
         weights[id(tensor)].names.append(name)
     return list(weights.values())
 
 
-def add_names_on_other_stages(weights: list[Weight], layout: Layout) -> None:
+def add_names_on_other_stages(weights: list[ModelTensor], layout: Layout) -> None:
     if layout.pp == 1:
         return
     tied = [each for each in weights if spec_of(each.tensor).is_tied]
@@ -62,7 +64,7 @@ def add_names_on_other_stages(weights: list[Weight], layout: Layout) -> None:
             each.names = [f"{each.name}{ON_STAGE}{layout.pp_rank}"]
 
 
-def running_statistics(model: nn.Layer, weights: list[Weight]) -> list[str]:
+def running_statistics(model: nn.Layer, weights: list[ModelTensor]) -> list[str]:
     """The statistics of batch norms, which differ between ranks and which training never reads."""
     layers = model.sublayers(include_self=True)
     ids = {id(each) for layer in layers for each in batch_statistics(layer)}

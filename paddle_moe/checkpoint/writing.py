@@ -1,4 +1,7 @@
-"""Writes the ranks' snapshots, and switches to them. It makes no collective, and runs no op."""
+"""Writes the ranks' snapshots, merges their reports into a manifest, and commits the checkpoint.
+
+The writing makes no collective and runs no op, so it can overlap with training.
+"""
 
 from bisect import bisect
 from collections import defaultdict
@@ -24,31 +27,31 @@ _TABLES = "pieces.safetensors"  # first in the order of names, before each rank'
 _BY_LABEL = ("optimizers", "schedulers", "state", "settings", "adjustable")
 
 
-class Writing:
-    """Every rank must make it. `run` may then be on any thread."""
+class CheckpointWriter:
+    """Writes one checkpoint. Every rank must make it, and may then call `run` on any thread."""
 
     def __init__(self, path: Path, layout: Layout, snapshot: Snapshot, extras: Any) -> None:
         self._folder, self._layout = manifest.folder_at(path.absolute()), layout
         self._snapshot, self._extras = snapshot, extras
         name = collectives.all_gather_json(self._folder.new_draft().name, layout.world)[0]
-        self._draft, self._meeting = self._folder.path / name, StoreBarrier(name)
+        self._draft, self._barrier = self._folder.path / name, StoreBarrier(name)
 
     def run(self) -> None:
-        leads, together = self._layout.rank == 0, self._meeting.together
-        with closing(self._meeting), ExitStack() as turn:
+        is_first_rank, together = self._layout.rank == 0, self._barrier.together
+        with closing(self._barrier), ExitStack() as turn:
             turn.callback(self._snapshot.arrays.clear)
             with together():
-                if leads:
+                if is_first_rank:
                     manifest.require_ours(self._folder.path / manifest.NAME)
                     turn.enter_context(self._folder.drafting(self._draft))
             with together():
                 report = self._write()
-                if not leads:
+                if not is_first_rank:
                     tensor_files.write_json(
                         self._file(self._layout.rank, "json"), report, compact=True
                     )
             with together(), turn:
-                if leads:
+                if is_first_rank:
                     self._commit(report)
 
     def _file(self, rank: int, kind: str = "safetensors") -> Path:
@@ -114,7 +117,7 @@ class Writing:
 
 
 def merge_reports(reports: Iterable[Any], grid: Grid) -> tuple[manifest.Manifest, dict[str, Table]]:
-    """Takes them in the order of the ranks. Their files are numbered on from 1."""
+    """Builds the manifest from the reports, in the order of ranks. Files are numbered from 1."""
     variants: dict[str, dict[str, list[Any]]] = {field: defaultdict(list) for field in _BY_LABEL}
     kinds: dict[str, tuple[str, list[int]]] = {}
     rows: dict[str, list[Table]] = defaultdict(list)
@@ -164,15 +167,15 @@ def _only(label: str, variants: list[Any]) -> Any:
 
 
 def _table(key: str, shape: list[int], rows: Table, first_files: list[int]) -> Table:
-    """Stages that share a weight have each written it."""
+    """A tensor's pieces, each once, though all stages that share a weight have written it."""
     ndim = len(shape)
     rows = rows[np.sort(np.unique(rows[:, :-1], axis=0, return_index=True)[1])]
     if len({tuple(start) for start in rows[:, :ndim].tolist()}) < len(rows):
         raise _conflict(key, bisect(first_files, rows[-1, -1]) - 1)
     if rows[:, ndim:-2].prod(1).sum() != prod(shape):
         raise ValueError(
-            f"The ranks' parts of '{key}' do not make up the whole. Shard it over one layout, and "
-            "step a split weight on all of its ranks."
+            f"The ranks' shards of '{key}' do not make up the whole. Shard it over one layout, and "
+            "step a sharded weight on all of its ranks."
         )
     return rows
 
@@ -180,6 +183,6 @@ def _table(key: str, shape: list[int], rows: Table, first_files: list[int]) -> T
 def _conflict(key: str, rank: int) -> ValueError:
     return ValueError(
         f"Two ranks hold different values for '{key}', one of them rank {rank}. Give each pipeline "
-        "stage's layers names of their own. State that is cut in another way than its weight needs "
+        "stage's layers names of their own. State that is sharded unlike its weight needs "
         "checkpoint_axes on its optimizer."
     )

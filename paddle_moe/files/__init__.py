@@ -1,1 +1,1 @@
-"""safetensors, JSON, and the folder whose content is replaced all at once."""
+"""Reads and writes safetensors and JSON files, and replaces a folder's content atomically."""

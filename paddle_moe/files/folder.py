@@ -1,4 +1,4 @@
-"""A folder whose files are replaced all at once: who may write, the switch, and what is deleted.
+"""Replaces a folder's files atomically, so that a reader finds all the old or all the new.
 
 A writer takes the lock, fills a draft folder, and switches to it by one rename. For several files,
 each first becomes a link into `.current`, which leads to the old files and then to the new. So
@@ -28,6 +28,8 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Folder:
+    """Locks a checkpoint's or an export's folder, and switches it to a draft atomically."""
+
     path: Path
     key: str  # the file that every switch renews. A draft that it names is in use
     lock: str

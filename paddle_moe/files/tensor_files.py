@@ -1,4 +1,8 @@
-"""safetensors files as NumPy arrays, and the JSON files that go with them."""
+"""Reads and writes safetensors files as NumPy arrays, and the JSON files that go with them.
+
+The library only checks the header of a file that we read. Its arrays get no huge pages, which makes
+its reads twice as slow, and its mapping of the file counts as resident memory.
+"""
 
 import importlib
 import json
@@ -27,6 +31,7 @@ _DTYPES |= {
 
 
 def optional(name: str) -> ModuleType:
+    """Imports a dependency of the `models` extra, or says how to install it."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -117,13 +122,15 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 class TensorHeader(NamedTuple):
+    """Gives the dtype, the shape and the byte offset of a tensor in a safetensors file."""
+
     dtype: str
     shape: tuple[int, ...]
     offset: int
 
 
 class TensorFile:
-    """An open file, which reads the same after it has been replaced. Threads may share it."""
+    """Reads a safetensors file, from any thread, even after the file has been replaced."""
 
     def __init__(self, path: Path) -> None:
         optional("ml_dtypes")

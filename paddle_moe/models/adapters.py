@@ -1,4 +1,4 @@
-"""Refuses weights that were added to a sharded model where their gradients would be wrong."""
+"""Raises for adapters, such as LoRA, that would get wrong gradients in a sharded model."""
 
 from paddle import Tensor, nn
 
@@ -7,12 +7,12 @@ from paddle_moe.layout.spec import spec_of
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.layers import (
+    AttributeKeepingLayer,
     ColumnParallelLinear,
-    MarkedLayer,
     RowParallelLinear,
     VocabParallelHead,
 )
-from paddle_moe.sharding.stages import Elsewhere
+from paddle_moe.sharding.stages import OnOtherStage
 
 # An adapter around one of these would lie outside the collective that it makes.
 _COMMUNICATING = (ColumnParallelLinear, RowParallelLinear, VocabParallelHead)
@@ -25,7 +25,7 @@ def require_fit(model: nn.Layer) -> None:
     if layout is None or layout.tp * layout.ep * layout.pp == 1:
         return
     for path, layer in model.named_sublayers(include_self=True):
-        if layout.pp > 1 and path and not isinstance(layer, nn.LayerList | MarkedLayer):
+        if layout.pp > 1 and path and not isinstance(layer, nn.LayerList | AttributeKeepingLayer):
             _check_stage(path, layer)
         if isinstance(layer, MoELayer) and layout.ep > 1:
             _check_experts(f"{path}.experts", layer)
@@ -38,7 +38,7 @@ def require_fit(model: nn.Layer) -> None:
 
 
 def _check_stage(path: str, layer: nn.Layer) -> None:
-    is_wrapper = any(isinstance(each, Elsewhere) for each in layer.children())
+    is_wrapper = any(isinstance(each, OnOtherStage) for each in layer.children())
     if is_wrapper and not all(spec_of(each).is_tied for each in layer.parameters()):
         raise ValueError(
             f"{path} has an adapter, though its layer is on another stage. Adapt only the layers "
@@ -56,13 +56,13 @@ def _check_projection(path: str, projection: nn.Layer, is_whole: bool) -> None:
         is_partial = spec.split or spec.sequence_parallel
         if is_whole and is_partial:
             raise ValueError(
-                f"{path}.{name} is marked as split or sequence_parallel, but tp does not divide "
-                "the key heads, so every rank has all of it. Leave it whole and unmarked."
+                f"{path}.{name} has is_distributed or sequence_parallel set, but tp does not "
+                "divide the key heads, so it is replicated. Leave it whole, and set neither."
             )
         if not is_whole and not is_partial:
             raise ValueError(
                 f"{path}.{name} serves only this rank's heads. If it has a column for each output, "
-                "cut it with paddle_moe.sharding.split_parameter(weight, layout, granularity="
+                "shard it with paddle_moe.sharding.split_parameter(weight, layout, granularity="
                 "head_dim). Otherwise set its sequence_parallel to True, which sums its gradient."
             )
 
@@ -77,7 +77,7 @@ def _check_untouched(path: str, layer: nn.Layer, layout: Layout) -> None:
         isinstance(each, VocabParallelHead) and each is not layer for each in inside
     ):
         raise ValueError(
-            f"{path} has an adapter, which under tp={layout.tp} would see only this rank's part. "
+            f"{path} has an adapter, which under tp={layout.tp} would see only this rank's shard. "
             "Adapt q_proj, k_proj, v_proj or the experts, or use tp=1."
         )
 
@@ -87,7 +87,7 @@ def _check_experts(path: str, layer: MoELayer) -> None:
         has_all = parameter.ndim == 3 and len(parameter) == layer.num_experts
         if not has_all and not spec_of(parameter).expert:
             raise ValueError(
-                f"{path}.{name} is not marked as an expert's, so its gradient would be mixed with "
-                "those of other ranks' experts. Make it for all experts, and cut it with "
+                f"{path}.{name} does not have is_expert set, so its gradient would be mixed with "
+                "those of other ranks' experts. Make it for all experts, and shard it with "
                 "paddle_moe.sharding.split_experts. Put one that all share around the MoELayer."
             )

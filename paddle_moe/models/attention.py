@@ -1,4 +1,4 @@
-"""Causal attention within each document: flash attention in bf16 and fp16, or plain operators.
+"""Computes causal attention within each document, by flash attention or by plain operators.
 
 Paddle's `scaled_dot_product_attention` is never used. In float32 on a GPU it takes a kernel that
 gives NaN for packed and left-padded rows, and that does not launch on sm_100 and sm_120.
@@ -13,12 +13,12 @@ from paddle.nn import functional
 from paddle_moe._paddle import generators
 from paddle_moe._paddle.operators import flashmask, has_flashmask
 from paddle_moe._paddle.tensors import HALF_TYPES, cast, widened
-from paddle_moe.models.batches import Batch
+from paddle_moe.models.batches import TokenBatch
 from paddle_moe.sharding.layers import ParallelDropout
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, batch: Batch, scale: float, dropout: nn.Layer
+    query: Tensor, key: Tensor, value: Tensor, batch: TokenBatch, scale: float, dropout: nn.Layer
 ) -> Tensor:
     """Takes `[batch, length, heads, head_dim]`, and gives the heads side by side."""
     if scale != (usual := query.shape[-1] ** -0.5):

@@ -1,4 +1,4 @@
-"""A batch of ids, and the documents that its mask and positions pack into each row."""
+"""Checks a model's input, finds its packed documents, and has the ranks agree on micro-batches."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -20,11 +20,11 @@ _NEEDED, _OPTIONAL = {"input_ids", "labels"}, {"attention_mask", "position_ids"}
 _BY_DP_RANK = "Ranks with the same layout.dp_rank need the same, on every stage and tp rank."
 
 
-class Batch:
-    """A model's checked input. Nothing in it waits for the device.
+class TokenBatch:
+    """Holds one checked batch of token ids, and its documents. It never waits for the device.
 
-    A token starts a new document if its position is not above that of the token before it, or its
-    number in the mask is another. Padding, where the mask is 0, is passed over in that.
+    A new document starts where `position_ids` do not increase, as when they restart at 0, or where
+    the number in the mask changes. Padding, where the mask is 0, is skipped in both.
     """
 
     def __init__(
@@ -133,10 +133,10 @@ def _require(name: str, tensor: Tensor, like: Tensor, integers: bool = True) -> 
         raise TypeError(f"{name} has dtype {tensor.dtype}. Use int64 or int32.")
 
 
-class Report(NamedTuple):
-    """What a rank tells the others."""
+class RankReport(NamedTuple):
+    """Summarises a rank's micro-batches and settings, for the ranks to compare before a step."""
 
-    refuses: int = 0
+    has_failed: int = 0
     batches: int = 0
     shapes: int = 0  # a checksum
     settings: int = 0  # likewise
@@ -150,7 +150,7 @@ def checksum(value: object) -> int:
     return crc32(repr(value).encode()) >> 1
 
 
-def read_micro_batches(given: Any, make: Callable[..., Batch]) -> list[Batch]:
+def read_micro_batches(given: Any, make: Callable[..., TokenBatch]) -> list[TokenBatch]:
     batches = []
     for index, each in enumerate(_checks.sequence("batches", given, of="dicts, one a micro-batch")):
         _checks.instance(f"batches[{index}]", each, Mapping, "a dict")
@@ -165,21 +165,21 @@ def read_micro_batches(given: Any, make: Callable[..., Batch]) -> list[Batch]:
     return batches
 
 
-def filler_batch(make: Callable[..., Batch]) -> Batch:
+def filler_batch(make: Callable[..., TokenBatch]) -> TokenBatch:
     """A micro-batch of nothing but padding, for a rank that has fewer than others."""
     nothing = paddle.zeros([1, 1], "int64")
     return make(input_ids=nothing, attention_mask=nothing, labels=nothing)
 
 
-def agree_on_batches(own: Report | Exception, layout: Layout | None) -> list[Report]:
+def agree_on_batches(own: RankReport | Exception, layout: Layout | None) -> list[RankReport]:
     """Each stage's report, with the most batches that any rank has. It raises on all ranks."""
     failure = own if isinstance(own, Exception) else None
-    words = np.array(Report(refuses=1) if failure else own, np.int32)
+    words = np.array(RankReport(has_failed=1) if failure else own, np.int32)
     rows = words[None] if layout is None else handshake.all_gather(words)
-    every = [Report(*row) for row in rows.tolist()]
+    every = [RankReport(*row) for row in rows.tolist()]
     if failure is not None and layout is None:
         raise failure
-    if layout is not None and any(each.refuses for each in every):
+    if layout is not None and any(each.has_failed for each in every):
         collectives.raise_together(failure, layout.world)
     if not (most := max(each.batches for each in every)):
         raise ValueError("batches is empty on every rank. Pass one micro-batch or more.")
@@ -201,8 +201,8 @@ def agree_on_batches(own: Report | Exception, layout: Layout | None) -> list[Rep
 
 
 @without_auto_cast()
-def counted_tokens(batches: list[Batch], vocab_size: int, layout: Layout | None) -> Tensor:
-    """Their number over all ranks. On the way it checks the values, alike on all ranks."""
+def counted_tokens(batches: list[TokenBatch], vocab_size: int, layout: Layout | None) -> Tensor:
+    """Counts the labelled tokens of all ranks, and checks ids and labels on all together."""
     ids = paddle.concat([each.ids.astype("int64").flatten() for each in batches])
     targets = paddle.concat(
         [each.targets.flatten() for each in batches if each.targets is not None]

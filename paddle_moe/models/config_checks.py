@@ -1,4 +1,4 @@
-"""Sizes past which a config is refused, since Paddle could not build it, or would take for ever."""
+"""Holds the checks that all configs share: size limits, and no use in PaddleFormers' trainer."""
 
 from math import prod
 from typing import Any, TypeVar
@@ -15,14 +15,14 @@ _Config = TypeVar("_Config", bound=type)
 
 
 def require_at_most(most: int, sizes: dict[str, int]) -> None:
-    """Limits the product of those fields."""
+    """Raises if the product of the sizes is more than Paddle could build in good time."""
     if (size := prod(map(int, sizes.values()))) > most:
         shown = size if size < 10**30 else "over 10**30"  # Python refuses to print the longest
         raise ValueError(f"{' times '.join(sizes)} is {shown}. It must be {most} or less.")
 
 
 def rejecting_trainers(config: _Config) -> _Config:
-    """Makes a config's class refuse the trainer, which begins by setting one of its fields."""
+    """Makes a config raise in PaddleFormers' trainer, which begins by setting `use_cache`."""
     set_field: Any = config.__setattr__
 
     def checked(self: Any, name: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""What GPT-2 and the decoder share: a call, a step and an evaluation, on any layout."""
+"""Implements the forward pass, training step and evaluation that all language models share."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -15,27 +15,27 @@ from paddle_moe._paddle.tensors import cast, widened
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
 from paddle_moe.models import adapters, pipeline
-from paddle_moe.models.batches import Batch
+from paddle_moe.models.batches import TokenBatch
 from paddle_moe.models.output import (
     NO_ROUTER_LOGITS,
-    GPT2Output,
+    CausalLMOutput,
     StepResult,
     moe_layers,
     output_of,
     summed_loss,
     whole_logits,
 )
-from paddle_moe.models.steps import Step, Training
+from paddle_moe.models.steps import BackwardOptions, MicroBatchRunner
 from paddle_moe.sharding.embedding import require_in_vocabulary
 from paddle_moe.sharding.engine import layout_of
-from paddle_moe.sharding.layers import IGNORED_LABEL, MarkedLayer, VocabParallelHead
+from paddle_moe.sharding.layers import IGNORED_LABEL, AttributeKeepingLayer, VocabParallelHead
 from paddle_moe.sharding.stages import is_here, rank_of_stage
 
 Batches = Iterable[Mapping[str, Tensor]]
 
 
-class LanguageModel(MarkedLayer):
-    """A subclass has `config` and `lm_head`, and gives the five members that raise here."""
+class LanguageModel(AttributeKeepingLayer):
+    """The base of GPT-2 and the decoder. A subclass also sets `config` and `lm_head`."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -49,10 +49,10 @@ class LanguageModel(MarkedLayer):
     def hidden_size(self) -> int:
         raise NotImplementedError
 
-    def batch_of(self, *tensors: Tensor | None, **named: Tensor) -> Batch:
+    def batch_of(self, *tensors: Tensor | None, **named: Tensor) -> TokenBatch:
         raise NotImplementedError
 
-    def hidden_states(self, batch: Batch, x: Tensor | None) -> Tensor:
+    def hidden_states(self, batch: TokenBatch, x: Tensor | None) -> Tensor:
         """Runs this stage up to the head, on what the stage before has sent."""
         raise NotImplementedError
 
@@ -68,12 +68,24 @@ class LanguageModel(MarkedLayer):
         position_ids: Tensor | None = None,
         return_logits: bool = True,
         output_router_logits: bool = False,
-    ) -> GPT2Output:
-        """Runs the model. Labels are shifted inside, and -100 is ignored.
+    ) -> CausalLMOutput:
+        """Runs the model on one batch.
 
-        On a sharded model, while gradients are recorded, `loss` is weighted so that its average
-        over `dp` is the mean over all counted tokens. `return_logits=False` saves gathering the
-        logits from the `tp` ranks.
+        Args:
+            input_ids: The tokens, `[batch, length]`.
+            attention_mask: 0 for padding. Other numbers may tell packed documents apart.
+            labels: They are shifted inside, and -100 is ignored.
+            position_ids: Restart them at 0 for each packed document.
+            return_logits: False saves gathering the logits from the `tp` ranks.
+            output_router_logits: Must be false. `forward_backward` adds the routers' losses.
+
+        Returns:
+            The output. On a sharded model, while gradients are recorded, its `loss` is weighted so
+                that the average over `dp` is the mean over all counted tokens.
+
+        Raises:
+            ValueError: The shapes do not match, or a token is outside the vocabulary.
+            RuntimeError: Gradients are recorded under pipeline parallelism.
         """
         if output_router_logits:
             raise ValueError(NO_ROUTER_LOGITS)
@@ -100,7 +112,7 @@ class LanguageModel(MarkedLayer):
         aux_loss_coef: float | None = None,
         z_loss_coef: float = 0.0,
     ) -> StepResult:
-        """Adds a step's gradient: that of the mean loss over all tokens, plus the routers' losses.
+        """Accumulates the gradient of the mean loss over all tokens, plus the routers' losses.
 
         Every rank must call it. Then call `optimizer.step()`.
 
@@ -109,24 +121,42 @@ class LanguageModel(MarkedLayer):
                 `attention_mask` and `position_ids`. They may have any shapes and number.
             optimizer: A DistributedOptimizer starts to reduce only in the last backward. For
                 another, the gradients go through `sync_gradients`.
-            scaler: Scales the loss.
+            scaler: The `GradScaler` that does the loss scaling.
             aux_loss_coef: By default the config's `router_aux_loss_coef` times `top_k`.
             z_loss_coef: The weight of the routers' z-loss.
+
+        Returns:
+            The losses and token counts of the global batch.
+
+        Raises:
+            ValueError: A micro-batch is malformed, or ranks that need the same ones differ.
         """
-        return Step(self, batches, Training(optimizer, scaler, aux_loss_coef, z_loss_coef)).train()
+        return MicroBatchRunner(
+            self, batches, BackwardOptions(optimizer, scaler, aux_loss_coef, z_loss_coef)
+        ).train()
 
     def evaluate(self, batches: Batches) -> StepResult:
-        """Gives what `forward_backward` gives, in eval mode and without gradients."""
-        return Step(self, batches, None).evaluate()
+        """Computes the losses in eval mode, without gradients. Every rank must call it.
+
+        Args:
+            batches: This rank's micro-batches, as for `forward_backward`.
+
+        Returns:
+            The losses and token counts of the global batch.
+
+        Raises:
+            ValueError: A micro-batch is malformed, or ranks that need the same ones differ.
+        """
+        return MicroBatchRunner(self, batches, None).evaluate()
 
     def stream_dtype(self) -> Any:
         """The type between two blocks: the largest weight's, since a few small ones may differ."""
         return max(self.blocks.parameters(), key=lambda each: math.prod(each.shape)).dtype
 
-    def links(self) -> pipeline.Links:
-        return pipeline.Links(layout_of(self), self.stream_dtype())
+    def links(self) -> pipeline.StageLinks:
+        return pipeline.StageLinks(layout_of(self), self.stream_dtype())
 
-    def _predict(self, batch: Batch, x: Tensor | None, return_logits: bool) -> GPT2Output:
+    def _predict(self, batch: TokenBatch, x: Tensor | None, return_logits: bool) -> CausalLMOutput:
         head, layout = self.lm_head, layout_of(self)
         output = output_of(self.hidden_states(batch, x), moe_layers(self.blocks))
         logits = self.logits_of(output.last_hidden_state) if is_here(head) else None
@@ -145,7 +175,9 @@ class LanguageModel(MarkedLayer):
             output.logits = whole_logits(head, logits)
         return output
 
-    def _through_stages(self, batch: Batch, layout: Layout, return_logits: bool) -> GPT2Output:
+    def _through_stages(
+        self, batch: TokenBatch, layout: Layout, return_logits: bool
+    ) -> CausalLMOutput:
         """The last stage's results, on all of them."""
         links, shape, dtype = self.links(), batch.ids.shape, self.stream_dtype()
         entering = links.receive(pipeline.BEFORE, [*shape, self.hidden_size])
@@ -172,11 +204,11 @@ def _lend_methods(wrapper: nn.Layer, model: object) -> None:
     if isinstance(model, LanguageModel):
         names = filter(partial(hasattr, model), ("evaluate", "save_pretrained", "update_balance"))
         lent = {name: getattr(model, name) for name in names}
-        lent["forward_backward"] = _refuse_forward_backward
+        lent["forward_backward"] = _raise_inside_wrapper
         vars(wrapper).update({k: v for k, v in lent.items() if not hasattr(type(wrapper), k)})
 
 
-def _refuse_forward_backward(*_: object, **__: object) -> None:
+def _raise_inside_wrapper(*_: object, **__: object) -> None:
     raise TypeError(
         "forward_backward reduces the gradients itself, and does not run inside DataParallel or "
         "fleet's wrappers. Leave the wrapper out: pass the model through paddle_moe.shard_model, "

@@ -1,4 +1,4 @@
-"""What a model returns."""
+"""Turns hidden states into a language model's output: the head, the loss and the result types."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,8 +22,11 @@ NO_ROUTER_LOGITS = (
 
 
 @dataclass(kw_only=True, init=False)
-class GPT2Output(dict[str, Tensor]):
-    """A model's results. It is also a dict, since DataParallel finds tensors only in those."""
+class CausalLMOutput(dict[str, Tensor]):
+    """Holds the results of a model's forward pass.
+
+    It is also a dict of the fields that are set, since DataParallel finds tensors only in those.
+    """
 
     last_hidden_state: Tensor
     logits: Tensor | None = None
@@ -38,7 +41,7 @@ class GPT2Output(dict[str, Tensor]):
             _checks.instance("items", items, Iterator | Mapping, "a dict")
         for name, value in dict(items or {}, **fields).items():
             if name not in self.__dataclass_fields__:
-                raise TypeError(f"GPT2Output has no field '{name}'.")
+                raise TypeError(f"CausalLMOutput has no field '{name}'.")
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -48,7 +51,7 @@ class GPT2Output(dict[str, Tensor]):
 
 @dataclass(frozen=True)
 class StepResult:
-    """What `forward_backward` and `evaluate` return. It is the same on every rank."""
+    """Holds what `forward_backward` and `evaluate` return, which is the same on every rank."""
 
     loss: Tensor  # the mean over all counted tokens, without the routers' losses
     tokens: Tensor
@@ -58,14 +61,14 @@ class StepResult:
 
 
 def moe_layers(blocks: Iterable[nn.Layer]) -> list[MoELayer]:
-    """Those of this stage, inside any wrappers."""
+    """The MoE layers of this pipeline stage, inside any wrappers."""
     inside = (each for block in blocks for each in block.sublayers())
     return [each for each in inside if isinstance(each, MoELayer)]
 
 
 @without_auto_cast()
-def output_of(last_hidden_state: Tensor, sparse: list[MoELayer]) -> GPT2Output:
-    output = GPT2Output(last_hidden_state=last_hidden_state)
+def output_of(last_hidden_state: Tensor, sparse: list[MoELayer]) -> CausalLMOutput:
+    output = CausalLMOutput(last_hidden_state=last_hidden_state)
     if sparse:
         output.aux_loss = paddle.stack([each.aux_loss for each in sparse]).mean()
         output.tokens_per_expert = paddle.stack([each.tokens_per_expert for each in sparse])
@@ -75,6 +78,8 @@ def output_of(last_hidden_state: Tensor, sparse: list[MoELayer]) -> GPT2Output:
 
 
 class LMHead(nn.Layer):
+    """Projects hidden states onto the vocabulary, by its own weight or the tied embedding."""
+
     def __init__(self, embedding: Tensor, tied: bool, deviation: float, bias: bool = False) -> None:
         super().__init__()
         shape, dtype = embedding.shape, embedding.dtype

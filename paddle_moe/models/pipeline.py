@@ -1,4 +1,4 @@
-"""Passes micro-batches through the stages: one forward, then one backward (1F1B).
+"""Passes micro-batches through the pipeline stages on the 1F1B schedule.
 
 Neither of Paddle's schedules can carry the job. Fleet's needs `fleet.init` and a `PipelineLayer`,
 which renames the weights. Auto-parallel's needs a global mesh, fixes all shapes at its first step
@@ -23,8 +23,8 @@ BEFORE, AFTER = -1, 1
 Shape = Sequence[int]
 
 
-class Links:
-    """This stage's ways to its neighbours. Every rank must make it.
+class StageLinks:
+    """Sends and receives tensors between neighbouring stages. Every rank must make it.
 
     A message is a broadcast in a group of two. gloo matches sends by counting all calls of a
     group, and NCCL's would have to be batched where they cross.
@@ -65,7 +65,7 @@ class Links:
 
 
 def run(
-    links: Links,
+    links: StageLinks,
     shapes: Sequence[Shape],
     forward: Callable[[Tensor | None], tuple[Tensor, Tensor]],
     backward: Callable[[Tensor, Tensor | None, Tensor, bool], None],

@@ -1,4 +1,4 @@
-"""One step of a language model over micro-batches, ranks and stages."""
+"""Runs a language model over a step's micro-batches, with gradient accumulation and pipelining."""
 
 import math
 from collections import deque
@@ -13,13 +13,15 @@ from paddle import Tensor
 
 from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.optimizers import optimizers_inside
 from paddle_moe._paddle.tensors import cast, has_forward_hooks
 from paddle_moe.comm import collectives
+from paddle_moe.interop.paddle_optimizers import ReducesGradients
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.models import adapters, pipeline
 from paddle_moe.models.batches import (
-    Batch,
-    Report,
+    RankReport,
+    TokenBatch,
     agree_on_batches,
     checksum,
     counted_tokens,
@@ -37,8 +39,8 @@ from paddle_moe.sharding.stages import is_here, stage_of
 _USUAL_COEFFICIENT = 0.001  # transformers' router_aux_loss_coef, in every family
 
 
-class Training(NamedTuple):
-    """The arguments of `forward_backward`."""
+class BackwardOptions(NamedTuple):
+    """Holds the keyword arguments of `forward_backward`."""
 
     optimizer: Any
     scaler: Any
@@ -46,15 +48,15 @@ class Training(NamedTuple):
     z_loss_coef: float
 
 
-class Step:
-    """Every rank must make it, and call `train` or `evaluate`. If one refuses, all do."""
+class MicroBatchRunner:
+    """Trains on or evaluates one step's micro-batches. If one rank's are invalid, all raise."""
 
-    def __init__(self, model: Any, given: Any, training: Training | None) -> None:
+    def __init__(self, model: Any, given: Any, training: BackwardOptions | None) -> None:
         self._model, self._layout = model, layout_of(model)
         self._sparse, self._training = moe_layers(model.blocks), training
-        self._batches: list[Batch] = []
+        self._batches: list[TokenBatch] = []
         self._links = model.links()
-        report: Report | Exception
+        report: RankReport | Exception
         try:
             report = self._read(given)
         except Exception as error:
@@ -86,7 +88,7 @@ class Step:
             pipeline.run(self._links, self._shapes, self._forward_with_loss, self._backward)
         self._links.wait_for_all_stages()
         grad_hooks.are_local |= dp > 1 and optimizer is None
-        if optimizer is not None and self._layout is not None and not hasattr(optimizer, "no_sync"):
+        if optimizer is not None and self._layout is not None and self._reducer is None:
             sync_gradients(self._model.parameters(), self._layout)
         return self._result()
 
@@ -102,7 +104,7 @@ class Step:
         self._links.wait_for_all_stages()
         return self._result()
 
-    def _read(self, given: Any) -> Report:
+    def _read(self, given: Any) -> RankReport:
         model, sparse, settings = self._model, self._sparse, None
         own = next(each for each in type(model).__mro__ if "forward" in vars(each))
         is_replaced = isinstance(vars(model).get("forward"), FunctionType | MethodType | partial)
@@ -116,7 +118,7 @@ class Step:
         if self._training is not None:
             settings = self._read_training(self._training)
         self._batches = read_micro_batches(given, model.batch_of)
-        return Report(
+        return RankReport(
             batches=len(self._batches),
             shapes=checksum([list(each.ids.shape) for each in self._batches]),
             settings=checksum((settings, str(model.stream_dtype()))),
@@ -129,7 +131,7 @@ class Step:
             ),
         )
 
-    def _read_training(self, training: Training) -> tuple[object, ...]:
+    def _read_training(self, training: BackwardOptions) -> tuple[object, ...]:
         """Returns what all ranks must have alike."""
         optimizer, scaler, aux, z = training
         if self._layout is None and paddle.distributed.get_world_size() > 1:
@@ -147,8 +149,14 @@ class Step:
             self._aux_coefficient = _coefficient("router_aux_loss_coef", usual or 0) * top_k
         else:
             aux = self._aux_coefficient = _coefficient("aux_loss_coef", aux)
-        reduces = optimizer is not None and not hasattr(optimizer, "no_sync")
-        return reduces, scaler is None, aux, self._z_coefficient
+        inside = optimizers_inside(optimizer)
+        self._reducer = next((each for each in inside if isinstance(each, ReducesGradients)), None)
+        return (
+            optimizer is not None and self._reducer is None,
+            scaler is None,
+            aux,
+            self._z_coefficient,
+        )
 
     @contextmanager
     def _recording_z_loss(self) -> Iterator[None]:
@@ -196,14 +204,13 @@ class Step:
         roots = [] if loss.stop_gradient else [(loss, paddle.ones_like(loss))]
         if gradient is not None and not output.stop_gradient:
             roots.append((output, cast(gradient, output.dtype)))
-        holding_back = getattr(self._training and self._training.optimizer, "no_sync", nullcontext)
-        with nullcontext() if is_last else holding_back():
+        with nullcontext() if is_last or self._reducer is None else self._reducer.no_sync():
             if roots:
                 paddle.autograd.backward(*map(list, zip(*roots, strict=True)))
 
     @without_auto_cast()
     def _result(self) -> StepResult:
-        """One all-reduce, to which one rank of each set of copies brings its figures."""
+        """Sums the losses and counts in one all-reduce, with one rank for each set of replicas."""
         layout, width = self._layout, max(each.experts for each in self._stages)
         before = sum(each.moe_layers for each in self._stages[: stage_of(layout)[0]])
         own, sums = (

@@ -17,7 +17,7 @@ from paddle_moe.layout.names import live_entries, remember_names
 from paddle_moe.models.decoder.config import upcycled
 from paddle_moe.models.decoder.layers import sparse_mlp
 from paddle_moe.models.decoder.model import CausalLM
-from paddle_moe.models.files.stored import part_held
+from paddle_moe.models.files.stored import local_shard_of
 from paddle_moe.models.gpt2.model import GPT2MLP, GPT2LMHeadModel, GPT2Model
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import GatedMLP
@@ -31,7 +31,9 @@ from paddle_moe.sharding.stages import is_here
 _Model = TypeVar("_Model", GPT2Model, GPT2LMHeadModel, CausalLM)
 
 
-class _Recipe(NamedTuple):
+class _UpcyclingSpec(NamedTuple):
+    """Says where a kind of model has its dense MLPs, and how to make MoE layers of them."""
+
     config: Any  # that the model has afterwards
     blocks: nn.LayerList
     hidden_size: int
@@ -49,13 +51,27 @@ def upcycle(
     seed: int = 0,
     z_loss: bool = False,
 ) -> _Model:
-    """Replaces the MLP of each `every`-th block by an MoE layer, in place, and returns the model.
+    """Replaces dense MLPs by MoE layers, in place. Call it before making the optimizer.
 
-    Each expert starts as a copy of the MLP, so the logits stay the same until it is trained. The
-    routers start from `seed`, and so alike on all ranks. Call it before making the optimizer.
+    Each expert starts as a copy of the MLP, so the logits stay the same until it is trained. A
+    Llama becomes a Mixtral, and a Qwen3 a Qwen3-MoE. The model may be sharded already. Then every
+    rank must call it, gathers one dense MLP at a time, and builds only its own shard of the
+    experts.
 
-    A Llama becomes a Mixtral, and a Qwen3 a Qwen3-MoE. The model may be sharded already. Then every
-    rank must call it, gathers one dense MLP at a time, and builds only its own part of the experts.
+    Args:
+        model: A dense GPT-2 or `CausalLM`.
+        num_experts: How many experts each new layer has.
+        top_k: How many of them each token goes to.
+        every: Only each `every`-th block is changed.
+        seed: Initializes the routers, identically on all ranks.
+        z_loss: Whether the new layers also compute the router z-loss.
+
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError: The model is of another class.
+        ValueError: It has experts already, an MLP has been changed, or the arguments do not fit it.
     """
     if not isinstance(model, GPT2Model | GPT2LMHeadModel | CausalLM):
         raise TypeError(
@@ -68,44 +84,42 @@ def upcycle(
         every, seed = _checks.integer("every", every), _checks.integer("seed", seed, least=0)
         z_loss = _checks.flag("z_loss", z_loss) or getattr(model, "records_z_loss", False)
         find = _of_decoder if isinstance(model, CausalLM) else _of_gpt2
-        recipe = find(model, int(num_experts), int(top_k), every, z_loss)
-        if every > len(recipe.blocks):
-            raise ValueError(
-                f"every={every} is more than the {len(recipe.blocks)} layers. Lower it."
-            )
-        chosen = list(recipe.blocks)[every - 1 :: every]
+        spec = find(model, int(num_experts), int(top_k), every, z_loss)
+        if every > len(spec.blocks):
+            raise ValueError(f"every={every} is more than the {len(spec.blocks)} layers. Lower it.")
+        chosen = list(spec.blocks)[every - 1 :: every]
         own = list(filter(is_here, chosen))
         for mlp in (each.mlp for each in own):
-            if not recipe.is_plain(mlp) or set(mlp.state_dict()) != set(recipe.sources.values()):
+            if not spec.is_plain(mlp) or set(mlp.state_dict()) != set(spec.sources.values()):
                 raise ValueError("An MLP has been changed. Upcycle first, and then change it.")
     arguments = [int(num_experts), int(top_k), every, seed, z_loss]
     if len(collectives.all_gather_distinct(arguments, world_of(layout))) > 1:
         raise ValueError("The ranks upcycle in different ways. Give all the same arguments.")
     dtype = dtype_name(own[0].mlp.parameters()[0]) if own else "float32"
-    layers = lazy_init.build(lambda: nn.LayerList([recipe.make(each.mlp) for each in own]), dtype)
+    layers = lazy_init.build(lambda: nn.LayerList([spec.make(each.mlp) for each in own]), dtype)
     if layout is not None:
         shard_model(layers, layout, MoEPolicy, is_stage=True)
     random, successors = np.random.default_rng(seed), dict(zip(map(id, own), layers, strict=True))
     for block in chosen:
-        router = random.normal(
-            0.0, recipe.config.initializer_range, (recipe.hidden_size, num_experts)
-        )
+        router = random.normal(0.0, spec.config.initializer_range, (spec.hidden_size, num_experts))
         if is_here(block):
-            _fill(successors[id(block)], router, block.mlp, recipe.sources, layout)
+            _fill(successors[id(block)], router, block.mlp, spec.sources, layout)
     for block, layer in zip(own, layers, strict=True):
         if not block.mlp.training:
             layer.eval()
         block.mlp = layer
     if isinstance(model, CausalLM):
-        model.config, model.records_z_loss = recipe.config, z_loss
+        model.config, model.records_z_loss = spec.config, z_loss
     remember_names(model)
     retire(before, model.parameters(), "upcycle")
     return model
 
 
-def _of_decoder(model: Any, num_experts: int, top_k: int, every: int, z_loss: bool) -> _Recipe:
+def _of_decoder(
+    model: Any, num_experts: int, top_k: int, every: int, z_loss: bool
+) -> _UpcyclingSpec:
     config = upcycled(model.config, num_experts, top_k, every)
-    return _Recipe(
+    return _UpcyclingSpec(
         config,
         model.layers,
         config.hidden_size,
@@ -115,12 +129,12 @@ def _of_decoder(model: Any, num_experts: int, top_k: int, every: int, z_loss: bo
     )
 
 
-def _of_gpt2(model: Any, num_experts: int, top_k: int, every: int, z_loss: bool) -> _Recipe:
+def _of_gpt2(model: Any, num_experts: int, top_k: int, every: int, z_loss: bool) -> _UpcyclingSpec:
     if any(isinstance(each, MoELayer) for each in model.sublayers()):
         raise ValueError("The model is upcycled already. Upcycle it only once.")
     config = model.config
     make = partial(MoELayer, config.n_embd, config.inner_size, num_experts, top_k, z_loss=z_loss)
-    return _Recipe(
+    return _UpcyclingSpec(
         config,
         getattr(model, "transformer", model).h,
         config.n_embd,
@@ -143,7 +157,7 @@ def _fill(
         values[...] = router
     for name, source in sources.items():
         stacked = getattr(layer.experts, name)
-        shard = part_held(stacked)
+        shard = local_shard_of(stacked)
         copies = np.broadcast_to(tensor_files.view(dense[source]), shard.whole_shape)
         with lazy_init.filling(stacked) as local:
             for there, here in shard.boxes():

@@ -1,3 +1,3 @@
-"""The mixture-of-experts layer: router, dispatch, experts and their policy."""
+"""Implements the mixture-of-experts layer: router, token dispatch, experts and sharding policy."""
 
 from paddle_moe.moe import policy as policy  # which registers itself

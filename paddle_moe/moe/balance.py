@@ -1,4 +1,8 @@
-"""What keeps the experts' load even: the router's losses, and the correction bias."""
+"""Balances the experts' load, by the router's auxiliary losses and by a correction bias.
+
+The default mode of Paddle's activation recomputation runs forward without gradients, and later
+sends backward only through what the function has returned. So we have it return the losses too.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,13 +19,13 @@ from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout
-from paddle_moe.moe.dispatch import tally
+from paddle_moe.moe.dispatch import count_per_expert
 from paddle_moe.moe.router import Routing
 
 
 @dataclass
-class Figures:
-    """Apart from the layer, which would take tensors for buffers and try to copy their graph."""
+class RouterStats:
+    """Holds a call's losses and counts, which the layer itself would take for buffers."""
 
     aux_loss: Tensor | None = None
     tokens_per_expert: Tensor | None = None
@@ -31,14 +35,14 @@ class Figures:
     def losses(self) -> list[Tensor]:
         return [each for each in (self.aux_loss, self.z_loss) if each is not None]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Figures":
-        return Figures()
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RouterStats":
+        return RouterStats()
 
 
-def figures_of(
+def router_stats(
     routing: Routing, real: Tensor, z_loss: bool, layout: Layout | None
-) -> tuple[Figures, Tensor]:
-    """Over the tokens of the global batch for which `real`, a column, is true.
+) -> tuple[RouterStats, Tensor]:
+    """Computes the losses and counts over the global batch's tokens where `real` is true.
 
     The layer adds the second result, a zero, to what it computes. Backward then enters the losses
     only once it has come to that layer. Otherwise it would begin in all layers at once, and
@@ -50,7 +54,7 @@ def figures_of(
 
     probabilities, chosen = routing.probabilities, routing.chosen
     experts, top_k, dtype = probabilities.shape[1], chosen.shape[1], probabilities.dtype
-    own = [summed(probabilities), tally(chosen, experts, real.astype("int64"))]
+    own = [summed(probabilities), count_per_expert(chosen, experts, real.astype("int64"))]
     if z_loss:
         own.append(summed(routing.logits.logsumexp(1, keepdim=True).square()))
     sums = paddle.concat([each.astype("float64") for each in own])
@@ -63,14 +67,14 @@ def figures_of(
     z = sums[2 * experts :].sum() / tokens if z_loss else paddle.zeros_like(balance)
     both = paddle.stack([balance, z]).astype(dtype)
     zero = paddle.where(paddle.zeros([2], "bool"), both, paddle.zeros_like(both)).sum()
-    return Figures(
+    return RouterStats(
         both[0].clone(), loads.astype("int64"), both[1].clone() if z_loss else None
     ), zero
 
 
 @dataclass(frozen=True)
 class _Counts:
-    """The tokens of each expert since the last update. The layer would take tensors for buffers."""
+    """Holds each expert's tokens since the last update, which a layer would take for buffers."""
 
     pooled: Tensor | None = None
     own: Tensor | None = None
@@ -80,7 +84,7 @@ class _Counts:
 
 
 class Correction(UncastLayer):
-    """A bias on the choice of experts. In a half type, its small steps would be rounded away."""
+    """Holds the bias on the choice of experts, in fp32, as bf16 would round its steps away."""
 
     def __init__(self, experts: int) -> None:
         super().__init__()
@@ -136,7 +140,7 @@ def replicas_of(weight: Tensor) -> Group:
     return process_groups.world() if len(ranks) > 1 else process_groups.alone()
 
 
-_collectors: list[list[Figures]] = []  # from the outside in
+_collectors: list[list[RouterStats]] = []  # from the outside in
 
 
 def watch_recomputation() -> None:
@@ -144,9 +148,9 @@ def watch_recomputation() -> None:
 
 
 @contextmanager
-def collecting_stats() -> Iterator[list[Figures]]:
-    """Yields the figures of the calls inside it, which are those of the global batch."""
-    _collectors.append(found := list[Figures]())
+def collecting_stats() -> Iterator[list[RouterStats]]:
+    """Yields the statistics of the MoE calls inside it, which are those of the global batch."""
+    _collectors.append(found := list[RouterStats]())
     try:
         yield found
     finally:
@@ -157,15 +161,19 @@ def is_collecting_stats() -> bool:
     return bool(_collectors)
 
 
-def note_stats(figures: Figures) -> None:
+def note_stats(stats: RouterStats) -> None:
     if _collectors:
-        _collectors[-1].append(figures)
+        _collectors[-1].append(stats)
 
 
-def _with_losses(stock: Callable[..., Any], function: Any, *arguments: Any, **options: Any) -> Any:
+def _with_losses(
+    original: Callable[..., Any], function: Any, *arguments: Any, **options: Any
+) -> Any:
     if not paddle.is_grad_enabled():
-        return stock(function, *arguments, **options)
-    first: list[tuple[type, list[Figures]]] = []  # the form of the result, and the layers' calls
+        return original(function, *arguments, **options)
+    first: list[
+        tuple[type, list[RouterStats]]
+    ] = []  # the form of the result, and the layers' calls
 
     def extended(*given: Any, **named: Any) -> Any:
         with collecting_stats() as found:
@@ -177,7 +185,7 @@ def _with_losses(stock: Callable[..., Any], function: Any, *arguments: Any, **op
         losses = (loss.clone() for each in found for loss in each.losses)
         return (*result, *losses) if isinstance(result, tuple | list) else (result, *losses)
 
-    results = stock(extended, *arguments, **options)
+    results = original(extended, *arguments, **options)
     form, found = first.pop()
     if not found:
         return results

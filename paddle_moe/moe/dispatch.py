@@ -1,4 +1,4 @@
-"""Moves rows of tokens between ranks, with their gradients. No size may be 0."""
+"""Permutes tokens by expert, and moves them between ranks. No message may be empty."""
 
 import numpy as np
 import paddle
@@ -14,15 +14,15 @@ from paddle_moe.comm.collectives import Group, padded
 Integers = NDArray[np.int64]
 
 
-def tally(chosen: Tensor, experts: int, votes: Tensor | None = None) -> Tensor:
-    """How often each was chosen. `paddle.bincount` would wait for the device."""
+def count_per_expert(chosen: Tensor, experts: int, votes: Tensor | None = None) -> Tensor:
+    """How often each expert was chosen. `paddle.bincount` would wait for the device."""
     votes = paddle.ones_like(chosen) if votes is None else votes.expand(chosen.shape)
     zeros = paddle.zeros([experts], "int64")
     return paddle.scatter_nd_add(zeros, chosen.reshape([-1, 1]), votes.flatten())
 
 
-class Sorting:
-    """Row r has a copy for each of the experts `chosen[r]`.
+class TokenPermutation:
+    """Sorts copies of the rows by expert: row r has one for each of `chosen[r]`.
 
     `fillers` are the experts of some more copies, of zeros, which no result depends on.
     """

@@ -1,4 +1,4 @@
-"""Stacked experts: all in one process, or a share on each rank."""
+"""Runs stacked experts, in one process or under expert parallelism."""
 
 import operator
 
@@ -16,14 +16,14 @@ from paddle_moe.comm.collectives import padded
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import declare
 from paddle_moe.moe import dispatch
-from paddle_moe.moe.dispatch import Integers, Sorting, tally
+from paddle_moe.moe.dispatch import Integers, TokenPermutation, count_per_expert
 from paddle_moe.moe.mlp import activate
 from paddle_moe.reduce import grad_hooks
 from paddle_moe.sharding.shards import declare_parts, split_experts
 
 
 class Experts(nn.Layer):
-    """A stack of MLPs. `w1` is `[experts, hidden, intermediate]`, or `[gate | up]` if gated."""
+    """Runs a stack of MLPs. `w1` is `[experts, hidden, inner]`, with `[gate | up]` if gated."""
 
     def __init__(
         self,
@@ -50,7 +50,9 @@ class Experts(nn.Layer):
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """The weighted sum, for each token, of what its chosen experts make of it."""
-        return self._run(tokens, weights, chosen, ops.download_counts(tally(chosen, self.count)))
+        return self._run(
+            tokens, weights, chosen, ops.download_counts(count_per_expert(chosen, self.count))
+        )
 
     def _run(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
         mixed = self._project(rows, weights, chosen, counts)
@@ -71,10 +73,10 @@ class Experts(nn.Layer):
         is_float32 = is_float32 and not is_auto_casting()
         if is_swiglu and is_float32 and device_of(rows) == HOST:
             return ops.swiglu_experts(rows, weights, chosen, self.w1, self.w2)
-        sorting = Sorting(chosen)
-        wide = _by_expert(sorting.spread(rows), counts, self.w1, self.b1)
+        permutation = TokenPermutation(chosen)
+        wide = _by_expert(permutation.spread(rows), counts, self.w1, self.b1)
         inner = activate(wide, self.activation, self.gated)
-        return sorting.mix(_by_expert(inner, counts, self.w2, None), weights)
+        return permutation.mix(_by_expert(inner, counts, self.w2, None), weights)
 
 
 def _by_expert(rows: Tensor, counts: Integers, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -91,7 +93,7 @@ def _by_expert(rows: Tensor, counts: Integers, weight: Tensor, bias: Tensor | No
 
 
 class ParallelExperts(Experts):
-    """This rank's experts, cut along the intermediate dimension as `shard_mlp_1_param` cuts."""
+    """Runs this rank's experts, whose intermediate dimension is sharded over `expert_tp`."""
 
     def __init__(self, experts: Experts, layout: Layout) -> None:
         nn.Layer.__init__(self)
@@ -127,11 +129,11 @@ class ParallelExperts(Experts):
 
     def _run_elsewhere(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         ep, local = self.layout.ep_group, self.count // self.layout.ep
-        # Ranks that cut the same experts, and have different tokens, pool those.
+        # Ranks that shard the same experts, and have different tokens, pool those.
         pool = process_groups.alone() if self._aligned else self.layout.expert_tp_group
         # With a filler for each rank, no message is empty, and all ranks take part in backward.
         fillers = paddle.arange(0, self.count, local)
-        counts = tally(paddle.concat([chosen.flatten(), fillers]), self.count)
+        counts = count_per_expert(paddle.concat([chosen.flatten(), fillers]), self.count)
         for group in (ep, pool):
             counts = paddle.stack(collectives.all_gather(counts, group))
         counts = counts.reshape([pool.nranks, ep.nranks, ep.nranks, local])  # pool, from, to
@@ -139,7 +141,7 @@ class ParallelExperts(Experts):
         sent, arrived = known[pool.rank].sum(2), known[:, :, ep.rank]
         pooled = arrived.sum((1, 2))
 
-        outward = Sorting(chosen, fillers)
+        outward = TokenPermutation(chosen, fillers)
         rows = dispatch.exchange(outward.spread(tokens), sent, ep)
         rows = dispatch.join_rows(rows, pooled, pool)
         ends = along_rows(paddle.cumsum, counts[:, :, ep.rank].reshape([1, -1])).flatten()

@@ -1,4 +1,4 @@
-"""The mixture-of-experts layer."""
+"""Defines the mixture-of-experts layer, which joins a router to its experts."""
 
 import math
 from collections.abc import Iterator
@@ -19,27 +19,44 @@ from paddle_moe.comm.collectives import padded
 from paddle_moe.layout.layout import Layout
 from paddle_moe.moe.balance import (
     Correction,
-    Figures,
-    figures_of,
+    RouterStats,
     is_collecting_stats,
     note_stats,
     replicas_of,
+    router_stats,
     watch_recomputation,
 )
 from paddle_moe.moe.experts import Experts
 from paddle_moe.moe.mlp import ACTIVATIONS, MLP, GatedMLP, first_name_of, normal
 from paddle_moe.moe.router import SCORES, Linear, Scoring
-from paddle_moe.sharding.layers import MarkedLayer
+from paddle_moe.sharding.layers import AttributeKeepingLayer
 
 
-class MoELayer(MarkedLayer):
+class MoELayer(AttributeKeepingLayer):
     """Sends each token through its `top_k` experts, and mixes their results. No token is dropped.
 
-    The router's logits become `scores` by "softmax" or "sigmoid". The mixing weights are the best
-    scores, which `renormalize` scales to add up to 1. With that and `top_k=1`, the router learns
-    from `aux_loss` alone. A `correction_bias` is added to the scores for the choice only, and is
-    moved by `update_balance`. Every token also goes through the `shared_experts`, which are one MLP
-    of that many times the width. Once the layer is sharded, all ranks must call it together.
+    Once the layer is sharded, all ranks must call it together.
+
+    Args:
+        hidden_size: The width of the input and the output.
+        intermediate_size: The width inside each expert.
+        num_experts: How many experts there are on all ranks together.
+        top_k: How many of them each token goes to.
+        gated: Whether the experts are gated MLPs, such as SwiGLU.
+        activation: Hugging Face's name of the activation.
+        bias: Whether the experts have biases.
+        dropout: The dropout rate on the output.
+        scores: How the router's logits become scores: "softmax" or "sigmoid".
+        renormalize: Whether the chosen scores are scaled to add up to 1. With that and `top_k=1`,
+            the router learns from `aux_loss` alone.
+        correction_bias: Whether a bias is added to the scores, for the choice only.
+            `update_balance` moves it.
+        shared_experts: Every token also goes through one MLP of that many times the width.
+        z_loss: Whether to compute the router z-loss too.
+        initializer_range: The standard deviation of the initial weights.
+
+    Raises:
+        ValueError: An argument is out of range, or `top_k` is more than `num_experts`.
 
     >>> layer = MoELayer(8, 32, num_experts=4, top_k=2)
     >>> list(layer(paddle.ones([3, 5, 8])).shape), layer.tokens_per_expert.sum().item()
@@ -91,7 +108,7 @@ class MoELayer(MarkedLayer):
             kind = GatedMLP if gated else MLP
             self.shared_experts = kind(self.hidden_size, shared, activation, bias, deviation)
         self.layout: Layout | None = None
-        self._last = Figures()
+        self._last = RouterStats()
         self._outer_mask: list[Tensor] = []  # past a wrapper that does not hand one on
         watch_recomputation()
 
@@ -128,7 +145,18 @@ class MoELayer(MarkedLayer):
         return self.correction.bias if hasattr(self, "correction") else None
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Tokens whose `mask` is 0 are left out of the router's losses and of all counts."""
+        """Runs the layer, and sets `aux_loss`, `z_loss` and `tokens_per_expert`.
+
+        Args:
+            x: The tokens, `[..., hidden_size]`.
+            mask: Tokens where it is 0 are left out of the router's losses and of all counts.
+
+        Returns:
+            A tensor of the shape of `x`.
+
+        Raises:
+            ValueError: The shape of `x` or of `mask` does not fit.
+        """
         mask = self._outer_mask[-1] if mask is None and self._outer_mask else mask
         for name, tensor in [("x", x)] if mask is None else [("x", x), ("mask", mask)]:
             _checks.instance(name, tensor, Tensor, "a paddle.Tensor")
@@ -153,12 +181,12 @@ class MoELayer(MarkedLayer):
         with without_auto_cast():
             logits = widened(self.router(tokens))
             routing = self.scoring.route(logits, self.top_k, self.correction_bias, self.layout)
-            figures, zero = figures_of(routing, real, self.records_z_loss, self._pooled_over())
+            stats, zero = router_stats(routing, real, self.records_z_loss, self._pooled_over())
             weights = routing.weights + zero
         if is_auto_casting() and self.stack.w1.dtype in HALF_TYPES:
             tokens = cast(tokens, self.stack.w1.dtype)  # before they travel
         mixed = self.experts(tokens, cast(weights, tokens.dtype), routing.chosen)
-        self._record(figures, mixed)
+        self._record(stats, mixed)
         if hasattr(self, "shared_experts"):
             mixed = mixed + cast(self.shared_experts(tokens), mixed.dtype)
         return self.dropout((mixed if count else mixed[:0]).reshape(x.shape))
@@ -177,6 +205,12 @@ class MoELayer(MarkedLayer):
 
         Every rank must call it, once a step, after the optimizer. It goes by the global batch of
         all calls since the last update that were in training mode or have been through backward.
+
+        Args:
+            rate: How far each expert's bias moves.
+
+        Raises:
+            ValueError: The layer has no correction bias, or `rate` is negative or not finite.
         """
         rate = _checks.real("rate", rate)
         if not 0 <= rate < math.inf:
@@ -193,18 +227,18 @@ class MoELayer(MarkedLayer):
         """None where ranks may evaluate on their own, since nothing else makes them meet."""
         layout = self.layout
         is_together = self.training or paddle.is_grad_enabled() or is_collecting_stats()
-        is_cut = layout is not None and layout.tp * layout.ep * layout.expert_tp > 1
-        return layout if is_together or is_cut else None
+        is_sharded = layout is not None and layout.tp * layout.ep * layout.expert_tp > 1
+        return layout if is_together or is_sharded else None
 
-    def _record(self, figures: Figures, mixed: Tensor) -> None:
+    def _record(self, stats: RouterStats, mixed: Tensor) -> None:
         if is_replay := callers.in_recomputation():
             after_this_backward(partial(setattr, self, "_last", self._last))
-        self._last = figures
-        note_stats(figures)
+        self._last = stats
+        note_stats(stats)
         if self.correction_bias is None:
             return
         count = partial(self.correction.count, are_pooled=self.layout is not None)
-        loads = figures.tokens_per_expert
+        loads = stats.tokens_per_expert
         if self.training and not is_replay:
             count(loads)
         elif not self.training and not mixed.stop_gradient:
@@ -219,11 +253,11 @@ class MoELayer(MarkedLayer):
         ):
             loss = paddle.assign(loss)  # which may be logged, but not trained on
             loss.stop_gradient = False
-            loss.register_hook(partial(_refuse_backward, name))
+            loss.register_hook(partial(_raise_in_backward, name))
         return loss
 
 
-def through(mlp: nn.Layer, x: Tensor, mask: Tensor | None) -> Tensor:
+def call_mlp(mlp: nn.Layer, x: Tensor, mask: Tensor | None) -> Tensor:
     """Calls a block's MLP, and gives the mask to any MoE layer that it is or holds."""
     if isinstance(mlp, MoELayer):
         return mlp(x, mask)
@@ -235,7 +269,7 @@ def through(mlp: nn.Layer, x: Tensor, mask: Tensor | None) -> Tensor:
         return mlp(x)
 
 
-def _refuse_backward(name: str, _: Tensor) -> None:
+def _raise_in_backward(name: str, _: Tensor) -> None:
     raise RuntimeError(
         f"{name} was computed without gradients, so it cannot train the router. Use fleet's "
         "recompute with an input that needs a gradient, or with use_reentrant=False."

@@ -1,4 +1,4 @@
-"""The MLP that every token goes through: a dense layer's, or the shared experts'."""
+"""Defines the dense MLP, which also serves as shared experts, and the activations by name."""
 
 from collections.abc import Callable
 from typing import Any
@@ -50,6 +50,8 @@ def linear(inputs: int, outputs: int, bias: bool, deviation: float) -> nn.Linear
 
 
 class MLP(nn.Layer):
+    """Runs two linear layers with an activation between them."""
+
     gated = False
 
     def __init__(
@@ -70,6 +72,6 @@ class MLP(nn.Layer):
 
 
 class GatedMLP(MLP):
-    """A gated MLP, whose `up_proj` gives `[gate | up]` as a gated expert's `w1` does."""
+    """Runs a gated MLP, whose `up_proj` gives `[gate | up]` as a gated expert's `w1` does."""
 
     gated = True

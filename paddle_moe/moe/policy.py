@@ -1,4 +1,4 @@
-"""How the MoE layer is sharded."""
+"""Says how the MoE layer is sharded."""
 
 from paddle import nn
 
@@ -33,7 +33,7 @@ def mlp_descriptions() -> Descriptions:
 
 @register_policy(MoELayer)
 class MoEPolicy(Policy):
-    """Experts are split over `ep` and `expert_tp`, shared ones over `tp`. The router is whole."""
+    """Shards experts over `ep` and `expert_tp`, and shared ones over `tp`, but not the router."""
 
     applies_inside_other_models = True
 

@@ -1,4 +1,4 @@
-"""Which experts each token goes to, and with what weights."""
+"""Chooses the experts that each token goes to, and their weights."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ LEAST_SUM = 1e-12  # of scores that are divided by it. Sigmoids, and what a bias
 
 # Paddle names parameters after their layer's class, and an optimizer's saved state goes by that.
 class Linear(MayKeepFloat32, nn.Linear):
-    """Scores in float32 at least. bfloat16 would make close ones equal, and the first would win."""
+    """Computes the router's logits in fp32 at least, since bf16 would make close ones equal."""
 
     def forward(self, tokens: Tensor) -> Tensor:
         return functional.linear(widened(tokens), widened(self.weight), self.bias)
@@ -25,6 +25,8 @@ class Linear(MayKeepFloat32, nn.Linear):
 
 @dataclass
 class Routing:
+    """Holds the router's decision for a batch of tokens."""
+
     logits: Tensor  # [tokens, experts]
     probabilities: Tensor  # likewise, adding up to 1
     chosen: Tensor  # [tokens, top_k]
@@ -33,6 +35,8 @@ class Routing:
 
 @dataclass(frozen=True)
 class Scoring:
+    """Turns the router's logits into the top-k experts and their mixing weights."""
+
     scores: str = "softmax"
     renormalize: bool = True
 

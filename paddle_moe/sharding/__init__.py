@@ -1,4 +1,4 @@
-"""Tensor-parallel layers, and the policies that put them into a model."""
+"""Provides tensor-parallel layers, and the policies that put them into a model."""
 
 from paddle_moe.sharding.layers import (
     ColumnParallelLinear,

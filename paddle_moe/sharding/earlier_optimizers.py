@@ -1,4 +1,4 @@
-"""Optimizers that were made before a model's parameters were cut or replaced."""
+"""Handles optimizers that were made before a model's parameters were sharded or replaced."""
 
 import weakref
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from paddle_moe.interop.optimizer_state import state_of
 from paddle_moe.layout.spec import spec_of
 
 
-def cut_state(shards: list[Tensor]) -> None:
-    """Has the state of new shards cut too, since Paddle would go on with the whole."""
+def shard_optimizer_state(shards: list[Tensor]) -> None:
+    """Has these parameters' optimizer state sharded too, since Paddle would keep the whole."""
     notices.post("cut", shards, _cut)
 
 
@@ -27,7 +27,7 @@ def _cut(optimizer: Optimizer, parameter: Tensor) -> None:
         shape = [size if axis is None else parameter.shape[axis] for axis, size in sizes]
         if span is not None:
             raise ValueError(
-                f"ZeRO has sliced the state of '{spec.name}', which shard_model has cut since. "
+                f"ZeRO has partitioned the state of '{spec.name}', which has been sharded since. "
                 "Shard the model before the first step."
             )
         if shape != list(tensor.shape):
@@ -35,10 +35,10 @@ def _cut(optimizer: Optimizer, parameter: Tensor) -> None:
 
 
 def retire(before: list[Tensor], after: list[Tensor], cause: str) -> None:
-    """Refuses the step of an optimizer that has only weights from before a change of the model."""
+    """Makes the step raise for an optimizer that has only weights from before a model's change."""
     old, new = _only_in(before, after), _only_in(after, before)
     if new:
-        notices.post("retired", old, partial(_refuse, list(map(weakref.ref, new)), cause))
+        notices.post("retired", old, partial(_raise_if_stale, list(map(weakref.ref, new)), cause))
 
 
 def _only_in(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
@@ -46,7 +46,7 @@ def _only_in(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
     return [each for each in first if id(each) not in others and not each.stop_gradient]
 
 
-def _refuse(successors: list[Callable[[], Tensor]], cause: str, *_: object) -> None:
+def _raise_if_stale(successors: list[Callable[[], Tensor]], cause: str, *_: object) -> None:
     new = [each for ref in successors if (each := ref()) is not None and not each.stop_gradient]
     stepped = {id(p) for each in notices.known_optimizers() for p, _ in stepped_parameters(each)}
     if new and stepped.isdisjoint(map(id, new)):

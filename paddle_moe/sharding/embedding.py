@@ -1,4 +1,4 @@
-"""An embedding that stays in its half type, and whose gradient is summed in float32."""
+"""Looks up token ids with gradients summed in fp32, and checks their range without a GPU wait."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,13 +12,15 @@ from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.tensors import HALF_TYPES, device_of
 from paddle_moe.comm.deferred_read import DeferredReads
 
-Complaint = Callable[[int], str]
-_waiting: dict[str, DeferredReads[tuple[ops.Download, int, Complaint]]] = {}
+ErrorText = Callable[[int], str]
+_waiting: dict[str, DeferredReads[tuple[ops.Download, int, ErrorText]]] = {}
 _pauses: list[None] = []
 
 
 # Paddle names parameters after their layer's class, and an optimizer's saved state goes by that.
 class Embedding(nn.Embedding):
+    """Keeps its table in bf16 or fp16 under mixed precision, but sums its gradient in fp32."""
+
     def forward(self, ids: Tensor) -> Tensor:
         return look_up(ids, self.weight)
 
@@ -51,23 +53,23 @@ def checked_already() -> Iterator[None]:
         _pauses.pop()
 
 
-def require_below(name: str, ids: Tensor, bound: int, complaint: Complaint) -> None:
-    """Refuses ids out of range. On a GPU with gradients on, later checks raise some calls late."""
+def require_below(name: str, ids: Tensor, bound: int, error_text: ErrorText) -> None:
+    """Raises for ids out of range. On a GPU with gradients on, it may raise some calls late."""
     if _pauses:
         return
     key = name if paddle.is_grad_enabled() else ""
     at_once, waiting = not key or key not in _waiting, _waiting.setdefault(key, DeferredReads())
     ends = paddle.stack([ids.min(), ids.max()]).astype("float64")
-    check = ops.Download(ends), bound, complaint
-    for download, bound, complaint in waiting.put(check, device_of(ids), at_once):
+    check = ops.Download(ends), bound, error_text
+    for download, bound, error_text in waiting.put(check, device_of(ids), at_once):
         low, high = map(int, download.values())
         if low < 0 or high >= bound:
             waiting.clear()
-            raise ValueError(f"{name} hold {complaint(low if low < 0 else high)}")
+            raise ValueError(f"{name} hold {error_text(low if low < 0 else high)}")
 
 
 def require_in_vocabulary(name: str, ids: Tensor, vocab_size: int) -> None:
-    """An id that no rank holds would silently count as zeros."""
+    """Raises for an id outside the vocabulary, which would silently count as zeros."""
     remedy = "Use the model's own tokenizer."
     require_below(
         name,

@@ -1,4 +1,4 @@
-"""Applies policies: first builds and checks every replacement, and only then touches the model."""
+"""Applies sharding policies. It builds and checks every replacement before it changes the model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,12 +17,12 @@ from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.replica_check import equalise_copies, fingerprint_of
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.sharding.earlier_optimizers import cut_state, retire
+from paddle_moe.sharding.earlier_optimizers import retire, shard_optimizer_state
 from paddle_moe.sharding.embedding import Embedding
-from paddle_moe.sharding.lazy_init import is_hollow
+from paddle_moe.sharding.lazy_init import is_unfilled
 from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
 from paddle_moe.sharding.shards import assign_layout
-from paddle_moe.sharding.stages import Elsewhere
+from paddle_moe.sharding.stages import OnOtherStage
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 _LAYOUT = "sharded_over"
@@ -37,14 +37,23 @@ def shard_model(
     *,
     is_stage: bool = False,
 ) -> _Model:
-    """Cuts a model down to this rank's part, in place, and returns it. Every rank must call it.
+    """Shards a model in place, down to what this rank holds. Every rank must call it.
 
-    The policy is found by the model's class, unless one is given. MoE layers are sharded in any
-    model. Parameters stay the same objects, so ties hold, and their copies are made equal to the
-    first rank's. If any rank refuses, none has changed its model.
+    Parameters stay the same objects, so ties hold, and replicas take the first rank's values. MoE
+    layers are sharded in any model. If any rank raises, none has changed its model.
 
-    Under pipeline parallelism, a policy must cut the model into stages, or the stages must pass
-    different models. Where they look alike, `is_stage=True` says that each is a stage of its own.
+    Args:
+        model: The whole model.
+        layout: The parallel layout.
+        policy: How to shard it: by default the policy that is registered for its class.
+        is_stage: Says that each pipeline stage has built its own part of a larger model. It is
+            needed only where no policy makes the stages, and their models look alike.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: The model has no policy, is sharded already, or does not fit the layout.
     """
     require_layout(layout)
     with collectives.failing_together(layout.world):
@@ -57,7 +66,7 @@ def shard_model(
             each.model, each.layout = model, layout
             each.preprocess()
             descriptions = each.module_policy() | descriptions
-        changes = _Changes(layout)
+        changes = _ModelChanges(layout)
         for path, layer in model.named_sublayers(include_self=True):
             kind = next((kind for kind in type(layer).__mro__ if kind in descriptions), None)
             if kind is not None and changes.keeps(path):
@@ -77,7 +86,7 @@ def shard_model(
     records.note_grid(model.parameters(), layout.grid)
     retire(before, model.parameters(), "shard_model")
     # Ranks that were not seeded alike would otherwise train different models, without a sign.
-    equalise_copies([each for each in model.parameters() if not is_hollow(each)], layout)
+    equalise_copies([each for each in model.parameters() if not is_unfilled(each)], layout)
     for each in policies:
         each.postprocess()
     return model
@@ -88,11 +97,13 @@ def layout_of(model: nn.Layer) -> Layout | None:
 
 
 def unsharded_attributes(layer: nn.Layer) -> dict[str, Any]:
-    """What those were that a policy has replaced, by their names without a leading underscore."""
+    """The values that a policy has replaced, by attribute names without a leading underscore."""
     return getattr(layer, _UNSHARDED, {})
 
 
-def _require_stages(model: nn.Layer, layout: Layout, changes: "_Changes", is_stage: bool) -> None:
+def _require_stages(
+    model: nn.Layer, layout: Layout, changes: "_ModelChanges", is_stage: bool
+) -> None:
     """Stages that hold the same weights would each count them in the norm, and train apart."""
     topology = fleet_topology()
     is_stage |= topology is not None and topology.get_pipe_parallel_world_size() > 1
@@ -100,7 +111,7 @@ def _require_stages(model: nn.Layer, layout: Layout, changes: "_Changes", is_sta
     replaced = [(name, type(value).__name__) for _, name, value in changes.assignments]
     own = [layout.pp_rank] if is_stage else [held, replaced, changes.dropped]
     # Like layers of one larger model have both other names of Paddle's and other values.
-    tensors = [p for p in model.parameters() if not is_hollow(p) and has_float_values(p)]
+    tensors = [p for p in model.parameters() if not is_unfilled(p) and has_float_values(p)]
     names, values = [p.name for p in tensors], list(map(fingerprint_of, tensors))
     is_alike, has_same_names, has_same_values = (
         len(collectives.all_gather_distinct(each, layout.pp_group)) == 1
@@ -108,7 +119,7 @@ def _require_stages(model: nn.Layer, layout: Layout, changes: "_Changes", is_sta
     )
     is_uncut = bool(held) and is_alike and (has_same_names or has_same_values)
     error = ValueError(
-        f"The layout has pp={layout.pp}, but no policy cuts this {type(model).__name__} into "
+        f"The layout has pp={layout.pp}, but no policy splits this {type(model).__name__} into "
         "pipeline stages, so every stage would hold all of it. Use pp=1. If each stage has built "
         "its own part of a larger model, pass is_stage=True."
     )
@@ -133,7 +144,9 @@ def _policies(model: nn.Layer, given: Any) -> Iterator[Policy]:
 
 
 @dataclass
-class _Changes:
+class _ModelChanges:
+    """Collects and checks the replacements that policies ask for, and then applies them all."""
+
     layout: Layout
     assignments: list[tuple[Any, str, Any]] = field(default_factory=list)
     replaced: list[tuple[Any, str, Any]] = field(default_factory=list)  # attributes, as they were
@@ -179,7 +192,7 @@ class _Changes:
     def drop(self, path: str, description: ModulePolicyDescription) -> None:
         given = description.attribute_replacement.items()
         self.dropped += tuple(
-            f"{path}.{s}.".lstrip(".") for s, new in given if isinstance(new, Elsewhere)
+            f"{path}.{s}.".lstrip(".") for s, new in given if isinstance(new, OnOtherStage)
         )
 
     def _succeed(self, path: str, owner: nn.Layer, name: str, new: Tensor) -> None:
@@ -187,7 +200,7 @@ class _Changes:
         old = getattr(owner, name)
         _, first = self.successors.setdefault(id(old), (old, new))
         if (first.shape, spec_of(first).shard) != (new.shape, spec_of(new).shard):
-            raise ValueError(f"{path} is tied to a weight that the policy cuts in another way.")
+            raise ValueError(f"{path} is tied to a weight that the policy shards in another way.")
         self.covered.add((id(owner), name))
 
     def check(self, model: nn.Layer) -> None:
@@ -197,7 +210,7 @@ class _Changes:
                 is_left = id(parameter) in self.successors and (id(layer), name) not in self.covered
                 if is_left and self.keeps(path):
                     raise ValueError(
-                        f"{path}.{name} is tied to a weight that the policy cuts, but its own "
+                        f"{path}.{name} is tied to a weight that the policy shards, but its own "
                         "layer would expect it whole. Replace that layer too."
                     )
 
@@ -205,7 +218,7 @@ class _Changes:
         return [old for old, new in self.successors.values() if old.shape != new.shape]
 
     def apply(self) -> None:
-        cut_state(self._cut())
+        shard_optimizer_state(self._cut())
         for old, new in self.successors.values():
             take_over(old, new)
         for owner, name, old in self.replaced:
@@ -231,6 +244,7 @@ def _resolve(path: str, layer: nn.Layer, suffix: str, kind: type) -> tuple[Any, 
 
 
 def _check_replacement(path: str, old: nn.Layer, new: nn.Layer, target_module: object) -> None:
+    """Raises if a policy's new layer would lose a tensor, forward or hook of the old one."""
     kinds = f"{path} is a {type(old).__name__}, and its replacement, a {type(new).__name__},"
     had, has = _tensors(old), _tensors(new)
     # Any tensor that is neither one of the old ones nor its shard may have them merged into it.
@@ -241,8 +255,8 @@ def _check_replacement(path: str, old: nn.Layer, new: nn.Layer, target_module: o
             "the policy a target_module that keeps them."
         )
     if type(new) is target_module and type(new).__module__.startswith("paddle_moe."):
-        stock = next((kind for kind in _PLAIN_LAYERS if isinstance(old, kind)), type(old))
-        if type(old).forward is not stock.forward or has_forward_hooks(old):
+        original = next((kind for kind in _PLAIN_LAYERS if isinstance(old, kind)), type(old))
+        if type(old).forward is not original.forward or has_forward_hooks(old):
             raise ValueError(
                 f"{kinds} would run neither its own forward nor its hooks. Register hooks after "
                 "shard_model, or give the policy a function of your own as target_module."

@@ -1,4 +1,4 @@
-"""Puts a sharded model's weights back together."""
+"""Gathers a sharded model's weights into whole tensors."""
 
 from typing import Any
 
@@ -21,9 +21,19 @@ _Piece = tuple[Shard, NDArray[Any]]
 
 @without_auto_cast()
 def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
-    """A copy of the state dict as it was before sharding, without padding, on every rank.
+    """Gathers the unsharded weights on every rank. Every rank must call it.
 
-    Every rank must call it. In a pipeline it covers this rank's stage.
+    Args:
+        model: The sharded model.
+        layout: The layout that it was sharded over.
+
+    Returns:
+        A copy of the state dict as it was before sharding, without padding. In a pipeline it covers
+            this rank's stage.
+
+    Raises:
+        ValueError: A tensor's place in the whole is not known, or the layout is another.
+        TypeError: A tensor is a DistTensor.
     """
     require_layout(layout)
     with collectives.failing_together(layout.world):
@@ -43,7 +53,7 @@ def gathered(state: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
         if id(tensor) in whole:
             continue
         pieces = [(shards[name], to_numpy(tensor))]
-        for group in _groups_that_cut(tensor, layout):
+        for group in _sharding_groups(tensor, layout):
             pieces = [theirs for piece in pieces for theirs in _all_gather(piece, group)]
         array = np.empty(shards[name].whole_shape, pieces[0][1].dtype)
         for shard, local in pieces:
@@ -53,13 +63,13 @@ def gathered(state: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
 
 
 def has_unknown_order(tensor: Tensor, layout: Layout) -> bool:
-    """Whether fleet has cut its columns, which may be of fused parts that nothing has declared."""
+    """Whether fleet has sharded its columns, which may be of fused parts that nobody declared."""
     spec = spec_of(tensor)
     is_by_column = spec.split and spec.split_axis in (-1, tensor.ndim - 1)
     return is_by_column and spec.shard is None and spec.parts is None and layout.tp > 1
 
 
-def _shard_by_marks(tensor: Tensor, layout: Layout) -> Shard | None:
+def _shard_by_attributes(tensor: Tensor, layout: Layout) -> Shard | None:
     spec = spec_of(tensor)
     if spec.expert and spec.stacked and not spec.split and not spec.all_experts:
         return Shard.of_even_cut(tensor.shape, 0, None, layout.ep, layout.ep_rank)
@@ -75,26 +85,26 @@ def known_shard(name: str, tensor: Tensor, layout: Layout, takes_any_order: bool
         raise TypeError(
             f"'{name}' is a DistTensor. Use paddle.distributed.save_state_dict for those."
         )
-    shard, is_cut = spec_of(tensor).shard, bool(_groups_that_cut(tensor, layout))
+    shard, is_sharded = spec_of(tensor).shard, bool(_sharding_groups(tensor, layout))
     if has_unknown_order(tensor, layout) and not takes_any_order:
         raise ValueError(
-            f"'{name}' is cut by one of fleet's layers, and may hold fused parts. Say how many "
+            f"'{name}' is sharded by one of fleet's layers, and may hold fused parts. Say how many "
             "with paddle_moe.sharding.declare_parts."
         )
-    if shard is None and is_cut:
-        shard = _shard_by_marks(tensor, layout)
-    if shard is None and is_cut:
+    if shard is None and is_sharded:
+        shard = _shard_by_attributes(tensor, layout)
+    if shard is None and is_sharded:
         raise ValueError(
-            f"'{name}' is marked as differing between ranks, but nothing says which part of the "
-            "whole it is. Cut it with shard_model, or with paddle_moe.sharding's split_parameter "
+            f"'{name}' has is_distributed or is_expert set, but nothing says which shard of the "
+            "whole it is. Shard it with shard_model, or with paddle_moe.sharding's split_parameter "
             "or split_experts."
         )
-    if shard is not None and not is_cut and shard.shape != shard.whole_shape:
+    if shard is not None and not is_sharded and shard.shape != shard.whole_shape:
         raise ValueError(f"'{name}' was not sharded over {layout}. Pass the model's own layout.")
     return shard or Shard.everything(tensor.shape)
 
 
-def _groups_that_cut(tensor: Tensor, layout: Layout) -> list[Group]:
+def _sharding_groups(tensor: Tensor, layout: Layout) -> list[Group]:
     spec = spec_of(tensor)
     groups = [layout.expert_tp_group if spec.expert else layout.tp_group] if spec.split else []
     groups += [layout.ep_group] if spec.expert else []

@@ -1,4 +1,4 @@
-"""Tensor-parallel layers. Each is made from the whole layer, which it leaves as it is."""
+"""Defines the tensor-parallel layers. Each is made from a whole layer, which it does not change."""
 
 import copy
 from functools import partial
@@ -18,12 +18,14 @@ from paddle_moe.layout import spec
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.shard import Shard
 from paddle_moe.sharding.embedding import look_up, require_in_vocabulary
-from paddle_moe.sharding.shards import cut_parameter, split_parameter
+from paddle_moe.sharding.shards import shard_parameter, split_parameter
 
 IGNORED_LABEL = -100
 
 
-class MarkedLayer(nn.Layer):
+class AttributeKeepingLayer(nn.Layer):
+    """The base of our layers, whose deep copies keep their parameter attributes."""
+
     def __init__(self) -> None:
         super().__init__()
         keep_gradients_when_tracing()
@@ -47,11 +49,19 @@ def _matrix_of(layer: nn.Layer, layout: Layout) -> Tensor:
     return weight
 
 
-class ColumnParallelLinear(MarkedLayer):
+class ColumnParallelLinear(AttributeKeepingLayer):
     """Takes a replicated input, and gives this rank's columns of the output.
 
-    Each of `parts` fused projections, such as Q, K and V, is cut separately, into multiples of
-    `granularity`: by default 32, or less where that does not fit.
+    Args:
+        linear: The whole layer.
+        layout: The parallel layout.
+        parts: How many fused projections it has, such as Q, K and V. Each is sharded separately.
+        granularity: Each shard's width is a multiple of this: by default 32, or less where that
+            does not fit.
+
+    Raises:
+        TypeError: The layer has no 2-D weight.
+        ValueError: Its width cannot be divided in that way.
     """
 
     def __init__(
@@ -68,8 +78,18 @@ class ColumnParallelLinear(MarkedLayer):
         return functional.linear(autograd.enter(x, self.layout.tp_group), self.weight, self.bias)
 
 
-class RowParallelLinear(MarkedLayer):
-    """Takes what a ColumnParallelLinear of that `granularity` gives, and gives the whole output."""
+class RowParallelLinear(AttributeKeepingLayer):
+    """Takes the sharded output of a `ColumnParallelLinear`, and gives a replicated one.
+
+    Args:
+        linear: The whole layer.
+        layout: The parallel layout.
+        granularity: That of the `ColumnParallelLinear` before it.
+
+    Raises:
+        TypeError: The layer has no 2-D weight.
+        ValueError: Its input width cannot be divided in that way.
+    """
 
     def __init__(self, linear: nn.Layer, layout: Layout, *, granularity: int | None = None) -> None:
         super().__init__()
@@ -83,8 +103,8 @@ class RowParallelLinear(MarkedLayer):
         return total if self.bias is None else total + self.bias
 
 
-class _VocabularySlice(MarkedLayer):
-    """A rank's rows of the vocabulary. All get as many, and those past its end are padding."""
+class _VocabularyShard(AttributeKeepingLayer):
+    """The base of layers sharded by vocabulary. Each rank gets as many rows, some as padding."""
 
     def __init__(self, vocab_size: int, layout: Layout) -> None:
         super().__init__()
@@ -98,7 +118,7 @@ class _VocabularySlice(MarkedLayer):
         real = (min(self.start, self.vocab_size), min(self.start + self.rows, self.vocab_size))
         shard = Shard.everything(whole.shape).cut(axis, [real])
         padded = (*whole.shape[:axis], self.rows, *whole.shape[axis + 1 :])
-        local = cut_parameter(whole, shard, split=self.layout.tp > 1, padded_shape=padded)
+        local = shard_parameter(whole, shard, split=self.layout.tp > 1, padded_shape=padded)
         local.is_embedding = True
         return local
 
@@ -108,8 +128,16 @@ class _VocabularySlice(MarkedLayer):
         return paddle.where(is_here, ids - self.start, paddle.zeros_like(ids)), is_here
 
 
-class VocabParallelEmbedding(_VocabularySlice):
-    """Holds a slice of the vocabulary, and gives the whole embedding on every rank."""
+class VocabParallelEmbedding(_VocabularyShard):
+    """Holds a shard of the vocabulary, and gives the whole embedding on every rank.
+
+    Args:
+        embedding: The whole layer.
+        layout: The parallel layout.
+
+    Raises:
+        TypeError: The layer has no 2-D weight.
+    """
 
     def __init__(self, embedding: nn.Layer, layout: Layout) -> None:
         weight = _matrix_of(embedding, layout)
@@ -130,10 +158,15 @@ class VocabParallelEmbedding(_VocabularySlice):
         return autograd.add_up(own, self.layout.tp_group)
 
 
-class VocabParallelHead(_VocabularySlice):
-    """Made from a Linear, or from a layer whose weight is `[vocabulary, hidden]`, tied or not.
+class VocabParallelHead(_VocabularyShard):
+    """Gives this rank's logits, padding included, for `VocabParallelCrossEntropy` or `gather`.
 
-    It gives this rank's logits, padding included, for `VocabParallelCrossEntropy` or `gather`.
+    Args:
+        head: A Linear, or a layer whose weight is `[vocabulary, hidden]`, tied or not.
+        layout: The parallel layout.
+
+    Raises:
+        TypeError: The layer has no 2-D weight, or a bias that does not fit it.
     """
 
     def __init__(self, head: nn.Layer, layout: Layout) -> None:
@@ -155,12 +188,17 @@ class VocabParallelHead(_VocabularySlice):
         return logits + self.bias if hasattr(self, "bias") else logits
 
     def gather(self, logits: Tensor) -> Tensor:
-        """The logits of the whole vocabulary, without padding."""
+        """Returns the logits of the whole vocabulary, without padding, given this rank's."""
         return autograd.join_columns(logits, self.layout.tp_group)[..., : self.vocab_size]
 
 
-class VocabParallelCrossEntropy(_VocabularySlice):
-    """Each position's loss from a VocabParallelHead's logits: 0 where the label is -100."""
+class VocabParallelCrossEntropy(_VocabularyShard):
+    """Computes each position's loss from a `VocabParallelHead`'s logits: 0 for the label -100.
+
+    Args:
+        vocab_size: The size of the whole vocabulary, without padding.
+        layout: The parallel layout.
+    """
 
     @without_auto_cast()
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -169,7 +207,7 @@ class VocabParallelCrossEntropy(_VocabularySlice):
         require_in_vocabulary("The labels", known, self.vocab_size)
         if logits.shape[-1] != self.rows:
             raise ValueError(
-                f"The logits are {logits.shape[-1]} wide, but this rank's slice is {self.rows}."
+                f"The logits are {logits.shape[-1]} wide, but this rank's shard is {self.rows}."
             )
         logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
         if self.start + self.rows > self.vocab_size:
@@ -185,10 +223,18 @@ class VocabParallelCrossEntropy(_VocabularySlice):
 
 
 class ParallelDropout(nn.Layer):
-    """Masks differ across `tp` ranks with `split=True`, and are the same without.
+    """Applies dropout with masks that match, or differ, across the tensor-parallel ranks.
 
     That holds however the ranks are seeded. It keeps no state beside Paddle's generator, so it is
-    right under recomputation too.
+    right under activation recomputation too.
+
+    Args:
+        dropout: The layer that it replaces.
+        layout: The parallel layout.
+        split: True for a sharded input, whose masks must differ across `tp`.
+
+    Raises:
+        ValueError: The layer has another axis or mode than the default.
     """
 
     def __init__(self, dropout: nn.Dropout, layout: Layout, *, split: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Layers that are built and sharded first, and get their values after, so none is ever whole."""
+"""Builds layers without memory, to be sharded first and filled after, so none is ever whole."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ _Layer = TypeVar("_Layer", bound=nn.Layer)
 
 
 def build(make: Callable[[], _Layer], dtype: str) -> _Layer:
-    """Builds a model with shapes and no memory. `shard_model` takes it, and cuts no values."""
+    """Builds a model with shapes and no memory, which `shard_model` can take."""
     usual = paddle.get_default_dtype()
     paddle.set_default_dtype(dtype)
     try:
@@ -28,12 +28,12 @@ def build(make: Callable[[], _Layer], dtype: str) -> _Layer:
         paddle.set_default_dtype(usual)
     for parameter in layer.parameters():
         forget_initializer(parameter)
-        parameter.is_hollow = True
+        parameter.is_unfilled = True
     return layer
 
 
-def is_hollow(parameter: Tensor) -> bool:
-    return getattr(parameter, "is_hollow", False)
+def is_unfilled(parameter: Tensor) -> bool:
+    return getattr(parameter, "is_unfilled", False)
 
 
 @contextmanager
@@ -46,8 +46,8 @@ def filling(tensor: Tensor) -> Iterator[NDArray[Any]]:
         share_values(tensor, paddle.empty(tensor.shape, tensor.dtype))
     if (shard := spec_of(tensor).shard) is not None and shard.shape != tuple(tensor.shape):
         ops.copy_scale_add(None, tensor)
-    if is_hollow(tensor):
-        del tensor.is_hollow
+    if is_unfilled(tensor):
+        del tensor.is_unfilled
     if host_bytes(tensor) is not None:
         yield tensor_files.view(tensor)
     else:

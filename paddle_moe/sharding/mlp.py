@@ -1,4 +1,4 @@
-"""Cuts an MLP's weights along the intermediate dimension, and puts them back together.
+"""Shards an MLP's weights along the intermediate dimension, and merges the shards again.
 
 Each function takes a Paddle tensor of any dtype or a NumPy array, and returns a new, contiguous one
 of the same kind. `weight_layout` is "in_out", as in Paddle, or "out_in". `gate_layout` is "concat",
@@ -29,7 +29,19 @@ def sharded_intermediate_dim(
     *,
     granularity: int = DEFAULT_GRANULARITY,
 ) -> int:
-    """The width of one shard.
+    """Computes the width of one shard of an MLP's intermediate dimension.
+
+    Args:
+        intermediate_size: The whole width.
+        shard_rank: Which shard, from 0.
+        num_shards: How many shards there are.
+        granularity: Each shard's width is a multiple of this.
+
+    Returns:
+        The width. Earlier ranks take the remainder.
+
+    Raises:
+        ValueError: The size is no multiple of `granularity`, or a shard would be empty.
 
     >>> [sharded_intermediate_dim(224, 3, rank) for rank in range(3)]
     [96, 64, 64]
@@ -49,7 +61,23 @@ def shard_mlp_1_param(
     weight_layout: WeightLayout = "in_out",
     gate_layout: GateLayout = "concat",
 ) -> Array:
-    """One shard of the first projection's weight or bias. Gate and up columns stay paired.
+    """Takes one shard of an MLP's first weight or bias. Gate and up columns stay paired.
+
+    Args:
+        param: The whole tensor or array.
+        shard_rank: Which shard, from 0.
+        num_shards: How many shards there are.
+        granularity: Each shard's width is a multiple of this.
+        gated: Whether it holds a gate and an up projection.
+        gate_layout: "concat", for `[gate | up]`, or "interleaved".
+        is_moe: Whether the first dimension counts experts.
+        weight_layout: "in_out", as in Paddle, or "out_in".
+
+    Returns:
+        A new tensor or array.
+
+    Raises:
+        ValueError: The shape does not fit the arguments, or a shard would be empty.
 
     >>> shard_mlp_1_param(np.array([1, 2, 3, 4]), 0, 2, gated=True, granularity=1).tolist()
     [1, 3]
@@ -74,7 +102,22 @@ def shard_mlp_2_param(
     granularity: int = DEFAULT_GRANULARITY,
     weight_layout: WeightLayout = "in_out",
 ) -> Array | None:
-    """One shard of the second projection's weight. Of its bias: all on rank 0, else None."""
+    """Takes one shard of an MLP's second weight or bias.
+
+    Args:
+        param: The whole tensor or array.
+        shard_rank: Which shard, from 0.
+        num_shards: How many shards there are.
+        granularity: Each shard's width is a multiple of this.
+        is_moe: Whether the first dimension counts experts.
+        weight_layout: "in_out", as in Paddle, or "out_in".
+
+    Returns:
+        A new tensor or array. Of a bias, rank 0 gets all, and the others None.
+
+    Raises:
+        ValueError: The shape does not fit the arguments, or a shard would be empty.
+    """
     array = _to_numpy("param", param)
     axis = _second_axis(array, is_moe, weight_layout)
     if axis is None:
@@ -93,7 +136,21 @@ def merge_mlp_1_param(
     weight_layout: WeightLayout = "in_out",
     gate_layout: GateLayout = "concat",
 ) -> Array:
-    """Inverts `shard_mlp_1_param`, given every rank's shard in order."""
+    """Merges the shards that `shard_mlp_1_param` has made.
+
+    Args:
+        shards: Every rank's shard, in order.
+        gated: Whether it holds a gate and an up projection.
+        gate_layout: "concat", for `[gate | up]`, or "interleaved".
+        is_moe: Whether the first dimension counts experts.
+        weight_layout: "in_out", as in Paddle, or "out_in".
+
+    Returns:
+        The whole tensor or array.
+
+    Raises:
+        ValueError: The shards do not fit each other or the arguments.
+    """
     listed = _listed(shards)
     gated = _checks.flag("gated", gated)
     _checks.choice("gate_layout", gate_layout, ("concat", "interleaved"))
@@ -112,7 +169,19 @@ def merge_mlp_1_param(
 def merge_mlp_2_param(
     shards: Sequence[Array | None], is_moe: bool = False, *, weight_layout: WeightLayout = "in_out"
 ) -> Array:
-    """Inverts `shard_mlp_2_param`, given every rank's shard in order."""
+    """Merges the shards that `shard_mlp_2_param` has made.
+
+    Args:
+        shards: Every rank's shard, in order. For a bias, all but the first are None.
+        is_moe: Whether the first dimension counts experts.
+        weight_layout: "in_out", as in Paddle, or "out_in".
+
+    Returns:
+        The whole tensor or array.
+
+    Raises:
+        ValueError: The shards do not fit each other or the arguments.
+    """
     listed = _listed(shards)
     first = _to_numpy("shards[0]", listed[0])
     axis = _second_axis(first, is_moe, weight_layout)

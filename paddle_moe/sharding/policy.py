@@ -1,4 +1,4 @@
-"""How to shard a model, said apart from the model and from the code that does it."""
+"""Defines policies, which declare how to shard a model apart from the model's own code."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,7 +13,13 @@ from paddle_moe.layout.layout import Layout
 
 @dataclass(frozen=True)
 class SubModuleReplacementDescription:
-    """Puts `target_module(old_layer, layout, **kwargs)` at the dotted path `suffix`."""
+    """Tells `shard_model` to replace one sublayer.
+
+    Args:
+        suffix: The sublayer's dotted path.
+        target_module: `target_module(old_layer, layout, **kwargs)` makes the new one.
+        kwargs: Its further arguments.
+    """
 
     suffix: str
     target_module: Callable[..., nn.Layer]
@@ -22,10 +28,14 @@ class SubModuleReplacementDescription:
 
 @dataclass(frozen=True)
 class ModulePolicyDescription:
-    """What changes in every layer of one class. Keys are dotted paths from that layer.
+    """Tells `shard_model` what to change in every layer of one class.
 
-    A parameter replacement takes the parameter and the layout, and returns the new one. Neither it
-    nor a `target_module` may change what it is given.
+    Keys are dotted paths from that layer. No replacement may change what it is given.
+
+    Args:
+        attribute_replacement: The new values of attributes.
+        param_replacement: Functions that take a parameter and the layout, and return the new one.
+        sub_module_replacement: The sublayers to replace.
     """
 
     attribute_replacement: dict[str, Any] = field(default_factory=dict)
@@ -34,7 +44,7 @@ class ModulePolicyDescription:
 
 
 class Policy(ABC):
-    """How to shard a model. `shard_model` sets `model` and `layout`, and calls its methods."""
+    """Declares how to shard a model. `shard_model` sets `model` and `layout`, and calls it."""
 
     model: Any
     layout: Layout
@@ -42,11 +52,11 @@ class Policy(ABC):
     applies_inside_other_models = False
 
     def preprocess(self) -> None:  # noqa: B027
-        """The place to refuse a model or a layout. Nothing has been changed yet."""
+        """Runs before anything changes. Raise here if the model or the layout does not fit."""
 
     @abstractmethod
     def module_policy(self) -> dict[type[nn.Layer], ModulePolicyDescription]:
-        """The changes for each class of layer, subclasses included."""
+        """Returns the changes for each class of layer, subclasses included."""
 
     def postprocess(self) -> None:  # noqa: B027
         """Runs on the sharded model."""
@@ -57,7 +67,17 @@ _registered: dict[type, type[Policy]] = {}
 
 
 def register_policy(model_class: type[nn.Layer]) -> Callable[[_PolicyClass], _PolicyClass]:
-    """A class decorator: `shard_model` will use that policy for this class and its subclasses."""
+    """Registers the policy that `shard_model` uses for a class and its subclasses.
+
+    Args:
+        model_class: The model's class.
+
+    Returns:
+        A decorator for a subclass of `Policy`.
+
+    Raises:
+        TypeError: `model_class` is no subclass of `nn.Layer`.
+    """
     if not (isinstance(model_class, type) and issubclass(model_class, nn.Layer)):
         raise TypeError(
             f"register_policy takes a subclass of nn.Layer, not {_checks.shown(model_class)}."

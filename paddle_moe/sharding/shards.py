@@ -1,4 +1,4 @@
-"""The arithmetic of cutting a tensor. Functions, layers and checkpoints all use this one."""
+"""Computes each rank's shard of a tensor, and makes the parameters that hold such shards."""
 
 import math
 from collections.abc import Sequence
@@ -13,13 +13,13 @@ from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.shard import Parts, Range, Shard
 from paddle_moe.layout.spec import declare, spec_of
-from paddle_moe.sharding.lazy_init import is_hollow
+from paddle_moe.sharding.lazy_init import is_unfilled
 
 DEFAULT_GRANULARITY = 32
 
 
 def shard_range(size: int, num_shards: int, shard_rank: int, granularity: int) -> Range:
-    """Whole units of `granularity`, with the earlier ranks taking the remainder."""
+    """One rank's range, in whole units of `granularity`. Earlier ranks take the remainder."""
     size, num_shards = _checks.integer("The size", size), _checks.integer("num_shards", num_shards)
     shard_rank = _checks.integer("shard_rank", shard_rank, least=0)
     granularity = _checks.integer("granularity", granularity)
@@ -42,7 +42,7 @@ def shard_range(size: int, num_shards: int, shard_rank: int, granularity: int) -
 
 
 def coarsest_granularity(size: int, num_shards: int) -> int:
-    """The default, compact until it fits."""
+    """The default granularity, halved until it fits."""
     granularity = DEFAULT_GRANULARITY
     while granularity > 1 and (size % granularity or size // granularity < num_shards):
         granularity //= 2
@@ -52,7 +52,7 @@ def coarsest_granularity(size: int, num_shards: int) -> int:
 def fused_ranges(
     size: int, parts: int, num_shards: int, shard_rank: int, granularity: int | None
 ) -> list[Range]:
-    """The same cut of each of `parts` equal parts that lie one after another, as Q, K and V do."""
+    """One rank's range in each of `parts` equal parts that lie side by side, as Q, K and V do."""
     if size % _checks.integer("parts", parts):
         raise ValueError(
             f"A size of {size} does not hold {parts} equal parts. "
@@ -65,7 +65,7 @@ def fused_ranges(
     return [(offset + start, offset + stop) for offset in range(0, size, part)]
 
 
-def cut_parameter(
+def shard_parameter(
     whole: Tensor, shard: Shard, *, split: bool, parts: int = 1, padded_shape: Any = None
 ) -> Tensor:
     """A new parameter with the name and attributes of `whole`. `split` is its `is_distributed`.
@@ -74,7 +74,7 @@ def cut_parameter(
     """
     if spec_of(whole).shard is not None:
         raise ValueError(f"Parameter '{whole.name}' is sharded already. Shard a model only once.")
-    if is_hollow(whole):
+    if is_unfilled(whole):
         local = new_parameter(paddle.empty(padded_shape or shard.shape, whole.dtype))
     else:
         _checks.has_storage(f"Parameter '{whole.name}'", whole)
@@ -94,10 +94,21 @@ def split_parameter(
     parts: int = 1,
     granularity: int | None = None,
 ) -> Tensor:
-    """This rank's shard over `tp` as a new parameter, marked for the clip and for checkpoints.
+    """Shards a parameter over the tensor-parallel ranks.
 
-    Each of `parts` equal parts of the axis is cut separately, into multiples of `granularity`: by
-    default 32, or less where that does not fit.
+    Args:
+        parameter: The whole parameter, which is not changed.
+        layout: The parallel layout.
+        axis: The axis to shard.
+        parts: How many equal fused parts that axis has. Each is sharded separately.
+        granularity: Each shard's width is a multiple of this: by default 32, or less where that
+            does not fit.
+
+    Returns:
+        This rank's shard, with the parameter attributes that clipping and checkpoints read.
+
+    Raises:
+        ValueError: The parameter is sharded already, or the axis cannot be divided in that way.
     """
     _checks.instance("parameter", parameter, Tensor, "a parameter")
     require_layout(layout)
@@ -105,7 +116,7 @@ def split_parameter(
         raise ValueError(f"axis is {axis}, but the parameter has {parameter.ndim} dimension(s).")
     ranges = fused_ranges(parameter.shape[axis], parts, layout.tp, layout.tp_rank, granularity)
     shard = Shard.everything(parameter.shape).cut(axis, ranges)
-    local = cut_parameter(
+    local = shard_parameter(
         parameter, shard, split=layout.tp > 1, parts=_on_last_axis(parameter, axis, parts)
     )
     assign_layout(local, layout)
@@ -115,9 +126,19 @@ def split_parameter(
 def split_experts(
     parameter: Tensor, layout: Layout, *, axis: int | None = None, parts: int = 1
 ) -> Tensor:
-    """This rank's experts of a stack, as a new parameter, marked for the clip and for checkpoints.
+    """Shards a stack of experts over the expert-parallel ranks.
 
-    `axis` is the intermediate dimension, if it has that, whose `parts` are cut over `expert_tp`.
+    Args:
+        parameter: The stack of all experts, which is not changed.
+        layout: The parallel layout.
+        axis: The intermediate dimension, if it has one, which is sharded over `expert_tp`.
+        parts: How many equal fused parts that axis has.
+
+    Returns:
+        This rank's experts, with the parameter attributes that clipping and checkpoints read.
+
+    Raises:
+        ValueError: `ep` does not divide the experts, or the axis cannot be divided in that way.
     """
     _checks.instance("parameter", parameter, Tensor, "a parameter")
     require_layout(layout)
@@ -134,7 +155,7 @@ def split_experts(
         cut = (parts, layout.expert_tp, layout.expert_tp_rank, None)
         shard = shard.cut(axis, fused_ranges(parameter.shape[axis], *cut))
     is_split = axis is not None and layout.expert_tp > 1
-    local = cut_parameter(
+    local = shard_parameter(
         parameter, shard, split=is_split, parts=_on_last_axis(parameter, axis, parts)
     )
     local.is_expert, local.is_stacked, local.no_sync = True, True, layout.ep > 1
@@ -153,15 +174,22 @@ def declare_parts(
     groups: int = 1,
     head_size: int | None = None,
 ) -> Tensor:
-    """Says which matrices lie side by side on a weight's last axis, and returns the weight.
+    """Declares which matrices are fused side by side on a weight's last axis.
 
-    If one of fleet's layers has cut it, each rank must hold its share of every part, in that order,
-    or with `groups` some whole groups.
+    If one of fleet's layers has sharded it, each rank must hold its share of every part, in that
+    order, or with `groups` some whole groups.
 
     Args:
+        parameter: The weight.
         parts: How many equal ones there are, or the widths of all, or any multiple of those.
         groups: How often the whole weight goes through the parts, if they are interleaved.
-        head_size: If they are q, k or v.
+        head_size: The width of an attention head, if the parts are q, k or v.
+
+    Returns:
+        The same weight.
+
+    Raises:
+        ValueError: The weight's width does not hold such parts.
     """
     _checks.instance("parameter", parameter, Tensor, "a parameter")
     spec, width = spec_of(parameter), parameter.shape[-1] if parameter.ndim else 0
@@ -176,7 +204,7 @@ def declare_parts(
     own = Parts(
         tuple(each // unit for each in widths), _checks.integer("groups", groups), head_size
     )
-    # How many ranks fleet has cut it over shows only in a step.
+    # How many ranks fleet has sharded it over shows only in a step.
     is_fleets = spec.split and spec.shard is None
     if not width or not (Parts(own.shares).fits(width) if is_fleets else own.fits(spec.shape[-1])):
         details = f" in {groups} groups" * (groups > 1) + f" of heads of {head_size}" * bool(

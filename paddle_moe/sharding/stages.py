@@ -1,4 +1,4 @@
-"""Cuts a model into pipeline stages. Each keeps its layers under the names of the whole model."""
+"""Splits a model into pipeline stages. Each keeps its layers under the whole model's names."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +11,11 @@ from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
 from paddle_moe.layout.layout import Layout
-from paddle_moe.sharding.lazy_init import is_hollow
+from paddle_moe.sharding.lazy_init import is_unfilled
 
 
-class Elsewhere(nn.Layer):
-    """Stands in for a layer of another stage, and passes its input on.
+class OnOtherStage(nn.Layer):
+    """Takes the place of a layer that another pipeline stage runs, and passes its input on.
 
     For a tied embedding or head it keeps the `weight`, so that both copies have the whole model's
     names, and code that goes by those treats them alike.
@@ -31,22 +31,29 @@ class Elsewhere(nn.Layer):
 
 
 def is_here(layer: nn.Layer) -> bool:
-    """Whether this stage runs a block, an embedding or a head, whatever has been put around it."""
+    """Tells whether this pipeline stage runs a layer.
+
+    Args:
+        layer: A block, an embedding or a head, inside any wrappers.
+
+    Returns:
+        False if another stage runs it.
+    """
     _checks.instance("layer", layer, nn.Layer, "a paddle.nn.Layer")
-    return not any(isinstance(each, Elsewhere) for each in layer.sublayers(include_self=True))
+    return not any(isinstance(each, OnOtherStage) for each in layer.sublayers(include_self=True))
 
 
 def of_other_stages(
     layout: Layout, first: Sequence[str], blocks: Sequence[str], last: Sequence[str]
-) -> dict[str, Elsewhere]:
-    """Stand-ins by path. The earlier stages take the odd blocks, since the last has the head."""
+) -> dict[str, OnOtherStage]:
+    """Placeholders by path. The earlier stages take the odd blocks, as the last has the head."""
     if layout.pp > len(blocks):
         raise ValueError(f"pp={layout.pp} is more than the model's {len(blocks)} layers. Lower it.")
     (each, extra), stage = divmod(len(blocks), layout.pp), stage_of(layout)[0]
     start, stop = (at * each + min(at, extra) for at in (stage, stage + 1))
     paths = [*blocks[:start], *blocks[stop:]]
     paths += [*(first if stage > 0 else ()), *(last if stage < layout.pp - 1 else ())]
-    return {path: Elsewhere() for path in paths}
+    return {path: OnOtherStage() for path in paths}
 
 
 def pairs_of_stages(layout: Layout, pairs: Sequence[tuple[int, int]]) -> Group:
@@ -73,9 +80,9 @@ def tied_weight(embedding: nn.Layer, head: nn.Layer) -> Tensor | None:
     return next((each for each in embedding.parameters() if id(each) in shared), None)
 
 
-def for_an_end(layout: Layout, tied: Tensor | None) -> Elsewhere:
-    """A stand-in for the embedding or the head."""
-    return Elsewhere(tied if 0 in stage_of(layout) else None)
+def for_an_end(layout: Layout, tied: Tensor | None) -> OnOtherStage:
+    """A placeholder for the embedding or the head."""
+    return OnOtherStage(tied if 0 in stage_of(layout) else None)
 
 
 @paddle.no_grad()
@@ -87,6 +94,6 @@ def tie_ends(layout: Layout, weight: Tensor | None) -> None:
     group, place = pairs_of_stages(layout, [(0, layout.pp - 1)]), stage_of(layout)
     if 0 in place:
         weight.is_firstly_shared, weight.shared_weight_name = place[0] == 0, "embedding"
-        if not is_hollow(weight):
+        if not is_unfilled(weight):
             first = collectives.broadcast(weight.detach(), group, rank_of_stage(layout, 0))
             paddle.assign(first, weight.detach())

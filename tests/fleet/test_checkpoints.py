@@ -96,7 +96,9 @@ def test_another_tp_needs_the_order_inside_the_columns(shared_path):
 
     save(shared_path, job(False, **TP | DP))
     for degrees in ({"mp_degree": 4}, {"dp_degree": 4}):
-        with pytest.raises(ValueError, match="up.weight' is cut by fleet's layers.*declare_parts"):
+        with pytest.raises(
+            ValueError, match="up.weight' is sharded by fleet's layers.*declare_parts"
+        ):
             resumed(shared_path, job(False, **degrees))
     norms = (first := job(True, **TP | SPLIT)).run(steps=[0]).norms
     save(shared_path, first)

@@ -10,7 +10,7 @@ from paddle.nn import functional
 
 import paddle_moe as pm
 from paddle_moe.models.attention import attend
-from paddle_moe.models.batches import Batch
+from paddle_moe.models.batches import TokenBatch
 from support.decoders import tiny_decoder
 from support.models import tiny_gpt2
 from support.ranks import on_every_rank
@@ -41,7 +41,7 @@ def heads(random, dtype="float32", count=4):
 def test_plain_operators_follow_float64(random, kind):
     given = batch_of(kind)
     query, key, value = heads(random), heads(random, count=2), heads(random, count=2)
-    batch = Batch(given["input_ids"], given["attention_mask"])
+    batch = TokenBatch(given["input_ids"], given["attention_mask"])
     found = attend(query, key, value, batch, 0.3, paddle.nn.Dropout(0))
     numbers = np.ones(LENGTH) if MASKS[kind] is None else MASKS[kind]
     is_seen = np.tril(numbers[:, None] == numbers) & (numbers > 0)
@@ -55,7 +55,7 @@ def test_plain_operators_follow_float64(random, kind):
 @pytest.mark.stand_ins
 def test_the_emulated_float32_kernel_has_the_faults_of_the_real_one(monkeypatch, random):
     given = batch_of("packed")
-    bias, x = Batch(given["input_ids"], given["attention_mask"]).bias(), heads(random)
+    bias, x = TokenBatch(given["input_ids"], given["attention_mask"]).bias(), heads(random)
     is_nan = np.isnan(values(functional.scaled_dot_product_attention(x, x, x, bias)))
     assert is_nan[:, 70:].all() and not is_nan[:, :70].any()
     monkeypatch.setattr("support.stand_ins.memory_efficient.architecture", 120)
@@ -90,7 +90,7 @@ def test_every_bf16_batch_takes_flash_attention(family, level, dropout, tp):
     model = pm.shard_model(long_model(family, dropout), pm.Layout(tp=tp))
     model = model.to(dtype="bfloat16") if level == "cast" else model
     model.train()
-    dense = mock.patch.object(Batch, "bias", side_effect=AssertionError("a dense mask"))
+    dense = mock.patch.object(TokenBatch, "bias", side_effect=AssertionError("a dense mask"))
     for kind in MASKS:
         with dense, paddle.amp.auto_cast(level == "O1", dtype="bfloat16"):
             loss = model(**batch_of(kind)).loss
@@ -102,7 +102,7 @@ def test_every_bf16_batch_takes_flash_attention(family, level, dropout, tp):
 @pytest.mark.ranks(2)
 def test_flash_dropout_differs_across_tp_and_is_drawn_again_for_recomputation(random):
     dropout = pm.sharding.ParallelDropout(paddle.nn.Dropout(0.5), pm.Layout(tp=2), split=True)
-    x, batch = heads(random, "bfloat16"), Batch(batch_of("plain")["input_ids"])
+    x, batch = heads(random, "bfloat16"), TokenBatch(batch_of("plain")["input_ids"])
     x.stop_gradient = False
 
     def run(call):

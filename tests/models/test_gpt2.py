@@ -94,7 +94,7 @@ def test_dropout_keeps_the_replicas_together():
 def test_layouts_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="tp=2 does not divide n_head=3. Use tp=1 or 3."):
         pm.shard_model(tiny_gpt2(n_head=3, n_embd=12), pm.Layout(tp=2))
-    with pytest.raises(ValueError, match="only a GPT2LMHeadModel is cut into stages"):
+    with pytest.raises(ValueError, match="only a GPT2LMHeadModel is split into stages"):
         pm.shard_model(tiny_gpt2().transformer, pm.Layout(pp=2))
 
 

@@ -124,7 +124,7 @@ def test_a_mark_on_a_projection_that_is_whole():
     attention = model.layers[0].self_attn
     attention.v_proj = LoRA(attention.v_proj, drawn(0, 16, 2), drawn(0, 2, 8))
     attention.v_proj.down.sequence_parallel = True
-    with pytest.raises(ValueError, match="Leave it whole and unmarked"):
+    with pytest.raises(ValueError, match="Leave it whole, and set neither"):
         model(**plain_batch())
 
 
@@ -132,7 +132,7 @@ def test_a_mark_on_a_projection_that_is_whole():
 def test_an_unmarked_adapter_on_this_ranks_experts():
     model = pm.shard_model(tiny_decoder("mixtral"), pm.Layout(ep=2))
     adapt_experts(model.layers[0].mlp.experts, drawn(0, 2, 16, 2), drawn(0, 2, 2, 48))
-    with pytest.raises(ValueError, match="down is not marked as an expert's"):
+    with pytest.raises(ValueError, match="down does not have is_expert set"):
         model(**plain_batch())
 
 
@@ -188,5 +188,5 @@ def test_adapters_on_another_stages_layer_or_for_each_expert_apart():
     model = pm.shard_model(tiny_decoder("mixtral"), pm.Layout(ep=2))
     model.layers[0].mlp.experts = wrapper = Around(model.layers[0].mlp.experts)
     wrapper.downs = nn.ParameterList([drawn(n, 16, 2) for n in range(2)])
-    with pytest.raises(ValueError, match="downs.0 is not marked as an expert's"):
+    with pytest.raises(ValueError, match="downs.0 does not have is_expert set"):
         model(**plain_batch())

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_moe.models.batches import Batch
+from paddle_moe.models.batches import TokenBatch
 from support.decoders import FAMILIES, padded_batch, tiny_decoder
 from support.models import ids, tiny_gpt2
 from support.packing import micro_batch, packed
@@ -58,7 +58,7 @@ def test_who_sees_and_predicts_whom(tokens):
         documents.append(sum(documents[-1:]) + is_new)
         last = (number, position) if number else last
     mask, positions = (paddle.to_tensor([list(each)]) for each in zip(*tokens, strict=True))
-    batch, places = Batch(positions, mask, positions, positions), range(len(tokens))
+    batch, places = TokenBatch(positions, mask, positions, positions), range(len(tokens))
     sees = (values(batch.bias())[0, 0] == 0) & batch.sees_any.numpy().T
     assert sees.tolist() == [
         [k <= q and documents[k] == documents[q] and tokens[k][0] > 0 for k in places]
@@ -77,7 +77,7 @@ def test_a_half_type_goes_through_flashmask_with_no_dense_mask(family, changes):
     for batch in (packed(micro_batch(0, 9)), padded_batch()):
         wide, half = tiny(family, **changes), tiny(family, **changes).to(dtype="float16")
         expected = wide(**batch)
-        with mock.patch.object(Batch, "bias", side_effect=AssertionError("a dense mask")):
+        with mock.patch.object(TokenBatch, "bias", side_effect=AssertionError("a dense mask")):
             output = half(**batch)
         for each in (output, expected):
             each.loss.backward()

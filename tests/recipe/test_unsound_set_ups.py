@@ -61,7 +61,7 @@ def test_gradients_that_are_averaged_by_hand_are_stepped(back_end):
 def test_a_model_without_stages_is_not_sharded_over_a_pipeline(back_end):
     layout, layer = pm.Layout(pp=2), pm.MoELayer(4, 8, 4)
     for model in (layer, paddle.nn.Sequential(paddle.nn.Linear(4, 4), layer)):
-        with pytest.raises(ValueError, match="no policy cuts this .* into pipeline stages"):
+        with pytest.raises(ValueError, match="no policy splits this .* into pipeline stages"):
             pm.shard_model(model, layout)
     assert layer.layout is None
     assert pm.shard_model(layer, layout, is_stage=True).layout is layout

@@ -119,7 +119,7 @@ def test_ranks_that_were_seeded_differently_end_up_with_one_model():
         ),
         (
             ("other", sharding.RowParallelLinear),
-            "Scaled.other.weight is tied .* cuts in another way",
+            "Scaled.other.weight is tied .* shards in another way",
         ),
         (None, "other.weight is tied .* Replace that layer too"),
     ],

@@ -1,1 +1,1 @@
-"""`CausalLM`: one decoder and one policy, with a table for each family of models."""
+"""Implements `CausalLM`: one decoder and one policy, with a table for each family of models."""

@@ -1,4 +1,4 @@
-"""A decoder's configuration, read and written in its family's own spelling."""
+"""Reads, checks and writes a decoder's config, with the field names of its family."""
 
 import copy
 import dataclasses
@@ -36,9 +36,16 @@ _LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_en
 @rejecting_trainers
 @dataclass(frozen=True, init=False)
 class CausalLMConfig:
-    """Takes the fields of a config.json, with the family's own defaults for the rest.
+    """Describes a `CausalLM` by the fields of a Hugging Face config.json. It is immutable.
 
     Its attributes have one spelling for all families. Those that a family lacks stay as here.
+
+    Args:
+        model_type: The family, such as "llama" or "qwen3_moe".
+        **fields: The config's fields. The rest take the family's defaults.
+
+    Raises:
+        ValueError: A field is unknown or out of range, or asks for what the decoder lacks.
 
     >>> config = CausalLMConfig("mixtral", num_local_experts=4, rope_theta=100.0)
     >>> config.num_experts, config.rope_parameters["rope_theta"], config.rms_norm_eps
@@ -103,7 +110,7 @@ class CausalLMConfig:
 
     def _read(self, model_type: str, fields: dict[str, Any]) -> None:
         family = FAMILIES[_checks.choice("model_type", model_type, tuple(FAMILIES))]
-        _refuse_other_maths(fields, family)
+        _require_supported(fields, family)
         own: dict[str, Any] = {"model_type": model_type}
         own["rope_parameters"] = rotary.read_parameters(fields, family.rope_theta)
         read = {*rotary.FIELDS, *OF_THE_SOURCE}
@@ -176,7 +183,18 @@ class CausalLMConfig:
 
     @classmethod
     def from_json_file(cls, path: str | Path, /, **changes: Any) -> "CausalLMConfig":
-        """Reads a config. `changes` override its fields, in any of the family's spellings."""
+        """Reads a config.json.
+
+        Args:
+            path: The file.
+            **changes: Override its fields, in any of the family's spellings.
+
+        Returns:
+            The config.
+
+        Raises:
+            ValueError: The file is not a valid config of a supported family.
+        """
         given = tensor_files.read_json(Path(path))
         try:
             kind = _checks.choice("model_type", given.pop("model_type", None), tuple(FAMILIES))
@@ -185,7 +203,7 @@ class CausalLMConfig:
             raise ValueError(f"In {path}: {error}") from error
 
     def to_dict(self) -> dict[str, Any]:
-        """The config with every field, since the defaults differ between families and libraries."""
+        """Returns every field, since the defaults differ between families and libraries."""
         fields = self.other | {"model_type": self.model_type}
         for name, spellings in _spellings(self.family).items():
             value = getattr(self, name)
@@ -239,7 +257,7 @@ def _spellings(family: Family) -> dict[str, tuple[str, ...]]:
     return {name: each for name, each in every.items() if each[0] in family.defaults}
 
 
-def _refuse_other_maths(fields: dict[str, Any], family: Family) -> None:
+def _require_supported(fields: dict[str, Any], family: Family) -> None:
     for name, neutral in NEUTRAL.items():
         is_switched_off = name == "sliding_window" and family.has_window_switch
         if fields.get(name) not in (None, neutral) and not is_switched_off:

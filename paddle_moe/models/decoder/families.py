@@ -1,4 +1,8 @@
-"""What tells the families apart: config fields, tensor names and a few switches."""
+"""Describes each family of models: its config fields, its switches and its tensors' names.
+
+In transformers' files, a matrix is `[out, in]`, gate and up are apart, and every expert has its
+own. Files that stack the experts have gate above up.
+"""
 
 import dataclasses
 import re
@@ -10,13 +14,15 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe.layout.shard import Box
-from paddle_moe.models.files.stored import HEAD, Naming, Stored, part_held, swapped
+from paddle_moe.models.files.stored import HEAD, FileNaming, StoredTensor, local_shard_of, swapped
 
 EMBEDDING = "model.embed_tokens.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """Says how one `model_type` differs from the others, in its config, layers and files."""
+
     architecture: str
     # All the fields that it has, in its own spelling, with what a config.json without them means.
     defaults: dict[str, Any]
@@ -222,25 +228,27 @@ OF_THE_SOURCE = {
 }
 
 
-def naming_of(family: Family, keys: Collection[str]) -> Naming:
+def naming_of(family: Family, keys: Collection[str]) -> FileNaming:
     if any(key.endswith(AS_IN_MEMORY["stack_names"]) for key in keys):
         family = dataclasses.replace(family, **AS_IN_MEMORY)
     stored_as = partial(_stored_as, family=family)
-    return Naming(
+    return FileNaming(
         family.architecture, stored_as, "embed_tokens.weight", EMBEDDING, family.ignored_tensors
     )
 
 
-def _stored_as(name: str, tensor: Tensor, family: Family) -> Iterator[Stored]:
-    shard = part_held(tensor)
+def _stored_as(name: str, tensor: Tensor, family: Family) -> Iterator[StoredTensor]:
+    shard = local_shard_of(tensor)
     whole = tuple(slice(0, size) for size in shard.whole_shape)
 
-    def stored(key: str, box: Box = whole) -> Stored:
+    def stored(key: str, box: Box = whole) -> StoredTensor:
         shape = tuple(axis.stop - axis.start for axis in box[-2:])
         is_transposed = len(shape) == 2 and key not in (EMBEDDING, HEAD)
-        return Stored(key, shape[::-1] if is_transposed else shape, tensor, box, is_transposed)
+        return StoredTensor(
+            key, shape[::-1] if is_transposed else shape, tensor, box, is_transposed
+        )
 
-    def halves(gate: str, up: str, box: Box) -> Iterator[Stored]:
+    def halves(gate: str, up: str, box: Box) -> Iterator[StoredTensor]:
         width = box[-1].stop // 2
         yield stored(gate, (*box[:-1], slice(0, width)))
         yield stored(up, (*box[:-1], slice(width, 2 * width)))
@@ -255,7 +263,7 @@ def _stored_as(name: str, tensor: Tensor, family: Family) -> Iterator[Stored]:
         yield bias._replace(shape=(1, *bias.shape))
     elif family.stack_names and inside in ("experts.w1", "experts.w2"):
         key = f"{moe}.{family.stack_names[inside.endswith('2')]}"
-        yield Stored(key, swapped(shard.whole_shape), tensor, whole, True)
+        yield StoredTensor(key, swapped(shard.whole_shape), tensor, whole, True)
     elif re.fullmatch(r"experts\.w[12]", inside):
         for expert in (index for span in shard.ranges[0] for index in range(*span)):
             gate, up, down = (f"{moe}.experts.{expert}.{n}.weight" for n in family.expert_names)

@@ -1,4 +1,4 @@
-"""The decoder's layers. Attention and norms have Hugging Face's names."""
+"""Defines the decoder's layers. Attention and norms have Hugging Face's names."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,19 +13,19 @@ from paddle_moe._paddle.tensors import cast, has_forward_hooks, widened
 from paddle_moe.comm import autograd
 from paddle_moe.layout.layout import Layout
 from paddle_moe.models.attention import attend
-from paddle_moe.models.batches import Batch
+from paddle_moe.models.batches import TokenBatch
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.rotary import rotate
-from paddle_moe.moe.layer import MoELayer, through
+from paddle_moe.moe.layer import MoELayer, call_mlp
 from paddle_moe.moe.mlp import GatedMLP, linear
 from paddle_moe.sharding.shards import declare_parts
 
 
 @dataclass(frozen=True)
-class Context:
-    """What all layers know of a batch."""
+class BlockInputs:
+    """Holds what every block needs beside the hidden states: the batch and its rotary angles."""
 
-    batch: Batch
+    batch: TokenBatch
     angles: tuple[Tensor, Tensor]
 
 
@@ -41,6 +41,8 @@ def _is_plain(layer: nn.Layer) -> bool:
 
 
 class RMSNorm(nn.Layer):
+    """Normalizes by the root mean square, which it computes in fp32 at least."""
+
     def __init__(self, size: int, epsilon: float) -> None:
         super().__init__()
         self.weight = self.create_parameter([size], default_initializer=nn.initializer.Constant(1))
@@ -62,6 +64,8 @@ class RMSNorm(nn.Layer):
 
 
 class Attention(nn.Layer):
+    """Computes grouped-query attention with rotary positions, over this rank's heads."""
+
     def __init__(self, config: CausalLMConfig) -> None:
         super().__init__()
         heads, shared, size = (
@@ -86,7 +90,7 @@ class Attention(nn.Layer):
         self.layout: Layout | None = None
         self.copied_heads: tuple[int, ...] = ()  # those it uses, if it has all keys and values
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: BlockInputs) -> Tensor:
         entered = _entering(x, self.layout)  # once for the three projections
         shared = (self._shared(each, x, entered) for each in (self.k_proj, self.v_proj))
         projected = self.q_proj(entered), *shared
@@ -141,6 +145,8 @@ def sparse_mlp(config: CausalLMConfig, z_loss: bool) -> MoELayer:
 
 
 class Block(nn.Layer):
+    """Runs one pre-norm transformer layer: attention, and then a dense MLP or an MoE layer."""
+
     def __init__(self, config: CausalLMConfig, index: int, z_loss: bool) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -152,9 +158,9 @@ class Block(nn.Layer):
             self.mlp = dense_mlp(config, config.intermediate_size)
         self.residual_multiplier = config.residual_multiplier
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: BlockInputs) -> Tensor:
         x = x + scaled(self.self_attn(self.input_layernorm(x), context), self.residual_multiplier)
-        added = through(self.mlp, self.post_attention_layernorm(x), context.batch.mask)
+        added = call_mlp(self.mlp, self.post_attention_layernorm(x), context.batch.mask)
         return x + scaled(added, self.residual_multiplier)
 
 

@@ -1,4 +1,4 @@
-"""The decoder as a language model."""
+"""Assembles the decoder into a language model, and initializes it alike on every layout."""
 
 import itertools
 import os
@@ -20,13 +20,13 @@ from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.shard import Box
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.models.batches import Batch
+from paddle_moe.models.batches import TokenBatch
 from paddle_moe.models.decoder.config import CausalLMConfig
 from paddle_moe.models.decoder.families import SCALARS, naming_of
-from paddle_moe.models.decoder.layers import Block, Context, RMSNorm, scaled
+from paddle_moe.models.decoder.layers import Block, BlockInputs, RMSNorm, scaled
 from paddle_moe.models.decoder.rotary import Rotary
 from paddle_moe.models.files import export, loading
-from paddle_moe.models.files.stored import Naming, part_held
+from paddle_moe.models.files.stored import FileNaming, local_shard_of
 from paddle_moe.models.language_model import LanguageModel, through_blocks
 from paddle_moe.models.output import LMHead
 from paddle_moe.moe.layer import MoELayer
@@ -41,16 +41,19 @@ _VALUES_A_BLOCK = 1 << 18
 
 
 class CausalLM(LanguageModel):
-    """A Llama, Qwen3, Mixtral, Qwen3-MoE, ERNIE 4.5 MoE or Granite MoE.
+    """Implements Llama, Qwen3, Mixtral, Qwen3-MoE, ERNIE 4.5 MoE and Granite MoE.
 
-    A new one has the same weights on every layout, for one `paddle.seed` on rank 0.
+    A new model has the same weights on every layout, for one `paddle.seed` on rank 0.
 
     Args:
         config: Its family and sizes.
-        layout: Every rank must make it, and builds only its own part.
+        layout: If given, every rank must make the model, and builds only its own shards.
         dtype: That of the weights, by default Paddle's.
-        recompute: Whether to keep only each block's input, and run the block again in backward.
-        z_loss: Whether its MoE layers work that out too.
+        recompute: Whether to use activation recomputation (checkpointing) for each block.
+        z_loss: Whether its MoE layers also compute the router z-loss.
+
+    Raises:
+        ValueError: The layout does not fit the model, or the ranks pass different configs.
     """
 
     def __init__(
@@ -67,17 +70,17 @@ class CausalLM(LanguageModel):
         self.origin: list[int] | None = None  # identifies the weights that it was loaded from
         if layout is not None:
             require_layout(layout)
-        is_left_hollow = is_lazy()  # for the caller to fill
+        is_left_unfilled = is_lazy()  # for the caller to fill
         with collectives.failing_together(world_of(layout)):
             _checks.instance("config", config, CausalLMConfig, "a CausalLMConfig")
             self.config, self.records_z_loss = config, _checks.flag("z_loss", z_loss)
             self.recompute = _checks.flag("recompute", recompute)
             dtype = loading.name_of_dtype(dtype)
-            self._add_layers() if is_left_hollow else lazy_init.build(self._add_layers, dtype)
+            self._add_layers() if is_left_unfilled else lazy_init.build(self._add_layers, dtype)
         if layout is not None:
             loading.require_same([config.to_dict(), dtype], layout.world)
             shard_model(self, layout)
-        if not is_left_hollow:
+        if not is_left_unfilled:
             _initialize(self, world_of(layout))
 
     def _add_layers(self: _Self) -> _Self:
@@ -106,19 +109,34 @@ class CausalLM(LanguageModel):
         z_loss: bool = False,
         **changes: Any,
     ) -> _Self:
-        """Loads from a folder or the Hugging Face hub, in eval mode.
+        """Loads a model from a folder or from the Hugging Face hub.
 
-        With a `layout`, every rank must call it, and reads only its own part of the sharded model.
-        `changes` override fields of the config, as in `attention_dropout=0.1`.
+        Args:
+            name_or_path: A folder, or a name on the Hugging Face hub.
+            layout: If given, every rank must make this call, and reads only its own shards.
+            revision: The hub's branch, tag or commit.
+            progress: Whether rank 0 shows a progress bar.
+            dtype: That of the weights.
+            recompute: Whether to use activation recomputation.
+            z_loss: Whether the MoE layers also compute the router z-loss.
+            **changes: Override fields of the config, as in `attention_dropout=0.1`.
+
+        Returns:
+            The model, in eval mode.
+
+        Raises:
+            OSError: The folder or the hub does not give the model's files.
+            ValueError: The config is not supported, the weights do not fit it, or the ranks load
+                different models.
         """
         options: dict[str, Any] = {"z_loss": True} if _checks.flag("z_loss", z_loss) else {}
         options |= {"recompute": True} if _checks.flag("recompute", recompute) else {}
         read_config = partial(CausalLMConfig.from_json_file, **changes)
-        request = loading.Request(name_or_path, revision, read_config, dtype, progress)
+        request = loading.LoadRequest(name_or_path, revision, read_config, dtype, progress)
         return loading.load(lambda config: cls(config, **options), request, layout)
 
     def set_state_dict(self, state_dict: dict[str, Any], *others: Any, **options: Any) -> Any:
-        """Loads weights, and takes a float32 router's in a half type too."""
+        """Loads weights, and also takes an fp32 router's in bf16 or fp16."""
         state = dict(state_dict)
         for name, weight in self.named_parameters():
             saved = state.get(name)
@@ -131,10 +149,18 @@ class CausalLM(LanguageModel):
 
     @_shutdown.saving()
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a folder that transformers loads. On a sharded model every rank must call it."""
+        """Exports a folder that transformers loads. On a sharded model every rank must call it.
+
+        Args:
+            folder: Where to write, on a file system that all ranks share.
+
+        Raises:
+            FileExistsError: The export would lose a file of yours. Nothing has changed.
+            ValueError: The config no longer describes the model, or replicas have diverged.
+        """
         export.save(self, lambda: CausalLM(self.config), Path(folder).expanduser())
 
-    def naming(self, keys: Collection[str] = ()) -> Naming:
+    def naming(self, keys: Collection[str] = ()) -> FileNaming:
         return naming_of(self.config.family, keys)
 
     @property
@@ -153,20 +179,24 @@ class CausalLM(LanguageModel):
     def hidden_size(self) -> int:
         return self.config.hidden_size
 
-    def batch_of(self, *tensors: Tensor | None, **named: Tensor) -> Batch:
-        return Batch(*tensors, **named, padding_sees_itself=False)
+    def batch_of(self, *tensors: Tensor | None, **named: Tensor) -> TokenBatch:
+        return TokenBatch(*tensors, **named, padding_sees_itself=False)
 
-    def hidden_states(self, batch: Batch, x: Tensor | None) -> Tensor:
+    def hidden_states(self, batch: TokenBatch, x: Tensor | None) -> Tensor:
         x = scaled(self._embed(batch.ids), self.config.embedding_multiplier) if x is None else x
         wide = "float64" if x.element_size() > 4 else "float32"
-        context = Context(batch, self._rotary.angles(batch.positions, wide))
+        context = BlockInputs(batch, self._rotary.angles(batch.positions, wide))
         return self.norm(through_blocks(self.layers, x, context, self.recompute))
 
     def logits_of(self, hidden_states: Tensor) -> Tensor:
         return self.lm_head(scaled(hidden_states, 1 / self.config.logits_scaling))
 
     def update_balance(self, rate: float = 0.001) -> None:
-        """Calls that of every MoE layer that has a correction bias, as ERNIE's do, if any."""
+        """Calls `MoELayer.update_balance` on each layer with a correction bias, as ERNIE's have.
+
+        Args:
+            rate: How far each expert's bias moves.
+        """
         for layer in self.sublayers():
             if isinstance(layer, MoELayer) and layer.correction_bias is not None:
                 layer.update_balance(rate)
@@ -183,12 +213,17 @@ class CausalLM(LanguageModel):
 
 
 def _initialize(model: nn.Layer, world: Group) -> None:
-    """Every rank must call it. Each draws one number from Paddle, and rank 0's is the seed."""
+    """Draws this rank's shards of the initial weights. Every rank must call it.
+
+    Each rank draws one number from Paddle, and rank 0's is the seed. Each block of a weight has a
+    generator of its own, seeded by the weight's name and the block's place, so a rank can skip
+    those of which it holds nothing.
+    """
     seed = collectives.all_gather_json(paddle.randint(2**31 - 1, shape=[1]).item(), world)[0]
     deviation = np.float32(model.config.initializer_range)
     with collectives.patiently(world):
         for name, weight in model.named_parameters():
-            spec, shard = spec_of(weight), part_held(weight)
+            spec, shard = spec_of(weight), local_shard_of(weight)
             key = crc32(name.encode())
             with filling(weight) as local:
                 if weight.ndim == 1:

@@ -1,4 +1,4 @@
-"""How the decoder is sharded. Its MoE layers have a policy of their own."""
+"""Says how the decoder is sharded. Its MoE layers have a policy of their own."""
 
 from functools import partial
 from typing import Any
@@ -23,9 +23,9 @@ from paddle_moe.sharding import SubModuleReplacementDescription as Replace
 
 @register_policy(CausalLM)
 class CausalLMPolicy(Policy):
-    """The vocabulary, the heads and the MLPs are split over `tp`, and the blocks over `pp`.
+    """Shards a `CausalLM`: vocabulary, heads and MLPs over `tp`, and the blocks over `pp`.
 
-    Where `tp` does not divide the key and value heads, every rank has a copy of them all.
+    Where `tp` does not divide the key and value heads, they are replicated on every rank.
     """
 
     def preprocess(self) -> None:

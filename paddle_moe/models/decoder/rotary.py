@@ -1,4 +1,4 @@
-"""Rotary positions: their config fields, their angles, and the turning of heads."""
+"""Implements rotary position embeddings (RoPE), and reads their config fields."""
 
 import math
 from typing import Any
@@ -65,7 +65,7 @@ def frequencies(parameters: Parameters, head_dim: int) -> NDArray[np.float64]:
 
 
 class Rotary:
-    """Rotary positions. It is no layer, whose cast to a half type would round the frequencies."""
+    """Computes RoPE's angles. It is no layer, whose cast to bf16 would round the frequencies."""
 
     def __init__(self, parameters: Parameters, head_dim: int) -> None:
         self.parameters, self._head_dim = dict(parameters), head_dim

@@ -1,1 +1,1 @@
-"""Hugging Face's folders: one loader and one exporter for all models."""
+"""Loads and exports Hugging Face folders, in one way for all models."""

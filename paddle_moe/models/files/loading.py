@@ -1,4 +1,4 @@
-"""Loads a model so that no rank ever holds more of it than its own part."""
+"""Loads a model's safetensors files so that no rank ever holds more than its own shards."""
 
 import re
 import sys
@@ -22,7 +22,13 @@ from paddle_moe.files.tensor_files import TensorFile
 from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.layout.shard import Box
 from paddle_moe.models.files import source
-from paddle_moe.models.files.stored import HEAD, Stored, copy_block, part_held, stored_tensors
+from paddle_moe.models.files.stored import (
+    HEAD,
+    StoredTensor,
+    copy_block,
+    local_shard_of,
+    stored_tensors,
+)
 from paddle_moe.sharding import lazy_init
 from paddle_moe.sharding.engine import shard_model
 
@@ -31,6 +37,8 @@ _Model = TypeVar("_Model", bound=nn.Layer)
 
 
 class _FileTensor(NamedTuple):
+    """Says which open file holds a tensor, and under which key."""
+
     file: TensorFile
     key: str
     dtype: str
@@ -38,7 +46,7 @@ class _FileTensor(NamedTuple):
 
 
 class WeightFiles:
-    """It keeps the files open, so a later export to the folder changes nothing in what it reads."""
+    """Reads a folder's weights. It keeps the files open, so a later export changes nothing."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.entries = folder, dict[str, _FileTensor]()
@@ -84,7 +92,9 @@ class WeightFiles:
         return entry.file.rows(entry.key, box[0])[(slice(None), *box[1:])]
 
 
-class Request(NamedTuple):
+class LoadRequest(NamedTuple):
+    """Holds the arguments of `from_pretrained`."""
+
     name_or_path: Any
     revision: str | None
     read_config: Callable[[Path], Any]
@@ -92,7 +102,7 @@ class Request(NamedTuple):
     progress: bool
 
 
-def load(make: Callable[[Any], _Model], request: Request, layout: Layout | None) -> _Model:
+def load(make: Callable[[Any], _Model], request: LoadRequest, layout: Layout | None) -> _Model:
     def open_files() -> tuple[Any, WeightFiles, dict[str, bytes], list[int] | None]:
         with collectives.patiently(world):
             config = request.read_config(folder / source.CONFIG)
@@ -135,7 +145,7 @@ def require_same(identity: object, world: Group) -> None:
 
 
 def name_of_dtype(dtype: Any) -> str:
-    """None stands for Paddle's default."""
+    """The name of a float dtype. None stands for Paddle's default."""
     dtype = paddle.get_default_dtype() if dtype is None else dtype
     known = (
         name for name in FLOATS if not isinstance(dtype, str) and dtype is getattr(paddle, name)
@@ -151,7 +161,7 @@ def _fill(model: nn.Layer, files: WeightFiles, shows_progress: bool) -> None:
     own = {id(each.tensor): each.tensor for each in stored}.values()
     with tensor_files.optional("tqdm").tqdm(
         desc="Loading",
-        total=sum(prod(part_held(each).shape) for each in own),
+        total=sum(prod(local_shard_of(each).shape) for each in own),
         unit=" weights",
         unit_scale=True,
         file=sys.stderr,
@@ -168,10 +178,12 @@ def _fill(model: nn.Layer, files: WeightFiles, shows_progress: bool) -> None:
                     bar.update(values.size)
 
 
-def _blocks(parts: list[Stored], local: NDArray[Any]) -> Iterator[tuple[Stored, Box, NDArray[Any]]]:
+def _blocks(
+    parts: list[StoredTensor], local: NDArray[Any]
+) -> Iterator[tuple[StoredTensor, Box, NDArray[Any]]]:
     for each in parts:
         for rows in each.runs_of_rows():
-            for there, here in each.overlaps(part_held(each.tensor), rows):
+            for there, here in each.overlaps(local_shard_of(each.tensor), rows):
                 yield each, there, each.as_in_file(local[here])
 
 

@@ -52,6 +52,8 @@ _REPLACEABLE_KEY = re.compile(
 
 
 class WeightFile(NamedTuple):
+    """Describes a safetensors file that an export has written."""
+
     name: str
     sizes: dict[str, int]  # of its tensors, by key
     checksum: int
@@ -59,6 +61,8 @@ class WeightFile(NamedTuple):
 
 
 class _Record(NamedTuple):
+    """Holds the content of `.export.json`, which tells an export's files from the user's."""
+
     checksums: dict[str, int]  # of the files that are ours
     stamps: dict[str, list[int]]  # of the weights, which need not be read while these hold
     config: dict[str, Any]
@@ -89,8 +93,8 @@ def _checksum_of_weights(path: Path, *_stamp: int) -> int:
     return _checksum((k, file.rows(k, slice(0, e.shape[0]))) for k, e in file.entries.items())
 
 
-class Replacement:
-    """One model's export into one folder. `weights` are the names of its safetensors files."""
+class FolderUpdate:
+    """Plans and commits one export into a folder. `weights` names its safetensors files."""
 
     def __init__(
         self, path: Path, model: nn.Layer, config: dict[str, Any], weights: list[str]
@@ -147,14 +151,14 @@ class Replacement:
             if (self._path / parent).is_symlink() or (self._path / parent).is_file():
                 taken.append(str(parent))
         if taken:
-            raise self._refusal(taken, "which no export wrote, or which has changed since")
+            raise self._error(taken, "which no export wrote, or which has changed since")
         return names, obsolete, {name: record.checksums[name] for name in ours & kept}
 
     def _read_record(self) -> _Record:
         with suppress(*_UNREADABLE):
             fields = tensor_files.read_json(self._path / RECORD)
             return _Record(*(dict(fields[name]) for name in _Record._fields))
-        raise self._refusal([RECORD], "which is not a readable record of an export")
+        raise self._error([RECORD], "which is not a readable record of an export")
 
     def _record_in_weights(self) -> _Record:
         """Earlier releases recorded only the companions, in the weights' metadata."""
@@ -193,7 +197,7 @@ class Replacement:
         if HEAD in keys and self._would_lose_head(config, keys):
             unread.append(HEAD)
         if unread:
-            raise self._refusal(names, f"with tensors that we do not load, such as {min(unread)}")
+            raise self._error(names, f"with tensors that we do not load, such as {min(unread)}")
         return {CONFIG, *names, *[INDEX] * (WEIGHTS not in names)}
 
     def _would_lose_head(self, config: dict[str, Any], files: dict[str, TensorFile]) -> bool:
@@ -211,11 +215,11 @@ class Replacement:
         """A config of the user's may go only if the new one has every value that the user set."""
         fields = source.fields_in((self._path / CONFIG).read_bytes())
         if not fields:
-            raise self._refusal([CONFIG], "which is not a model's config")
+            raise self._error([CONFIG], "which is not a model's config")
         known = [*written.items(), *self._config.items()]
         if lost := [name for name, value in fields.items() if (name, value) not in known]:
             cause = f"where no export set {', '.join(lost[:5])}, and the model does not have that"
-            raise self._refusal([CONFIG], cause)
+            raise self._error([CONFIG], cause)
 
     def _companions_to_keep(self, ours: set[str], record: _Record) -> set[str]:
         """The names to leave alone. A tokenizer that the user has changed stays whole."""
@@ -229,25 +233,25 @@ class Replacement:
         if is_of_another and GENERATION in differing & brought.keys():
             theirs, own = (source.fields_in(each[GENERATION]) for each in (found, brought))
             if theirs.get("eos_token_id") != own.get("eos_token_id"):
-                raise self._refusal([GENERATION], "which has another model's eos_token_id")
+                raise self._error([GENERATION], "which has another model's eos_token_id")
         if not (changed := differing - {GENERATION}):
             return users
         parts = {name for name in changed if not _all_match([name], source.TEMPLATES)}
         if tokenizer := brought.keys() - {GENERATION}:
             if is_of_another:
-                raise self._refusal(changed, "of a tokenizer that is not this model's")
+                raise self._error(changed, "of a tokenizer that is not this model's")
             if not parts:
                 return users
             has_vocabulary = not _all_match(found, (GENERATION, "*.py", *source.SETTINGS))
             # A stray vocabulary is no tokenizer, and cannot take the place of the model's.
             is_replaced = parts & {source.TOKENIZER_CONFIG, "tokenizer.json", *tokenizer}
             if not has_vocabulary or not (is_replaced or tokenizer <= found.keys()):
-                raise self._refusal(changed, "which would mix with this model's tokenizer")
+                raise self._error(changed, "which would mix with this model's tokenizer")
         elif parts.isdisjoint({*record.companions, *source.SETTINGS}):
             return users  # which do not make the last export's tokenizer the user's
         return users | ({*found, *brought, *record.companions} - {GENERATION})
 
-    def _refusal(self, names: Collection[str], cause: str) -> FileExistsError:
+    def _error(self, names: Collection[str], cause: str) -> FileExistsError:
         listed = ", ".join(sorted(names)[:5]) + (" and more" if len(names) > 5 else "")
         return FileExistsError(
             f"{self._path} has {listed}, {cause}. An export loses no file of yours, so nothing was "

@@ -1,4 +1,7 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder or on the Hugging Face hub.
+
+Its companions are the tokenizer's files and the generation config, which go along into an export.
+"""
 
 import json
 import os
@@ -38,7 +41,7 @@ def folder_at(path: Path) -> Folder:
 
 
 def locate(name_or_path: Any, revision: str | None, read_config: Callable[[Path], object]) -> Path:
-    """The config is read first, so that a model that is refused is not downloaded."""
+    """Returns the model's folder. It downloads no weights if `read_config` raises."""
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(f"Expected a hub name or a folder, not {type(name_or_path).__name__}.")
     _checks.instance("revision", revision, str | None, "a branch, a tag or a commit")

@@ -1,4 +1,4 @@
-"""Where a model's tensors lie in the tensors of its files."""
+"""Maps a model's sharded tensors onto the tensors of Hugging Face's files."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from math import prod
@@ -18,7 +18,9 @@ _VALUES_AT_A_TIME = 1 << 20
 _ROWS_A_STRIP = 16  # more evict each other from the cache when the width is a power of two
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
+    """Says which block of a model's tensor one key of the files holds."""
+
     key: str
     shape: tuple[int, ...]  # in the file
     tensor: Tensor
@@ -69,26 +71,26 @@ def copy_block(target: NDArray[Any], source: NDArray[Any]) -> None:
         np.copyto(target[strip], source[strip], casting="unsafe")
 
 
-def part_held(tensor: Tensor) -> Shard:
+def local_shard_of(tensor: Tensor) -> Shard:
     return spec_of(tensor).shard or Shard.everything(tensor.shape)
 
 
-class Naming(NamedTuple):
-    """How a kind of model is laid out in files."""
+class FileNaming(NamedTuple):
+    """Says under which keys a kind of model stores its tensors."""
 
     architecture: str
-    stored_as: Callable[[str, Tensor], Iterable[Stored]]  # takes a name in the model
+    stored_as: Callable[[str, Tensor], Iterable[StoredTensor]]  # takes a name in the model
     embedding_name: str  # in the model
     embedding_key: str  # in the files
     ignored: str  # a pattern for the keys that are not read
 
 
-def stored_tensors(model: nn.Layer, keys: Collection[str] = ()) -> list[Stored]:
+def stored_tensors(model: nn.Layer, keys: Collection[str] = ()) -> list[StoredTensor]:
     """The tensors that this rank holds a part of, or is a tp rank for, in files of those keys.
 
     A tied head has none.
     """
-    naming, found = model.naming(keys), list[Stored]()
+    naming, found = model.naming(keys), list[StoredTensor]()
     for name, tensor in live_entries(model).items():
         if name != HEAD or not model.config.tie_word_embeddings:
             found += naming.stored_as(name, tensor)

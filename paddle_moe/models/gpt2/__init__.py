@@ -1,1 +1,1 @@
-"""GPT-2: its config, layers, policy and files."""
+"""Implements GPT-2: its config, its layers and its sharding policy."""

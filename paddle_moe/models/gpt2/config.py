@@ -1,4 +1,4 @@
-"""GPT-2's configuration, with Hugging Face's field names."""
+"""Reads, checks and writes GPT-2's config, with Hugging Face's field names."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -15,7 +15,12 @@ from paddle_moe.moe.mlp import ACTIVATIONS
 @rejecting_trainers
 @dataclass(kw_only=True)
 class GPT2Config:
-    """The defaults are those of the smallest GPT-2."""
+    """Describes a GPT-2 by Hugging Face's fields, with the smallest model's as defaults.
+
+    Raises:
+        TypeError: A field has the wrong type.
+        ValueError: A field is out of range, or `n_head` does not divide `n_embd`.
+    """
 
     vocab_size: int = 50257
     n_positions: int = 1024
@@ -79,6 +84,17 @@ class GPT2Config:
 
     @classmethod
     def from_json_file(cls, path: str | Path) -> "GPT2Config":
+        """Reads a config.json.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The config.
+
+        Raises:
+            ValueError: The file does not describe a plain GPT-2.
+        """
         given = tensor_files.read_json(Path(path))
         if given.get("model_type", "gpt2") != "gpt2" or given.get("add_cross_attention"):
             raise ValueError(f"{path} does not describe a plain GPT-2, the only kind read here.")

@@ -1,4 +1,4 @@
-"""GPT-2, with Hugging Face's parameter names."""
+"""Defines GPT-2's layers and models, with Hugging Face's parameter names and axes."""
 
 import dataclasses
 import os
@@ -15,25 +15,27 @@ from paddle_moe.layout.layout import Layout, world_of
 from paddle_moe.layout.names import remember_names
 from paddle_moe.models import adapters
 from paddle_moe.models.attention import attend
-from paddle_moe.models.batches import Batch
+from paddle_moe.models.batches import TokenBatch
 from paddle_moe.models.files import export, loading
-from paddle_moe.models.files.stored import HEAD, Naming, Stored, part_held
+from paddle_moe.models.files.stored import HEAD, FileNaming, StoredTensor, local_shard_of
 from paddle_moe.models.gpt2.config import GPT2Config
 from paddle_moe.models.language_model import LanguageModel, through_blocks
-from paddle_moe.models.output import GPT2Output, LMHead, moe_layers, output_of
-from paddle_moe.moe.layer import MoELayer, through
+from paddle_moe.models.output import CausalLMOutput, LMHead, moe_layers, output_of
+from paddle_moe.moe.layer import MoELayer, call_mlp
 from paddle_moe.moe.mlp import ACTIVATIONS, first_name_of, normal
 from paddle_moe.sharding.embedding import Embedding, require_below, require_in_vocabulary
 from paddle_moe.sharding.engine import layout_of
-from paddle_moe.sharding.layers import MarkedLayer
+from paddle_moe.sharding.layers import AttributeKeepingLayer
 from paddle_moe.sharding.shards import declare_parts
 
-_Self = TypeVar("_Self", bound="Pretrained")
+_Self = TypeVar("_Self", bound="PretrainedGPT2")
 _PREFIX = "transformer."
 _IGNORED = r"(transformer\.)?h\.\d+\.attn\.(masked_)?bias|lm_head\.weight"
 
 
-class Pretrained(MarkedLayer):
+class PretrainedGPT2(AttributeKeepingLayer):
+    """The base of both GPT-2 models, which loads and exports Hugging Face folders."""
+
     def __init__(self, config: GPT2Config) -> None:
         super().__init__()
         _checks.instance("config", config, GPT2Config, "a GPT2Config")
@@ -52,36 +54,60 @@ class Pretrained(MarkedLayer):
         progress: bool = False,
         **changes: Any,
     ) -> _Self:
-        """Loads as `CausalLM.from_pretrained` does, but by default in Paddle's default dtype.
+        """Loads a GPT-2 from a folder or from the Hugging Face hub.
 
-        `changes` override fields of the config, as in `resid_pdrop=0.0`.
+        Args:
+            name_or_path: A folder, or a name on the Hugging Face hub.
+            layout: If given, every rank must make this call, and reads only its own shards.
+            revision: The hub's branch, tag or commit.
+            progress: Whether rank 0 shows a progress bar.
+            dtype: That of the weights, by default Paddle's.
+            **changes: Override fields of the config, as in `resid_pdrop=0.0`.
+
+        Returns:
+            The model, in eval mode.
+
+        Raises:
+            OSError: The folder or the hub does not give the model's files.
+            ValueError: The config is not supported, the weights do not fit it, or the ranks load
+                different models.
         """
 
         def read_config(path: Path) -> GPT2Config:
             return dataclasses.replace(GPT2Config.from_json_file(path), **changes)
 
-        request = loading.Request(name_or_path, revision, read_config, dtype, progress)
+        request = loading.LoadRequest(name_or_path, revision, read_config, dtype, progress)
         return loading.load(cls, request, layout)
 
     @_shutdown.saving()
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a folder that transformers loads. On a sharded model every rank must call it."""
+        """Exports a folder that transformers loads. On a sharded model every rank must call it.
+
+        Args:
+            folder: Where to write, on a file system that all ranks share.
+
+        Raises:
+            FileExistsError: The export would lose a file of yours. Nothing has changed.
+            ValueError: The config no longer describes the model, or replicas have diverged.
+        """
         with collectives.failing_together(world_of(layout_of(self))):
             if any(isinstance(layer, MoELayer) for layer in self.sublayers()):
                 raise ValueError("transformers has no GPT-2 with MoE layers. Use save_checkpoint.")
         export.save(self, lambda: type(self)(self.config), Path(folder).expanduser())
 
-    def naming(self, keys: Collection[str] = ()) -> Naming:
+    def naming(self, keys: Collection[str] = ()) -> FileNaming:
         """Files come with the prefix or without, whichever class has written them."""
         own = _PREFIX if hasattr(self, "transformer") else ""
         prefix = _PREFIX * any(key.startswith(_PREFIX) for key in keys) if keys else own
 
-        def stored_as(name: str, tensor: Tensor) -> list[Stored]:
-            shape = part_held(tensor).whole_shape
+        def stored_as(name: str, tensor: Tensor) -> list[StoredTensor]:
+            shape = local_shard_of(tensor).whole_shape
             key = name if not name.startswith(own) or name == HEAD else prefix + name[len(own) :]
-            return [Stored(key, shape, tensor, tuple(slice(0, size) for size in shape), False)]
+            return [
+                StoredTensor(key, shape, tensor, tuple(slice(0, size) for size in shape), False)
+            ]
 
-        return Naming(
+        return FileNaming(
             type(self).__name__, stored_as, f"{own}wte.weight", f"{prefix}wte.weight", _IGNORED
         )
 
@@ -100,6 +126,8 @@ def _layer_norm(config: GPT2Config) -> nn.LayerNorm:
 
 
 class GPT2Attention(nn.Layer):
+    """Computes GPT-2's causal self-attention, from one fused QKV projection."""
+
     def __init__(self, config: GPT2Config, index: int) -> None:
         super().__init__()
         self.num_heads, self.head_dim = config.n_head, config.n_embd // config.n_head
@@ -116,7 +144,7 @@ class GPT2Attention(nn.Layer):
     def adjustable_settings(self) -> dict[str, Any]:
         return {"scale": self.scale}
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: TokenBatch) -> Tensor:
         heads = self.c_attn(x).reshape([*x.shape[:2], 3, self.num_heads, self.head_dim])
         query, key, value = paddle.unbind(heads, 2)
         mixed = attend(query, key, value, batch, self.scale, self.attn_dropout)
@@ -124,6 +152,8 @@ class GPT2Attention(nn.Layer):
 
 
 class GPT2MLP(nn.Layer):
+    """Computes GPT-2's dense feed-forward layer."""
+
     def __init__(self, config: GPT2Config) -> None:
         super().__init__()
         self.c_fc = nn.Linear(config.n_embd, config.inner_size, normal(config.initializer_range))
@@ -140,18 +170,24 @@ class GPT2MLP(nn.Layer):
 
 
 class GPT2Block(nn.Layer):
+    """Runs one pre-norm transformer layer: attention, and then the MLP."""
+
     def __init__(self, config: GPT2Config, index: int) -> None:
         super().__init__()
         self.ln_1, self.attn = _layer_norm(config), GPT2Attention(config, index)
         self.ln_2, self.mlp = _layer_norm(config), GPT2MLP(config)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: TokenBatch) -> Tensor:
         x = x + self.attn(self.ln_1(x), batch)
-        return x + through(self.mlp, self.ln_2(x), batch.mask)
+        return x + call_mlp(self.mlp, self.ln_2(x), batch.mask)
 
 
-class GPT2Model(Pretrained):
-    """The transformer without a head. `model(ids).last_hidden_state` is its result."""
+class GPT2Model(PretrainedGPT2):
+    """Implements GPT-2 without a head. `model(ids).last_hidden_state` is its result.
+
+    Args:
+        config: Its sizes.
+    """
 
     def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)
@@ -165,14 +201,14 @@ class GPT2Model(Pretrained):
 
     def forward(
         self,
-        input_ids: Tensor | Batch,
+        input_ids: Tensor | TokenBatch,
         attention_mask: Tensor | None = None,
         *,
         position_ids: Tensor | None = None,
         entering: Tensor | None = None,
-    ) -> GPT2Output:
+    ) -> CausalLMOutput:
         """Runs the model. A language model passes its batch, and what the stage before has sent."""
-        if not isinstance(batch := input_ids, Batch):
+        if not isinstance(batch := input_ids, TokenBatch):
             adapters.require_fit(self)
             batch = _batch_of(self.config, input_ids, attention_mask, None, position_ids)
         x = entering
@@ -184,8 +220,12 @@ class GPT2Model(Pretrained):
         return output_of(x, [] if batch is input_ids else moe_layers(self.h))
 
 
-class GPT2LMHeadModel(Pretrained, LanguageModel):
-    """GPT-2 as a language model. With `recompute` set, it keeps only each block's input."""
+class GPT2LMHeadModel(PretrainedGPT2, LanguageModel):
+    """Implements GPT-2 as a language model. Set `recompute` for activation recomputation.
+
+    Args:
+        config: Its sizes.
+    """
 
     def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)
@@ -211,18 +251,18 @@ class GPT2LMHeadModel(Pretrained, LanguageModel):
     def hidden_size(self) -> int:
         return self.config.n_embd
 
-    def batch_of(self, *tensors: Tensor | None, **named: Tensor) -> Batch:
+    def batch_of(self, *tensors: Tensor | None, **named: Tensor) -> TokenBatch:
         return _batch_of(self.config, *tensors, **named)
 
-    def hidden_states(self, batch: Batch, x: Tensor | None) -> Tensor:
+    def hidden_states(self, batch: TokenBatch, x: Tensor | None) -> Tensor:
         return self.transformer(batch, entering=x).last_hidden_state
 
     def logits_of(self, hidden_states: Tensor) -> Tensor:
         return self.lm_head(hidden_states)
 
 
-def _batch_of(config: GPT2Config, *tensors: Tensor | None, **named: Tensor) -> Batch:
-    batch, limit = Batch(*tensors, **named, padding_sees_itself=True), config.n_positions
+def _batch_of(config: GPT2Config, *tensors: Tensor | None, **named: Tensor) -> TokenBatch:
+    batch, limit = TokenBatch(*tensors, **named, padding_sees_itself=True), config.n_positions
     if batch.ends is not None:
         remedy = f"Give every token, padding too, a position from 0 to {limit - 1}."
         require_below(

@@ -1,4 +1,4 @@
-"""How GPT-2 is sharded."""
+"""Says how GPT-2 is sharded."""
 
 from paddle import Tensor
 
@@ -20,7 +20,7 @@ from paddle_moe.sharding import SubModuleReplacementDescription as Replace
 
 
 class GPT2Policy(Policy):
-    """The vocabulary, the heads and the MLPs are split over `tp`, and the blocks over `pp`."""
+    """Shards GPT-2: the vocabulary, heads and MLPs over `tp`, and the blocks over `pp`."""
 
     tied: Tensor | None = None
 
@@ -28,8 +28,8 @@ class GPT2Policy(Policy):
         tp, heads = self.layout.tp, self.model.config.n_head
         if self.layout.pp > 1 and not isinstance(self.model, GPT2LMHeadModel):
             raise ValueError(
-                f"pp={self.layout.pp}, but only a GPT2LMHeadModel is cut into stages. Use that, or "
-                "pp=1."
+                f"pp={self.layout.pp}, but only a GPT2LMHeadModel is split into stages. Use that, "
+                "or pp=1."
             )
         if heads % tp:
             raise ValueError(
@@ -71,12 +71,12 @@ class GPT2Policy(Policy):
 
 @register_policy(GPT2Model)
 class GPT2ModelPolicy(GPT2Policy):
-    """The policy for GPT-2 without a head."""
+    """Shards a `GPT2Model`, which has no head."""
 
 
 @register_policy(GPT2LMHeadModel)
 class GPT2LMHeadModelPolicy(GPT2Policy):
-    """The head is split like `wte`, and stays tied to it."""
+    """Shards a `GPT2LMHeadModel`, whose head is sharded like `wte` and stays tied to it."""
 
     def module_policy(self) -> Descriptions:
         descriptions = super().module_policy()
