@@ -1,46 +1,57 @@
-"""Writes the ranks' snapshots, and switches to them. It makes no collective, and runs no op."""
+"""Writes the ranks' snapshots, merges their reports into a manifest, and commits the checkpoint.
 
-from collections.abc import Iterator
+The writing makes no collective and runs no op, so it can overlap with training.
+"""
+
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
+from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paddle_moe import _shutdown
-from paddle_moe.checkpoint import manifest, merging
-from paddle_moe.checkpoint.holdings import Snapshot
+from paddle_moe.checkpoint import manifest, random_state
+from paddle_moe.checkpoint.pieces import Table, checksum
+from paddle_moe.checkpoint.save_plan import Snapshot
 from paddle_moe.comm import collectives
 from paddle_moe.comm.store_barrier import StoreBarrier
 from paddle_moe.files import tensor_files
+from paddle_moe.layout.grid import Grid
 from paddle_moe.layout.layout import Layout, signature
 
 _TABLES = "pieces.safetensors"  # first in the order of names, before each rank's files
+_BY_LABEL = ("optimizers", "schedulers", "state", "settings", "adjustable")
 
 
-class Writing:
-    """Every rank must make it. `run` may then be on any thread."""
+class CheckpointWriter:
+    """Writes one checkpoint. Every rank must make it, and may then call `run` on any thread."""
 
     def __init__(self, path: Path, layout: Layout, snapshot: Snapshot, extras: Any) -> None:
         self._folder, self._layout = manifest.folder_at(path.absolute()), layout
         self._snapshot, self._extras = snapshot, extras
         name = collectives.all_gather_json(self._folder.new_draft().name, layout.world)[0]
-        self._draft, self._meeting = self._folder.path / name, StoreBarrier(name)
+        self._draft, self._barrier = self._folder.path / name, StoreBarrier(name)
 
     def run(self) -> None:
-        leads, together = self._layout.rank == 0, self._meeting.together
-        with closing(self._meeting), ExitStack() as turn:
+        is_first_rank, together = self._layout.rank == 0, self._barrier.together
+        with closing(self._barrier), ExitStack() as turn:
             turn.callback(self._snapshot.arrays.clear)
             with together():
-                if leads:
+                if is_first_rank:
                     manifest.require_ours(self._folder.path / manifest.NAME)
                     turn.enter_context(self._folder.drafting(self._draft))
             with together():
                 report = self._write()
-                if not leads:
+                if not is_first_rank:
                     tensor_files.write_json(
                         self._file(self._layout.rank, "json"), report, compact=True
                     )
             with together(), turn:
-                if leads:
+                if is_first_rank:
                     self._commit(report)
 
     def _file(self, rank: int, kind: str = "safetensors") -> Path:
@@ -91,7 +102,7 @@ class Writing:
 
     def _commit(self, report: dict[str, Any]) -> None:
         folder, draft, sizes = self._folder, self._draft, dict[str, int]()
-        body, tables = merging.merge(self._reports(report, sizes), self._layout.grid)
+        body, tables = merge_reports(self._reports(report, sizes), self._layout.grid)
         tensor_files.write(draft / _TABLES, tables)
         sizes[pieces := f"{draft.name}/{_TABLES}"] = (draft / _TABLES).stat().st_size
         content = {"format": manifest.FORMAT, "version": manifest.VERSION, "digest": ""}
@@ -103,3 +114,75 @@ class Writing:
             earlier = manifest.read(folder.path / manifest.NAME)["files"]
             folder.give_up([name.partition("/")[0] for name in earlier])
         folder.switch(draft, [manifest.NAME])
+
+
+def merge_reports(reports: Iterable[Any], grid: Grid) -> tuple[manifest.Manifest, dict[str, Table]]:
+    """Builds the manifest from the reports, in the order of ranks. Files are numbered from 1."""
+    variants: dict[str, dict[str, list[Any]]] = {field: defaultdict(list) for field in _BY_LABEL}
+    kinds: dict[str, tuple[str, list[int]]] = {}
+    rows: dict[str, list[Table]] = defaultdict(list)
+    ties: dict[frozenset[str], list[str]] = {}
+    orders, streams, first_files = dict[str, int](), [], [1]
+    for rank, report in enumerate(reports):
+        for field, label, value in ((f, *item) for f in _BY_LABEL for item in report[f].items()):
+            known = variants[field][label]
+            if (same := next((each for each in known if each["value"] == value), None)) is None:
+                known.append(same := {"ranks": [], "value": value})
+            same["ranks"].append(rank)
+        for key, (dtype, shape, listed) in report["tensors"].items():
+            if kinds.setdefault(key, (dtype, list(shape))) != (dtype, list(shape)):
+                raise _conflict(key, rank)
+            rows[key].append(own := np.array(listed, np.int64).reshape(-1, 2 * len(shape) + 2))
+            own[:, -1] += first_files[-1]
+        first_files.append(first_files[-1] + report["files"])
+        ties = {frozenset(names): names for names in report["tied"]} | ties
+        orders |= report["unknown_orders"]
+        streams.append(report["random"])
+    content: manifest.Manifest = {"tied": sorted(ties.values()), "state": variants["state"]}
+    for field in ("optimizers", "schedulers"):
+        content[field] = {label: _only(label, each) for label, each in variants[field].items()}
+    for field in ("settings", "adjustable"):
+        content[field] = {k: [e["value"] for e in each] for k, each in variants[field].items()}
+    tables = {
+        key: _table(key, kinds[key][1], np.concatenate(rows.pop(key)), first_files) for key in kinds
+    }
+    content["tensors"] = {
+        key: {"dtype": dtype, "shape": shape, "crc32": checksum(tables[key])}
+        for key, (dtype, shape) in kinds.items()
+    }
+    return content | {
+        "unknown_orders": orders,
+        "random": random_state.pattern(streams, grid),
+    }, tables
+
+
+def _only(label: str, variants: list[Any]) -> Any:
+    first, *others = variants
+    if others:
+        raise ValueError(
+            f"The {label} is {first['value']} on rank {first['ranks'][0]}, but "
+            f"{others[0]['value']} on rank {others[0]['ranks'][0]}. Pass the same kind on all."
+        )
+    return first["value"]
+
+
+def _table(key: str, shape: list[int], rows: Table, first_files: list[int]) -> Table:
+    """A tensor's pieces, each once, though all stages that share a weight have written it."""
+    ndim = len(shape)
+    rows = rows[np.sort(np.unique(rows[:, :-1], axis=0, return_index=True)[1])]
+    if len({tuple(start) for start in rows[:, :ndim].tolist()}) < len(rows):
+        raise _conflict(key, bisect(first_files, rows[-1, -1]) - 1)
+    if rows[:, ndim:-2].prod(1).sum() != prod(shape):
+        raise ValueError(
+            f"The ranks' shards of '{key}' do not make up the whole. Shard it over one layout, and "
+            "step a sharded weight on all of its ranks."
+        )
+    return rows
+
+
+def _conflict(key: str, rank: int) -> ValueError:
+    return ValueError(
+        f"Two ranks hold different values for '{key}', one of them rank {rank}. Give each pipeline "
+        "stage's layers names of their own. State that is sharded unlike its weight needs "
+        "checkpoint_axes on its optimizer."
+    )

@@ -1,4 +1,4 @@
-"""What a model returns."""
+"""Turns hidden states into a language model's output: the head, the loss and the result types."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -6,10 +6,14 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, nn
+from paddle.nn import functional
 
 from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.tensors import widened
 from paddle_moe.moe.layer import MoELayer
+from paddle_moe.moe.mlp import normal
+from paddle_moe.sharding.layers import IGNORED_LABEL, VocabParallelCrossEntropy, VocabParallelHead
 
 NO_ROUTER_LOGITS = (
     "output_router_logits=True would not add the routers' loss here. Use model.forward_backward, "
@@ -18,8 +22,11 @@ NO_ROUTER_LOGITS = (
 
 
 @dataclass(kw_only=True, init=False)
-class GPT2Output(dict[str, Tensor]):
-    """A model's results. It is also a dict, since DataParallel finds tensors only in those."""
+class CausalLMOutput(dict[str, Tensor]):
+    """Holds the results of a model's forward pass.
+
+    It is also a dict of the fields that are set, since DataParallel finds tensors only in those.
+    """
 
     last_hidden_state: Tensor
     logits: Tensor | None = None
@@ -34,7 +41,7 @@ class GPT2Output(dict[str, Tensor]):
             _checks.instance("items", items, Iterator | Mapping, "a dict")
         for name, value in dict(items or {}, **fields).items():
             if name not in self.__dataclass_fields__:
-                raise TypeError(f"GPT2Output has no field '{name}'.")
+                raise TypeError(f"CausalLMOutput has no field '{name}'.")
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -44,7 +51,7 @@ class GPT2Output(dict[str, Tensor]):
 
 @dataclass(frozen=True)
 class StepResult:
-    """What `forward_backward` and `evaluate` return. It is the same on every rank."""
+    """Holds what `forward_backward` and `evaluate` return, which is the same on every rank."""
 
     loss: Tensor  # the mean over all counted tokens, without the routers' losses
     tokens: Tensor
@@ -54,17 +61,45 @@ class StepResult:
 
 
 def moe_layers(blocks: Iterable[nn.Layer]) -> list[MoELayer]:
-    """Those of this stage, inside any wrappers."""
+    """The MoE layers of this pipeline stage, inside any wrappers."""
     inside = (each for block in blocks for each in block.sublayers())
     return [each for each in inside if isinstance(each, MoELayer)]
 
 
 @without_auto_cast()
-def output_of(last_hidden_state: Tensor, sparse: list[MoELayer]) -> GPT2Output:
-    output = GPT2Output(last_hidden_state=last_hidden_state)
+def output_of(last_hidden_state: Tensor, sparse: list[MoELayer]) -> CausalLMOutput:
+    output = CausalLMOutput(last_hidden_state=last_hidden_state)
     if sparse:
         output.aux_loss = paddle.stack([each.aux_loss for each in sparse]).mean()
         output.tokens_per_expert = paddle.stack([each.tokens_per_expert for each in sparse])
     if z_losses := [each.z_loss for each in sparse if each.records_z_loss]:
         output.z_loss = paddle.stack(z_losses).mean()
     return output
+
+
+class LMHead(nn.Layer):
+    """Projects hidden states onto the vocabulary, by its own weight or the tied embedding."""
+
+    def __init__(self, embedding: Tensor, tied: bool, deviation: float, bias: bool = False) -> None:
+        super().__init__()
+        shape, dtype = embedding.shape, embedding.dtype
+        self.weight = embedding if tied else self.create_parameter(shape, normal(deviation), dtype)
+        if bias:
+            self.bias = self.create_parameter(shape[:1], dtype=dtype, is_bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = paddle.matmul(x, self.weight, transpose_y=True)
+        return logits + self.bias if hasattr(self, "bias") else logits
+
+
+def whole_logits(head: nn.Layer, logits: Tensor) -> Tensor:
+    return head.gather(logits) if isinstance(head, VocabParallelHead) else logits
+
+
+@without_auto_cast()
+def summed_loss(head: nn.Layer, logits: Tensor, targets: Tensor) -> Tensor:
+    """The sum over the counted tokens. The caller has checked that they are in the vocabulary."""
+    if isinstance(head, VocabParallelHead):
+        return VocabParallelCrossEntropy(head.vocab_size, head.layout)(logits, targets).sum()
+    options = {"ignore_index": IGNORED_LABEL, "reduction": "none"}
+    return functional.cross_entropy(widened(logits), targets, **options).sum()

@@ -1,4 +1,4 @@
-"""One step of a language model over micro-batches, ranks and stages."""
+"""Runs a language model over a step's micro-batches, with gradient accumulation and pipelining."""
 
 import math
 from collections import deque
@@ -13,26 +13,34 @@ from paddle import Tensor
 
 from paddle_moe import _checks
 from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.optimizers import optimizers_inside
 from paddle_moe._paddle.tensors import cast, has_forward_hooks
 from paddle_moe.comm import collectives
+from paddle_moe.interop.paddle_optimizers import ReducesGradients
 from paddle_moe.layout.spec import spec_of
-from paddle_moe.models import adapters, micro_batches, pipeline
-from paddle_moe.models.batches import Batch
-from paddle_moe.models.head import summed_loss
-from paddle_moe.models.micro_batches import Report, checksum
-from paddle_moe.models.output import StepResult, moe_layers
-from paddle_moe.moe import recomputing
+from paddle_moe.models import adapters, pipeline
+from paddle_moe.models.batches import (
+    RankReport,
+    TokenBatch,
+    agree_on_batches,
+    checksum,
+    counted_tokens,
+    filler_batch,
+    read_micro_batches,
+)
+from paddle_moe.models.output import StepResult, moe_layers, summed_loss
+from paddle_moe.moe.balance import collecting_stats
 from paddle_moe.reduce import grad_hooks
 from paddle_moe.reduce.reducer import sync_gradients
-from paddle_moe.sharding import bounds
+from paddle_moe.sharding.embedding import checked_already
 from paddle_moe.sharding.engine import layout_of
 from paddle_moe.sharding.stages import is_here, stage_of
 
 _USUAL_COEFFICIENT = 0.001  # transformers' router_aux_loss_coef, in every family
 
 
-class Training(NamedTuple):
-    """The arguments of `forward_backward`."""
+class BackwardOptions(NamedTuple):
+    """Holds the keyword arguments of `forward_backward`."""
 
     optimizer: Any
     scaler: Any
@@ -40,27 +48,27 @@ class Training(NamedTuple):
     z_loss_coef: float
 
 
-class Step:
-    """Every rank must make it, and call `train` or `evaluate`. If one refuses, all do."""
+class MicroBatchRunner:
+    """Trains on or evaluates one step's micro-batches. If one rank's are invalid, all raise."""
 
-    def __init__(self, model: Any, given: Any, training: Training | None) -> None:
+    def __init__(self, model: Any, given: Any, training: BackwardOptions | None) -> None:
         self._model, self._layout = model, layout_of(model)
         self._sparse, self._training = moe_layers(model.blocks), training
-        self._batches: list[Batch] = []
+        self._batches: list[TokenBatch] = []
         self._links = model.links()
-        report: Report | Exception
+        report: RankReport | Exception
         try:
             report = self._read(given)
         except Exception as error:
             report = error
         self._links.wait_for_all_stages()  # one of which may have a slow data loader
-        self._stages = micro_batches.agree(report, self._layout)
+        self._stages = agree_on_batches(report, self._layout)
         self._count = self._stages[0].batches
         fillers = range(self._count - len(self._batches))
-        self._batches += [micro_batches.filler(model.batch_of) for _ in fillers]
+        self._batches += [filler_batch(model.batch_of) for _ in fillers]
         vocab_size = model.config.vocab_size
         with paddle.set_grad_enabled(training is not None):  # or the checks are read at once
-            self._tokens = micro_batches.counted_tokens(self._batches, vocab_size, self._layout)
+            self._tokens = counted_tokens(self._batches, vocab_size, self._layout)
         self._shapes = [[*each.ids.shape, model.hidden_size] for each in self._batches]
         self._waiting, self._batches = deque(self._batches), []  # so each is freed in its turn
         self._moe_layers = sum(each.moe_layers for each in self._stages)
@@ -76,17 +84,17 @@ class Step:
         for weight in self._model.lm_head.parameters():
             if self._layout is not None and spec_of(weight).is_tied:
                 grad_hooks.expect_reduction(weight, self._layout, is_due=True)
-        with paddle.enable_grad(), self._recording_z_loss(), bounds.checked_already():
+        with paddle.enable_grad(), self._recording_z_loss(), checked_already():
             pipeline.run(self._links, self._shapes, self._forward_with_loss, self._backward)
         self._links.wait_for_all_stages()
         grad_hooks.are_local |= dp > 1 and optimizer is None
-        if optimizer is not None and self._layout is not None and not hasattr(optimizer, "no_sync"):
+        if optimizer is not None and self._layout is not None and self._reducer is None:
             sync_gradients(self._model.parameters(), self._layout)
         return self._result()
 
     @paddle.no_grad()
     def evaluate(self) -> StepResult:
-        with ExitStack() as modes, recomputing.collecting(), bounds.checked_already():
+        with ExitStack() as modes, collecting_stats(), checked_already():
             for layer in self._model.sublayers(include_self=True):
                 modes.callback(setattr, layer, "training", layer.training)
                 layer.training = False
@@ -96,7 +104,7 @@ class Step:
         self._links.wait_for_all_stages()
         return self._result()
 
-    def _read(self, given: Any) -> Report:
+    def _read(self, given: Any) -> RankReport:
         model, sparse, settings = self._model, self._sparse, None
         own = next(each for each in type(model).__mro__ if "forward" in vars(each))
         is_replaced = isinstance(vars(model).get("forward"), FunctionType | MethodType | partial)
@@ -109,8 +117,8 @@ class Step:
         self._aux_coefficient = self._z_coefficient = 0.0
         if self._training is not None:
             settings = self._read_training(self._training)
-        self._batches = micro_batches.read(given, model.batch_of)
-        return Report(
+        self._batches = read_micro_batches(given, model.batch_of)
+        return RankReport(
             batches=len(self._batches),
             shapes=checksum([list(each.ids.shape) for each in self._batches]),
             settings=checksum((settings, str(model.stream_dtype()))),
@@ -123,7 +131,7 @@ class Step:
             ),
         )
 
-    def _read_training(self, training: Training) -> tuple[object, ...]:
+    def _read_training(self, training: BackwardOptions) -> tuple[object, ...]:
         """Returns what all ranks must have alike."""
         optimizer, scaler, aux, z = training
         if self._layout is None and paddle.distributed.get_world_size() > 1:
@@ -141,8 +149,14 @@ class Step:
             self._aux_coefficient = _coefficient("router_aux_loss_coef", usual or 0) * top_k
         else:
             aux = self._aux_coefficient = _coefficient("aux_loss_coef", aux)
-        reduces = optimizer is not None and not hasattr(optimizer, "no_sync")
-        return reduces, scaler is None, aux, self._z_coefficient
+        inside = optimizers_inside(optimizer)
+        self._reducer = next((each for each in inside if isinstance(each, ReducesGradients)), None)
+        return (
+            optimizer is not None and self._reducer is None,
+            scaler is None,
+            aux,
+            self._z_coefficient,
+        )
 
     @contextmanager
     def _recording_z_loss(self) -> Iterator[None]:
@@ -190,14 +204,13 @@ class Step:
         roots = [] if loss.stop_gradient else [(loss, paddle.ones_like(loss))]
         if gradient is not None and not output.stop_gradient:
             roots.append((output, cast(gradient, output.dtype)))
-        holding_back = getattr(self._training and self._training.optimizer, "no_sync", nullcontext)
-        with nullcontext() if is_last else holding_back():
+        with nullcontext() if is_last or self._reducer is None else self._reducer.no_sync():
             if roots:
                 paddle.autograd.backward(*map(list, zip(*roots, strict=True)))
 
     @without_auto_cast()
     def _result(self) -> StepResult:
-        """One all-reduce, to which one rank of each set of copies brings its figures."""
+        """Sums the losses and counts in one all-reduce, with one rank for each set of replicas."""
         layout, width = self._layout, max(each.experts for each in self._stages)
         before = sum(each.moe_layers for each in self._stages[: stage_of(layout)[0]])
         own, sums = (

@@ -1,4 +1,4 @@
-"""A decoder's configuration, read and written in its family's own spelling."""
+"""Reads, checks and writes a decoder's config, with the field names of its family."""
 
 import copy
 import dataclasses
@@ -11,7 +11,8 @@ from typing import Any
 
 from paddle_moe import _checks
 from paddle_moe.files import tensor_files
-from paddle_moe.models import limits
+from paddle_moe.models import config_checks
+from paddle_moe.models.config_checks import rejecting_trainers
 from paddle_moe.models.decoder import rotary
 from paddle_moe.models.decoder.families import (
     CARRIED,
@@ -22,23 +23,29 @@ from paddle_moe.models.decoder.families import (
     Family,
 )
 from paddle_moe.models.output import NO_ROUTER_LOGITS
-from paddle_moe.models.trainers import refusing_trainers
-from paddle_moe.moe.activations import ACTIVATIONS
+from paddle_moe.moe.mlp import ACTIVATIONS
 
 _MOST = {
-    "vocab_size": limits.MOST_TOKENS,
-    "num_hidden_layers": limits.MOST_LAYERS,
-    "max_position_embeddings": limits.MOST_POSITIONS,
+    "vocab_size": config_checks.MOST_TOKENS,
+    "num_hidden_layers": config_checks.MOST_LAYERS,
+    "max_position_embeddings": config_checks.MOST_POSITIONS,
 }
 _LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
 
 
-@refusing_trainers
+@rejecting_trainers
 @dataclass(frozen=True, init=False)
 class CausalLMConfig:
-    """Takes the fields of a config.json, with the family's own defaults for the rest.
+    """Describes a `CausalLM` by the fields of a Hugging Face config.json. It is immutable.
 
     Its attributes have one spelling for all families. Those that a family lacks stay as here.
+
+    Args:
+        model_type: The family, such as "llama" or "qwen3_moe".
+        **fields: The config's fields. The rest take the family's defaults.
+
+    Raises:
+        ValueError: A field is unknown or out of range, or asks for what the decoder lacks.
 
     >>> config = CausalLMConfig("mixtral", num_local_experts=4, rope_theta=100.0)
     >>> config.num_experts, config.rope_parameters["rope_theta"], config.rms_norm_eps
@@ -103,7 +110,7 @@ class CausalLMConfig:
 
     def _read(self, model_type: str, fields: dict[str, Any]) -> None:
         family = FAMILIES[_checks.choice("model_type", model_type, tuple(FAMILIES))]
-        _refuse_other_maths(fields, family)
+        _require_supported(fields, family)
         own: dict[str, Any] = {"model_type": model_type}
         own["rope_parameters"] = rotary.read_parameters(fields, family.rope_theta)
         read = {*rotary.FIELDS, *OF_THE_SOURCE}
@@ -147,7 +154,7 @@ class CausalLMConfig:
         spellings = _spellings(self.family)
         [(name, experts)] = sizes("num_experts").items()
         in_all = {f"{name} in all layers": experts * self.num_hidden_layers}
-        limits.require_at_most(limits.MOST_EXPERTS, in_all)
+        config_checks.require_at_most(config_checks.MOST_EXPERTS, in_all)
         for width in (
             sizes("vocab_size"),
             sizes("num_attention_heads", "head_dim"),
@@ -155,8 +162,8 @@ class CausalLMConfig:
             sizes("moe_num_shared_experts", "moe_intermediate_size"),
             sizes("num_experts", "moe_intermediate_size"),
         ):
-            limits.require_at_most(limits.MOST_WIDTH, width)
-            limits.require_at_most(limits.MOST_WEIGHTS, sizes("hidden_size") | width)
+            config_checks.require_at_most(config_checks.MOST_WIDTH, width)
+            config_checks.require_at_most(config_checks.MOST_WEIGHTS, sizes("hidden_size") | width)
         for name, value in self.rope_parameters.items():
             if isinstance(value, int) and value > sys.float_info.max:
                 raise ValueError(f"{name} is too large. It must be {sys.float_info.max} or less.")
@@ -176,7 +183,18 @@ class CausalLMConfig:
 
     @classmethod
     def from_json_file(cls, path: str | Path, /, **changes: Any) -> "CausalLMConfig":
-        """Reads a config. `changes` override its fields, in any of the family's spellings."""
+        """Reads a config.json.
+
+        Args:
+            path: The file.
+            **changes: Override its fields, in any of the family's spellings.
+
+        Returns:
+            The config.
+
+        Raises:
+            ValueError: The file is not a valid config of a supported family.
+        """
         given = tensor_files.read_json(Path(path))
         try:
             kind = _checks.choice("model_type", given.pop("model_type", None), tuple(FAMILIES))
@@ -185,7 +203,7 @@ class CausalLMConfig:
             raise ValueError(f"In {path}: {error}") from error
 
     def to_dict(self) -> dict[str, Any]:
-        """The config with every field, since the defaults differ between families and libraries."""
+        """Returns every field, since the defaults differ between families and libraries."""
         fields = self.other | {"model_type": self.model_type}
         for name, spellings in _spellings(self.family).items():
             value = getattr(self, name)
@@ -239,7 +257,7 @@ def _spellings(family: Family) -> dict[str, tuple[str, ...]]:
     return {name: each for name, each in every.items() if each[0] in family.defaults}
 
 
-def _refuse_other_maths(fields: dict[str, Any], family: Family) -> None:
+def _require_supported(fields: dict[str, Any], family: Family) -> None:
     for name, neutral in NEUTRAL.items():
         is_switched_off = name == "sliding_window" and family.has_window_switch
         if fields.get(name) not in (None, neutral) and not is_switched_off:
@@ -271,7 +289,7 @@ def _checked(name: str, spelling: str, value: Any, earlier: dict[str, Any]) -> A
         return value
     if kind is int:
         value = _checks.integer(spelling, value, least=_LEAST.get(name, 1))
-        limits.require_at_most(_MOST.get(name, limits.MOST_WIDTH), {spelling: value})
+        config_checks.require_at_most(_MOST.get(name, config_checks.MOST_WIDTH), {spelling: value})
     if kind is bool:
         _checks.instance(spelling, value, bool, "true or false")
     if kind is float and not 0 <= (value := _checks.real(spelling, value)) <= 1:
