@@ -12,16 +12,17 @@ class InitialValues:
 
     def __init__(self, value: float, is_certain: bool = True) -> None:
         self._values, self._is_certain, self._is_resumed = [value], is_certain, False
+        self._of_the_run = self._values  # after a resume, those of the script that began the run
 
     def note(self, value: float, has_stepped: bool) -> None:
         if not has_stepped and not self._is_resumed:
             self._values[1:] = [value]
 
     def has_changed(self, current: float) -> bool:
-        return self._values != [current]
+        return self._of_the_run != [current]
 
     def state(self, current: float) -> dict[str, Any]:
-        return {"value": current, "initial": list(self._values), "is_certain": self._is_certain}
+        return {"value": current, "initial": list(self._of_the_run), "is_certain": self._is_certain}
 
     def differs_from(self, saved: Mapping[str, Any]) -> bool:
         """Whether this script starts from another value than the one that saved did."""
@@ -31,5 +32,5 @@ class InitialValues:
     def resume(self, saved: Mapping[str, Any], current: float) -> float:
         if self.differs_from(saved):
             return current
-        self._values, self._is_resumed = list(saved["initial"]), True
+        self._of_the_run, self._is_resumed = list(saved["initial"]), True
         return float(saved["value"])

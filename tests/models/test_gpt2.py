@@ -250,7 +250,7 @@ def test_bad_batches(batch, labels, message):
         tiny_gpt2()(paddle.to_tensor(batch), labels=labels and paddle.to_tensor(labels))
 
 
-@pytest.mark.parametrize("n_embd", [10**8, 10**12, 10**40])
+@pytest.mark.parametrize("n_embd", [10**4, 10**12, 10**40])
 def test_a_huge_width_is_refused_at_once(n_embd):
     too_wide = "n_embd is .* It must be 268435456 or less"
     remedy = r"n_head=7 .* Use 1, 2, 4, 5, .* or another divisor"

@@ -14,7 +14,7 @@ import pytest
 import paddle_moe as pm
 from paddle_moe import _selfcheck
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 NATIVE = ROOT / "custom_ops"
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): (

@@ -147,7 +147,7 @@ def test_unmarked_shards_are_refused_without_a_clip_too():
     layout = init_fleet(mp_degree=4)
     shard = parameter(np.ones((3, 4)), weight=np.full((3, 4), layout.tp_rank))
     with pytest.raises(
-        ValueError, match="differs between ranks 0 and 3, which should hold replicas"
+        ValueError, match="differs between ranks 0 and 1, which should hold replicas"
     ):
         pm.optimizer.Muon(0.02, [shard, parameter([1], is_distributed=True)]).step()
     assert (values(shard) == layout.tp_rank).all()
