@@ -30,6 +30,18 @@ def limit(name: str, value: object) -> float:
     return number
 
 
+def fraction(name: str, value: object) -> float:
+    if not 0 <= (number := real(name, value)) <= 1:
+        raise ValueError(f"{name} is {number}. It must be from 0 to 1.")
+    return number
+
+
+def non_negative(name: str, value: object) -> float:
+    if not 0 <= (number := real(name, value)) < math.inf:
+        raise ValueError(f"{name} is {number}. It must be finite, and 0 or more.")
+    return number
+
+
 def integer(name: str, value: object, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
@@ -40,7 +52,8 @@ def integer(name: str, value: object, *, least: int = 1) -> int:
 
 def at_most(name: str, value: int, most: int) -> int:
     if value > most:
-        raise ValueError(f"{name} is {value}. It must be {most} or less.")
+        text = value if value < 10**30 else "over 10**30"  # Python does not print the longest
+        raise ValueError(f"{name} is {text}. It must be {most} or less.")
     return value
 
 
@@ -78,6 +91,13 @@ def divisors(number: int) -> str:
     found = [str(each) for each in range(1, min(number, 4096) + 1) if number % each == 0]
     *most, last = found if number <= 4096 else [*found[:12], f"another divisor of {number}"]
     return f"{', '.join(most)} or {last}" if most else last
+
+
+def divides(name: str, value: int, whole_name: str, whole: int) -> None:
+    if whole % value:
+        raise ValueError(
+            f"{name}={value} does not divide {whole_name}={whole}. Use {name}={divisors(whole)}."
+        )
 
 
 def has_storage(name: str, tensor: paddle.Tensor) -> None:

@@ -72,18 +72,14 @@ def _load(job: CheckpointJob) -> dict[str, Any]:
                 f"in {folder}. Give every rank the same."
             )
     own = [name for each in job.weights for name in each.names]
-    own_labels = [each.label for each in job.optimizer_views] + [
-        each.label for each in job.stateful
-    ]
+    own_labels = [each.label for each in job.stateful] + job.layers
     for view in job.optimizer_views:
+        own_labels.append(view.label)
         own_labels += [f"{view.label}/{n}" for weight, _ in view.stepped for n in weight.names]
     names, labels = (
         {name for _, each in collectives.all_gather_distinct(listed, world) for name in each}
         for listed in (own, own_labels)
     )
-    labels |= {
-        layer for _, each in collectives.all_gather_distinct(job.layers, world) for layer in each
-    }
     streams = collectives.all_gather_json(random_state.digests(random_state.current()), world)
     with ExitStack() as undo:
         with collectives.patiently(world):

@@ -114,19 +114,13 @@ class Snapshot(NamedTuple):
 
     def files(self) -> list[list[str]]:
         """The names of the pieces in each file. The last has all but compact master weights."""
-        files: list[list[str]] = []
-        size = 0
-        for name in (
-            name for name, each in self.arrays.items() if isinstance(each, CompactMasterPiece)
-        ):
-            own = 4 * prod(self.arrays[name].shape)
-            if (size := size + own) > _BYTES_JOINED or not files:
-                files, size = [*files, []], own
-            files[-1].append(name)
-        return [
-            *files,
-            [n for n, each in self.arrays.items() if not isinstance(each, CompactMasterPiece)],
-        ]
+        compact = {
+            n: 4 * prod(each.shape)
+            for n, each in self.arrays.items()
+            if isinstance(each, CompactMasterPiece)
+        }
+        files = tensor_files.into_files(compact, compact.__getitem__, _BYTES_JOINED)
+        return [*files, [name for name in self.arrays if name not in compact]]
 
     def report(self) -> dict[str, Any]:
         """What the first rank makes the manifest from."""

@@ -8,10 +8,11 @@ import importlib
 import json
 import os
 import weakref
+from collections.abc import Callable, Iterable
 from math import prod
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
 import numpy as np
@@ -20,6 +21,7 @@ from paddle import Tensor
 
 from paddle_moe._paddle.tensors import dtype_name, host_bytes, to_numpy
 
+_Item = TypeVar("_Item")
 _BYTES_A_READ = 1 << 20  # which are still in the cache for their checksum
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"}
 _DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
@@ -82,6 +84,20 @@ def write(path: Path, arrays: dict[str, NDArray[Any]], **metadata: str) -> None:
         raise OSError(f"Could not write {path}: {error}") from error
     path.chmod(mode)
     flush(path)
+
+
+def into_files(
+    items: Iterable[_Item], size_of: Callable[[_Item], int], limit: int
+) -> list[list[_Item]]:
+    """Groups the items in order into files of up to `limit` bytes. A larger item is alone."""
+    files: list[list[_Item]] = []
+    size = 0
+    for each in items:
+        size += size_of(each)
+        if not files or size > limit:
+            files, size = [*files, []], size_of(each)
+        files[-1].append(each)
+    return files
 
 
 def flush(path: Path) -> None:

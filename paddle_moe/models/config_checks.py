@@ -3,6 +3,7 @@
 from math import prod
 from typing import Any, TypeVar
 
+from paddle_moe import _checks
 from paddle_moe._paddle import callers
 
 MOST_LAYERS = 1024
@@ -16,9 +17,7 @@ _Config = TypeVar("_Config", bound=type)
 
 def require_at_most(most: int, sizes: dict[str, int]) -> None:
     """Raises if the product of the sizes is more than Paddle could build in good time."""
-    if (size := prod(map(int, sizes.values()))) > most:
-        shown = size if size < 10**30 else "over 10**30"  # Python refuses to print the longest
-        raise ValueError(f"{' times '.join(sizes)} is {shown}. It must be {most} or less.")
+    _checks.at_most(" times ".join(sizes), prod(map(int, sizes.values())), most)
 
 
 def rejecting_trainers(config: _Config) -> _Config:

@@ -1,6 +1,5 @@
 """Runs a language model over a step's micro-batches, with gradient accumulation and pipelining."""
 
-import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -84,7 +83,8 @@ class MicroBatchRunner:
         for weight in self._model.lm_head.parameters():
             if self._layout is not None and spec_of(weight).is_tied:
                 grad_hooks.expect_reduction(weight, self._layout, is_due=True)
-        with paddle.enable_grad(), self._recording_z_loss(), checked_already():
+        z_loss = _overriding(self._sparse if self._z_coefficient else [], "records_z_loss", True)
+        with paddle.enable_grad(), z_loss, checked_already():
             pipeline.run(self._links, self._shapes, self._forward_with_loss, self._backward)
         self._links.wait_for_all_stages()
         grad_hooks.are_local |= dp > 1 and optimizer is None
@@ -94,10 +94,8 @@ class MicroBatchRunner:
 
     @paddle.no_grad()
     def evaluate(self) -> StepResult:
-        with ExitStack() as modes, collecting_stats(), checked_already():
-            for layer in self._model.sublayers(include_self=True):
-                modes.callback(setattr, layer, "training", layer.training)
-                layer.training = False
+        in_eval_mode = _overriding(self._model.sublayers(include_self=True), "training", False)
+        with in_eval_mode, collecting_stats(), checked_already():
             for shape in self._shapes:
                 output, *_ = self._forward(self._links.receive(pipeline.BEFORE, shape))
                 self._links.send(pipeline.AFTER, output)
@@ -142,13 +140,13 @@ class MicroBatchRunner:
         if optimizer is not None and not hasattr(optimizer, "clear_grad"):
             raise TypeError(f"optimizer must be an optimizer, not {type(optimizer).__name__}.")
         _checks.instance("scaler", scaler, paddle.amp.AmpScaler | None, "a GradScaler")
-        self._z_coefficient = _coefficient("z_loss_coef", z)
+        self._z_coefficient = _checks.non_negative("z_loss_coef", z)
         if aux is None:
             usual = self._model.config.other.get("router_aux_loss_coef", _USUAL_COEFFICIENT)
             top_k = max((each.top_k for each in self._sparse), default=0)
-            self._aux_coefficient = _coefficient("router_aux_loss_coef", usual or 0) * top_k
+            self._aux_coefficient = _checks.non_negative("router_aux_loss_coef", usual or 0) * top_k
         else:
-            aux = self._aux_coefficient = _coefficient("aux_loss_coef", aux)
+            aux = self._aux_coefficient = _checks.non_negative("aux_loss_coef", aux)
         inside = optimizers_inside(optimizer)
         self._reducer = next((each for each in inside if isinstance(each, ReducesGradients)), None)
         return (
@@ -157,14 +155,6 @@ class MicroBatchRunner:
             aux,
             self._z_coefficient,
         )
-
-    @contextmanager
-    def _recording_z_loss(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for layer in self._sparse if self._z_coefficient else ():
-                stack.callback(setattr, layer, "records_z_loss", layer.records_z_loss)
-                layer.records_z_loss = True
-            yield
 
     def _forward(self, x: Tensor | None) -> tuple[Tensor, Tensor]:
         """The stage's output, and the sums of its tokens' losses, its aux_loss and its z_loss."""
@@ -238,13 +228,16 @@ class MicroBatchRunner:
         )
 
 
+@contextmanager
+def _overriding(layers: list[Any], name: str, value: bool) -> Iterator[None]:
+    with ExitStack() as undo:
+        for layer in layers:
+            undo.callback(setattr, layer, name, getattr(layer, name))
+            setattr(layer, name, value)
+        yield
+
+
 def _total(losses: list[Tensor]) -> Tensor:
     if not losses:
         return paddle.zeros([], "float64")
     return (losses[0] if len(losses) == 1 else paddle.stack(losses).sum()).astype("float64")
-
-
-def _coefficient(name: str, value: Any) -> float:
-    if not 0 <= (number := _checks.real(name, value)) < math.inf:
-        raise ValueError(f"{name} is {number}. It must be finite, and 0 or more.")
-    return number

@@ -94,8 +94,8 @@ class MoELayer(AttributeKeepingLayer):
         self.scoring = Scoring(scores, _checks.flag("renormalize", renormalize))
         self.records_z_loss = _checks.flag("z_loss", z_loss)
         shared = _checks.integer("shared_experts", shared_experts, least=0) * inner
-        if not 0 <= (deviation := _checks.real("initializer_range", initializer_range)) <= 1:
-            raise ValueError(f"initializer_range is {deviation}. It must be from 0 to 1.")
+        deviation = _checks.fraction("initializer_range", initializer_range)
+
         self.router = Linear(self.hidden_size, self.num_experts, normal(deviation), bias_attr=False)
         self.router.weight.is_gate = True
         self.experts = Experts(
@@ -212,9 +212,7 @@ class MoELayer(AttributeKeepingLayer):
         Raises:
             ValueError: The layer has no correction bias, or `rate` is negative or not finite.
         """
-        rate = _checks.real("rate", rate)
-        if not 0 <= rate < math.inf:
-            raise ValueError(f"rate is {rate}. It must be finite, and 0 or more.")
+        rate = _checks.non_negative("rate", rate)
         if self.correction_bias is None:
             raise ValueError("The layer has no bias to update. Make it with correction_bias=True.")
         group = process_groups.alone()

@@ -142,11 +142,8 @@ def split_experts(
     """
     _checks.instance("parameter", parameter, Tensor, "a parameter")
     require_layout(layout)
-    if (count := parameter.shape[0]) % layout.ep:
-        raise ValueError(
-            f"ep={layout.ep} does not divide num_experts={count}. Use ep={_checks.divisors(count)}."
-        )
-    each = count // layout.ep
+    _checks.divides("ep", layout.ep, "num_experts", parameter.shape[0])
+    each = parameter.shape[0] // layout.ep
     own = (layout.ep_rank * each, (layout.ep_rank + 1) * each)
     shard = Shard.everything(parameter.shape).cut(0, [own])
     if axis is not None:

@@ -253,7 +253,7 @@ def test_bad_batches(batch, labels, message):
 @pytest.mark.parametrize("n_embd", [10**8, 10**12, 10**40])
 def test_a_huge_width_is_refused_at_once(n_embd):
     too_wide = "n_embd is .* It must be 268435456 or less"
-    remedy = r"n_head=7 .* Use 1, 2, 4, 5, .* or another divisor"
+    remedy = r"n_head=7 .* Use n_head=1, 2, 4, 5, .* or another divisor"
     with pytest.raises(ValueError, match=too_wide if n_embd > 2**28 else remedy):
         GPT2Config(n_embd=n_embd, n_head=7)
 

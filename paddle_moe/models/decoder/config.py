@@ -128,11 +128,7 @@ class CausalLMConfig:
     def _require_fit(self) -> None:
         heads, shared = self.num_attention_heads, self.num_key_value_heads
         self._require_within_limits()
-        if heads % shared:
-            raise ValueError(
-                f"num_key_value_heads={shared} does not divide num_attention_heads={heads}. "
-                f"Use {_checks.divisors(heads)}."
-            )
+        _checks.divides("num_key_value_heads", shared, "num_attention_heads", heads)
         if self.head_dim % 2:
             raise ValueError(f"head_dim is {self.head_dim}. Rotary positions need an even one.")
         if self.num_experts_per_tok > self.num_experts:
@@ -292,6 +288,4 @@ def _checked(name: str, spelling: str, value: Any, earlier: dict[str, Any]) -> A
         config_checks.require_at_most(_MOST.get(name, config_checks.MOST_WIDTH), {spelling: value})
     if kind is bool:
         _checks.instance(spelling, value, bool, "true or false")
-    if kind is float and not 0 <= (value := _checks.real(spelling, value)) <= 1:
-        raise ValueError(f"{spelling} is {value}. It must be from 0 to 1.")
-    return value
+    return _checks.fraction(spelling, value) if kind is float else value

@@ -31,11 +31,7 @@ class CausalLMPolicy(Policy):
     def preprocess(self) -> None:
         tp, heads = self.layout.tp, self.model.config.num_attention_heads
         self._tied = stages.tied_weight(self.model.embed_tokens, self.model.lm_head)
-        if heads % tp:
-            raise ValueError(
-                f"tp={tp} does not divide num_attention_heads={heads}. "
-                f"Use tp={_checks.divisors(heads)}."
-            )
+        _checks.divides("tp", tp, "num_attention_heads", heads)
 
     def module_policy(self) -> Descriptions:
         blocks = [f"layers.{index}" for index in range(len(self.model.layers))]

@@ -148,7 +148,7 @@ def _writer_groups(
     """The groups that this rank writes in, and the number of files of all groups."""
     if layout is None or layout.world_size == 1:
         share = max(sum(map(_bytes_of, stored)) // _FILES_A_RANK, _SMALL)
-        files, alone = _files_of(stored, min(share, FILE_BYTES)), process_groups.alone()
+        files, alone = _files_of(stored, share), process_groups.alone()
         return [_WriterGroup(alone.ranks, alone, files, 1, len(files))], len(files)
     writer_groups, stage = [], layout.groups["stage"].ranks
     same_experts, all_experts = (
@@ -163,9 +163,7 @@ def _writer_groups(
     for kind, (ranks, shard_group) in kinds.items():
         own = [each for each in stored if (spec_of(each.tensor).expert, each.is_stack) == kind]
         share = sum(map(_bytes_of, own)) // (len(ranks) * _FILES_A_RANK)
-        writer_groups.append(
-            _WriterGroup(ranks, shard_group, _files_of(own, min(share, FILE_BYTES)), 0, 0)
-        )
+        writer_groups.append(_WriterGroup(ranks, shard_group, _files_of(own, share), 0, 0))
     own_counts = [(kind, each.ranks[0], len(each.files)) for kind, each in enumerate(writer_groups)]
     counts = {tuple(c) for e in collectives.all_gather_json(own_counts, layout.world) for c in e}
     numbered = [
@@ -191,16 +189,8 @@ def _bytes_of(stored: StoredTensor) -> int:
     return prod(stored.shape) * stored.tensor.element_size()
 
 
-def _files_of(stored: list[StoredTensor], limit: int) -> list[File]:
-    files: list[File] = []
-    size = 0
-    for each in stored:
-        size += _bytes_of(each)
-        if not files or size > limit:
-            files.append([])
-            size = _bytes_of(each)
-        files[-1].append(each)
-    return files
+def _files_of(stored: list[StoredTensor], share: int) -> list[File]:
+    return tensor_files.into_files(stored, _bytes_of, min(share, FILE_BYTES))
 
 
 def _write_files(

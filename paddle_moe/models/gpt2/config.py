@@ -62,9 +62,7 @@ class GPT2Config:
             "layer_norm_epsilon",
             "initializer_range",
         ):
-            setattr(self, name, _checks.real(name, getattr(self, name)))
-            if not 0 <= getattr(self, name) <= 1:
-                raise ValueError(f"{name} is {getattr(self, name)}. It must be from 0 to 1.")
+            setattr(self, name, _checks.fraction(name, getattr(self, name)))
         for name in (
             "scale_attn_weights",
             "scale_attn_by_inverse_layer_idx",
@@ -72,11 +70,7 @@ class GPT2Config:
         ):
             _checks.instance(name, getattr(self, name), bool, "true or false")
         _checks.choice("activation_function", self.activation_function, tuple(ACTIVATIONS))
-        if self.n_embd % self.n_head:
-            raise ValueError(
-                f"n_head={self.n_head} does not divide n_embd={self.n_embd}. "
-                f"Use {_checks.divisors(self.n_embd)}."
-            )
+        _checks.divides("n_head", self.n_head, "n_embd", self.n_embd)
 
     @property
     def inner_size(self) -> int:

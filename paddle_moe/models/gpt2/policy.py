@@ -25,16 +25,12 @@ class GPT2Policy(Policy):
     tied: Tensor | None = None
 
     def preprocess(self) -> None:
-        tp, heads = self.layout.tp, self.model.config.n_head
         if self.layout.pp > 1 and not isinstance(self.model, GPT2LMHeadModel):
             raise ValueError(
                 f"pp={self.layout.pp}, but only a GPT2LMHeadModel is split into stages. Use that, "
                 "or pp=1."
             )
-        if heads % tp:
-            raise ValueError(
-                f"tp={tp} does not divide n_head={heads}. Use tp={_checks.divisors(heads)}."
-            )
+        _checks.divides("tp", self.layout.tp, "n_head", self.model.config.n_head)
 
     def module_policy(self) -> Descriptions:
         tp, config = self.layout.tp, self.model.config
