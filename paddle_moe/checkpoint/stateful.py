@@ -50,6 +50,7 @@ class Stateful:
         fields = dict(vars(self.owner))
 
         def undo() -> None:
+            vars(self.owner).update(fields)  # which may decide what the setter takes
             with suppress(Exception):  # a setter that has just failed may fail again
                 self.put(before)
             vars(self.owner).clear()  # since a setter need not unset anything

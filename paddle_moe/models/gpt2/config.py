@@ -46,6 +46,7 @@ class GPT2Config:
         for name, most in _MOST.items():
             size = self.inner_size if name == "n_inner" else getattr(self, name)
             config_checks.require_at_most(most, {name: _checks.integer(name, size)})
+        _checks.divides("n_head", self.n_head, "n_embd", self.n_embd)
         for name, size in {
             "vocab_size": self.vocab_size,
             "n_positions": self.n_positions,
@@ -70,7 +71,6 @@ class GPT2Config:
         ):
             _checks.instance(name, getattr(self, name), bool, "true or false")
         _checks.choice("activation_function", self.activation_function, tuple(ACTIVATIONS))
-        _checks.divides("n_head", self.n_head, "n_embd", self.n_embd)
 
     @property
     def inner_size(self) -> int:
