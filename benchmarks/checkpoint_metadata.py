@@ -63,7 +63,7 @@ def entries_of(rank: int, world: int, layers: int) -> list[SaveItem]:
             if (len(s) == 3) == is_expert
         }
         shards = {name: each.cut(0, own) if is_expert else each for name, each in wholes.items()}
-        axis = "expert_copies" if is_expert else "stage"
+        axis = "expert_replicas" if is_expert else "stage"
         for name, shard in shards.items():
             parts = [(shard, list(shard.shape))]
             found.append(
@@ -83,7 +83,7 @@ def entries_of(rank: int, world: int, layers: int) -> list[SaveItem]:
 
 def report_of(rank: int, grid: Grid, layers: int) -> str:
     entries, chosen = entries_of(rank, len(grid.places), layers), dict[str, int]()
-    for axis in ("stage", "expert_copies"):
+    for axis in ("stage", "expert_replicas"):
         own, ranks = [each for each in entries if each.shared_over == axis], grid.peers(axis, rank)
         claims = claims_of(own, {each.key: "float32 (2048,) 1234567890" for each in own})
         digests = [json.dumps([len(json.dumps(each)), "0" * 32]).encode() for each in claims]

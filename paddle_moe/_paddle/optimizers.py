@@ -333,7 +333,7 @@ def create_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGro
     )
 
 
-def create_hollow_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGroup) -> None:
+def create_lazy_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGroup) -> None:
     """Makes state as `create_state` does, but with no memory until `adopt` gives it some.
 
     Filling Adam's moments with zeros takes as long as reading them from a file.

@@ -1,10 +1,13 @@
-"""Gives access to Paddle's build, custom ops, current device and static (PIR) programs."""
+"""Paddle's process-wide state: its build, the current device and program, and mixed precision."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
 import paddle
+from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core, framework
 
 HOST = -1  # as a device number, where the others are GPUs
@@ -61,3 +64,40 @@ def read_persistable(name: str) -> float | None:
     if variable is None or not variable.get_tensor()._is_initialized():
         return None
     return float(numpy.array(variable.get_tensor()).item())
+
+
+# Eager mode and programs share their settings from Paddle 3 on.
+_settings = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)
+
+
+def is_auto_casting() -> bool:
+    return getattr(_settings(), "_amp_level", core.AmpLevel.O0) != core.AmpLevel.O0
+
+
+@contextmanager
+def without_auto_cast() -> Iterator[None]:
+    """A context in which operators keep the types that they are given.
+
+    `auto_cast(enable=False)` would also leave Paddle's global `amp_dtype` changed, by which a
+    GradScaler decides whether to act.
+    """
+    if not is_auto_casting():
+        yield
+        return
+    settings = _settings()
+    level, settings._amp_level = settings._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        settings._amp_level = level
+
+
+def with_master_grad() -> list[paddle.Tensor]:
+    """The live list of the parameters that `amp.decorate` was given with `master_grad=True`."""
+    state = amp_global_state()
+    return state.model_parameters if state.use_master_grad else []
+
+
+def widen_gradients(parameters: list[paddle.Tensor]) -> None:
+    """What `master_grad=True` does at the end of a backward."""
+    core.eager.set_master_grads(parameters)

@@ -12,8 +12,7 @@ import numpy
 import paddle
 from paddle.nn.clip import merge_selected_rows
 
-from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.runtime import HOST, without_auto_cast
 
 HALF_TYPES = (paddle.float16, paddle.bfloat16)
 _Place = paddle.base.core.Place

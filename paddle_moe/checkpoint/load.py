@@ -12,8 +12,8 @@ import paddle
 from paddle import nn
 
 from paddle_moe import _warnings
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.declarations import undeclared_state
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe.checkpoint import manifest, random_state, stateful, values
 from paddle_moe.checkpoint.job import OWN_SCHEDULER, CheckpointJob, find_job
 from paddle_moe.checkpoint.pieces import PieceReader

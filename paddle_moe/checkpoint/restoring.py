@@ -233,7 +233,7 @@ class LoadPlan:
             return []
         keys = {field: f"{owner}/{field}" for field in self._fields[owner]}
         had = view.state(weight).keys()
-        view.kept.create(weight.tensor, group, hollow=[*keys] != ["master"])
+        view.kept.create(weight.tensor, group, lazy=[*keys] != ["master"])
         if makes_state_late(view.optimizer):
             self._add_accumulators(view, weight, owner)
         state = view.state(weight)

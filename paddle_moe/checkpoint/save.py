@@ -9,7 +9,7 @@ from typing import Any
 from paddle import nn
 
 from paddle_moe import _checks, _shutdown
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe.checkpoint import optimizers, pending, values
 from paddle_moe.checkpoint.job import find_job
 from paddle_moe.checkpoint.save_plan import SavePlan, Snapshot, own_entries

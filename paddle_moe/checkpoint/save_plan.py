@@ -188,7 +188,7 @@ class SavePlan:
         _checks.has_storage(f"'{key}'", held.tensor)
         spec, shard = spec_of(weight.tensor), held.shard
         by_expert = held.is_by_expert and spec.expert and len(shard.ranges) > 1
-        axis = spec.copies_axis if held.span is None else ""
+        axis = spec.replica_axis if held.span is None else ""
         self.entries[key] = SaveItem(
             key, held.tensor, shard.whole_shape, list(held.parts()), by_expert, axis
         )

@@ -9,7 +9,6 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks, _warnings, ops
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.optimizers import (
     allow_no_gradients,
     fsdp_context,
@@ -20,6 +19,7 @@ from paddle_moe._paddle.optimizers import (
     skip_flag,
     stepped_parameters,
 )
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import merged_rows
 from paddle_moe._run_settings import InitialValues
 from paddle_moe.adaptive import AdaptiveRule

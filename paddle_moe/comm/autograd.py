@@ -7,7 +7,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 

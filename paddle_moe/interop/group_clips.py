@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from paddle import Tensor
 
 from paddle_moe import _warnings, ops
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.optimizers import ParamGroup, allow_no_gradients, param_groups
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import gradient_pairs, local_shard, stored_rows
 from paddle_moe.clip.base import ClipProxy, behind, clip_together, clips_inside, guard_among
 from paddle_moe.clip.context import Gradients, StepContext, passed_on, passing_on

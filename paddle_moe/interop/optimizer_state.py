@@ -10,7 +10,7 @@ from paddle_moe._paddle.fleet import FleetSlice
 from paddle_moe._paddle.optimizers import (
     Optimizer,
     ParamGroup,
-    create_hollow_state,
+    create_lazy_state,
     create_state,
     drop_state,
     state_undoer,
@@ -41,8 +41,8 @@ class OptimizerState(Protocol):
     ) -> dict[str, StateTensor]:
         """A parameter's state by field. `shape` is the one that it had when that was made."""
 
-    def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
-        """Makes what is missing. With `hollow`, the caller must give that its values."""
+    def create(self, parameter: Tensor, group: ParamGroup, lazy: bool = False) -> None:
+        """Makes what is missing. With `lazy`, the caller must give that its values."""
 
     def drop(self, parameter: Tensor) -> None: ...
 
@@ -82,8 +82,8 @@ class PaddleState:
             for field, (held, key) in entries.items()
         }
 
-    def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
-        create = create_hollow_state if hollow else create_state
+    def create(self, parameter: Tensor, group: ParamGroup, lazy: bool = False) -> None:
+        create = create_lazy_state if lazy else create_state
         create(self._optimizer, parameter, group)
 
     def drop(self, parameter: Tensor) -> None:
@@ -147,7 +147,7 @@ class SplitState:
                 )
         return found
 
-    def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
+    def create(self, parameter: Tensor, group: ParamGroup, lazy: bool = False) -> None:
         if (flat := self._flat(parameter)) is not None:
             self._inner.create(flat, group)
 

@@ -66,7 +66,7 @@ def _whole_shape(parameter: Tensor, spec: Spec, layout: Layout) -> Sequence[int]
     if spec.shard is not None or not spec.split or spec.split_axis is None or spec.expert_over_tp:
         return spec.shape
     degree = layout.expert_tp if spec.expert else layout.tp
-    return Shard.of_even_cut(parameter.shape, spec.split_axis, None, degree, 0).whole_shape
+    return Shard.of_even_split(parameter.shape, spec.split_axis, None, degree, 0).whole_shape
 
 
 def _role(spec: Spec) -> str:

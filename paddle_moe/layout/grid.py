@@ -54,7 +54,7 @@ _FIXED = {
     "expert_dp": ("pp", "ep", "expert_tp"),
     "sharding": ("zero",),
     "stage": ("pp",),
-    "expert_copies": ("pp", "ep"),
+    "expert_replicas": ("pp", "ep"),
 }
 AXES = tuple(_FIXED)
 
@@ -123,7 +123,7 @@ class Grid:
 
     def holders(self, rank: int, spec: Spec) -> Ranks:
         """The ranks of this stage whose values of such a parameter are the same as `rank`'s."""
-        return self.peers(spec.copies_axis, rank)
+        return self.peers(spec.replica_axis, rank)
 
     def scope(self, rank: int, spec: Spec) -> str:
         """The same for the ranks of a stage that hold shards or replicas of one whole tensor."""
@@ -160,7 +160,7 @@ class Grid:
 
     def _replicas_in_stage(self, rank: int, spec: Spec) -> tuple[Ranks, ...]:
         holders = self.holders(rank, spec)
-        key = (spec.copies_axis, holders[0])
+        key = (spec.replica_axis, holders[0])
         if key not in self._replicas:
             by_zero_group = defaultdict(list)
             for holder in holders:

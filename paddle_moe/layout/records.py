@@ -79,5 +79,5 @@ def note_reducer(parameter: Tensor, reducer: Reduction | Group) -> None:
 def note_grid(parameters: Iterable[Tensor], grid: Grid) -> None:
     """Notes which of the parameters differ between the ranks of this grid."""
     for each in () if grid.is_pure_data_parallel else parameters:
-        if grid.degree(spec_of(each).copies_axis) < len(grid.places):
+        if grid.degree(spec_of(each).replica_axis) < len(grid.places):
             edit(each).is_on_some_ranks = True

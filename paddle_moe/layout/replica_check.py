@@ -16,7 +16,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import ops
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import (
     HALF_TYPES,
     contiguous,
@@ -166,10 +166,10 @@ def _digest(parameter: Tensor) -> list[float]:
 
 @paddle.no_grad()
 @without_auto_cast()
-def equalise_copies(parameters: Iterable[Tensor], layout: Layout) -> None:
+def broadcast_to_replicas(parameters: Iterable[Tensor], layout: Layout) -> None:
     """Gives every replica the values of the first."""
     for parameter in parameters:
-        group = layout.groups[spec_of(parameter).copies_axis]
+        group = layout.groups[spec_of(parameter).replica_axis]
         if group.nranks > 1:
             paddle.assign(collectives.broadcast(parameter.detach(), group), parameter.detach())
 

@@ -70,7 +70,7 @@ class Shard:
         return cls(tuple(shape), tuple(((0, size),) for size in shape))
 
     @classmethod
-    def of_even_cut(
+    def of_even_split(
         cls, local_shape: Sequence[int], axis: int, parts: Parts | None, degree: int, rank: int
     ) -> "Shard":
         """Returns the shard of a tensor that one of fleet's layers has split evenly."""

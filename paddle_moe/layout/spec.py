@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 LABELS = ("dense", "expert", "gate", "norm")
-SUM_AXES = ("dp", "stage", "expert_dp", "expert_copies")  # in the order that all ranks follow
+SUM_AXES = ("dp", "stage", "expert_dp", "expert_replicas")  # in the order that all ranks follow
 _EXPERT_ATTRIBUTES = ("is_expert", "no_sync", "expert", "is_moe_param")
 _DECLARED, _FLEET_TIE = "declared_spec", "tied_by_fleet"
 
@@ -73,10 +73,10 @@ class Spec:
         return "gate" if self.gate else "norm" if self.norm else "dense"
 
     @property
-    def copies_axis(self) -> str:
+    def replica_axis(self) -> str:
         """The axis of the grid whose ranks hold the same values."""
         if self.expert:
-            return "expert_dp" if self.split else "expert_copies"
+            return "expert_dp" if self.split else "expert_replicas"
         return "dp" if self.split else "stage"
 
     @property
@@ -84,7 +84,7 @@ class Spec:
         """The axis that its gradient is summed over, to be divided by `dp`."""
         is_partial = self.sequence_parallel and not self.split
         if self.expert:
-            return "expert_copies" if is_partial else "expert_dp"
+            return "expert_replicas" if is_partial else "expert_dp"
         return "stage" if is_partial else "dp"
 
 

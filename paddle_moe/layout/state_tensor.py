@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import ops
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import contiguous, copy_into, device_of, on_device, uninitialised
 
 Axes = tuple[int | None, ...]  # for each axis of a tensor, the parameter's that it runs along

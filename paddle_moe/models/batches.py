@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe.comm import collectives, handshake
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.plan import PARTLY_FROZEN

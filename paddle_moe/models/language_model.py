@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.patches import before_wrapping_layers
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import cast, widened
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout

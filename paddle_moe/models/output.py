@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import widened
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import normal

@@ -12,8 +12,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe._paddle.runtime import current_device
+from paddle_moe._paddle.runtime import current_device, without_auto_cast
 from paddle_moe._paddle.tensors import cast, uninitialised
 from paddle_moe.comm import collectives, store_barrier
 from paddle_moe.layout.layout import Layout

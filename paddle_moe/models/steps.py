@@ -11,8 +11,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.optimizers import optimizers_inside
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import cast, has_forward_hooks
 from paddle_moe.comm import collectives
 from paddle_moe.interop.paddle_optimizers import ReducesGradients

@@ -12,8 +12,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.patches import around_recompute
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import UncastLayer, share_values
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import Group

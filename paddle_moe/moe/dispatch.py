@@ -5,8 +5,8 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.operators import along_rows
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import cast
 from paddle_moe.comm import autograd, collectives
 from paddle_moe.comm.collectives import Group, padded

@@ -7,9 +7,8 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import ops
-from paddle_moe._paddle.amp import is_auto_casting, without_auto_cast
 from paddle_moe._paddle.operators import along_rows
-from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.runtime import HOST, is_auto_casting, without_auto_cast
 from paddle_moe._paddle.tensors import cast, device_of, widened
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import padded

@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 
 from paddle_moe import _checks
 from paddle_moe._paddle import callers
-from paddle_moe._paddle.amp import is_auto_casting, without_auto_cast
+from paddle_moe._paddle.runtime import is_auto_casting, without_auto_cast
 from paddle_moe._paddle.tensors import HALF_TYPES, after_this_backward, cast, widened
 from paddle_moe.comm import process_groups
 from paddle_moe.comm.collectives import padded

@@ -2,7 +2,7 @@
 
 from paddle import nn
 
-from paddle_moe.layout.replica_check import equalise_copies
+from paddle_moe.layout.replica_check import broadcast_to_replicas
 from paddle_moe.moe.experts import ParallelExperts
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import MLP, GatedMLP
@@ -52,4 +52,4 @@ class MoEPolicy(Policy):
             if isinstance(layer, ParallelExperts):
                 layer.expect_reduction(is_due=False)
             elif isinstance(layer, MoELayer) and layer.correction_bias is not None:
-                equalise_copies([layer.correction_bias], self.layout)
+                broadcast_to_replicas([layer.correction_bias], self.layout)

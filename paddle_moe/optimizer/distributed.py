@@ -9,7 +9,6 @@ import paddle
 from paddle import nn
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import with_master_grad, without_auto_cast
 from paddle_moe._paddle.callers import find_callers
 from paddle_moe._paddle.optimizers import (
     READ_THROUGH_WRAPPERS,
@@ -18,6 +17,7 @@ from paddle_moe._paddle.optimizers import (
     param_groups,
     set_option,
 )
+from paddle_moe._paddle.runtime import with_master_grad, without_auto_cast
 from paddle_moe._paddle.tensors import HALF_TYPES, GradientHolder, dtype_name, gradient_of
 from paddle_moe.clip import ClipGradByGlobalNorm
 from paddle_moe.clip.context import StepContext

@@ -10,7 +10,6 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.callers import find_callers
 from paddle_moe._paddle.declarations import stock_class
 from paddle_moe._paddle.optimizers import (
@@ -30,6 +29,7 @@ from paddle_moe._paddle.optimizers import (
     take_tables,
     without_caches,
 )
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import (
     GradientHolder,
     dtype_name,

@@ -10,9 +10,8 @@ from paddle import Tensor
 from paddle.utils import unique_name
 
 from paddle_moe import ops
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.optimizers import ParamGroup, StateTables
-from paddle_moe._paddle.runtime import current_device
+from paddle_moe._paddle.runtime import current_device, without_auto_cast
 from paddle_moe._paddle.tensors import (
     contiguous,
     device_of,
@@ -89,7 +88,7 @@ class State:
         return weight if span is None else flat_view(weight, span)
 
     @without_auto_cast()
-    def create(self, parameter: Tensor, group: ParamGroup, hollow: bool = False) -> None:
+    def create(self, parameter: Tensor, group: ParamGroup, lazy: bool = False) -> None:
         self._follow_cast(parameter)
         part, tables = self.stepped_part(parameter), self.tables
         if tables.uses_master(parameter) and parameter.name not in tables.masters:
@@ -103,7 +102,7 @@ class State:
         for field in self.rule.fields_of(parameter):
             held = tables.accumulators[tables.prefix + field.name]
             if owner.name not in held:
-                made = held[owner.name] = _new(field, group, part, owner.dtype, device, hollow)
+                made = held[owner.name] = _new(field, group, part, owner.dtype, device, lazy)
                 made.name = unique_name.generate(f"{owner.name}_{tables.prefix}{field.name}")
                 made.persistable = self.has_grown = True
                 tables.names.append(made.name)
@@ -269,7 +268,7 @@ def require_size(parameter: Tensor, field: str, value: Tensor, sizes: set[int]) 
 
 
 def _new(
-    field: Field, group: ParamGroup, part: Tensor, dtype: object, device: int, hollow: bool
+    field: Field, group: ParamGroup, part: Tensor, dtype: object, device: int, lazy: bool
 ) -> Tensor:
     dtype = field.dtype_beside(dtype)
     start = (
@@ -279,7 +278,7 @@ def _new(
         return paddle.to_tensor([float(start)], dtype, place_of(device))
     if start:
         return uninitialised(part.shape, dtype, device).fill_(start)
-    return (uninitialised if hollow else ops.zeros)(part.shape, dtype, device)
+    return (uninitialised if lazy else ops.zeros)(part.shape, dtype, device)
 
 
 def _before_copying(name: str) -> str:

@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import copy_of, is_freed
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.state import Fields, State, require_size

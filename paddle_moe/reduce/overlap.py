@@ -19,10 +19,9 @@ from functools import cache
 from typing import Any
 
 from paddle_moe import ops
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.callers import backward_depth
 from paddle_moe._paddle.patches import after_failed_backward
-from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.runtime import HOST, without_auto_cast
 from paddle_moe._paddle.streams import SideStream
 from paddle_moe._paddle.tensors import after_this_backward
 from paddle_moe.comm import collectives, process_groups

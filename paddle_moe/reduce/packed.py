@@ -10,8 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import ops
-from paddle_moe._paddle.amp import widen_gradients, with_master_grad
-from paddle_moe._paddle.runtime import current_device
+from paddle_moe._paddle.runtime import current_device, widen_gradients, with_master_grad
 from paddle_moe._paddle.tensors import (
     HALF_TYPES,
     contiguous,

@@ -102,7 +102,7 @@ class ReducePlan:
         self.places = {position: place for place, position in enumerate(self._positions)}
         self._mismatch = ""
         self.sums = {axis: self._group("sum_axis", axis, layout.groups[axis]) for axis in SUM_AXES}
-        tp_groups = {"stage": layout.tp_group, "expert_copies": layout.expert_tp_group}
+        tp_groups = {"stage": layout.tp_group, "expert_replicas": layout.expert_tp_group}
         self.tp_replicas = [
             self._group("tp_axis", *e) for e in tp_groups.items() if e[1].nranks > 1
         ]
@@ -213,7 +213,7 @@ class ReducePlan:
 
 def _details_of(parameter: Tensor, spec: Spec) -> _Details:
     types = (getattr(each, "dtype", None) for each in (parameter, gradient_of(parameter)))
-    tp_axis = "" if spec.split or spec.sequence_parallel else spec.copies_axis
+    tp_axis = "" if spec.split or spec.sequence_parallel else spec.replica_axis
     return _Details(spec.sum_axis, tp_axis, paddle.float64 in types, bool(spec.fleets_sums))
 
 

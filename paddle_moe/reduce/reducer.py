@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import ops
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import keep_adding_to_gradients
 from paddle_moe.comm import collectives, handshake
 from paddle_moe.comm.deferred_read import FIRST_STEPS, DeferredReads

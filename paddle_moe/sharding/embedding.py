@@ -8,7 +8,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from paddle_moe import ops
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import HALF_TYPES, device_of
 from paddle_moe.comm.deferred_read import DeferredReads
 

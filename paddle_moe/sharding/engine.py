@@ -15,7 +15,7 @@ from paddle_moe.interop import data_parallel
 from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import remember_names
-from paddle_moe.layout.replica_check import equalise_copies, fingerprint_of
+from paddle_moe.layout.replica_check import broadcast_to_replicas, fingerprint_of
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.sharding.earlier_optimizers import retire, shard_optimizer_state
 from paddle_moe.sharding.embedding import Embedding
@@ -86,7 +86,7 @@ def shard_model(
     records.note_grid(model.parameters(), layout.grid)
     retire(before, model.parameters(), "shard_model")
     # Ranks that were not seeded alike would otherwise train different models, without a sign.
-    equalise_copies([each for each in model.parameters() if not is_unfilled(each)], layout)
+    broadcast_to_replicas([each for each in model.parameters() if not is_unfilled(each)], layout)
     for each in policies:
         each.postprocess()
     return model

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import from_numpy, to_numpy
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
@@ -72,10 +72,10 @@ def has_unknown_order(tensor: Tensor, layout: Layout) -> bool:
 def _shard_by_attributes(tensor: Tensor, layout: Layout) -> Shard | None:
     spec = spec_of(tensor)
     if spec.expert and spec.stacked and not spec.split and not spec.all_experts:
-        return Shard.of_even_cut(tensor.shape, 0, None, layout.ep, layout.ep_rank)
+        return Shard.of_even_split(tensor.shape, 0, None, layout.ep, layout.ep_rank)
     if spec.split and spec.split_axis is not None and not spec.expert:
         axis = spec.split_axis % tensor.ndim
-        return Shard.of_even_cut(tensor.shape, axis, spec.parts, layout.tp, layout.tp_rank)
+        return Shard.of_even_split(tensor.shape, axis, spec.parts, layout.tp, layout.tp_rank)
     return None
 
 

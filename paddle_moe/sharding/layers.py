@@ -9,8 +9,8 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.patches import keep_gradients_when_tracing
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import padding_id
 from paddle_moe.comm import autograd, collectives
 from paddle_moe.interop import data_parallel

@@ -7,8 +7,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from paddle_moe._paddle.amp import without_auto_cast
 from paddle_moe._paddle.operators import rms_norm
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import cast, has_forward_hooks, widened
 from paddle_moe.comm import autograd
 from paddle_moe.layout.layout import Layout

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import cast, device_of, widened
 
 FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")

@@ -152,7 +152,7 @@ def _writer_groups(
         return [_WriterGroup(alone.ranks, alone, files, 1, len(files))], len(files)
     writer_groups, stage = [], layout.groups["stage"].ranks
     same_experts, all_experts = (
-        layout.groups["expert_copies"].ranks,
+        layout.groups["expert_replicas"].ranks,
         _one_replica_of_experts(layout),
     )
     kinds = {

@@ -113,7 +113,7 @@ class WeightSharing:
                 'paddle_moe.sharding.split_parameter, or give its group "use_muon": False.'
             )
         rank = peers.index(self.topology.rank)
-        return Shard.of_even_cut(parameter.shape, spec.split_axis, spec.parts, len(peers), rank)
+        return Shard.of_even_split(parameter.shape, spec.split_axis, spec.parts, len(peers), rank)
 
 
 def shards_of(
