@@ -1,4 +1,4 @@
-"""Checks of plain arguments, with errors that name the argument."""
+"""Validates plain arguments, and raises errors that name the argument."""
 
 import math
 import numbers
@@ -23,9 +23,22 @@ def real(name: str, value: Any) -> float:
 
 
 def limit(name: str, value: object) -> float:
+    """Checks a max norm, which is 0 or more, and may be infinite."""
     number = real(name, value)
     if math.isnan(number) or number < 0:
         raise ValueError(f"{name} is {number}. Use 0 or more, or inf to measure without clipping.")
+    return number
+
+
+def fraction(name: str, value: object) -> float:
+    if not 0 <= (number := real(name, value)) <= 1:
+        raise ValueError(f"{name} is {number}. It must be from 0 to 1.")
+    return number
+
+
+def non_negative(name: str, value: object) -> float:
+    if not 0 <= (number := real(name, value)) < math.inf:
+        raise ValueError(f"{name} is {number}. It must be finite, and 0 or more.")
     return number
 
 
@@ -39,7 +52,8 @@ def integer(name: str, value: object, *, least: int = 1) -> int:
 
 def at_most(name: str, value: int, most: int) -> int:
     if value > most:
-        raise ValueError(f"{name} is {value}. It must be {most} or less.")
+        text = value if value < 10**30 else "over 10**30"  # Python does not print the longest
+        raise ValueError(f"{name} is {text}. It must be {most} or less.")
     return value
 
 
@@ -77,6 +91,13 @@ def divisors(number: int) -> str:
     found = [str(each) for each in range(1, min(number, 4096) + 1) if number % each == 0]
     *most, last = found if number <= 4096 else [*found[:12], f"another divisor of {number}"]
     return f"{', '.join(most)} or {last}" if most else last
+
+
+def divides(name: str, value: int, whole_name: str, whole: int) -> None:
+    if whole % value:
+        raise ValueError(
+            f"{name}={value} does not divide {whole_name}={whole}. Use {name}={divisors(whole)}."
+        )
 
 
 def has_storage(name: str, tensor: paddle.Tensor) -> None:

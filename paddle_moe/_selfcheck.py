@@ -21,7 +21,7 @@ _SIZES = (1, 1029, 70_001)  # a lone element, a ragged end, and several chunks
 
 
 class _Inputs:
-    """The same values on any place."""
+    """Makes the same test tensors on any device."""
 
     def __init__(self, dtype: str, place: Any) -> None:
         self.dtype, self.wide = dtype, "float64" if dtype == "float64" else "float32"
@@ -58,7 +58,7 @@ def _clip(inputs: _Inputs) -> _Results:
         table, pairs = ops.GradientTable(), list(enumerate(tensors))
         table.load([pairs], ops.Source.PAIRS, _role, None, 7, -1)
         totals = table.measure(order, True, 2, None, False, -1, False)
-        rows = table.balance(totals, order, 5, 0.5)
+        rows = table.replica_checksum(totals, order, 5, 0.5)
         limit = {ops.Order.L2: 100.0, ops.Order.L1: 30_000.0, ops.Order.MAX: 1.0}[order]
         verdict = table.decide(totals, 2, limit, order, True, True, [])
         results += [totals, rows, ops.Download(verdict).values(), *tensors]
@@ -146,7 +146,7 @@ def _transfer(inputs: _Inputs) -> _Results:
     route = ops.Route(ops.ParameterList(tensors), ops.Part.WEIGHT, spans)
     flat, total = (inputs.random(sum(_SIZES), inputs.wide) for _ in range(2))
     route.pack(flat)
-    ops.transfer(flat, total, 2, adds=True)
+    ops.copy_scale_add(flat, total, 2, adds=True)
     route.unpack(total, 0.3, b"")
     return [flat, total, ops.zeros([1029], "int16", device_of(flat)), *tensors]
 
@@ -165,7 +165,7 @@ def _swiglu(_: _Inputs) -> _Results:
 # With the CUDA kernels that each launches.
 CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     _norm_and_scale: ("measure_chunks", "total_ranges", "scale_chunks"),
-    _clip: ("measure_chunks", "total_ranges", "balance_rows", "decide_and_scale"),
+    _clip: ("measure_chunks", "total_ranges", "replica_checksum_rows", "decide_and_scale"),
     _exact_and_adaptive: (
         *("measure_chunks_exactly", "round_subtotals", "total_slots_of_rows"),
         *("decide_once", "scale_as_decided"),
@@ -173,7 +173,7 @@ CHECKS: dict[Callable[[_Inputs], _Results], tuple[str, ...]] = {
     _update: ("update_chunks", "finish_rows"),
     _compact_update: ("update_chunks", "finish_rows"),
     _muon_passes: ("update_chunks", "measure_chunks", "total_ranges", "finish_rows"),
-    _transfer: ("transfer_chunks",),
+    _transfer: ("copy_scale_add_chunks",),
     _fingerprint: ("fingerprint_parts",),
     _swiglu: (),
 }

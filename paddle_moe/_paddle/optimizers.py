@@ -1,4 +1,4 @@
-"""Optimizers: their groups, options, flags and state."""
+"""Reads and sets the parameter groups, options, flags and state of Paddle's optimizers."""
 
 import sys
 from collections import defaultdict
@@ -26,9 +26,9 @@ READ_THROUGH_WRAPPERS = ("_learning_rate", "_grad_clip", "_parameter_list", "_au
 
 @dataclass
 class StateTables:
-    """An optimizer's state as Paddle, fleet and trainers look for it.
+    """Holds an optimizer's state in the dicts where Paddle, fleet and trainers look for it.
 
-    Masters lie under their parameter's name, and accumulators under that or the master's.
+    Master weights lie under their parameter's name, and accumulators under that or the master's.
     """
 
     masters: dict[str, paddle.Tensor] = field(default_factory=dict)
@@ -95,7 +95,7 @@ def take_tables(optimizer: Optimizer) -> StateTables:
 
 
 class ShowsTables(paddle.optimizer.Optimizer):
-    """An optimizer that has handed its state over, with `take_tables`."""
+    """The base of our fused optimizers, which show their `StateTables` under Paddle's names."""
 
 
 def _forwarding(name: str) -> property:
@@ -221,6 +221,11 @@ def option_of(optimizer: Optimizer, group: ParamGroup, name: str) -> Any:
     return getattr(optimizer, f"_{name}", None)
 
 
+def options_of(optimizer: Optimizer, names: tuple[str, ...]) -> list[Any]:
+    """Arguments of the optimizer as a whole."""
+    return [getattr(optimizer, f"_{name}", None) for name in names]
+
+
 def default_options(optimizer: Optimizer) -> dict[str, Any]:
     """A step overwrites the attributes of these names with each group's values in turn."""
     return getattr(optimizer, "_default_dict", {})
@@ -328,7 +333,7 @@ def create_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGro
     )
 
 
-def create_hollow_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGroup) -> None:
+def create_lazy_state(optimizer: Optimizer, parameter: paddle.Tensor, group: ParamGroup) -> None:
     """Makes state as `create_state` does, but with no memory until `adopt` gives it some.
 
     Filling Adam's moments with zeros takes as long as reading them from a file.
@@ -375,7 +380,6 @@ def leave_pending_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     optimizer._accumulators_holder = state
 
 
-@cache
 def overridden_hooks(kind: type, below: type) -> set[str]:
     """The steps of Paddle's update that a class replaces, in the bases that come before `below`."""
     stock = [each for each in kind.__mro__ if each.__module__.startswith("paddle.")]

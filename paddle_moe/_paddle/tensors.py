@@ -1,4 +1,4 @@
-"""Tensors, parameters, their gradients and the layers that hold them."""
+"""Reads, copies and hooks tensors, parameters and gradients through Paddle's private API."""
 
 import ctypes
 import math
@@ -12,8 +12,7 @@ import numpy
 import paddle
 from paddle.nn.clip import merge_selected_rows
 
-from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe._paddle.runtime import HOST
+from paddle_moe._paddle.runtime import HOST, without_auto_cast
 
 HALF_TYPES = (paddle.float16, paddle.bfloat16)
 _Place = paddle.base.core.Place
@@ -207,7 +206,7 @@ def set_own_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor) -> None:
 
 
 class GradientHolder:
-    """A stand-in for a parameter, with as much as a GradScaler looks at."""
+    """Presents a gradient to a GradScaler as if it were a parameter's."""
 
     def __init__(self, gradient: paddle.Tensor | None) -> None:
         self.grad = gradient
@@ -316,9 +315,8 @@ def adopt(tensor: paddle.Tensor, array: Any) -> None:
     tensor.get_tensor().set(array, _own_place(tensor), tensor.place.is_cpu_place())
 
 
-def names_given_like(parameter: paddle.Tensor) -> int:
-    """How many names of its kind Paddle has given out: 3 for linear_0.w_0, after linear_2.w_0."""
-    kind = parameter.name.partition(".")[0].rpartition("_")[0]
+def layers_built(kind: str) -> int:
+    """How many layers of a kind Paddle has named: 3 for "linear", after linear_2."""
     return paddle.base.unique_name.generator.ids.get(kind, 0)
 
 
@@ -331,10 +329,12 @@ def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
 
 
 class MayKeepFloat32(paddle.nn.Layer):
+    """The base of a layer whose weights can stay in fp32 when the model is cast."""
+
     _keeps_float32 = False
 
     def keep_float32(self) -> None:
-        """Makes `Layer.to` and `amp.decorate` give it float32 in place of a half type."""
+        """Makes `Layer.to` and `amp.decorate` give it fp32 in place of bf16 or fp16."""
         self._keeps_float32 = True
         for each in (each for each in self.parameters() if each.dtype in HALF_TYPES):
             share_values(
@@ -348,7 +348,7 @@ class MayKeepFloat32(paddle.nn.Layer):
 
 
 class UncastLayer(paddle.nn.Layer):
-    """A layer whose tensors `Layer.to` and `amp.decorate` move, but do not cast."""
+    """The base of a layer whose tensors `Layer.to` and `amp.decorate` move, but do not cast."""
 
     def _apply(self, func: Any, device: Any, dtype: Any, *others: Any, **options: Any) -> None:
         if device is not None:

@@ -1,20 +1,27 @@
-"""Loads a checkpoint. Nothing changes until every rank has read and checked all that it needs."""
+"""Loads a checkpoint, and adapts one of format version 1 to the job.
+
+Nothing changes until every rank has read and checked all that it needs.
+"""
 
 import os
 import re
 from contextlib import ExitStack
 from typing import Any
 
+import paddle
 from paddle import nn
 
 from paddle_moe import _warnings
-from paddle_moe._paddle.amp import without_auto_cast
-from paddle_moe.checkpoint import keepers, manifest, random_state, values, version_1
-from paddle_moe.checkpoint.job import OWN_SCHEDULER, Job, find_job
-from paddle_moe.checkpoint.pieces import Reader
-from paddle_moe.checkpoint.restoring import Restoration
+from paddle_moe._paddle.declarations import undeclared_state
+from paddle_moe._paddle.runtime import without_auto_cast
+from paddle_moe.checkpoint import manifest, random_state, stateful, values
+from paddle_moe.checkpoint.job import OWN_SCHEDULER, CheckpointJob, find_job
+from paddle_moe.checkpoint.pieces import PieceReader
+from paddle_moe.checkpoint.restoring import LoadPlan
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout
+
+_WRAPPER = "_layers."  # what DataParallel and fleet's wrappers call the model
 
 
 @without_auto_cast()
@@ -27,11 +34,25 @@ def load_checkpoint(
     scheduler: Any = None,
     scaler: Any = None,
 ) -> dict[str, Any]:
-    """Loads what `save_checkpoint` saved on any layout, and returns its extras.
+    """Loads what `save_checkpoint` saved on any parallel layout. Every rank must call it.
 
-    Every rank must call it, with its model sharded already. Without `optimizer`, only the weights
-    are loaded, and no random state. If anything is missing or does not fit, all ranks raise and
-    nothing has changed. Settings that may have been changed on purpose are warned of.
+    If anything is missing or does not fit, all ranks raise and nothing has changed. It warns of
+    settings that differ from the saved run's, which may be on purpose.
+
+    Args:
+        path: The checkpoint's folder.
+        model: The model, sharded already.
+        optimizer: Without it, only the weights are loaded, and no random state.
+        layout: The parallel layout: by default the model's, and then fleet's.
+        scheduler: A learning rate scheduler that the optimizer does not hold.
+        scaler: The `GradScaler` that does the loss scaling.
+
+    Returns:
+        The `extras` that were saved.
+
+    Raises:
+        FileNotFoundError: The folder holds no checkpoint, or lacks one of its files.
+        ValueError: The checkpoint is damaged, or is of another model, optimizer or scheduler.
     """
     job = find_job(path, model, optimizer, layout, scheduler, scaler)
     return manifest.folder_at(job.folder).read(
@@ -39,7 +60,7 @@ def load_checkpoint(
     )
 
 
-def _load(job: Job) -> dict[str, Any]:
+def _load(job: CheckpointJob) -> dict[str, Any]:
     world, path = job.layout.world, job.folder / manifest.NAME
     with collectives.patiently(world):
         content = manifest.read(path)
@@ -51,44 +72,40 @@ def _load(job: Job) -> dict[str, Any]:
                 f"in {folder}. Give every rank the same."
             )
     own = [name for each in job.weights for name in each.names]
-    own_labels = [each.label for each in job.steppers] + [each.label for each in job.keepers]
-    for stepper in job.steppers:
-        own_labels += [
-            f"{stepper.label}/{n}" for weight, _ in stepper.stepped for n in weight.names
-        ]
+    own_labels = [each.label for each in job.stateful] + job.layers
+    for view in job.optimizer_views:
+        own_labels.append(view.label)
+        own_labels += [f"{view.label}/{n}" for weight, _ in view.stepped for n in weight.names]
     names, labels = (
         {name for _, each in collectives.all_gather_distinct(listed, world) for name in each}
         for listed in (own, own_labels)
     )
-    labels |= {
-        layer for _, each in collectives.all_gather_distinct(job.layers, world) for layer in each
-    }
     streams = collectives.all_gather_json(random_state.digests(random_state.current()), world)
     with ExitStack() as undo:
         with collectives.patiently(world):
             if content["version"] == 1:
-                version_1.fit_to(job, content, names)
+                _adapt_version_1(job, content, names)
             if OWN_SCHEDULER in content["schedulers"] and not job.is_scheduler_given:
                 _take_the_optimizers_scheduler(content)
-            reader = Reader(job.folder, content)
+            reader = PieceReader(job.folder, content)
             reader.check_files(slice(job.layout.rank, None, job.layout.world_size))
-            restoration = Restoration(job, content, reader, undo)
-            restoration.prepare(names)
-            restoration.prepare_random_state(random_state.pattern(streams, job.layout.grid))
+            plan = LoadPlan(job, content, reader, undo)
+            plan.prepare(names)
+            plan.prepare_random_state(random_state.pattern(streams, job.layout.grid))
             extras = values.plain(content["extras"])
-        doubts = restoration.doubts + _unclaimed(content, labels)
-        found = collectives.all_gather_distinct(doubts, world)
+        mismatches = plan.mismatches + _unclaimed(content, labels)
+        found = collectives.all_gather_distinct(mismatches, world)
         # Before anything changes, since a warning may be an error.
-        if doubts := list(dict.fromkeys(doubt for _, each in found for doubt in each)):
+        if mismatches := list(dict.fromkeys(mismatch for _, each in found for mismatch in each)):
             _warnings.warn(
                 f"The run will not go on as the one in {job.folder} would have: "
-                f"{'; '.join(doubts[:10])}. If that is not on purpose, set it up as it was."
+                f"{'; '.join(mismatches[:10])}. If that is not on purpose, set it up as it was."
             )
         with collectives.patiently(world):
-            restoration.put_states()
+            plan.put_states()
         undo.pop_all()
     with collectives.patiently(world):
-        restoration.finish()
+        plan.finish()
     return extras
 
 
@@ -103,13 +120,13 @@ def _take_the_optimizers_scheduler(content: manifest.Manifest) -> None:
 
 
 def _unclaimed(content: manifest.Manifest, labels: set[str]) -> list[str]:
-    """What nothing here takes. Without an optimizer, only the model's counts."""
+    """Describes the saved state that the job does not load. Without an optimizer, the model's."""
     saved = {
         label: f"the state of {label}"
         for label, variants in content["state"].items()
         # A job may do without a clip that has nothing but its options.
         if variants[0]["value"].keys() - {"skipped_steps", "clip_norm"}
-        if not label.startswith(keepers.RATE)  # which goes with an optimizer's other state
+        if not label.startswith(stateful.RATE)  # which goes with an optimizer's other state
     }
     ties = {name: names for names in content["tied"] for name in names}
     for key in content["tensors"]:
@@ -120,13 +137,86 @@ def _unclaimed(content: manifest.Manifest, labels: set[str]) -> list[str]:
             saved[label] = f"the state of {content['optimizers'][label]['type']}"
         elif labels.isdisjoint(f"{label}/{each}" for each in ties.get(name, [name])):
             saved[f"{label}/{name}"] = f"the optimizer's state for {name}"
-    doubts = [
+    mismatches = [
         f"nothing here takes {what}"
         for label, what in saved.items()
         if label not in labels and ("optimizer" in labels or label.startswith("model"))
     ]
-    return doubts + [
+    return mismatches + [
         f"{label} was a {variants[0]['class']} and is gone"
         for label, variants in content["adjustable"].items()
         if label.startswith("model.") and label not in labels and "class" in variants[0]
     ]
+
+
+def _adapt_version_1(job: CheckpointJob, content: manifest.Manifest, names: set[str]) -> None:
+    """Renames and completes a manifest of version 1. `names` are of all stages' weights."""
+    _drop_wrappers(content, names)
+    _relabel_wrapper_state(job, content)
+    for item in job.stateful:
+        if item.label == "model":
+            _move_made_tensors(item, content)
+    if "scheduler" in job.schedulers and "scheduler" in content["state"]:
+        _complete_scheduler(job, content)
+
+
+def _drop_wrappers(content: manifest.Manifest, names: set[str]) -> None:
+    def bare(name: str) -> str:
+        return name if is_part_of_names else f"{name}.".removeprefix(_WRAPPER)[:-1]
+
+    is_part_of_names = any(name.startswith(_WRAPPER) for name in names)
+    parts = {key: key.partition("/") for key in content["tensors"]}
+    content["tensors"] = {f"{a}/{bare(b)}": content["tensors"][k] for k, (a, _, b) in parts.items()}
+    content["settings"] = {bare(path): each for path, each in content["settings"].items()}
+
+
+def _relabel_wrapper_state(job: CheckpointJob, content: manifest.Manifest) -> None:
+    """Relabels the accumulators of a wrapper such as LookAhead, which were all that was saved."""
+    saved = content["optimizers"].get("optimizer")
+    if len(job.optimizer_views) < 2 or saved != job.optimizer_views[-1].describe():
+        return
+    label = job.optimizer_views[-1].label
+    content["optimizers"] = {label: saved}
+    content["tensors"] = {
+        label + key.removeprefix("optimizer") if key.startswith("optimizer/") else key: entry
+        for key, entry in content["tensors"].items()
+    }
+
+
+def _move_made_tensors(item: stateful.Stateful, content: manifest.Manifest) -> None:
+    """Moves tensors that a model makes for its `state_dict` out from among the weights."""
+    made = [name for name in item.get() if f"model/{name}" in content["tensors"]]
+    for name in made:
+        content["tensors"][f"state/{name}"] = content["tensors"].pop(f"model/{name}")
+    if made:
+        value = {name: {"$": "tensor", "key": f"state/{name}"} for name in made}
+        content["state"]["model"] = [{"ranks": [0], "value": value}]
+
+
+def _complete_scheduler(job: CheckpointJob, content: manifest.Manifest) -> None:
+    """Works out the attributes that Paddle leaves out of `state_dict`."""
+    scheduler, path = job.schedulers["scheduler"], "scheduler"
+    state = values.plain(content["state"]["scheduler"][0]["value"])
+    if type(scheduler).__name__ != content["schedulers"]["scheduler"]:
+        return
+    while isinstance(state, dict):
+        for name in {"last_epoch", "last_lr"} & scheduler.state_dict().keys():
+            if type(state.get(name)) not in (int, float):
+                raise manifest.damaged(job.folder / manifest.NAME, f"its {path} has no {name}")
+        attributes: dict[str, Any] = {name: state.get(name) for name in undeclared_state(scheduler)}
+        if "T_cur" in attributes:
+            attributes = _position_in_cycle(scheduler, state["last_epoch"])
+        if attributes:
+            content["state"][f"{path} attributes"] = [{"ranks": [0], "value": attributes}]
+        if not isinstance(scheduler, paddle.optimizer.lr.LinearWarmup):
+            return
+        scheduler, path = scheduler.learning_rate, f"{path}.learning_rate"
+        is_nested = isinstance(scheduler, paddle.optimizer.lr.LRScheduler)
+        state = state.get("LinearWarmup_LR") if is_nested else None
+
+
+def _position_in_cycle(scheduler: Any, epoch: int) -> dict[str, Any]:
+    length = scheduler.T_0
+    while scheduler.T_mult > 1 and epoch >= length:
+        epoch, length = epoch - length, length * scheduler.T_mult
+    return {"T_cur": epoch % length, "T_i": length}

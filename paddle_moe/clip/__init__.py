@@ -1,4 +1,4 @@
-"""The gradient clip. A step goes one way: measure, decide, apply."""
+"""Clips gradients by their global norm: that of the unsharded model, on any parallel layout."""
 
 from paddle_moe.clip.global_norm import ClipGradByGlobalNorm, ClipGradForMOEByGlobalNorm
 

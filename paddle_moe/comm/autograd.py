@@ -1,4 +1,4 @@
-"""Collectives that gradients flow through."""
+"""Provides the differentiable collectives of tensor and expert parallelism."""
 
 import functools
 import weakref
@@ -7,7 +7,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from paddle_moe._paddle.amp import without_auto_cast
+from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 
@@ -15,6 +15,8 @@ Transform = Callable[[Tensor], Tensor]
 
 
 class _Paired(paddle.autograd.PyLayer):
+    """Applies one function in forward, and another to the gradient in backward."""
+
     @staticmethod
     def forward(
         ctx: paddle.autograd.PyLayerContext, x: Tensor, pair: tuple[Transform, Transform]

@@ -1,4 +1,4 @@
-"""A table of who holds what."""
+"""Prints a table of a rank's parameters, with their replicas and their memory."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_moe._paddle.tensors import gradient_of
-from paddle_moe.layout import matrices
+from paddle_moe.layout import muon_rules
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.names import named
 from paddle_moe.layout.shard import Shard
@@ -17,10 +17,20 @@ from paddle_moe.layout.spec import Spec, spec_of
 def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
     """Prints and returns a table of this rank's parameters. It does not communicate.
 
-    `copies` are the ranks that should hold the same values, and `owner` those whose gradient goes
+    `copies` are the ranks that hold replicas, and `owner` those whose gradient goes
     into the norm. `under Muon` is its rule in the newest Muon that has it, or else by default, with
     its whole matrices. The first line has the bytes that the rank keeps in training with Adam and
-    DistributedOptimizer, where half types have float32 masters and gradients.
+    DistributedOptimizer, where bf16 and fp16 weights have fp32 master weights and gradients.
+
+    Args:
+        parameters: A model, or its parameters with or without their names.
+        layout: The parallel layout.
+
+    Returns:
+        The text that it has printed.
+
+    Raises:
+        TypeError: An argument has the wrong type.
     """
     require_layout(layout)
     rows = [["parameter", "shape", "role", "copies", "owner", "under Muon"]]
@@ -31,7 +41,7 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
         kept += _bytes_kept(parameter, next(len(each) for each in copies if layout.rank in each))
         owner = _ranks(copies[0])
         owner = "first copy" if spec.later_copy else owner if spec.clipped else "none"
-        rule = matrices.summary(parameter, _whole_shape(parameter, spec, layout))
+        rule = muon_rules.summary(parameter, _whole_shape(parameter, spec, layout))
         rows.append([name, str(list(parameter.shape)), _role(spec), _ranks(holders), owner, rule])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -43,20 +53,20 @@ def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
     return text
 
 
-def _bytes_kept(parameter: Tensor, slices: int) -> tuple[float, float, float]:
+def _bytes_kept(parameter: Tensor, partitions: int) -> tuple[float, float, float]:
     size, width = math.prod(parameter.shape), parameter.element_size()
     if parameter.stop_gradient:
         return size * width, 0, 0
     own = gradient_of(parameter)
     gradient = max(width, 4) if own is None else own.element_size()
-    return size * width, size * gradient, size * (12 if width == 2 else 2 * width) / slices
+    return size * width, size * gradient, size * (12 if width == 2 else 2 * width) / partitions
 
 
 def _whole_shape(parameter: Tensor, spec: Spec, layout: Layout) -> Sequence[int]:
     if spec.shard is not None or not spec.split or spec.split_axis is None or spec.expert_over_tp:
         return spec.shape
     degree = layout.expert_tp if spec.expert else layout.tp
-    return Shard.of_even_cut(parameter.shape, spec.split_axis, None, degree, 0).whole_shape
+    return Shard.of_even_split(parameter.shape, spec.split_axis, None, degree, 0).whole_shape
 
 
 def _role(spec: Spec) -> str:

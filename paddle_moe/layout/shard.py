@@ -1,23 +1,63 @@
-"""Which part of a whole tensor a rank holds."""
+"""Describes which part of an unsharded tensor a rank holds, and the parts of a fused weight."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paddle_moe.interop.state import Axes
-from paddle_moe.layout.parts import Parts, Range
+from paddle_moe.layout.state_tensor import Axes
+
+Range = tuple[int, int]
+
+
+class Columns(NamedTuple):
+    """Describes one matrix's columns in a fused weight: a range, which repeats in each group."""
+
+    start: int
+    width: int
+    groups: int
+
+
+class Parts(NamedTuple):
+    """Describes a fused weight's last axis: equal groups, each with its share of every part."""
+
+    shares: tuple[int, ...] = (1,)
+    groups: int = 1
+    head_size: int | None = None  # if the parts are of queries, keys or values
+
+    def columns(self, width: int, by_head: bool = False) -> list[Columns]:
+        if by_head and self.head_size:
+            return [Columns(start, self.head_size, 1) for start in range(0, width, self.head_size)]
+        return [Columns(a, b - a, self.groups) for a, b in self._ranges(width // self.groups)]
+
+    def fits(self, width: int) -> bool:
+        if width % (self.groups * sum(self.shares)):
+            return False
+        return all(each.width % (self.head_size or 1) == 0 for each in self.columns(width))
+
+    def cut(self, width: int, degree: int, rank: int) -> list[Range]:
+        """What one of fleet's layers holds: whole groups, or without those a share of each part."""
+        wholes = [(0, width)] if self.groups > 1 else self._ranges(width)
+        return [
+            (a + (b - a) * rank // degree, a + (b - a) * (rank + 1) // degree) for a, b in wholes
+        ]
+
+    def _ranges(self, width: int) -> Iterator[Range]:
+        unit = width // sum(self.shares)
+        return pairwise(unit * end for end in accumulate(self.shares, initial=0))
+
 
 Box = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Which part of a whole tensor a rank holds: on each axis, some ranges, laid end to end.
+    """Says which part of a whole tensor a rank holds: on each axis, some ranges, laid end to end.
 
     The local tensor may be longer than that. What follows is padding.
     """
@@ -30,10 +70,10 @@ class Shard:
         return cls(tuple(shape), tuple(((0, size),) for size in shape))
 
     @classmethod
-    def of_even_cut(
+    def of_even_split(
         cls, local_shape: Sequence[int], axis: int, parts: Parts | None, degree: int, rank: int
     ) -> "Shard":
-        """That of a tensor which one of fleet's layers has cut."""
+        """Returns the shard of a tensor that one of fleet's layers has split evenly."""
         whole = list(local_shape)
         whole[axis] *= degree
         own = parts if parts is not None and axis in (-1, len(whole) - 1) else Parts()

@@ -1,8 +1,8 @@
-"""How the MoE layer is sharded."""
+"""Says how the MoE layer is sharded."""
 
 from paddle import nn
 
-from paddle_moe.layout.replicas import equalise_copies
+from paddle_moe.layout.replica_check import broadcast_to_replicas
 from paddle_moe.moe.experts import ParallelExperts
 from paddle_moe.moe.layer import MoELayer
 from paddle_moe.moe.mlp import MLP, GatedMLP
@@ -33,7 +33,7 @@ def mlp_descriptions() -> Descriptions:
 
 @register_policy(MoELayer)
 class MoEPolicy(Policy):
-    """Experts are split over `ep` and `expert_tp`, shared ones over `tp`. The router is whole."""
+    """Shards experts over `ep` and `expert_tp`, and shared ones over `tp`, but not the router."""
 
     applies_inside_other_models = True
 
@@ -52,4 +52,4 @@ class MoEPolicy(Policy):
             if isinstance(layer, ParallelExperts):
                 layer.expect_reduction(is_due=False)
             elif isinstance(layer, MoELayer) and layer.correction_bias is not None:
-                equalise_copies([layer.correction_bias], self.layout)
+                broadcast_to_replicas([layer.correction_bias], self.layout)

@@ -1,10 +1,10 @@
-"""Muon, and Paddle's optimizers with the same arguments and state, each over all tensors at once.
+"""Provides fused versions of Paddle's optimizers, with the same arguments and state, and Muon.
 
-Weights of a half type get float32 masters, unless `multi_precision=False` is passed.
+bf16 and fp16 weights get fp32 master weights, unless `multi_precision=False` is passed.
 """
 
 from paddle_moe.optimizer.distributed import DistributedOptimizer
-from paddle_moe.optimizer.muon import Muon
-from paddle_moe.optimizer.stock import SGD, Adam, AdamW
+from paddle_moe.optimizer.drop_ins import SGD, Adam, AdamW
+from paddle_moe.optimizer.muon.optimizer import Muon
 
 __all__ = ["SGD", "Adam", "AdamW", "DistributedOptimizer", "Muon"]

@@ -94,7 +94,7 @@ def test_dropout_keeps_the_replicas_together():
 def test_layouts_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="tp=2 does not divide n_head=3. Use tp=1 or 3."):
         pm.shard_model(tiny_gpt2(n_head=3, n_embd=12), pm.Layout(tp=2))
-    with pytest.raises(ValueError, match="only a GPT2LMHeadModel is cut into stages"):
+    with pytest.raises(ValueError, match="only a GPT2LMHeadModel is split into stages"):
         pm.shard_model(tiny_gpt2().transformer, pm.Layout(pp=2))
 
 
@@ -250,9 +250,11 @@ def test_bad_batches(batch, labels, message):
         tiny_gpt2()(paddle.to_tensor(batch), labels=labels and paddle.to_tensor(labels))
 
 
-@pytest.mark.parametrize("n_embd", [10**12, 10**40])
+@pytest.mark.parametrize("n_embd", [10**4, 10**12, 10**40])
 def test_a_huge_width_is_refused_at_once(n_embd):
-    with pytest.raises(ValueError, match=r"n_head=7 .* Use 1, 2, 4, 5, .* or another divisor"):
+    too_wide = "n_embd is .* It must be 268435456 or less"
+    remedy = r"n_head=7 .* Use n_head=1, 2, 4, 5, .* or another divisor"
+    with pytest.raises(ValueError, match=too_wide if n_embd > 2**28 else remedy):
         GPT2Config(n_embd=n_embd, n_head=7)
 
 

@@ -23,7 +23,7 @@ Clip = pm.ClipGradByGlobalNorm
 @two
 @pytest.mark.filterwarnings("ignore:.*step skipped")
 @pytest.mark.parametrize("overflows", ["a gradient", "a weight of another optimizer's"])
-@pytest.mark.stand_ins
+@pytest.mark.fake_gpu
 def test_grad_scaler(make, overflows):
     job = make()
     scaler = paddle.amp.GradScaler(init_loss_scaling=16)
@@ -103,7 +103,7 @@ def test_what_is_refused_when_it_is_made():
         pm.optimizer.DistributedOptimizer(paddle.optimizer.SGD(1.0, [weight]), layout)
     with pytest.raises(ValueError, match="grad_dtype is 'int8'"):
         distributed([weight], layout, grad_dtype=mine(None, "int8"))
-    with pytest.raises(ValueError, match="other dtypes, marks or main_grad"):
+    with pytest.raises(ValueError, match="other dtypes, attributes or main_grad"):
         distributed([parameter(ONES, mine("float32", "float16"))], layout)
 
 
@@ -145,7 +145,8 @@ def test_odd_parameters_in_one_process():
 def test_copies_that_start_apart_are_refused(fault):
     weights = [parameter([1], weight=[value]) for value in (1, 2)]
     given = mine(weights, weights[::-1] if fault == "order" else [parameter([1]), weights[1]])
-    with pytest.raises(ValueError, match="different values.* one seed.* same order"):
+    cause = "different values.* one seed" if fault == "seed" else "list different parameters"
+    with pytest.raises(ValueError, match=f"{cause}.* same order"):
         distributed(given, pm.Layout()).step()
 
 

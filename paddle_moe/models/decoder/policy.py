@@ -1,4 +1,4 @@
-"""How the decoder is sharded. Its MoE layers have a policy of their own."""
+"""Says how the decoder is sharded. Its MoE layers have a policy of their own."""
 
 from functools import partial
 from typing import Any
@@ -23,19 +23,15 @@ from paddle_moe.sharding import SubModuleReplacementDescription as Replace
 
 @register_policy(CausalLM)
 class CausalLMPolicy(Policy):
-    """The vocabulary, the heads and the MLPs are split over `tp`, and the blocks over `pp`.
+    """Shards a `CausalLM`: vocabulary, heads and MLPs over `tp`, and the blocks over `pp`.
 
-    Where `tp` does not divide the key and value heads, every rank has a copy of them all.
+    Where `tp` does not divide the key and value heads, they are replicated on every rank.
     """
 
     def preprocess(self) -> None:
         tp, heads = self.layout.tp, self.model.config.num_attention_heads
         self._tied = stages.tied_weight(self.model.embed_tokens, self.model.lm_head)
-        if heads % tp:
-            raise ValueError(
-                f"tp={tp} does not divide num_attention_heads={heads}. "
-                f"Use tp={_checks.divisors(heads)}."
-            )
+        _checks.divides("tp", tp, "num_attention_heads", heads)
 
     def module_policy(self) -> Descriptions:
         blocks = [f"layers.{index}" for index in range(len(self.model.layers))]

@@ -22,13 +22,16 @@ from paddle import nn
 
 from paddle_moe import _shutdown
 from paddle_moe.files import tensor_files
-from paddle_moe.files.reader import TensorFile
-from paddle_moe.models.files import companions, source
-from paddle_moe.models.files.companions import GENERATION
-from paddle_moe.models.files.source import CONFIG, INDEX, WEIGHTS
+from paddle_moe.files.tensor_files import TensorFile
+from paddle_moe.models.decoder.families import FAMILIES
+from paddle_moe.models.files import source
+from paddle_moe.models.files.source import CONFIG, GENERATION, INDEX, WEIGHTS
 from paddle_moe.models.files.stored import HEAD
 
 RECORD = ".export.json"
+_TIES = "tie_word_embeddings"
+_EMBEDDING = re.compile(r"(model\.|transformer\.)?(embed_tokens|wte)\.weight")
+_ROWS_AT_A_TIME = 1024
 _UNREADABLE = (OSError, ValueError, TypeError, LookupError, AttributeError)
 # The keys that a loader of ours reads, and those of masks and rotary tables, which are not learnt.
 _REPLACEABLE_KEY = re.compile(
@@ -49,6 +52,8 @@ _REPLACEABLE_KEY = re.compile(
 
 
 class WeightFile(NamedTuple):
+    """Describes a safetensors file that an export has written."""
+
     name: str
     sizes: dict[str, int]  # of its tensors, by key
     checksum: int
@@ -56,6 +61,8 @@ class WeightFile(NamedTuple):
 
 
 class _Record(NamedTuple):
+    """Holds the content of `.export.json`, which tells an export's files from the user's."""
+
     checksums: dict[str, int]  # of the files that are ours
     stamps: dict[str, list[int]]  # of the weights, which need not be read while these hold
     config: dict[str, Any]
@@ -86,8 +93,8 @@ def _checksum_of_weights(path: Path, *_stamp: int) -> int:
     return _checksum((k, file.rows(k, slice(0, e.shape[0]))) for k, e in file.entries.items())
 
 
-class Replacement:
-    """One model's export into one folder. `weights` are the names of its safetensors files."""
+class FolderUpdate:
+    """Plans and commits one export into a folder. `weights` names its safetensors files."""
 
     def __init__(
         self, path: Path, model: nn.Layer, config: dict[str, Any], weights: list[str]
@@ -144,14 +151,14 @@ class Replacement:
             if (self._path / parent).is_symlink() or (self._path / parent).is_file():
                 taken.append(str(parent))
         if taken:
-            raise self._refusal(taken, "which no export wrote, or which has changed since")
+            raise self._error(taken, "which no export wrote, or which has changed since")
         return names, obsolete, {name: record.checksums[name] for name in ours & kept}
 
     def _read_record(self) -> _Record:
         with suppress(*_UNREADABLE):
             fields = tensor_files.read_json(self._path / RECORD)
             return _Record(*(dict(fields[name]) for name in _Record._fields))
-        raise self._refusal([RECORD], "which is not a readable record of an export")
+        raise self._error([RECORD], "which is not a readable record of an export")
 
     def _record_in_weights(self) -> _Record:
         """Earlier releases recorded only the companions, in the weights' metadata."""
@@ -163,7 +170,7 @@ class Replacement:
 
     def _is_unchanged(self, name: str, record: _Record) -> bool:
         path, checksum = self._path / name, record.checksums[name]
-        if not companions.is_inside(name) or not path.is_file():
+        if not source.is_inside(name) or not path.is_file():
             return False
         if name not in record.stamps:
             return crc32(path.read_bytes()) == checksum
@@ -179,32 +186,44 @@ class Replacement:
         try:
             config = tensor_files.read_json(self._path / CONFIG)
             files = source.weight_files(self._path)
-            keys = [key for each in files if each.exists() for key in TensorFile(each).entries]
+            opened = [TensorFile(each) for each in files if each.exists()]
         except _UNREADABLE:
             return set()
+        keys = {key: file for file in opened for key in file.entries}
         if not keys or not config.keys() & {"model_type", "n_embd"}:  # GPT-2's may have no type
             return set()
         names = {each.name for each in files if each.parent == self._path and each.is_file()}
         unread = [key for key in keys if not _REPLACEABLE_KEY.fullmatch(key)]
-        if not hasattr(self._model, "lm_head") and config.get("tie_word_embeddings") is False:
-            unread += [HEAD] * (HEAD in keys)
+        if HEAD in keys and self._would_lose_head(config, keys):
+            unread.append(HEAD)
         if unread:
-            raise self._refusal(names, f"with tensors that we do not load, such as {min(unread)}")
+            raise self._error(names, f"with tensors that we do not load, such as {min(unread)}")
         return {CONFIG, *names, *[INDEX] * (WEIGHTS not in names)}
+
+    def _would_lose_head(self, config: dict[str, Any], files: dict[str, TensorFile]) -> bool:
+        """Whether the folder's `lm_head.weight` has values that a load would not take."""
+        model, family = self._model, FAMILIES.get(str(config.get("model_type")))
+        has_head, usual = hasattr(model, "lm_head"), family is None or family.defaults[_TIES]
+        if not config.get(_TIES, usual):
+            return not has_head
+        is_untied = has_head and not model.config.tie_word_embeddings
+        if is_untied and model.origin == source.origin_of(self._path):  # so it has loaded the head
+            return False
+        return any(_differs_from_head(key, files) for key in filter(_EMBEDDING.fullmatch, files))
 
     def _require_config_carried_over(self, written: dict[str, Any]) -> None:
         """A config of the user's may go only if the new one has every value that the user set."""
-        fields = companions.fields_in((self._path / CONFIG).read_bytes())
+        fields = source.fields_in((self._path / CONFIG).read_bytes())
         if not fields:
-            raise self._refusal([CONFIG], "which is not a model's config")
+            raise self._error([CONFIG], "which is not a model's config")
         known = [*written.items(), *self._config.items()]
         if lost := [name for name, value in fields.items() if (name, value) not in known]:
             cause = f"where no export set {', '.join(lost[:5])}, and the model does not have that"
-            raise self._refusal([CONFIG], cause)
+            raise self._error([CONFIG], cause)
 
     def _companions_to_keep(self, ours: set[str], record: _Record) -> set[str]:
         """The names to leave alone. A tokenizer that the user has changed stays whole."""
-        brought, found = self._model.companions, companions.read(self._path)
+        brought, found = self._model.companions, source.read_companions(self._path)
         users = found.keys() - ours
         differing = {name for name in users if found[name] != brought.get(name)}
         # Without another model there, the user has put those files there for this one.
@@ -212,26 +231,42 @@ class Replacement:
             source.origin_of(self._path) not in (None, self._model.origin)
         )
         if is_of_another and GENERATION in differing & brought.keys():
-            theirs, own = (companions.fields_in(each[GENERATION]) for each in (found, brought))
+            theirs, own = (source.fields_in(each[GENERATION]) for each in (found, brought))
             if theirs.get("eos_token_id") != own.get("eos_token_id"):
-                raise self._refusal([GENERATION], "which has another model's eos_token_id")
+                raise self._error([GENERATION], "which has another model's eos_token_id")
         if not (changed := differing - {GENERATION}):
             return users
-        if brought.keys() - {GENERATION}:
+        parts = {name for name in changed if not _all_match([name], source.TEMPLATES)}
+        if tokenizer := brought.keys() - {GENERATION}:
             if is_of_another:
-                raise self._refusal(changed, "of a tokenizer that is not this model's")
-            if _all_match(changed, companions.TEMPLATES):
+                raise self._error(changed, "of a tokenizer that is not this model's")
+            if not parts:
                 return users
-            if _all_match(found, (GENERATION, "*.py", *companions.SETTINGS)):  # no vocabulary
-                raise self._refusal(changed, "which would mix with this model's tokenizer")
+            has_vocabulary = not _all_match(found, (GENERATION, "*.py", *source.SETTINGS))
+            # A stray vocabulary is no tokenizer, and cannot take the place of the model's.
+            is_replaced = parts & {source.TOKENIZER_CONFIG, "tokenizer.json", *tokenizer}
+            if not has_vocabulary or not (is_replaced or tokenizer <= found.keys()):
+                raise self._error(changed, "which would mix with this model's tokenizer")
+        elif parts.isdisjoint({*record.companions, *source.SETTINGS}):
+            return users  # which do not make the last export's tokenizer the user's
         return users | ({*found, *brought, *record.companions} - {GENERATION})
 
-    def _refusal(self, names: Collection[str], cause: str) -> FileExistsError:
+    def _error(self, names: Collection[str], cause: str) -> FileExistsError:
         listed = ", ".join(sorted(names)[:5]) + (" and more" if len(names) > 5 else "")
         return FileExistsError(
             f"{self._path} has {listed}, {cause}. An export loses no file of yours, so nothing was "
             "changed. Export to another folder, or move that away first."
         )
+
+
+def _differs_from_head(key: str, files: dict[str, TensorFile]) -> bool:
+    if (shape := files[HEAD].entries[HEAD].shape) != files[key].entries[key].shape or not shape:
+        return True
+    starts = range(0, shape[0], _ROWS_AT_A_TIME)
+    return not all(
+        np.array_equal(files[HEAD].rows(HEAD, rows), files[key].rows(key, rows))
+        for rows in (slice(start, min(start + _ROWS_AT_A_TIME, shape[0])) for start in starts)
+    )
 
 
 def _all_match(names: Iterable[str], patterns: Collection[str]) -> bool:

@@ -1,0 +1,1 @@
+"""Implements Muon, whose step joins each matrix from its shards and ZeRO partitions."""
