@@ -37,6 +37,7 @@ class ReductionState:
     ) -> None:
         self._plan, self._partitions, self._is_for_steps = plan, partitions, is_for_steps
         self._positions = [at for at in plan.specs if plan.share(at) != 1 or at in partitions]
+        self.size = len(self._positions)
         self._shares = [plan.share(at) * partitions.get(at, (None, 1))[1] for at in self._positions]
         self._partitioned = frozenset(id(plan.parameters[at]) for at in partitions)
         self._record = ops.GradientRecord(plan.parameters, self._positions)
@@ -195,7 +196,7 @@ class ReductionState:
             ):
                 numbers[found.reduction_state[0]].append(found.reduction_state[1])
         return [
-            (each, np.isin(np.arange(len(each._positions)), own)) for each, own in numbers.items()
+            (each, np.isin(np.arange(each.size), own)) for each, own in numbers.items()
         ]
 
     def _take_over(self) -> None:

@@ -166,6 +166,7 @@ def test_ranks_that_have_built_other_layers_and_filter_out_frozen_weights(
             each.stop_gradient = True
         model(tensor(np.eye(4) * mine(1, 2))).square().sum().backward()
         trained = [each for each in model.parameters() if not each.stop_gradient]
+        trained.sort(key=lambda each: ".b_" in each.name)  # as groups without decay are
         before = [values(each.grad).tolist() for each in trained]
         if frozen == "the same":
             pm.sync_gradients(trained, pm.Layout())

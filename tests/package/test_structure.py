@@ -59,7 +59,7 @@ STACK_READERS = {
     "interop.group_clips": {"_dygraph_clip"},
     "interop.context": {"clip_context", "optimizer_context"},
     "moe.layer": {"_record"},
-    "models.trainers": {"checked", "refusing_trainers"},
+    "models.config_checks": {"checked", "rejecting_trainers"},
     # and hooks, which Paddle calls.
     "interop.paddle_optimizers": {"_require_reduced_over_dp"},
     "interop.paddle_reducers": {"_before_pipeline_forward"},

@@ -256,7 +256,7 @@ def test_each_rank_reads_and_writes_only_a_part(shared_path, tmp_path, monkeypat
 
     model = load(tmp_path, layout=layout)
     assert state_bits(model.state_dict()) == state_bits(pm.shard_model(whole, layout).state_dict())
-    held = {id(each): stored.part_held(each).shape for each in model.state_dict().values()}
+    held = {id(each): stored.local_shard_of(each).shape for each in model.state_dict().values()}
     assert sum(each.size for each in read) == sum(map(np.prod, held.values()))
 
     model.save_pretrained(shared_path)
