@@ -44,6 +44,7 @@ REMEDY = (
     "expert's. If each rank applies it to its own heads or tokens, set sequence_parallel=True."
 )
 
+_MOST_SAMPLED = 512  # weights with the same replicas. Of more, every second or third is taken
 _SAMPLE = 32  # elements of each weight
 # Of the mean distance between two samples. An optimizer whose kernels add atomically leaves
 # replicas a rounding apart, and that now and then flips one bit of a 16-bit weight.
@@ -238,18 +239,20 @@ class WeightChecksum:
         self._parameters, self._specs = ops.ParameterList(parameters), specs
         self._has_matched, topology = False, self._topology
         spans: dict[tuple[float, int], list[tuple[int, int, int, int]]] = defaultdict(list)
+        by_replicas: dict[Ranks | None, list[int]] = defaultdict(list)
         for position, (parameter, spec) in enumerate(zip(parameters, specs, strict=True)):
-            ranks = topology.reduced_over(spec)
+            if has_float_values(parameter) and parameter.is_contiguous() and not spec.frozen:
+                by_replicas[None if spec.is_tied else topology.reduced_over(spec)].append(position)
+        for position in (
+            at for e in by_replicas.values() for at in e[:: len(e) // _MOST_SAMPLED + 1]
+        ):
+            spec, ranks = specs[position], topology.reduced_over(specs[position])
             coefficient: float = 1 - len(ranks) if topology.rank == ranks[0] else 1
             if spec.is_tied and len(topology.peers("pp")) > 1:  # at a scale that cancels no other
-                coefficient += 0.375 * (
-                    1 - (stages or {}).get(position, 2) if spec.first_copy else 1
-                )
-            is_usable = (
-                has_float_values(parameter) and parameter.is_contiguous() and not spec.frozen
-            )
-            if coefficient and is_usable and (size := math.prod(spec.local_shape)):
-                own, count = spans[coefficient, device_of(parameter)], min(size, _SAMPLE)
+                later_copies = (stages or {}).get(position, 2) - 1
+                coefficient += 0.375 * (-later_copies if spec.first_copy else 1)
+            if coefficient and (size := math.prod(spec.local_shape)):
+                own, count = spans[coefficient, device_of(parameters[position])], min(size, _SAMPLE)
                 offset = own[-1][3] + own[-1][2] if own else 0
                 own.append((position, (size - count) // 16 * 8, count, offset))
         self._tolerances = [_SAMPLE_TOLERANCES[tolerance_for(each)] for each in parameters]

@@ -195,9 +195,7 @@ class ReductionState:
                 and isinstance(found.reduction_state[0], ReductionState)
             ):
                 numbers[found.reduction_state[0]].append(found.reduction_state[1])
-        return [
-            (each, np.isin(np.arange(each.size), own)) for each, own in numbers.items()
-        ]
+        return [(each, np.isin(np.arange(each.size), own)) for each, own in numbers.items()]
 
     def _take_over(self) -> None:
         plan = self._plan

@@ -65,7 +65,7 @@ def save(model: nn.Layer, make_reference: Callable[[], nn.Layer], folder: Path) 
         _require_as_configured(model, make_reference)
         stored = [each for each in stored_tensors(model) if not spec_of(each.tensor).later_copy]
         config = json.loads(json.dumps(model.config.to_dict()))
-    if layout is not None:
+    if layout is not None and layout.world_size > 1:
         _require_one_model(model, config, layout)
     writer_groups, count = _writer_groups(stored, layout)
     names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]

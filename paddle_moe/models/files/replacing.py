@@ -32,6 +32,7 @@ RECORD = ".export.json"
 _TIES = "tie_word_embeddings"
 _EMBEDDING = re.compile(r"(model\.|transformer\.)?(embed_tokens|wte)\.weight")
 _ROWS_AT_A_TIME = 1024
+_BLOCK = 4096  # bytes
 _UNREADABLE = (OSError, ValueError, TypeError, LookupError, AttributeError)
 # The keys that a loader of ours reads, and those of masks and rotary tables, which are not learnt.
 _REPLACEABLE_KEY = re.compile(
@@ -79,12 +80,16 @@ def write_weights(path: Path, arrays: dict[str, NDArray[Any]]) -> WeightFile:
 
 
 def _checksum(tensors: Iterable[tuple[str, NDArray[Any]]]) -> int:
-    return sum(
-        crc32(
-            each.reshape(-1).view(np.uint8).data, crc32(f"{key}{each.dtype}{each.shape}".encode())
+    """A CRC of the sums of blocks of words, since one of all bytes takes longer than the write."""
+    total = 0
+    for key, each in tensors:
+        data = each.reshape(-1).view(np.uint8)
+        blocks, rest = np.split(data, [len(data) // _BLOCK * _BLOCK])
+        sums = blocks.view(np.uint64).reshape(-1, _BLOCK // 8).sum(axis=1)
+        total += crc32(
+            sums.data, crc32(rest.data, crc32(f"{key}{each.dtype}{each.shape}".encode()))
         )
-        for key, each in tensors
-    )
+    return total
 
 
 def _checksum_of_weights(path: Path, *_stamp: int) -> int:
