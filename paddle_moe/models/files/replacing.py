@@ -80,7 +80,7 @@ def write_weights(path: Path, arrays: dict[str, NDArray[Any]]) -> WeightFile:
 
 
 def _checksum(tensors: Iterable[tuple[str, NDArray[Any]]]) -> int:
-    """A CRC of the sums of blocks of words, since one of all bytes takes longer than the write."""
+    """A CRC of the sums of blocks, since one of all bytes would take longer than the write."""
     total = 0
     for key, each in tensors:
         data = each.reshape(-1).view(np.uint8)
