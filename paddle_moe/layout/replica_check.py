@@ -44,7 +44,7 @@ REMEDY = (
     "expert's. If each rank applies it to its own heads or tokens, set sequence_parallel=True."
 )
 
-_MOST_SAMPLED = 512  # weights with the same replicas, at even distances
+_MOST_SAMPLED = 256  # weights with the same replicas, at even distances
 _SAMPLE = 32  # elements of each weight
 # Of the mean distance between two samples. An optimizer whose kernels add atomically leaves
 # replicas a rounding apart, and that now and then flips one bit of a 16-bit weight.
