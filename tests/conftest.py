@@ -17,10 +17,12 @@ from support.ranks import (
 from support.runs import fresh_amp_state
 from support.slim_paddle import pytest_runtest_call
 from support.tensors import HAS_GPU
+from support.triton_kernels import interpreter
 from support.zero import timing
 
 __all__ = [
     "fresh_amp_state",
+    "interpreter",
     "pytest_collection_modifyitems",
     "pytest_pyfunc_call",
     "pytest_runtest_call",

@@ -27,19 +27,20 @@ MODULES = {name: ast.parse(text) for name, text in SOURCES.items()}
 SHARED = {each.stem for each in (ROOT / "paddle_moe").glob("_[a-z]*")} - {"_selfcheck"}
 BASE = {"ops", "comm", "layout"}
 MAY_IMPORT = {
-    "__main__": {"_selfcheck", "ops"},
-    "_selfcheck": {"ops"},
+    "__main__": {"_selfcheck", "ops", "kernels"},
+    "_selfcheck": {"ops", "kernels"},
+    "kernels": set(),
     "ops": {"_C"},
     "comm": {"ops"},
     "layout": BASE,
     "reduce": BASE,
     "clip": {*BASE, "reduce", "adaptive"},
-    "optimizer": {*BASE, "reduce", "clip"},
+    "optimizer": {*BASE, "reduce", "clip", "kernels"},
     "interop": {*BASE, "reduce", "clip"},
     "paddleformers": {*BASE, "interop", "clip", "optimizer", "sharding"},
     "files": {"comm"},
     "sharding": {*BASE, "interop", "files"},
-    "moe": {*BASE, "reduce", "sharding"},
+    "moe": {*BASE, "reduce", "sharding", "kernels"},
     "models": {*BASE, "interop", "files", "reduce", "sharding", "moe"},
     "checkpoint": {*BASE, "interop", "clip", "files", "sharding"},
 }
