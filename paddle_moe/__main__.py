@@ -6,6 +6,7 @@ import paddle
 
 from paddle_moe import __version__, _selfcheck, ops
 from paddle_moe._paddle.runtime import HOST, build_name, current_device, lacks_kernels_for
+from paddle_moe.kernels import launch
 
 
 def main() -> int:
@@ -24,9 +25,15 @@ def main() -> int:
             "model can run on it. Install the GPU build of Paddle 3 from Paddle's own package "
             "index, and build paddle_moe again."
         )
-    results = {name: _selfcheck.failures(place) for name, place in places.items()}
+    if obstacle := launch.obstacle(device):
+        print(f"Triton's kernels: not in use ({obstacle}), so Paddle's operators run instead")
+    else:
+        print("Triton's kernels: in use")
+    results = {f"on {name}": _selfcheck.failures(place) for name, place in places.items()}
+    if not obstacle:
+        results[f"of Triton's kernels on {list(places)[-1]}"] = _selfcheck.triton_failures()
     for name, failures in results.items():
-        print(f"self-check on {name}: {'FAILED: ' + ', '.join(failures) if failures else 'ok'}")
+        print(f"self-check {name}: {'FAILED: ' + ', '.join(failures) if failures else 'ok'}")
     return 1 if any(results.values()) else 0
 
 

@@ -14,6 +14,7 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.tensors import device_of, to_numpy
+from paddle_moe.kernels import launch
 
 # How far two devices may differ: a unit in the last place, or the order of a sum.
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5, "float64": 1e-11}
@@ -193,6 +194,20 @@ def failures(place: Any) -> list[str]:
         if not all(np.allclose(_values(a), _values(b), tolerance, 0) for a, b in pairs):
             found.append(f"{check.__name__.strip('_').replace('_', ' ')} in {dtype}")
     return found
+
+
+def triton_failures() -> list[str]:
+    """The same for Triton's kernels, on the current device, where `launch.obstacle` finds none."""
+    from paddle_moe.kernels import experts
+
+    # Every activation, and every mix of a gate and a bias.
+    kinds = zip(experts.ACTIVATIONS, (True, True, False, False), (False, True) * 2, strict=True)
+    dtypes = ["float16"] if launch.is_interpreting() else ["float16", "bfloat16"]
+    return [
+        f"{kind[0]} experts in {dtype}"
+        for kind, dtype in itertools.product(kinds, dtypes)
+        if not launch.agree(experts.comparison(dtype, *kind), experts.TOLERANCES[dtype])
+    ]
 
 
 def _matches_numpy(place: Any) -> bool:

@@ -6,7 +6,7 @@ records a gradient, and none waits for a GPU.
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -221,6 +221,24 @@ def swiglu_experts(rows: Tensor, weights: Tensor, chosen: Tensor, w1: Tensor, w2
     trains_experts = not (w1.stop_gradient and w2.stop_gradient)
     inputs = (rows, weights, chosen, w1, w2)
     return run_custom_op("paddle_moe_swiglu_experts", *inputs, trains_experts)[0]
+
+
+Backward = Callable[..., list[Tensor]]
+BACKWARDS: list[Backward] = []  # which the op of `with_backward` calls by their index
+
+
+def with_backward(
+    result: Tensor, inputs: list[Tensor], kept: list[Tensor], backward: Backward
+) -> Tensor:
+    """Records that `result` was computed from `inputs`, in eager mode.
+
+    `backward(gradient, *kept)` gives their gradients. It is held for good, so it must own no
+    tensor, and be one of few. Unlike a `PyLayer`, this allows a second backward.
+    """
+    if backward not in BACKWARDS:
+        BACKWARDS.append(backward)
+    kept, index = [each.detach() for each in kept], BACKWARDS.index(backward)
+    return run_custom_op("paddle_moe_with_backward", inputs, kept, result, index)[0]
 
 
 def _bits(number: float) -> int:

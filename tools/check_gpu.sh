@@ -40,7 +40,8 @@ tests=(pytest -q -p no:cacheprovider)
 slim='gpu and not paddle_kernels'
 # Only these are imported, so the host needs no library that the other tests use.
 files=(tests/ops/test_{gpu,ops}.py tests/clip/test_{global,exact}_norm.py
-  tests/optimizer/{,compact/}test_kernels.py tests/optimizer/muon/test_rule.py)
+  tests/optimizer/{,compact/}test_kernels.py tests/optimizer/muon/test_rule.py
+  tests/kernels/test_*.py)
 start kernels "${tests[@]}" -m "$slim and not slow" "${files[@]}"
 start huge-tensors "${tests[@]}" -m "$slim and slow" "${files[@]}"
 start real-text env PADDLE_MOE_TEST_NO_SKIPS=1 "${tests[@]}" -m gpu \
@@ -69,7 +70,9 @@ for dtype in float32 bfloat16 float16; do
 done
 finish
 python benchmarks/kernels.py --device gpu "$@"
+PADDLE_MOE_TEST_NCCL=1 "${tests[@]}" -m 'not ranks' tests/moe/test_kernels.py
 python benchmarks/moe_layer.py
+python benchmarks/moe_layer.py --shapes
 
 if [ "$(python -c 'import paddle; print(paddle.device.cuda.device_count())')" -lt 2 ]; then
   echo "NCCL is not checked: that takes two GPUs."

@@ -15,7 +15,7 @@ from paddle_moe._paddle.tensors import HALF_TYPES, device_of, dtype_name, zeros
 
 _SORTS_STABLY = "stable" in inspect.signature(paddle.argsort).parameters
 _SWIGLU = getattr(functional, "swiglu", None) or getattr(incubating, "swiglu", None)
-_is_traced = getattr(paddle.base.dygraph.base, "in_sot_simulation_mode", lambda: False)
+is_traced = getattr(paddle.base.dygraph.base, "in_sot_simulation_mode", lambda: False)
 _VERSION = tuple(int(each) for each in paddle.version.full_version.split(".")[:3] if each.isdigit())
 # Up to 3.3.1, the backward of more rows launches on sm_100 and sm_120 only for a multiple of this.
 _RMS_NORM_ROWS = 256 if _VERSION <= (3, 3, 1) else 1
@@ -40,7 +40,7 @@ def smallest(scores: Tensor, count: int) -> Tensor:
 
 def swiglu(gate_and_up: Tensor) -> Tensor | None:
     """Paddle's fused SwiGLU. None under `to_static`, where it raises for a dynamic width."""
-    return None if _SWIGLU is None or _is_traced() else _SWIGLU(gate_and_up)
+    return None if _SWIGLU is None or is_traced() else _SWIGLU(gate_and_up)
 
 
 def flashmask(query: Tensor, key: Tensor, value: Tensor, ends: Tensor, rate: float) -> Tensor:

@@ -14,6 +14,7 @@ import paddle
 from numpy.typing import ArrayLike, NDArray
 from paddle import Tensor
 
+from paddle_moe._paddle.operators import is_traced
 from paddle_moe._paddle.runtime import HOST, current_device
 from paddle_moe._paddle.tensors import device_of, to_numpy
 
@@ -60,7 +61,9 @@ def is_available(tensor: Tensor) -> bool:
     That device is a Hopper GPU, or the CPU with `TRITON_INTERPRET=1`. The interpreter computes
     bf16 wrongly, so it is given none. Other types, and shapes, are for the caller to check.
     """
-    if not paddle.in_dynamic_mode() or obstacle(device := current_device()) or tensor.is_dist():
+    if is_traced() or not paddle.in_dynamic_mode():
+        return False
+    if obstacle(device := current_device()) or tensor.is_dist():
         return False
     return device_of(tensor) == device and (device != HOST or tensor.dtype != paddle.bfloat16)
 
@@ -168,7 +171,7 @@ def agree(pairs: Pairs, tolerance: float) -> bool:
 
 
 def check_once(name: str, compute: Callable[[], Pairs], tolerance: float) -> None:
-    """Compares kernels with Paddle's operators, on their first use on the current device.
+    """Compares kernels with Paddle's operators or NumPy, on their first use on the current device.
 
     Args:
         name: Says what is compared, such as "the experts in bfloat16". Each name is checked once.
@@ -183,7 +186,7 @@ def check_once(name: str, compute: Callable[[], Pairs], tolerance: float) -> Non
         return
     if not agree(compute(), tolerance):
         raise RuntimeError(
-            f"Triton's kernels and Paddle's operators disagree on {name}. Run `python -m "
+            f"Triton's kernels and their reference disagree on {name}. Run `python -m "
             "paddle_moe`, and report its output. Without Triton, Paddle's operators are used."
         )
     _passed.add(key)

@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from paddle_moe._paddle.operators import along_rows
 from paddle_moe._paddle.runtime import without_auto_cast
-from paddle_moe._paddle.tensors import cast
+from paddle_moe._paddle.tensors import cast, contiguous
 from paddle_moe.comm import autograd, collectives
 from paddle_moe.comm.collectives import Group, padded
 
@@ -46,15 +46,54 @@ class TokenPermutation:
         """
         if self._copies > 1:
             rows = rows.unsqueeze(1).expand([-1, self._copies, -1]).flatten(0, 1)
-        return paddle.gather(padded(rows, self._order.shape[0]), self._order)
+        return _moved(padded(rows, self._order.shape[0]), self._places)
+
+    def restore(self, results: Tensor) -> Tensor:
+        """What has become of the sorted copies, in their first order and without the fillers."""
+        own, count = _moved(results, self._order), self._rows * self._copies
+        return own if count == own.shape[0] else own[:count]
 
     def mix(self, results: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum, for each row, of what has become of its sorted copies."""
-        places = self._places[: self._rows * self._copies]
-        own = paddle.gather(results, places).reshape([self._rows, self._copies, -1])
+        own = self.restore(results).reshape([self._rows, self._copies, -1])
         with without_auto_cast():
             mixed = paddle.matmul(cast(weights, own.dtype).unsqueeze(1), own)
         return cast(mixed.squeeze(1), weights.dtype)
+
+
+def _moved(rows: Tensor, places: Tensor) -> Tensor:
+    """Permutes by a scatter, whose backward is a gather. A gather's would add atomically."""
+    with without_auto_cast():
+        return paddle.scatter(rows.detach(), places, rows)
+
+
+class KernelPermutation:
+    """Sorts as `TokenPermutation` does, in Triton's kernels, and allows one backward only."""
+
+    def __init__(self, chosen: Tensor, fillers: Tensor, experts: int) -> None:
+        from paddle_moe.kernels.experts import Sorting
+
+        self._rows, self._copies = chosen.shape
+        flat = paddle.concat([chosen.flatten(), fillers])
+        self._sorting = Sorting.of(flat, experts, tile=1, fillers=fillers.shape[0])
+
+    def spread(self, rows: Tensor) -> Tensor:
+        return autograd.paired(rows, *self._both_ways(self._rows, self._copies))
+
+    def spread_weights(self, weights: Tensor) -> Tensor:
+        """A column, with the weight of each sorted copy."""
+        column = weights.reshape([-1, 1])
+        return autograd.paired(column, *self._both_ways(column.shape[0], 1))
+
+    def add_up(self, results: Tensor) -> Tensor:
+        """The sum, for each row, of what has become of its sorted copies."""
+        return autograd.paired(results, *reversed(self._both_ways(self._rows, self._copies)))
+
+    def _both_ways(self, count: int, copies: int) -> tuple[autograd.Transform, ...]:
+        return (
+            lambda rows: self._sorting.spread(contiguous(rows), copies),
+            lambda rows: self._sorting.combine(contiguous(rows), count, copies),
+        )
 
 
 def own_rows(rows: Tensor, sizes: Integers, group: Group) -> Tensor:

@@ -1,24 +1,29 @@
 """Runs stacked experts, in one process or under expert parallelism."""
 
 import operator
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import ops
-from paddle_moe._paddle.operators import along_rows
+from paddle_moe._paddle.operators import along_rows, is_traced
 from paddle_moe._paddle.runtime import HOST, is_auto_casting, without_auto_cast
-from paddle_moe._paddle.tensors import cast, device_of, widened
+from paddle_moe._paddle.tensors import HALF_TYPES, cast, contiguous, device_of, dtype_name, widened
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import padded
+from paddle_moe.kernels import launch
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import declare
 from paddle_moe.moe import dispatch
-from paddle_moe.moe.dispatch import Integers, TokenPermutation, count_per_expert
-from paddle_moe.moe.mlp import activate
+from paddle_moe.moe.dispatch import Integers, KernelPermutation, TokenPermutation, count_per_expert
+from paddle_moe.moe.mlp import ACTIVATIONS, activate, first_name_of
 from paddle_moe.reduce import grad_hooks
 from paddle_moe.sharding.shards import declare_parts, split_experts
+
+_IN_KERNELS = ("silu", "gelu", "gelu_new", "relu")
 
 
 class Experts(nn.Layer):
@@ -49,33 +54,97 @@ class Experts(nn.Layer):
 
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """The weighted sum, for each token, of what its chosen experts make of it."""
-        return self._run(
-            tokens, weights, chosen, ops.download_counts(count_per_expert(chosen, self.count))
-        )
+        if (dtype := self._kernel_dtype(tokens)) is not None:
+            return cast(self._run(cast(tokens, dtype), weights, chosen, None), weights.dtype)
+        counts = ops.download_counts(count_per_expert(chosen, self.count))
+        return self._run(tokens, weights, chosen, counts)
 
-    def _run(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
+    def _kernel_dtype(self, tokens: Tensor) -> Any:
+        """The half type in which Triton's kernels take these tokens, or None if they do not."""
+        dtype = tokens.dtype
+        if is_traced() or not (is_auto_casting() or dtype in HALF_TYPES):
+            return None
+        if not self._has_kernels(tokens) or 0 in tokens.shape:
+            return None
+        if is_auto_casting():  # whose level and lists decide, as they would for Paddle's matmul
+            dtype = paddle.matmul(*(paddle.empty([1, 1], e.dtype) for e in (tokens, self.w1))).dtype
+        elif not dtype == self.w1.dtype == self.w2.dtype:
+            return None
+        is_covered = dtype in HALF_TYPES and launch.is_available(paddle.empty([1], dtype))
+        return dtype if is_covered else None
+
+    def _has_kernels(self, tokens: Tensor) -> bool:
+        is_known = first_name_of(ACTIVATIONS[self.activation]) in _IN_KERNELS
+        is_aligned = not any(2 * width % launch.ALIGNMENT for width in self.w2.shape[1:])
+        return is_known and is_aligned and all(map(launch.is_available, (tokens, self.w1)))
+
+    def _run(
+        self, rows: Tensor, weights: Tensor | None, chosen: Tensor, counts: Integers | None
+    ) -> Tensor:
+        """Without weights, each row has one expert. Without counts, the kernels run."""
         mixed = self._project(rows, weights, chosen, counts)
         if self.b2 is None:
             return mixed
         # By a matmul, whose gradient is a sum in float32. A look-up's is added atomically on a GPU,
         # in the bias's own type, and bfloat16 stops growing at 256.
-        places = chosen + paddle.arange(rows.shape[0]).unsqueeze(1) * len(counts)
+        experts = self.b2.shape[0]
+        places = chosen + paddle.arange(rows.shape[0]).unsqueeze(1) * experts
         with without_auto_cast():
-            flat = widened(weights).flatten()
-            shares = paddle.scatter_nd(places.reshape([-1, 1]), flat, [rows.shape[0] * len(counts)])
-            biases = paddle.matmul(shares.reshape([-1, len(counts)]), widened(self.b2))
+            b2 = widened(self.b2)
+            flat = paddle.ones(chosen.shape, b2.dtype) if weights is None else widened(weights)
+            size = [rows.shape[0] * experts]
+            shares = paddle.scatter_nd(places.reshape([-1, 1]), flat.flatten(), size)
+            biases = paddle.matmul(shares.reshape([-1, experts]), b2)
         return mixed + cast(biases, mixed.dtype)
 
-    def _project(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
+    def _project(
+        self, rows: Tensor, weights: Tensor | None, chosen: Tensor, counts: Integers | None
+    ) -> Tensor:
+        if counts is None:
+            with without_auto_cast():
+                return self._in_kernels(rows, weights, chosen)
         is_swiglu = self.gated and self.activation == "silu" and self.b1 is None
         is_float32 = rows.dtype == self.w1.dtype == self.w2.dtype == paddle.float32
         is_float32 = is_float32 and not is_auto_casting()
         if is_swiglu and is_float32 and device_of(rows) == HOST:
+            weights = paddle.ones(chosen.shape, rows.dtype) if weights is None else weights
             return ops.swiglu_experts(rows, weights, chosen, self.w1, self.w2)
         permutation = TokenPermutation(chosen)
         wide = _by_expert(permutation.spread(rows), counts, self.w1, self.b1)
-        inner = activate(wide, self.activation, self.gated)
-        return permutation.mix(_by_expert(inner, counts, self.w2, None), weights)
+        results = _by_expert(activate(wide, self.activation, self.gated), counts, self.w2, None)
+        if weights is None:
+            return cast(permutation.restore(results), rows.dtype)
+        return permutation.mix(results, weights)
+
+    def _in_kernels(self, rows: Tensor, weights: Tensor | None, chosen: Tensor) -> Tensor:
+        from paddle_moe.kernels import experts as kernels
+
+        dtype, activation = dtype_name(rows), str(first_name_of(ACTIVATIONS[self.activation]))
+        kind = (dtype, activation, self.gated, self.b1 is not None)
+        compare = partial(kernels.comparison, *kind)
+        launch.check_once(f"the experts {kind}", compare, kernels.TOLERANCES[dtype])
+
+        given = {"tokens": rows, "weights": weights, "b1": self.b1}
+        given |= {"w1": cast(self.w1, rows.dtype), "w2": cast(self.w2, rows.dtype)}
+        tensors = {name: each for name, each in given.items() if each is not None}
+        trained = {name: each for name, each in tensors.items() if not each.stop_gradient}
+        passes = kernels.Passes(activation, self.gated, tuple(trained))
+        inputs = kernels.Inputs(**{name: _aligned(each) for name, each in tensors.items()})
+        mixed, kept = passes.forward(inputs, contiguous(chosen))
+        if not trained or not paddle.is_grad_enabled():
+            return mixed
+        return ops.with_backward(mixed, list(trained.values()), kept, _backward_of(passes))
+
+
+@cache
+def _backward_of(passes: Any) -> ops.Backward:
+    return lambda gradient, *kept: passes.backward(contiguous(gradient), *kept)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it is strided, or starts at an odd place in a flat buffer."""
+    tensor = contiguous(tensor)
+    return tensor.detach().clone() if tensor.data_ptr() % launch.ALIGNMENT else tensor
 
 
 def _by_expert(rows: Tensor, counts: Integers, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -105,6 +174,7 @@ class ParallelExperts(Experts):
             setattr(self, name, local)
         # If so, the ranks that share an expert also share their tokens, and need not exchange them.
         self._aligned = layout.expert_tp_group.ranks == layout.tp_group.ranks
+        self._all_have_kernels: bool | None = None
 
     def expect_reduction(self, *, is_due: bool) -> None:
         for parameter in self.parameters():
@@ -126,6 +196,22 @@ class ParallelExperts(Experts):
         mixed = self._run_elsewhere(tokens, weights, chosen)
         return dispatch.join_rows(mixed, sizes, group)[:count]
 
+    def _has_kernels(self, tokens: Tensor) -> bool:
+        """Ranks agree once, as the kernels' messages differ from the fallback's.
+
+        One may lack Triton, or have a shard of a width that the kernels cannot take.
+        """
+        layout, has_own = self.layout, super()._has_kernels(tokens)
+        is_plain_cpu = device_of(tokens) == HOST and not launch.is_interpreting()
+        if is_plain_cpu or layout.tp * layout.ep * layout.expert_tp == 1:
+            return has_own
+        if self._all_have_kernels is None:
+            lacking = paddle.full([1], not has_own, "int64")
+            for group in (layout.tp_group, layout.dp_group):
+                lacking = collectives.all_reduce(lacking, group)
+            self._all_have_kernels = not ops.download_counts(lacking).any()
+        return has_own and self._all_have_kernels
+
     def _run_elsewhere(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         ep, local = self.layout.ep_group, self.count // self.layout.ep
         # Ranks that shard the same experts, and have different tokens, pool those.
@@ -139,18 +225,30 @@ class ParallelExperts(Experts):
         known = ops.download_counts(counts)  # the layer's one wait for the device
         sent, arrived = known[pool.rank].sum(2), known[:, :, ep.rank]
         pooled = arrived.sum((1, 2))
-
-        outward = TokenPermutation(chosen, fillers)
-        rows = dispatch.exchange(outward.spread(tokens), sent, ep)
-        rows = dispatch.join_rows(rows, pooled, pool)
         ends = along_rows(paddle.cumsum, counts[:, :, ep.rank].reshape([1, -1])).flatten()
-        experts = paddle.searchsorted(ends, paddle.arange(rows.shape[0]), right=True) % local
-        whole = paddle.ones([rows.shape[0], 1], rows.dtype)
-        rows = self._run(rows, whole, experts.unsqueeze(1), arrived.sum((0, 1)))
-        rows = dispatch.exchange(dispatch.split_rows(rows, pooled, pool), sent.T, ep)
-        return outward.mix(rows, weights)
+        places = paddle.arange(int(pooled.sum()))
+        experts = (paddle.searchsorted(ends, places, right=True) % local).unsqueeze(1)
 
-    def _project(self, rows: Tensor, weights: Tensor, chosen: Tensor, counts: Integers) -> Tensor:
+        def there(rows: Tensor) -> Tensor:
+            return dispatch.join_rows(dispatch.exchange(rows, sent, ep), pooled, pool)
+
+        def back(rows: Tensor) -> Tensor:
+            return dispatch.exchange(dispatch.split_rows(rows, pooled, pool), sent.T, ep)
+
+        if (dtype := self._kernel_dtype(tokens)) is None:
+            outward = TokenPermutation(chosen, fillers)
+            rows = self._run(there(outward.spread(tokens)), None, experts, arrived.sum((0, 1)))
+            return outward.mix(back(rows), weights)
+        # Each row's weight travels with it, so that backward need not keep what comes back.
+        sorting = KernelPermutation(chosen, fillers, self.count)
+        rows = there(sorting.spread(cast(tokens, dtype)))
+        rows = self._run(rows, there(sorting.spread_weights(weights)), experts, None)
+        return cast(sorting.add_up(back(rows)), weights.dtype)
+
+    def _project(
+        self, rows: Tensor, weights: Tensor | None, chosen: Tensor, counts: Integers | None
+    ) -> Tensor:
         group = self.layout.expert_tp_group
-        rows, weights = autograd.enter(rows, group), autograd.enter(weights, group)
+        rows = autograd.enter(rows, group)
+        weights = None if weights is None else autograd.enter(weights, group)
         return autograd.add_up(super()._project(rows, weights, chosen, counts), group)

@@ -39,6 +39,8 @@
 #include "paddle/phi/kernels/reduce_mean_grad_kernel.h"
 #include "paddle/phi/kernels/reduce_mean_kernel.h"
 #include "paddle/phi/kernels/scale_kernel.h"
+#include "paddle/phi/kernels/scatter_grad_kernel.h"
+#include "paddle/phi/kernels/scatter_kernel.h"
 #include "paddle/phi/kernels/softmax_grad_kernel.h"
 #include "paddle/phi/kernels/softmax_kernel.h"
 #include "paddle/phi/kernels/squared_l2_norm_kernel.h"
@@ -127,7 +129,7 @@ extern "C" void add_half_kernels() {
   BOTH("relu", Relu), BOTH("sigmoid", Sigmoid), BOTH("square", Square), BOTH("clip", Clip);
   BOTH("where", Where), BOTH("triu", Triu), BOTH("tril", Tril), BOTH("layer_norm", LayerNorm);
   BOTH("index_add", IndexAdd), BOTH("gather", Gather), BOTH("index_select", IndexSelect);
-  BOTH("take_along_axis", TakeAlongAxis), BOTH("expand", Expand);
+  BOTH("take_along_axis", TakeAlongAxis), BOTH("expand", Expand), BOTH("scatter", Scatter);
   BOTH("cross_entropy_with_softmax", CrossEntropyWithSoftmax);
   ONE("concat_grad", ConcatGradKernel), ONE("squared_l2_norm", SquaredL2NormKernel);
   ONE("mean", MeanKernel), ONE("mean_grad", ReduceMeanGradKernel);

@@ -23,7 +23,7 @@ from support.decoders import (
     padded_batch,
     plain_batch,
 )
-from support.models import ids, tiny_gpt2
+from support.models import ids, randomise, tiny_gpt2
 from support.ranks import on_every_rank
 from support.tensors import values
 
@@ -190,6 +190,24 @@ def test_the_benchmark_runs_beside_their_block(capsys):
 
     moe_layer.main(["--tokens", "8", "--rounds", "1", "--no-memory"])
     assert capsys.readouterr().out.count("| transformers, ") == 2
+    moe_layer.main(["--shapes", "tiny", "--rounds", "1"])
+    assert "| tiny | torch._grouped_mm |" in capsys.readouterr().out
+
+
+def test_the_benchmarks_grouped_mm_computes_our_experts():
+    import torch
+
+    import moe_layer
+
+    experts = randomise(pm.MoELayer(8, 8, 3, gated=True, activation="silu", bias=False)).experts
+    x, weights, chosen = (
+        paddle.randn([2, 8]),
+        paddle.rand([2, 2]),
+        paddle.to_tensor([[2, 0], [0, 1]]),
+    )
+    given = (x, experts.w1.transpose([0, 2, 1]), experts.w2.transpose([0, 2, 1]), chosen, weights)
+    theirs = moe_layer.grouped_mm(*(torch.tensor(each.numpy()) for each in given))
+    np.testing.assert_allclose(theirs, experts(x, weights, chosen).numpy(), atol=1e-5)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])

@@ -13,6 +13,7 @@ import pytest
 import paddle_moe as pm
 from paddle_moe import _selfcheck, _threads
 from paddle_moe._paddle import runtime
+from support.tensors import HAS_GPU
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
@@ -27,6 +28,7 @@ def python(*arguments, cwd):
 def test_the_self_check_passes_outside_the_checkout(tmp_path):
     result = python("-m", "paddle_moe", cwd=tmp_path)
     assert result.returncode == 0 and "self-check on cpu: ok" in result.stdout, result.stderr
+    assert "Triton's kernels: not in use (they need a Hopper GPU)" in result.stdout or HAS_GPU
     assert f"vector path: {pm.ops.vector_paths()[0]}" in result.stdout
 
 
@@ -60,6 +62,7 @@ kinds = [paddle, paddle.Tensor, paddle.nn.clip, paddle.nn.Layer, paddle.optimize
 before = [dict(vars(kind)) for kind in kinds]
 sys.modules.update(dict.fromkeys(["safetensors", "ml_dtypes", "huggingface_hub", "tokenizers"]))
 import paddle_moe
+assert "triton" not in sys.modules
 assert all(vars(kind)[name] is old[name] for kind, old in zip(kinds, before) for name in vars(kind))
 paddle_moe.save_checkpoint("saved", paddle.nn.Linear(1, 1))
 """
