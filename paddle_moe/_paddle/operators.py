@@ -15,10 +15,19 @@ from paddle_moe._paddle.tensors import HALF_TYPES, device_of, dtype_name, zeros
 
 _SORTS_STABLY = "stable" in inspect.signature(paddle.argsort).parameters
 _SWIGLU = getattr(functional, "swiglu", None) or getattr(incubating, "swiglu", None)
-is_traced = getattr(paddle.base.dygraph.base, "in_sot_simulation_mode", lambda: False)
+_is_traced = getattr(paddle.base.dygraph.base, "in_sot_simulation_mode", lambda: False)
 _VERSION = tuple(int(each) for each in paddle.version.full_version.split(".")[:3] if each.isdigit())
 # Up to 3.3.1, the backward of more rows launches on sm_100 and sm_120 only for a multiple of this.
 _RMS_NORM_ROWS = 256 if _VERSION <= (3, 3, 1) else 1
+
+
+def is_under_to_static() -> bool:
+    """Whether `to_static` traces this call, or runs it eagerly and may trace those inside it."""
+    if _is_traced() or not paddle.in_dynamic_mode():
+        return True
+    tracer = paddle.base.core.set_eval_frame(None)
+    paddle.base.core.set_eval_frame(tracer)
+    return tracer is not None
 
 
 def along_rows(operator: Callable[..., Tensor], rows: Tensor) -> Tensor:
@@ -40,7 +49,7 @@ def smallest(scores: Tensor, count: int) -> Tensor:
 
 def swiglu(gate_and_up: Tensor) -> Tensor | None:
     """Paddle's fused SwiGLU. None under `to_static`, where it raises for a dynamic width."""
-    return None if _SWIGLU is None or is_traced() else _SWIGLU(gate_and_up)
+    return None if _SWIGLU is None or _is_traced() else _SWIGLU(gate_and_up)
 
 
 def flashmask(query: Tensor, key: Tensor, value: Tensor, ends: Tensor, rate: float) -> Tensor:

@@ -14,7 +14,7 @@ import paddle
 from numpy.typing import ArrayLike, NDArray
 from paddle import Tensor
 
-from paddle_moe._paddle.operators import is_traced
+from paddle_moe._paddle.operators import is_under_to_static
 from paddle_moe._paddle.runtime import HOST, current_device
 from paddle_moe._paddle.tensors import device_of, to_numpy
 
@@ -61,9 +61,7 @@ def is_available(tensor: Tensor) -> bool:
     That device is a Hopper GPU, or the CPU with `TRITON_INTERPRET=1`. The interpreter computes
     bf16 wrongly, so it is given none. Other types, and shapes, are for the caller to check.
     """
-    if is_traced() or not paddle.in_dynamic_mode():
-        return False
-    if obstacle(device := current_device()) or tensor.is_dist():
+    if is_under_to_static() or obstacle(device := current_device()) or tensor.is_dist():
         return False
     return device_of(tensor) == device and (device != HOST or tensor.dtype != paddle.bfloat16)
 

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_moe import ops
-from paddle_moe._paddle.operators import along_rows, is_traced
+from paddle_moe._paddle.operators import along_rows, is_under_to_static
 from paddle_moe._paddle.runtime import HOST, is_auto_casting, without_auto_cast
 from paddle_moe._paddle.tensors import HALF_TYPES, cast, contiguous, device_of, dtype_name, widened
 from paddle_moe.comm import autograd, collectives, process_groups
@@ -62,7 +62,7 @@ class Experts(nn.Layer):
     def _kernel_dtype(self, tokens: Tensor) -> Any:
         """The half type in which Triton's kernels take these tokens, or None if they do not."""
         dtype = tokens.dtype
-        if is_traced() or not (is_auto_casting() or dtype in HALF_TYPES):
+        if not (dtype in HALF_TYPES or is_auto_casting()) or is_under_to_static():
             return None
         if not self._has_kernels(tokens) or 0 in tokens.shape:
             return None

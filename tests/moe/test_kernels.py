@@ -92,10 +92,11 @@ def test_they_follow_float64_as_closely_as_the_fallback(launched, chosen, option
     with fallback():
         theirs = of_experts("float16", chosen, **options)
     ours, theirs = ({k: error(each[k], exact[k]) for k in exact} for each in (found, theirs))
-    print(ours, theirs)
     # The two round at other places, so on few values either can be luckier with one tensor.
     assert max(ours.values()) < 2**-10
-    assert sum(ours.values()) <= sum(theirs.values())
+    # A bare ReLU is exact, so there the fallback rounds three times where the kernels do four.
+    is_bare = options == {"activation": "relu", "gated": False, "bias": False}
+    assert sum(ours.values()) <= (4 / 3 if is_bare else 1) ** 0.5 * sum(theirs.values())
 
 
 def test_two_runs_have_the_same_bits_whatever_memory_held(launched, monkeypatch):
@@ -178,8 +179,16 @@ def test_a_gradient_of_their_gradient_is_refused(launched):
     layer, x = layer_and_input()
     y = layer.experts(x, leaf(np.ones((9, 1))), tensor([[0]] * 9, "int64"))
     [of_x] = paddle.grad(y, [x], create_graph=True)
-    with pytest.raises((RuntimeError, OSError), match="no gradient of their gradient"):
+    with pytest.raises(RuntimeError, match="no gradient of their gradient"):
         (of_x + x).backward()
+
+
+def test_an_error_in_their_backward_reaches_the_caller(launched, monkeypatch):
+    layer, x = layer_and_input()
+    y = layer(x)
+    monkeypatch.setattr(launch, "run", mock.Mock(side_effect=MemoryError("none is left")))
+    with pytest.raises(RuntimeError, match="MemoryError: none is left"):
+        y.backward()
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -232,14 +241,17 @@ class Adapted(paddle.nn.Layer):
 
 
 def test_an_adapter_around_frozen_experts(launched):
-    found = []
-    for dtype in ("float32", "float16"):
+    def run(dtype):
         layer, x = layer_and_input(dtype)
         layer.experts = in_type(Adapted(layer.experts), dtype)
         for each in layer.stack.parameters():
             each.stop_gradient = True
-        found.append([each for each in of_layer(layer, x) if each is not None])
-    assert len(found[1]) == 5 and max(map(error, *found)) < 2**-9
+        return [each for each in of_layer(layer, x) if each is not None]
+
+    exact, found = run("float32"), run("float16")
+    with fallback():
+        theirs = sum(map(error, run("float16"), exact))
+    assert len(found) == 5 and sum(map(error, found, exact)) <= theirs
     assert launched and "_weight_gradients" not in launched[-12:]
 
 
@@ -257,7 +269,7 @@ SHARDED = {
     "tp": ({"tp": 2}, {"bias": True}, True),
     "tp, whole experts": ({"tp": 2, "ep": 2, "expert_tp": 1}, {}, True),
     "expert_tp": ({"expert_tp": 2}, {"bias": True}, True),
-    "expert_tp, shards of 12": ({"expert_tp": 2}, {"inner": 24}, False),
+    "expert_tp, a shard of an odd width": ({"expert_tp": 2}, {"inner": 20}, False),
 }
 
 
@@ -304,7 +316,9 @@ def test_with_ep_a_layer_waits_once_and_keeps_no_result(launched):
 def test_a_model_trains_to_the_same_losses_on_ep_2_with_recomputation(launched):
     def losses():
         layout = pm.Layout(ep=2)
-        model = pm.shard_model(tiny_decoder("mixtral").to(dtype="float16"), layout)
+        # Every token takes all experts, so that no rounding can send it to another.
+        model = tiny_decoder("mixtral", num_experts_per_tok=4).to(dtype="float16")
+        pm.shard_model(model, layout)
         model.recompute = True
         sgd = pm.optimizer.SGD(0.1, model.parameters())
         optimizer = pm.optimizer.DistributedOptimizer(sgd, layout)

@@ -3,6 +3,7 @@
 // A PyLayer crashes in a second backward under retain_graph. A registered op keeps its tensors as
 // Paddle's own operators do, so recomputation and the check for in-place changes also apply.
 #include "paddle/compat/python.h"
+#include "paddle/phi/core/enforce.h"
 #include "paddle/registered/common.h"
 
 namespace paddle_moe {
@@ -10,6 +11,11 @@ namespace {
 
 using paddle::Tensor;
 using Tensors = std::vector<Tensor>;
+
+// Any other exception that leaves Paddle's backward aborts the process.
+[[noreturn]] void fail(const char* message) {
+  PADDLE_THROW(phi::errors::PreconditionNotMet("%s", message));
+}
 
 Tensors forward(const Tensors&, const Tensors&, const Tensor& result, int64_t) { return {result}; }
 
@@ -25,15 +31,14 @@ Tensors backward(const Tensors& kept, const Tensor& of_output, int64_t function)
     for (const py::handle each : py::list(call(*arguments)))
       gradients.push_back(require_tensor(each, "A gradient"));
     return gradients;
-  } catch (const py::error_already_set& error) {
-    throw std::runtime_error(error.what());
+  } catch (const std::exception& error) {
+    fail(error.what());
   }
 }
 
 // Without it, Paddle would take the gradients for constants.
 Tensors refuse(const Tensors&) {
-  throw std::runtime_error(
-      "The experts' kernels have no gradient of their gradient. Run the layer in float32.");
+  fail("The experts' kernels have no gradient of their gradient. Run the layer in float32.");
 }
 
 }  // namespace
