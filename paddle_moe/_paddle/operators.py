@@ -22,12 +22,8 @@ _RMS_NORM_ROWS = 256 if _VERSION <= (3, 3, 1) else 1
 
 
 def is_under_to_static() -> bool:
-    """Whether `to_static` traces this call, or runs it eagerly and may trace those inside it."""
-    if _is_traced() or not paddle.in_dynamic_mode():
-        return True
-    tracer = paddle.base.core.set_eval_frame(None)
-    paddle.base.core.set_eval_frame(tracer)
-    return tracer is not None
+    """Whether this call is being traced. What `to_static` cannot trace, it runs eagerly."""
+    return _is_traced() or not paddle.in_dynamic_mode()
 
 
 def along_rows(operator: Callable[..., Tensor], rows: Tensor) -> Tensor:

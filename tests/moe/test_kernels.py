@@ -242,23 +242,21 @@ class Adapted(paddle.nn.Layer):
 
 def test_an_adapter_around_frozen_experts(launched):
     def run(dtype):
-        layer, x = layer_and_input(dtype)
+        layer, x = layer_and_input(dtype, count=100)
         layer.experts = in_type(Adapted(layer.experts), dtype)
         for each in layer.stack.parameters():
             each.stop_gradient = True
         return [each for each in of_layer(layer, x) if each is not None]
 
     exact, found = run("float32"), run("float16")
-    with fallback():
-        theirs = sum(map(error, run("float16"), exact))
-    assert len(found) == 5 and sum(map(error, found, exact)) <= theirs
+    assert len(found) == 5 and max(map(error, found, exact)) < 2**-9
     assert launched and "_weight_gradients" not in launched[-12:]
 
 
 @pytest.mark.slow
-def test_to_static_takes_the_fallback(launched):
+def test_to_static_gives_the_same_gradients(launched):
     found = of_layer(*layer_and_input(), lambda layer, x: paddle.jit.to_static(layer)(x))
-    assert not launched and max(map(error, found, of_layer(*layer_and_input("float32")))) < 2**-9
+    assert max(map(error, found, of_layer(*layer_and_input("float32")))) < 2**-9
 
 
 SHARDED = {
