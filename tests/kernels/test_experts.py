@@ -1,16 +1,13 @@
 """The experts' kernels by themselves. tests/moe/test_kernels.py has them inside the layer."""
 
 import itertools
-import os
 import re
-import subprocess
-import sys
 
 import paddle
 import pytest
 
 from paddle_moe.kernels import launch
-from support.triton_kernels import compiled_for_hopper
+from support.triton_kernels import compiled_for_hopper, without_pytorch
 
 MATMULS = {"_rows_times_weights", "_weight_gradients"}
 KERNELS = {*MATMULS, "_count", "_place", "_spread", "_combine", "_activate", "_bias_gradients"}
@@ -76,15 +73,9 @@ def test_tensors_that_do_not_fit_are_refused(interpreter):
 
 
 @pytest.mark.slow
-def test_the_self_check_runs_them_without_pytorch(tmp_path):
-    script = "import sys, runpy; sys.modules['torch'] = None\n"
-    script += "runpy.run_module('paddle_moe', {}, '__main__')"
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "Triton's kernels: in use" in done.stdout and "kernels on cpu: ok" in done.stdout
+def test_the_self_check_runs_them_without_pytorch():
+    printed = without_pytorch("-m", "paddle_moe", interprets=True)
+    assert "Triton's kernels: in use" in printed and "kernels on cpu: ok" in printed
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

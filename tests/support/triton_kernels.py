@@ -6,6 +6,8 @@ import os
 import runpy
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -32,17 +34,26 @@ def interpreter(monkeypatch):
     return launched
 
 
+def without_pytorch(*arguments, interprets=False):
+    """What Python prints with these arguments, in a process that cannot import PyTorch."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "torch.py").write_text("raise ModuleNotFoundError('torch', name='torch')")
+        variables = {"PYTHONPATH": os.pathsep.join([folder, *sys.path])}
+        variables |= {"TRITON_INTERPRET": f"{interprets:d}", "CUDA_VISIBLE_DEVICES": ""}
+        command, environment = [sys.executable, *arguments], os.environ | variables
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
 def compiled_for_hopper(function):
     """Calls a test module's function in a new process, where launches only compile for sm_90.
 
     It has plain CPU Paddle, where `paddle.empty` makes half types, and no kernel writes anything.
     Checks each kernel's shared memory, and gives its `name`, `shared` and `ptx`.
     """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", __name__, function.__code__.co_filename, function.__name__]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    kernels = [SimpleNamespace(**each) for each in json.loads(done.stdout.splitlines()[-1])]
+    printed = without_pytorch("-m", __name__, function.__code__.co_filename, function.__name__)
+    kernels = [SimpleNamespace(**each) for each in json.loads(printed.splitlines()[-1])]
     assert kernels and not [(e.name, e.shared) for e in kernels if e.shared > SHARED_MEMORY]
     return kernels
 
@@ -61,7 +72,7 @@ def _compile(path, name):
     kernels, run, found = [], JITFunction.run, dict(vars(driver))
     JITFunction.run = lambda *a, **k: kernels.append(run(*a, **k | {"warmup": True}))
     runpy.run_path(path)[name]()
-    assert vars(driver) == found and "torch" not in sys.modules
+    assert vars(driver) == found
     rows = [
         {"name": each.name, "shared": each.metadata.shared, "ptx": each.asm["ptx"]}
         for each in dict.fromkeys(kernels)
