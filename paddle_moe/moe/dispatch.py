@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from paddle_moe._paddle.operators import along_rows
 from paddle_moe._paddle.runtime import without_auto_cast
-from paddle_moe._paddle.tensors import cast, contiguous
+from paddle_moe._paddle.tensors import HALF_TYPES, cast, contiguous
 from paddle_moe.comm import autograd, collectives
 from paddle_moe.comm.collectives import Group, padded
 
@@ -46,11 +46,11 @@ class TokenPermutation:
         """
         if self._copies > 1:
             rows = rows.unsqueeze(1).expand([-1, self._copies, -1]).flatten(0, 1)
-        return _moved(padded(rows, self._order.shape[0]), self._places)
+        return _moved(padded(rows, self._order.shape[0]), self._places, self._order)
 
     def restore(self, results: Tensor) -> Tensor:
         """What has become of the sorted copies, in their first order and without the fillers."""
-        own, count = _moved(results, self._order), self._rows * self._copies
+        own, count = _moved(results, self._order, self._places), self._rows * self._copies
         return own if count == own.shape[0] else own[:count]
 
     def mix(self, results: Tensor, weights: Tensor) -> Tensor:
@@ -61,8 +61,13 @@ class TokenPermutation:
         return cast(mixed.squeeze(1), weights.dtype)
 
 
-def _moved(rows: Tensor, places: Tensor) -> Tensor:
-    """Permutes by a scatter, whose backward is a gather. A gather's would add atomically."""
+def _moved(rows: Tensor, places: Tensor, sources: Tensor) -> Tensor:
+    """Permutes half types by a scatter, as a gather's backward adds atomically, slowly in those.
+
+    Wider types keep the gather, which alone has a gradient of its gradient.
+    """
+    if rows.dtype not in HALF_TYPES:
+        return paddle.gather(rows, sources)
     with without_auto_cast():
         return paddle.scatter(rows.detach(), places, rows)
 

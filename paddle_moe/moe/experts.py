@@ -56,8 +56,9 @@ class Experts(nn.Layer):
         """The weighted sum, for each token, of what its chosen experts make of it."""
         if (dtype := self._kernel_dtype(tokens)) is not None:
             return cast(self._run(cast(tokens, dtype), weights, chosen, None), weights.dtype)
-        counts = ops.download_counts(count_per_expert(chosen, self.count))
-        return self._run(tokens, weights, chosen, counts)
+        return self._run(
+            tokens, weights, chosen, ops.download_counts(count_per_expert(chosen, self.count))
+        )
 
     def _kernel_dtype(self, tokens: Tensor) -> Any:
         """The half type in which Triton's kernels take these tokens, or None if they do not."""

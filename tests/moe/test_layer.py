@@ -222,8 +222,8 @@ def test_half_type_routers_score_in_float32():
     assert (routing.chosen.tolist(), routing.probabilities.dtype) == ([[1]], paddle.float32)
 
 
-def test_neither_rows_nor_biases_are_looked_up():
-    """The gradient of a look-up is what a GPU adds atomically, in the tensor's own type."""
+def test_biases_are_added_to_blocks_and_not_looked_up_for_each_row():
+    """The gradient of a look-up is what a GPU adds atomically, in the bias's own type."""
 
     def look_ups(node):
         inside = sum(look_ups(each) for each in node.next_functions if each is not None)
@@ -233,8 +233,7 @@ def test_neither_rows_nor_biases_are_looked_up():
         layer = pm.MoELayer(4, 4, 1, 1, bias=bias)
         return look_ups(layer(paddle.ones([3, 4])).grad_fn)
 
-    assert look_ups(paddle.gather(pm.MoELayer(4, 4, 1, 1).experts.b1, ids()[0] * 0).grad_fn) == 1
-    assert of_layer(bias=True) == of_layer(bias=False) == 0
+    assert of_layer(bias=True) == of_layer(bias=False) > 0
 
 
 @pytest.mark.paddle_kernels
