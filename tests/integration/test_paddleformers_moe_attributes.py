@@ -26,6 +26,11 @@ def without_gpu_kernels(monkeypatch):
     monkeypatch.setitem(sys.modules, "paddlefleet_ops", kernels)
 
 
+@pytest.fixture(autouse=True)
+def equal_replicas():
+    paddle.seed(0)
+
+
 def counted(layer, clip, wrap=lambda optimizer: optimizer):
     """How many elements the clip has counted under each label."""
     optimizer = wrap(pm.optimizer.SGD(1.0, layer.parameters(), grad_clip=clip))
@@ -85,7 +90,6 @@ def test_deep_ep_experts_under_fleets_ep_degree_and_split_param(tp, monkeypatch)
     order = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
     degrees = {"mp_degree": tp, "sharding_degree": 4 // tp, "ep_degree": 2}
     init_fleet(split_param=True, moe_sharding_degree=2, order=order, **degrees)
-    paddle.seed(0)
     sizes = {"hidden_size": 3, "moe_intermediate_size": 3, "num_shared_experts": 0}
     layer = ModularMoELayer(
         **sizes,

@@ -66,9 +66,10 @@ EXPECTED_ERRORS = {
         "TypeError: `parameters` argument .* should be an iterable",
         "AttributeError: parameters argument .* should not be None",
     ],
-    "beta1": ["ValueError: Invalid value of beta1"],
-    "beta2": ["ValueError: Invalid value of beta2"],
-    "epsilon": ["ValueError: Invalid value of epsilon"],
+    # Paddle 2.6 misspells the word.
+    "beta1": ["ValueError: Inva(li|il)d value of beta1"],
+    "beta2": ["ValueError: Inva(li|il)d value of beta2"],
+    "epsilon": ["ValueError: Inva(li|il)d value of epsilon"],
     "weight_decay": [
         "TypeError: weight_decay should be",
         r"TypeError: '(int|Tensor|.*pir\.Value)' object is not callable",
