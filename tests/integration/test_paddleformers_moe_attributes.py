@@ -13,7 +13,7 @@ from paddle import nn
 from paddle.distributed import fleet
 
 import paddle_moe as pm
-from support.ranks import init_fleet
+from support import ranks
 from support.trainers import with_paddleformers
 
 pytestmark = [*with_paddleformers, pytest.mark.ranks(4, "trainer")]
@@ -26,8 +26,9 @@ def without_gpu_kernels(monkeypatch):
     monkeypatch.setitem(sys.modules, "paddlefleet_ops", kernels)
 
 
-@pytest.fixture(autouse=True)
-def equal_replicas():
+def init_fleet(**degrees):
+    """Fleet seeds each rank in its own way, and replicas must start equal."""
+    ranks.init_fleet(**degrees)
     paddle.seed(0)
 
 
