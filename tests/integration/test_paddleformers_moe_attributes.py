@@ -13,7 +13,7 @@ from paddle import nn
 from paddle.distributed import fleet
 
 import paddle_moe as pm
-from support.ranks import init_fleet
+from support import ranks
 from support.trainers import with_paddleformers
 
 pytestmark = [*with_paddleformers, pytest.mark.ranks(4, "trainer")]
@@ -24,6 +24,12 @@ def without_gpu_kernels(monkeypatch):
     """The layers import a package that is built for GPUs only."""
     kernels = SimpleNamespace(is_deep_ep_available=lambda: False)
     monkeypatch.setitem(sys.modules, "paddlefleet_ops", kernels)
+
+
+def init_fleet(**degrees):
+    """Fleet seeds each rank in its own way, and replicas must start equal."""
+    ranks.init_fleet(**degrees)
+    paddle.seed(0)
 
 
 def counted(layer, clip, wrap=lambda optimizer: optimizer):
@@ -85,7 +91,6 @@ def test_deep_ep_experts_under_fleets_ep_degree_and_split_param(tp, monkeypatch)
     order = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
     degrees = {"mp_degree": tp, "sharding_degree": 4 // tp, "ep_degree": 2}
     init_fleet(split_param=True, moe_sharding_degree=2, order=order, **degrees)
-    paddle.seed(0)
     sizes = {"hidden_size": 3, "moe_intermediate_size": 3, "num_shared_experts": 0}
     layer = ModularMoELayer(
         **sizes,
