@@ -88,6 +88,7 @@ GPU_CASES = [
     *(Case("copy", name, "float32", "bfloat16 added into float32") for name in ("4 M", "1.5 M")),
     *(Case("fingerprint", "268 M", dtype) for dtype in ("float32", "bfloat16")),
     *(Case("muon", name, "bfloat16") for name in ("experts", "gpt2-xl", "dense-8b", "moe-fine")),
+    Case("muon", "untuned", "bfloat16"),
 ]
 
 

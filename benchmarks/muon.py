@@ -1,10 +1,12 @@
 """Times Muon's clipped step beside bare matmuls and PyTorch's Muon, and measures its memory.
 
+On a GPU ours steps bf16 weights, with the symmetric kernel if it is available, and without it.
 Under `tools/launch.py 2`, it times the Newton-Schulz iteration with and without ZeRO instead.
 """
 
 import argparse
 import itertools
+from dataclasses import replace
 from statistics import median
 from typing import Any
 from unittest import mock
@@ -19,11 +21,13 @@ import paddle_moe as pm
 from contenders import Setup
 from harness import Call, Table
 from paddle_moe.comm import collectives
-from paddle_moe.optimizer.muon import newton_schulz, rounds
+from paddle_moe.kernels import launch
+from paddle_moe.optimizer.muon import rounds
 from torch_views import parameter
 from workloads import MATRICES, Shapes
 
 STACK = (32, 384, 1024)
+ON_CPU, ON_GPU = ["gpt2", "moe-fine"], ["experts", "gpt2-xl", "dense-8b", "untuned"]
 
 
 def weights_of(shapes: Shapes, dtype: str = "float32") -> list[paddle.Tensor]:
@@ -78,18 +82,23 @@ def working_memory(shape: tuple[int, ...], count: int) -> float:
 
 
 def in_one_process(options: argparse.Namespace) -> None:
-    table = Table("workload", "ours", "peer", "its time", "our share in matmuls")
+    table = Table("workload", "ours", "peer", "its time", "our share in the iteration", "no Triton")
     for name in ["stack", *options.workloads]:
         shapes = [tuple(options.stack)] if name == "stack" else MATRICES[name]
         setup = Setup(shapes, "float32", "Muon")
-        calls = {"ours": contenders.ours(setup, attributes=False)}
+        own = replace(setup, dtype="bfloat16") if harness.on_gpu() else setup
+        calls = {"ours": contenders.ours(own, attributes=False)}
         if name == "stack":
             calls["15 matmuls"] = bare_matmuls(shapes[0])
         else:
             calls["PyTorch"] = contenders.pytorch(setup, torch.optim.Muon)
         ours, peer = harness.time_in_turns(calls, options.rounds).values()
-        in_matmuls, whole = seconds_inside(newton_schulz, "_product", calls["ours"])
-        table.row(name, ours, list(calls)[1], peer.beside(ours), f"{in_matmuls / whole:.0%}")
+        inside, whole = seconds_inside(rounds, "orthogonalised", calls["ours"])
+        fallback = "the same"
+        if harness.on_gpu():
+            with mock.patch.object(launch, "is_available", return_value=False):
+                fallback = harness.time_alone(calls["ours"], rounds=options.rounds).beside(ours)
+        table.row(name, ours, list(calls)[1], peer.beside(ours), f"{inside / whole:.0%}", fallback)
     if harness.on_gpu():
         return
     report_matmul_speeds(side=2 * options.stack[1])
@@ -136,10 +145,13 @@ def on_ranks(options: argparse.Namespace) -> None:
 def main(arguments: list[str] | None = None) -> None:
     is_launched = dist.get_world_size() > 1
     parser = harness.Parser(__doc__, rounds=3, threads=None if is_launched else 2)
-    parser.add_argument("--workloads", nargs="*", choices=MATRICES, default=["gpt2", "moe-fine"])
+    parser.add_argument("--workloads", nargs="*", choices=MATRICES)
     parser.add_argument("--stack", nargs=3, type=int, default=STACK)
     parser.add_argument("--counts", nargs="*", type=int, default=[32, 320], help="for the memory")
-    (on_ranks if is_launched else in_one_process)(parser.start(arguments))
+    options = parser.start(arguments)
+    if options.workloads is None:
+        options.workloads = ON_GPU if harness.on_gpu() else ON_CPU
+    (on_ranks if is_launched else in_one_process)(options)
 
 
 if __name__ == "__main__":

@@ -49,5 +49,7 @@ MATRICES: dict[str, Shapes] = {
     "moe-fine": WORKLOADS["moe-fine"],
     "experts": [(768, 2048)] * 384,
     "dense-8b": [(4096, 4096), (4096, 1024), (4096, 14336), (14336, 4096)] * 4,
+    # No tiling was timed on these. The last one's sides do not divide by 8, so it takes no kernel.
+    "untuned": [(1000, 2760), (2880, 2880), (5120, 1416), (136, 7168), (1001, 3003)] * 8,
     "few": [(96, 256)] * 8,
 }

@@ -16,8 +16,12 @@ constexpr int kMaxStates = 3;
 struct Settings {
   double rate_scale;  // of the learning rate
   double decay;       // decoupled from the gradient, as in AdamW
-  double l1, l2;      // added to the gradient after clipping
-  double beta1;       // or Muon's momentum
+  union {
+    double l1;
+    double shift;  // added to each element of a copy between Muon's buffers
+  };
+  double l2;     // like l1, added to the gradient after clipping
+  double beta1;  // or Muon's momentum
   union {
     double beta2;
     double nesterov;  // 0 or 1
@@ -199,6 +203,39 @@ struct OnPieces {
   PM_INLINE static void finish(const UpdateRow&) {}
 };
 
+// Sets the piece's flag if one of these elements of its gradient is not zero, which is mostly the
+// first. Threads can only store the same value, so their order does not matter.
+PM_INLINE void flag_gradient(const UpdateRow& row, const Piece& piece, int64_t begin, int64_t end,
+                             int stride) {
+  bool found = false;
+  with_type(row.gradient_type, [&](auto value) {
+    for (int64_t index = begin; index < end && piece.flag_count && !found; index += stride) {
+      memcpy(&value, row.gradient + piece.source.at(index) * sizeof(value), sizeof(value));
+      found = widen(value) != 0;
+    }
+  });
+  const auto set = [&](auto one) {
+    auto* flag = reinterpret_cast<decltype(one)*>(row.weight) + piece.first_flag;
+#ifdef __CUDA_ARCH__
+    *flag = one;
+#else
+    __atomic_store(flag, &one, __ATOMIC_RELAXED);
+#endif
+  };
+  if (found) row.weight_type == DType::kFloat64 ? set(1.0) : set(1.0f);
+}
+
+// Whether a matrix has flags, and none of them is set.
+PM_INLINE bool is_idle(const UpdateRow& row, const Piece& piece) {
+  const int width = size_of(row.gradient_type);
+  for (int64_t index = 0; index < piece.flag_count * width; ++index) {
+    if (row.gradient[piece.first_flag * width + index]) return false;
+  }
+  return piece.flag_count > 0;
+}
+
+constexpr double kIdle = -1;  // in place of the sum of a matrix's squares
+
 // Its "weight" is a buffer, and takes what is to be orthogonalised.
 template <class S>
 struct Momentum : OnPieces {
@@ -219,7 +256,7 @@ struct Momentum : OnPieces {
   template <class Maths, class V>
   PM_INLINE V step(V, V gradient, V (&states)[kMaxStates]) const {
     const V added = rest * factor.times(gradient);
-    // The least subnormal would never decay, and so would move an idle weight for good.
+    // The least subnormal would never decay.
     states[0] =
         AdamFamily<S, false>::template normal<Maths>(momentum * states[0] + added, 0x1p-126);
     return nesterov ? momentum * states[0] + added : states[0];
@@ -227,17 +264,21 @@ struct Momentum : OnPieces {
 };
 
 // Between two buffers. Its factor is the sum of the piece's squares, so 1 makes it a copy.
+// An idle matrix becomes zeros, even if its source was never written.
 template <class S>
 struct Normalise : OnPieces {
   Factor<S> factor;
+  S shift;
+  bool clears;
 
-  PM_INLINE static Normalise of(const UpdateRow&, double, double squares) {
-    return {{}, Factor<S>::of(squares == 0 ? 1 : 1 / sqrt(squares))};
+  PM_INLINE static Normalise of(const UpdateRow& row, double, double squares) {
+    const double factor = squares <= 0 ? 1 : 1 / sqrt(squares);
+    return {{}, Factor<S>::of(factor), S(row.settings.shift), squares == kIdle};
   }
 
   template <class Maths, class V>
   PM_INLINE V step(V, V source, V (&)[kMaxStates]) const {
-    return factor.times(source);
+    return clears ? V{} : factor.times(source) + shift;
   }
 };
 

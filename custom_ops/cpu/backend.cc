@@ -232,7 +232,10 @@ class CpuBackend : public Backend {
           return;
         }
         const Piece& piece = table.pieces()[chunk.row];
-        for (int64_t index = piece.first + part.begin, end = index + part.count; index < end;) {
+        const int64_t begin = piece.first + part.begin, end = begin + part.count;
+        if (rule == UpdateRule::kMomentum) flag_gradient(row, piece, begin, end, 1);
+        if (rule == UpdateRule::kNormalise && is_idle(row, piece)) factor = kIdle;
+        for (int64_t index = begin; index < end;) {
           const auto count = static_cast<int>(std::min(
               {end - index, piece.source.left_in_line(index), piece.target.left_in_line(index)}));
           variant.update(rule, row.from(piece, index), {0, 0, count}, rate, factor);

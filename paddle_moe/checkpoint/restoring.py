@@ -13,6 +13,7 @@ from paddle import Tensor
 from paddle_moe import _checks
 from paddle_moe._paddle.optimizers import (
     ParamGroup,
+    ShowsTables,
     add_accumulator,
     forget_state_lists,
     makes_state_late,
@@ -232,8 +233,16 @@ class LoadPlan:
             view.kept.drop(weight.tensor)
             return []
         keys = {field: f"{owner}/{field}" for field in self._fields[owner]}
+        own = view.optimizer
+        if isinstance(own, ShowsTables) and own.rule_state.rule.starts_anew(weight.tensor, keys):
+            self.mismatches.append(
+                f"'{weight.name}' had the other of Muon and AdamW, which a group's \"use_muon\" "
+                "would choose, so its moments start from zero"
+            )
+            keys = {field: key for field, key in keys.items() if field == "master"}
+            view.kept.drop(weight.tensor)
         had = view.state(weight).keys()
-        view.kept.create(weight.tensor, group, lazy=[*keys] != ["master"])
+        view.kept.create(weight.tensor, group, lazy=bool(keys.keys() - {"master"}))
         if makes_state_late(view.optimizer):
             self._add_accumulators(view, weight, owner)
         state = view.state(weight)

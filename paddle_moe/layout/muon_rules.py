@@ -1,19 +1,22 @@
-"""Decides which weights Muon takes as matrices, by the unsharded weight's shape and name."""
+"""Decides which weights Muon takes as matrices, by their layers' classes, shapes and names."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from paddle import Tensor
 
 from paddle_moe.layout import records
+from paddle_moe.layout.names import LAYER_KINDS, layer_kind_of
 from paddle_moe.layout.shard import Parts
 from paddle_moe.layout.spec import Spec, spec_of
 
 # Paddle names a parameter after the class of its layer.
-_BY_CLASS = re.compile(r"embedding|lm_?head|\.b_\d")
+_GENERATED = re.compile(r"(\w+)_\d+\.[wb]_\d+")
+_ANONYMOUS = re.compile(r"_?(eager|generated|param)\w*_\d+")
+_HEAD_OR_BIAS = re.compile(r"lm_?head|\.b_\d")
 _BY_NAME = re.compile(
     r"\b(lm_head|router|shared_expert_gate)\b|(mlp|moe\w*|ffn|feed_forward)\.gate\b|^output\.\w+$"
     # Only in the name of the weight or its own layer, since a whole model may be an "embedder".
@@ -31,20 +34,66 @@ class MuonChoice(NamedTuple):
 
 def takes_muon(parameter: Tensor, patterns: Sequence[str] = (), is_asked: bool = False) -> bool:
     """`is_asked` says that its group has `"use_muon": True`, which outweighs its name and tie."""
-    spec = spec_of(parameter)
-    if len(spec.shape) == 3 and not spec.stacked:
-        is_matrix = (
-            spec.shape[0] > 1 or spec.expert or spec.split
-        ) and not parameter.name.startswith("conv")
-    else:
-        is_matrix = len(spec.shape) == 2 + spec.stacked
-    if not is_matrix or spec.embedding or spec.gate or spec.norm or spec.bias:
+    spec, kind = spec_of(parameter), layer_kind_of(parameter)
+    if not is_made_of_matrices(parameter) or spec.embedding or spec.gate or spec.norm or spec.bias:
         return False
-    if any(matches(each, name) for each in patterns for name in (spec.name, parameter.name)):
+    if is_excluded(parameter, patterns) or _HEAD_OR_BIAS.search(parameter.name):
+        return False
+    if "embedding" in parameter.name and kind != "linear":
         return False
     is_named = spec.name != parameter.name and bool(_BY_NAME.search(spec.name))
-    is_other = is_named or is_tied_head(parameter)
-    return not _BY_CLASS.search(parameter.name) and (is_asked or not is_other)
+    is_table = kind is None and _is_named_after(parameter, "embedding")
+    return is_asked or not (is_named or is_table or is_tied_head(parameter))
+
+
+def is_made_of_matrices(parameter: Tensor) -> bool:
+    """Whether it is a matrix or a stack of them, and not a vector or a convolution's kernel."""
+    spec, kind = spec_of(parameter), layer_kind_of(parameter)
+    if len(spec.shape) != 3 or spec.stacked:
+        return len(spec.shape) == 2 + spec.stacked and kind != "convolution"
+    is_kernel = _is_named_after(parameter, "convolution") if kind is None else kind == "convolution"
+    # A layer of the user's may call the functional convolution.
+    is_kernel = is_kernel or parameter.name.startswith("conv")
+    return (spec.shape[0] > 1 or spec.expert or spec.split) and not is_kernel
+
+
+def may_be_a_convolution(parameter: Tensor) -> bool:
+    """Whether it has three axes and a name of the user's, which hides the class of its layer."""
+    spec = spec_of(parameter)
+    if len(spec.shape) != 3 or spec.stacked or spec.expert or layer_kind_of(parameter):
+        return False
+    return not _GENERATED.match(parameter.name) and not _ANONYMOUS.match(parameter.name)
+
+
+def _is_named_after(parameter: Tensor, kind: str) -> bool:
+    """Whether Paddle has named it after a class of that kind, or after any of their subclasses."""
+    classes = list(LAYER_KINDS[kind])
+    for each in classes:
+        classes += each.__subclasses__()
+    scope = match[1].replace("_", "") if (match := _GENERATED.match(parameter.name)) else None
+    return any(each.__name__.lower().replace("_", "") == scope for each in classes)
+
+
+def routers_among(parameters: Iterable[Tensor]) -> set[str]:
+    """Paddle's names of those that the model's names show to be of a `gate` beside experts."""
+    paths = [(spec, spec.name.split(".")) for spec in map(spec_of, parameters)]
+    with_experts = {
+        tuple(path[:at])
+        for spec, path in paths
+        for at, name in enumerate(path[:-1])
+        if spec.expert or "expert" in name.lower() or "moe" in name.lower()
+    }
+    return {
+        spec.paddle_name
+        for spec, path in paths
+        for at, name in enumerate(path[:-1])
+        if name == "gate" and tuple(path[:at]) in with_experts and not spec.expert
+    }
+
+
+def is_excluded(parameter: Tensor, patterns: Sequence[str]) -> bool:
+    names = spec_of(parameter).name, parameter.name
+    return any(matches(each, name) for each in patterns for name in names)
 
 
 def is_tied_head(parameter: Tensor) -> bool:

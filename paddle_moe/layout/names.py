@@ -8,11 +8,19 @@ from paddle import Tensor
 
 from paddle_moe import _checks
 
+LAYER_KINDS: dict[str, tuple[type, ...]] = {
+    "linear": (paddle.nn.Linear,),
+    "embedding": (paddle.nn.Embedding,),
+    "convolution": tuple(
+        getattr(paddle.nn, f"Conv{axes}D{way}") for axes in "123" for way in ("", "Transpose")
+    ),
+}
+
 
 def named(parameters: Any) -> list[tuple[str, Tensor]]:
     """The names and parameters of a layer or a collection. A tied parameter comes once."""
     if isinstance(parameters, paddle.nn.Layer):
-        _flag_embeddings(parameters)
+        _note_layers(parameters)
         parameters = parameters.named_parameters()
     elif isinstance(parameters, Mapping):
         parameters = parameters.items()
@@ -29,7 +37,7 @@ def named(parameters: Any) -> list[tuple[str, Tensor]]:
 
 def remember_names(model: paddle.nn.Layer) -> None:
     """Keeps the model's names for messages: 'h.3.mlp.experts.w1', and not 'experts_1.w_0'."""
-    _flag_embeddings(model)
+    _note_layers(model)
     remembered(list(model.named_parameters()))
 
 
@@ -61,14 +69,23 @@ def name_of(parameter: Any) -> str:
     return str(getattr(parameter, "name_in_model", None) or getattr(parameter, "name", "?"))
 
 
+def layer_kind_of(parameter: Any) -> str | None:
+    """One of `LAYER_KINDS` or "other", by its layer's class. None if we never saw its model."""
+    return getattr(parameter, "layer_kind", None)
+
+
 def _is_named(item: object) -> bool:
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
 
 
-def _flag_embeddings(model: paddle.nn.Layer) -> None:
+def _note_layers(model: paddle.nn.Layer) -> None:
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, paddle.nn.Embedding):
             layer.weight.is_embedding = True
+        kind = next((name for name, kinds in LAYER_KINDS.items() if isinstance(layer, kinds)), "")
+        for parameter in layer.parameters(include_sublayers=False):
+            # A layer that only borrows a weight says less than the one that computes with it.
+            parameter.layer_kind = kind or layer_kind_of(parameter) or "other"
 
 
 def _remember_name(parameter: Tensor, name: str) -> None:

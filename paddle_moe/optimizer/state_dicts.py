@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _checks
+from paddle_moe import _checks, _warnings
 from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import copy_of, is_freed
 from paddle_moe.layout.spec import spec_of
@@ -65,12 +65,28 @@ class Loading:
                 self._add(match[1], match[2], key, saved[key])
             else:
                 self.others[key] = saved[key]
+        self._anew = [
+            each
+            for name, each in self._parameters.items()
+            if name in self._found and state.rule.starts_anew(each, self._found[name])
+        ]
+        for each in self._anew:
+            own = self._found[each.name]
+            self._found[each.name] = {"master": own["master"]} if "master" in own else {}
         self._require_fit()
+        if self._anew:
+            names = ", ".join(f"'{spec_of(each).name}'" for each in self._anew[:10])
+            _warnings.warn(
+                f"Muon now has another rule for {names}, whose moments start from zero. To keep "
+                'them, give the old rule by a group\'s "use_muon".'
+            )
 
     @without_auto_cast()
     def apply(self) -> None:
         state = self._state
         state.forget_pending()
+        for each in self._anew:
+            state.drop(each)
         for name in self._moved:  # which the next step partitions anew
             state.drop(self._parameters[name])
             state.spans = self._spans
@@ -133,6 +149,7 @@ class Loading:
         if foreign and not self._found:
             problems = _checks.listing(unexpected=foreign)
             raise ValueError(f"This is not what an optimizer's state_dict() gives. {problems}")
+        anew = {each.name for each in self._anew}
         unknown = self._found.keys() - self._parameters.keys()
         for name, parameter in self._parameters.items():
             values, wanted = self._found.get(name, {}), self._wanted(parameter)
@@ -141,7 +158,7 @@ class Loading:
                     f"The state_dict has {min(of_adam)} for '{spec_of(parameter).name}', which "
                     "takes Muon. Load one of an optimizer that gave it the same rule."
                 )
-            held = {} if name in self._moved else state.of(parameter)
+            held = {} if name in self._moved or name in anew else state.of(parameter)
             for field, value in values.items():
                 own = {int(held[field].size)} if field in held else set()
                 if (span := self._spans.get(name)) is not None:
@@ -153,7 +170,12 @@ class Loading:
                 if own and not parameter.is_dist():
                     require_size(parameter, field, value, own)
             has_some = bool(values.keys() - {"master"})
-            if unknown and not values and not parameter.stop_gradient and (wanted or held):
+            if (
+                unknown
+                and name not in self._found
+                and not parameter.stop_gradient
+                and (wanted or held)
+            ):
                 raise ValueError(
                     f"The state_dict has '{min(unknown)}', which is none of the optimizer's "
                     f"parameters, and nothing for '{name}'. Paddle goes by the names that it gives "

@@ -1,7 +1,7 @@
 """Defines what a step needs to know of an update rule, and the rules of SGD, Adam and AdamW."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -71,6 +71,10 @@ class Rule:
 
     def fields_of(self, parameter: Tensor) -> tuple[Field, ...]:
         return self.fields
+
+    def starts_anew(self, parameter: Tensor, saved: Iterable[str]) -> bool:
+        """Whether a load must drop saved fields, as they are of a rule that it no longer takes."""
+        return False
 
     def matrix_number(self, parameter: Tensor) -> int:
         """Its place among the parameters that are stepped as whole matrices, or -1."""

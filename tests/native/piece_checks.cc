@@ -10,7 +10,8 @@ void check_piece(Backend& backend, UpdateTable& table, DType dtype, Lines lines,
   const DType wide = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
   const int64_t size = kPitch * kLines, count = lines.width * kLines - first - 3;
   const Array weight(dtype, size), gradient(dtype, size), momentum(wide, size);
-  const Array summed(wide, count), direction(dtype, count);
+  const Array summed(wide, count + 2), direction(dtype, count);
+  memset(summed.data + count * size_of(wide), 0, 2 * size_of(wide));  // the flags
   const Lines line{-first, 1 << 30, 1 << 30};
   const auto run = [&](UpdateRule rule, const UpdateRow& row, Piece piece, double factor) {
     table.begin();
@@ -27,8 +28,10 @@ void check_piece(Backend& backend, UpdateTable& table, DType dtype, Lines lines,
     row.weight_type = target.dtype, row.gradient_type = source.dtype, row.state_type = wide;
     return row;
   };
-  run(UpdateRule::kMomentum, row_of(summed, gradient, momentum.data), {first, lines, line}, 2);
-  run(UpdateRule::kNormalise, row_of(direction, summed, nullptr), {first, line, line}, 16);
+  run(UpdateRule::kMomentum, row_of(summed, gradient, momentum.data),
+      {first, lines, line, count + 1, 1}, 2);
+  run(UpdateRule::kNormalise, row_of(direction, summed, nullptr), {first, line, line, count, 2},
+      16);
   run(UpdateRule::kMove, row_of(weight, direction, nullptr), {first, line, lines}, 1);
 
   for (int64_t at = 0, index = -first; at < size; ++at) {
@@ -43,6 +46,13 @@ void check_piece(Backend& backend, UpdateTable& table, DType dtype, Lines lines,
     CHECK(direction.is_near(own, (0.75 * moment + added) / 4, 1e-6));
     CHECK(weight.is_near(at, 0.95 * weight.start[at] - 1.5 * direction.at(own), 1e-6));
   }
+
+  CHECK(summed.at(count) == 0 && summed.at(count + 1) == 1);
+  memset(gradient.data, 0, size * size_of(dtype));
+  run(UpdateRule::kMomentum, row_of(summed, gradient, momentum.data),
+      {first, lines, line, count, 1}, 2);
+  run(UpdateRule::kNormalise, row_of(direction, summed, nullptr), {first, line, line, count, 1}, 9);
+  for (int64_t at = 0; at < count; ++at) CHECK(direction.at(at) == 0);
 }
 
 }  // namespace

@@ -87,9 +87,10 @@ class Muon:
         added = (1 - self.momentum) * gradient
         moment = self.state[name] = self.momentum * self.state.get(name, 0) + added
         move = self.momentum * moment + added if self.nesterov else moment.copy()
-        for stacked in move.reshape(-1, *move.shape[-2:]):
+        stacks = (each.reshape(-1, *move.shape[-2:]) for each in (move, gradient))
+        for stacked, given in zip(*stacks, strict=True):
             for own in columns:
-                matrix = stacked[:, own]
+                matrix = stacked[:, own] * given[:, own].any()
                 stacked[:, own] = self.scale(*matrix.shape) * orthogonalised(
                     matrix, self.coefficients
                 )

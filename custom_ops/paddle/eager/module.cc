@@ -216,10 +216,11 @@ PYBIND11_MODULE(_C, module) {
       .def("forget", &Updater::forget)
       .def("loaded_matrices", &Updater::loaded_matrices);
   py::class_<Pieces>(module, "Pieces", py::module_local())
-      .def(py::init<std::vector<Pieces::Entry>, std::vector<double>>())
+      .def(py::init<std::vector<Pieces::Entry>, std::vector<double>, std::vector<Pieces::Flags>>(),
+           py::arg("entries"), py::arg("scales"), py::arg("flags") = py::tuple())
       .def("advance", &Pieces::advance)
       .def("move", &Pieces::move)
-      .def("copy", &Pieces::copy)
+      .def("copy", &Pieces::copy, py::arg("source"), py::arg("target"), py::arg("shift") = 0.0)
       .def("normalise", &Pieces::normalise);
   bind_operators(module);
   bind_reducer(module);

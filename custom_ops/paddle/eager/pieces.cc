@@ -8,14 +8,22 @@ void require_same_kind(const Elements& one, DType other, int device) {
     throw std::invalid_argument("The arrays of a piece differ in device or in precision.");
 }
 
+void require_flags_inside(const Piece& piece, const Elements& buffer) {
+  const bool is_inside = piece.first_flag + piece.flag_count <= buffer.size;
+  if (piece.flag_count > 0 && (!is_inside || size_of(buffer.dtype) < 4))
+    throw std::invalid_argument("The flags of a piece must lie in a buffer of float32 or float64.");
+}
+
 }  // namespace
 
-Pieces::Pieces(const std::vector<Entry>& entries, const std::vector<double>& scales) {
+Pieces::Pieces(const std::vector<Entry>& entries, const std::vector<double>& scales,
+               const std::vector<Flags>& flags) {
   for (const Entry& own : entries) {
-    const Piece piece{own[1], {own[3], own[4], own[5]}, {own[6], own[7], own[8]}};
+    const auto [flag, count] = flags.empty() ? Flags{} : flags.at(listed_.size());
+    const Piece piece{own[1], {own[3], own[4], own[5]}, {own[6], own[7], own[8]}, flag, count};
     for (const Lines& lines : {piece.source, piece.target}) {
       if (own[1] < 0 || own[2] <= 0 || lines.width <= 0 || lines.pitch < lines.width ||
-          lines.at(piece.first) < 0)
+          lines.at(piece.first) < 0 || piece.first_flag < 0 || piece.flag_count < 0)
         throw std::invalid_argument("A piece is empty, or starts before its array.");
     }
     listed_.push_back({own[0], own[2], piece, scales.empty() ? 1 : scales.at(listed_.size())});
@@ -50,6 +58,7 @@ void Pieces::with_parameters(const Updater& updater, UpdateRule rule, const Elem
     if (!index) continue;
     const UpdateRow& whole = updater.row(*index);
     require_same_kind(buffer, whole.weight_type, updater.device());
+    require_flags_inside(listed.piece, buffer);
     add(make_row(whole, listed.scale), listed, from_buffer ? buffer.size : whole.size,
         from_buffer ? whole.size : buffer.size);
     // A piece lies within one expert.
@@ -81,20 +90,24 @@ void Pieces::move(const Updater& updater, py::handle source, const Updater::Inpu
   });
 }
 
-void Pieces::copy(py::handle source, py::handle target) { between_buffers(source, target, false); }
-
-void Pieces::normalise(py::handle source, py::handle target) {
-  between_buffers(source, target, true);
+void Pieces::copy(py::handle source, py::handle target, double shift) {
+  between_buffers(source, target, false, shift);
 }
 
-void Pieces::between_buffers(py::handle source, py::handle target, bool normalises) {
+void Pieces::normalise(py::handle source, py::handle target) {
+  between_buffers(source, target, true, 0);
+}
+
+void Pieces::between_buffers(py::handle source, py::handle target, bool normalises, double shift) {
   const Elements from = flat_elements_of(source, "The source");
   const Elements to = flat_elements_of(target, "The target");
   require_same_kind(from, to.dtype, to.device);
   table_.begin(), pieces_.clear(), slots_.clear(), measuring_.begin();
   UpdateRow row{to.data, nullptr, from.data};
   row.weight_type = to.dtype, row.gradient_type = from.dtype, row.state_type = DType::kFloat32;
+  row.settings.shift = shift;
   for (const Listed& listed : listed_) {
+    require_flags_inside(listed.piece, from);
     add(row, listed, from.size, to.size);
     if (!normalises) continue;
     const Lines& lines = listed.piece.source;

@@ -58,6 +58,15 @@ class RuleChoice:
         known.is_final = True
         return known
 
+    def may_have_had_another_rule(self, parameter: Tensor) -> bool:
+        """Whether an earlier release, or another way of passing it, may have chosen otherwise."""
+        takes_muon = self.number_of(parameter) >= 0
+        known = self._by_name[parameter.name]
+        use, patterns = known.asked
+        if takes_muon:  # as a Linear does whose class is named like an embedding
+            return "embedding" in parameter.name
+        return use is not False and not muon_rules.is_excluded(known.parameter, patterns)
+
     def finalized(self) -> list[ChosenParameter]:
         return list(map(self._finalized, self.known))
 
@@ -89,9 +98,8 @@ class RuleChoice:
         ]
         gone = [e.parameter for e in self.known if e.number >= 0 and e.parameter.name not in listed]
         _require_no_buffers([each for each, *_ in new], gone)
-        takes = [
-            use is not False and muon_rules.takes_muon(p, e, bool(use)) for p, _, (use, e) in new
-        ]
+        routers = muon_rules.routers_among(each for each, _ in stepped) if new else set()
+        takes = [_takes_muon(p, *asked, p.name in routers) for p, _, asked in new]
         by_default = [
             p for (p, _, (use, _)), own in zip(new, takes, strict=True) if own and not use
         ]
@@ -114,6 +122,26 @@ def _asked(optimizer: Optimizer, group: ParamGroup) -> tuple[bool | None, tuple[
     if not all(isinstance(each, str) and each for each in patterns):
         raise TypeError("muon_exclude_patterns must be a list of strings, none of them empty.")
     return None if use is None else _checks.flag("use_muon", use), tuple(patterns)
+
+
+def _takes_muon(
+    parameter: Tensor, use: bool | None, patterns: tuple[str, ...], is_router: bool
+) -> bool:
+    if use is False or muon_rules.is_excluded(parameter, patterns) or (is_router and not use):
+        return False
+    spec, takes = spec_of(parameter), muon_rules.takes_muon(parameter, (), bool(use))
+    if use and len(spec.shape) > 2 and not muon_rules.is_made_of_matrices(parameter):
+        raise ValueError(
+            f"'{spec.name}' of the shape {list(spec.shape)} is in a group with \"use_muon\": True, "
+            "but Muon takes only matrices and stacks of them, and no convolutions. Put it in a "
+            "group without that, where it takes AdamW."
+        )
+    if takes and not use and muon_rules.may_be_a_convolution(parameter):
+        raise ValueError(
+            f"'{spec.name}' may be a convolution's weight, which takes AdamW, or a stack of "
+            'matrices. Pass the model itself as Muon\'s parameters, or give its group "use_muon".'
+        )
+    return takes
 
 
 def _require_no_buffers(new: list[Tensor], gone: list[Tensor]) -> None:

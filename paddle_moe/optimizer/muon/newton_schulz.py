@@ -1,4 +1,11 @@
-"""Orthogonalises a stack of matrices of norm 1 by the Newton-Schulz iteration."""
+"""Orthogonalises a stack of matrices of norm 1 by the Newton-Schulz iteration.
+
+Every small matrix in it is a polynomial in X Xᵀ, so they commute, and their products are symmetric.
+A tall matrix is taken as its transpose, and is never copied.
+"""
+
+import functools
+from collections.abc import Callable
 
 import paddle
 from paddle import Tensor
@@ -6,55 +13,69 @@ from paddle import Tensor
 from paddle_moe import ops
 from paddle_moe._paddle.runtime import HOST
 from paddle_moe._paddle.tensors import HALF_TYPES, device_of, widened
+from paddle_moe.kernels import launch
 from paddle_moe.optimizer.muon.rule import Coefficients
 
 # Rounding gives the Gram matrix negative eigenvalues, which grow with each step taken on it alone.
 _FIRST_ON_GRAM, _LATER_ON_GRAM = 2, 3
 
+_Product = Callable[..., Tensor]  # with the arguments of `_symmetric_product`
+
 
 def orthogonalised(stack: Tensor, coefficients: Coefficients) -> Tensor:
     short, long = sorted(stack.shape[1:])
-    # Below that ratio it would be more work, and 16 bits are too few for it.
-    is_on_gram = 2 * long > 3 * short and stack.dtype not in HALF_TYPES
+    is_tall, product = stack.shape[1] > short, _product_for(stack)
+    # Below that ratio it would be more work, and in bf16 it diverges.
+    is_on_gram = 2 * long > 3 * short and stack.dtype != paddle.bfloat16
     count = _FIRST_ON_GRAM if is_on_gram else 1
     while coefficients:
-        diagonal, rest = _factor(_gram(stack), coefficients[:count])
-        stack = _plus(_applied(rest, stack), diagonal, stack)
+        factor = _factor(product(stack, stack), coefficients[:count], product)
+        stack = _matmul(stack, factor, False, True) if is_tall else _matmul(factor, stack)
         coefficients, count = coefficients[count:], _LATER_ON_GRAM if is_on_gram else 1
     return stack
 
 
-def _factor(gram: Tensor, coefficients: Coefficients) -> tuple[float, Tensor]:
-    """What these steps multiply X by, given X Xᵀ, as a multiple of the identity and the rest."""
-    (a, b, c), *later = coefficients
-    own = _product(gram, gram)
-    ops.copy_scale_add(own, own, c)
-    own = _plus(own, b, gram)
-    if not later:
-        return a, own
-    half_stepped = _plus(_product(own, gram), a, gram)
-    diagonal, rest = _factor(_plus(_product(half_stepped, own), a, half_stepped), tuple(later))
-    return a * diagonal, _plus(_plus(_product(rest, own), a, rest), diagonal, own)
+def _factor(gram: Tensor, coefficients: Coefficients, product: _Product) -> Tensor:
+    """What these steps multiply X by. Wherever it can, `a I` stays out of a rounded matrix."""
+    a, b, c = coefficients[0]
+    if len(coefficients) == 1:
+        return product(gram, gram, c, b, a)
+    rest = product(gram, gram, c, b)
+    gram = product(product(gram, rest, 1, a), rest, 1, a)
+    return product(_factor(gram, coefficients[1:], product), rest, 1, a)
 
 
-def _plus(total: Tensor, factor: float, term: Tensor) -> Tensor:
-    """Adds `factor * term` to `total` in place, and returns it."""
-    ops.copy_scale_add(term, total, factor, adds=True)
+def _product_for(stack: Tensor) -> _Product:
+    if stack.dtype == paddle.float16 and launch.is_available(stack):
+        from paddle_moe.kernels import symmetric
+
+        if symmetric.covers(stack):
+            return symmetric.product
+    return _symmetric_product
+
+
+def _symmetric_product(
+    left: Tensor, right: Tensor, alpha: float = 1, beta: float = 0, diagonal: float = 0
+) -> Tensor:
+    """Returns `alpha left rightᵀ + beta left + diagonal I`, by Paddle's matmul."""
+    is_tall = left.shape[1] > left.shape[2]
+    total = _matmul(left, right, is_tall, not is_tall)
+    if alpha != 1:
+        ops.copy_scale_add(total, total, alpha)
+    if beta:
+        ops.copy_scale_add(left, total, beta, adds=True)
+    if diagonal:
+        _diagonals(*total.shape[:2]).copy(total, total, diagonal)
     return total
 
 
-def _gram(stack: Tensor) -> Tensor:
-    """Of the shorter side. A tall matrix is taken as its transpose, and is never copied."""
-    is_tall = stack.shape[1] > stack.shape[2]
-    return _product(stack, stack, is_tall, not is_tall)
+@functools.lru_cache(256)
+def _diagonals(count: int, side: int) -> ops.Pieces:
+    lines = [(index * side * side, 1, side + 1) for index in range(count)]
+    return ops.Pieces([(0, 0, side, *each, *each) for each in lines], [])
 
 
-def _applied(factor: Tensor, stack: Tensor) -> Tensor:
-    is_tall = stack.shape[1] > stack.shape[2]
-    return _product(stack, factor, False, True) if is_tall else _product(factor, stack)
-
-
-def _product(left: Tensor, right: Tensor, *transposes: bool) -> Tensor:
+def _matmul(left: Tensor, right: Tensor, *transposes: bool) -> Tensor:
     if left.dtype in HALF_TYPES and device_of(left) == HOST:  # where Paddle has no such matmul
         return paddle.matmul(widened(left), widened(right), *transposes).astype(left.dtype)
     return paddle.matmul(left, right, *transposes)

@@ -26,19 +26,21 @@ _OF_ADAM = {"beta1": 0.9, "beta2": 0.95, "epsilon": 1e-8}
 class Muon(FusedOptimizer, paddle.optimizer.AdamW):
     """Steps each matrix by its orthogonalised momentum, and all other weights by AdamW.
 
-    The update is the same on any layout. A rate and a decay that suit AdamW carry over. A group
-    may set any argument from `momentum` to `adam_epsilon`, and `"use_muon": False`.
+    The update is the same on any layout. A rate and a decay that suit AdamW carry over. A matrix
+    whose gradient is all zeros only decays. A group may set any argument from `momentum` to
+    `adam_epsilon`, and `"use_muon"`.
 
     Args:
         learning_rate: A number or a scheduler, for Muon and AdamW alike.
-        parameters: A model, its parameters with or without their names, or groups of them.
+        parameters: The model, whose layers' classes then choose each weight's rule. Or its
+            parameters with or without their names, or groups of them.
         momentum: The decay of the matrices' momentum, from 0 to under 1.
         nesterov: Whether to use Nesterov momentum.
         weight_decay: Decoupled, as in AdamW.
         ns_steps: How many iterations. Past their end, the last coefficients are repeated.
         ns_coeff_type: "quintic", "simple" or "polar_express".
         ns_coeffs: An (a, b, c) for each iteration, in place of those.
-        ns_matmul_dtype: By default float32, but bfloat16 for bf16 or fp16 weights on a GPU.
+        ns_matmul_dtype: By default float32, but float16 for bf16 or fp16 weights on a GPU.
         muon_version: The scale of an update: 3 for sqrt(max(in, out)), 2 for sqrt(out / in), and 1
             for that but at least 1. It is multiplied by `muon_extra_scale_factor`.
         muon_qkv_update_mode: "split_head" takes each head of q, k and v as a matrix.
@@ -49,8 +51,8 @@ class Muon(FusedOptimizer, paddle.optimizer.AdamW):
             for the arguments that begin with `adam_`.
 
     Raises:
-        ValueError: A setting is out of range, or the choice of rule needs the model's names and the
-            parameters lack them.
+        ValueError: A setting is out of range, or the choice of rule needs the model or its names,
+            or `"use_muon": True` is given for a weight that is not made of matrices.
         NotImplementedError: Paddle is in static mode.
 
     >>> layer = paddle.nn.Linear(4, 4, paddle.nn.initializer.Constant(0), False)

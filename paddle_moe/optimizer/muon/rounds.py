@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import ops
-from paddle_moe._paddle.tensors import flat_view
+from paddle_moe._paddle.tensors import flat_view, uninitialised
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
 from paddle_moe.optimizer.muon.newton_schulz import orthogonalised
@@ -22,15 +22,19 @@ from paddle_moe.reduce.buckets import round_up
 _ALIGNMENT = 8  # elements. It is also the least that a message has, as none may be empty
 _ONE_LINE = 1 << 62
 
+_Placed = list[tuple[Matrix, Piece, Lines]]
+
 
 @dataclass
 class _Batch:
     """Describes matrices of one shape and the same options, which lie end to end."""
 
-    offset: int
+    span: range  # in the round's buffer
     shape: tuple[int, int]
     recipe: NewtonSchulzOptions
     weights: NDArray[np.int64]  # the index of each one's
+    parting: ops.Pieces  # from the iteration's result to the outbox
+    moving: ops.Pieces  # and to this rank's own weights
 
 
 class _Messages:
@@ -49,17 +53,17 @@ class _Messages:
             self._sent += [(matrix, piece, end, self._sizes[start, end]) for end in ends]
         if self._me in ends:
             self._received.append((matrix, piece, start, self._sizes[start, self._me]))
-        self._sizes[start, ends] += _aligned(piece.size)
+        self._sizes[start, ends] += _aligned(piece.size + 1)  # with its flag
 
     def close(self) -> None:
         self.is_needed = bool(self._sizes.any())
         self._sizes = np.maximum(self._sizes, _ALIGNMENT)
         self.size = int(self._sizes[self._me].sum()) if self.is_needed else 0
 
-    def sent(self) -> list[tuple[Matrix, Piece, Lines]]:
+    def sent(self) -> _Placed:
         return _placed(self._sent, self._sizes[self._me])
 
-    def received(self) -> list[tuple[Matrix, Piece, Lines]]:
+    def received(self) -> _Placed:
         return _placed(self._received, self._sizes[:, self._me])
 
     def exchange(self, outbox: Tensor) -> Tensor:
@@ -67,7 +71,12 @@ class _Messages:
 
 
 class Round:
-    """Runs this rank's part of a round, in one buffer: its matrices, an outbox and spare room."""
+    """Runs this rank's part of a round, in one buffer: its matrices, an outbox and spare room.
+
+    Each piece has a flag, which the momentum's pass sets unless the piece's gradient is all zeros.
+    It travels behind its piece, and the owner makes a matrix zero if none of its flags is set. The
+    same goes for a skipped step and a weight without a gradient, so only flags need zeroing.
+    """
 
     def __init__(
         self,
@@ -79,8 +88,10 @@ class Round:
         self.weights = np.unique([each.weight.index for _, each in assignment])
         self._types, self._rank, self._recipes = assignment[0][1].weight.form.types, rank, recipes
         self._offsets: dict[Matrix, int] = {}
-        self._batches: list[_Batch] = []
-        self._owned = self._stack([each for owner, each in assignment if owner == rank])
+        self._flags: dict[Matrix, int] = {}  # the first, of one for each piece
+        own = [each for owner, each in assignment if owner == rank]
+        batches = [list(alike) for _, alike in groupby(own, batch_key)]
+        self._owned = self._stack(batches)
         self._inward, self._outward = _Messages(team), _Messages(team)
         kept, spare = [], []  # this rank's pieces of its own matrices, and those that another sends
         for owner, matrix in assignment:
@@ -95,29 +106,36 @@ class Round:
         self._inward.close()
         self._outward.close()
 
-        written = kept + [(m, p, at.moved(self._owned)) for m, p, at in self._inward.sent()]
-        self._size = self._owned + self._inward.size
+        sent = [(m, p, at.moved(self._owned)) for m, p, at in self._inward.sent()]
+        flags = [self._flag_of(m, p) for m, p, _ in kept] + [_behind(p, at) for _, p, at in sent]
+        written, self._size = kept + sent, self._owned + self._inward.size
         for matrix, piece in spare:
             written.append((matrix, piece, _line_of(piece, self._size)))
             self._size += _aligned(piece.size)
-        self._advancing = self._pieces([(m, p, p.in_state, at) for m, p, at in written])
-        self._joining = self._pieces(
-            [(m, p, at, self._in_stack(m, p)) for m, p, at in self._inward.received()]
+        self._clearing = ops.Pieces([_run_of(1, 0, flag) for flag in flags], [])
+        self._advancing = ops.Pieces(
+            self._entries([(m, p, p.in_state, at) for m, p, at in written]),
+            [],
+            [(flag, 1) for flag in flags] + [(0, 0)] * len(spare),
         )
-        self._parting = self._pieces(
-            [(m, p, self._in_stack(m, p), at) for m, p, at in self._outward.sent()]
+        received = self._inward.received()
+        joined = self._entries([(m, p, at, self._in_stack(m, p)) for m, p, at in received])
+        joined += [_run_of(1, _behind(p, at), self._flag_of(m, p)) for m, p, at in received]
+        self._joining = ops.Pieces(joined, [])
+        self._normalising = ops.Pieces(
+            [_run_of(each.size, self._offsets[each], self._offsets[each]) for each in own],
+            [],
+            [(self._flags[each], len(each.pieces)) for each in own],
         )
-        self._moving_own, self._moving_received = (
-            self._pieces([(m, p, at, p.in_state) for m, p, at in each], scales=True)
-            for each in (kept, self._outward.received())
-        )
-        wholes = [(each.size, (at, _ONE_LINE, _ONE_LINE)) for each, at in self._offsets.items()]
-        self._normalising = ops.Pieces([(0, 0, size, *at, *at) for size, at in wholes], [])
+        outgoing = self._outward.sent()
+        self._batches = [self._batch_of(each, kept, outgoing) for each in batches]
+        self._moving_received = self._moving(self._outward.received())
 
     def run(self, loaded: list[UpdateLaunch], is_stepped: NDArray[np.bool_], device: int) -> None:
         """Every rank of the team must call it. A skipped step runs too, so no host has to wait."""
         wide, narrow = self._types
-        stacks = work = _zeros(self._size, wide, device)
+        stacks = work = uninitialised(max(self._size, 1), wide, device)
+        self._clearing.copy(ops.zeros([1], wide, device), work)
         for updater, inputs in loaded:
             self._advancing.advance(updater, work, inputs)
         if self._inward.is_needed:
@@ -125,55 +143,78 @@ class Round:
             self._joining.copy(self._inward.exchange(outbox), work)
             del outbox
         if narrow != wide or self._size > self._owned:
-            stacks = _zeros(self._owned, narrow, device)
+            stacks = uninitialised(max(self._owned, 1), narrow, device)
         self._normalising.normalise(work, stacks)
         del work
+        outbox = uninitialised(max(self._outward.size, 1), narrow, device)
         for batch in self._batches:
-            _iterate(stacks, batch, is_stepped[batch.weights])
-        moves = [(self._moving_own, stacks)]
-        if self._outward.is_needed:
-            self._parting.copy(stacks, outbox := _zeros(self._outward.size, narrow, device))
-            moves.append((self._moving_received, self._outward.exchange(outbox)))
-        for pieces, source in moves:
+            result = _iterated(stacks, batch, is_stepped[batch.weights])
+            batch.parting.copy(result, outbox)
             for updater, inputs in loaded:
-                pieces.move(updater, source, inputs)
+                batch.moving.move(updater, result, inputs)
+            del result
+        del stacks
+        if self._outward.is_needed:
+            inbox = self._outward.exchange(outbox)
+            for updater, inputs in loaded:
+                self._moving_received.move(updater, inbox, inputs)
 
-    def _stack(self, matrices: list[Matrix]) -> int:
+    def _stack(self, batches: list[list[Matrix]]) -> int:
+        """Places this rank's matrices and then their flags, and returns where those end."""
         end = 0
-        for (_, shape, recipe), group in groupby(matrices, batch_key):
-            alike = list(group)
-            weights = np.array([each.weight.index for each in alike])
-            self._batches.append(_Batch(end, shape, self._recipes[recipe], weights))
+        for alike in batches:
             self._offsets |= {each: end + at * each.size for at, each in enumerate(alike)}
             end += _aligned(len(alike) * alike[0].size)
-        return end
+        for each in self._offsets:
+            self._flags[each], end = end, end + len(each.pieces)
+        return _aligned(end)
+
+    def _batch_of(self, alike: list[Matrix], kept: _Placed, outgoing: _Placed) -> _Batch:
+        first, members = alike[0], set(alike)
+        start = self._offsets[first]
+        parted = [
+            (m, p, self._in_stack(m, p).moved(-start), at) for m, p, at in outgoing if m in members
+        ]
+        return _Batch(
+            range(start, start + len(alike) * first.size),
+            first.shape,
+            self._recipes[first.weight.form.recipe],
+            np.array([each.weight.index for each in alike]),
+            ops.Pieces(self._entries(parted), []),
+            self._moving([(m, p, at.moved(-start)) for m, p, at in kept if m in members]),
+        )
+
+    def _flag_of(self, matrix: Matrix, piece: Piece) -> int:
+        return self._flags[matrix] + matrix.pieces.index(piece)
 
     def _in_stack(self, matrix: Matrix, piece: Piece) -> Lines:
         return piece.in_matrix.moved(self._offsets[matrix])
 
-    def _pieces(
-        self, listed: list[tuple[Matrix, Piece, Lines, Lines]], scales: bool = False
-    ) -> ops.Pieces:
-        entries = [
+    def _entries(self, listed: list[tuple[Matrix, Piece, Lines, Lines]]) -> list[tuple[int, ...]]:
+        return [
             (matrix.weight.numbers[self._rank], piece.first, piece.size, *source, *target)
             for matrix, piece, source, target in listed
         ]
-        factors = (self._recipes[m.weight.form.recipe].scale(*m.shape) for m, *_ in listed)
-        return ops.Pieces(entries, list(factors) if scales else [])
+
+    def _moving(self, placed: _Placed) -> ops.Pieces:
+        scales = [self._recipes[m.weight.form.recipe].scale(*m.shape) for m, *_ in placed]
+        return ops.Pieces(self._entries([(m, p, at, p.in_state) for m, p, at in placed]), scales)
 
 
-def _iterate(stacks: Tensor, batch: _Batch, is_stepped: NDArray[np.bool_]) -> None:
+def _iterated(stacks: Tensor, batch: _Batch, is_stepped: NDArray[np.bool_]) -> Tensor:
+    """The batch's matrices, orthogonalised. Those of weights without a gradient stay zeros."""
+    whole = flat_view(stacks, batch.span, [len(is_stepped), *batch.shape])
+    if is_stepped.all():
+        return orthogonalised(whole, batch.recipe.coefficients)
     size = batch.shape[0] * batch.shape[1]
     edges = np.flatnonzero(np.diff(is_stepped, prepend=False, append=False)).tolist()
     for start, stop in list(pairwise(edges))[::2]:
-        span = range(batch.offset + start * size, batch.offset + stop * size)
-        stack = flat_view(stacks, span, [stop - start, *batch.shape])
+        stack = flat_view(whole, range(start * size, stop * size), [stop - start, *batch.shape])
         ops.copy_scale_add(orthogonalised(stack, batch.recipe.coefficients), stack)
+    return whole
 
 
-def _placed(
-    listed: list[tuple[Matrix, Piece, int, int]], sizes: NDArray[np.int64]
-) -> list[tuple[Matrix, Piece, Lines]]:
+def _placed(listed: list[tuple[Matrix, Piece, int, int]], sizes: NDArray[np.int64]) -> _Placed:
     starts = np.cumsum(sizes) - sizes
     return [(m, piece, _line_of(piece, int(starts[peer] + at))) for m, piece, peer, at in listed]
 
@@ -182,10 +223,14 @@ def _line_of(piece: Piece, offset: int) -> Lines:
     return Lines(offset - piece.first, _ONE_LINE, _ONE_LINE)
 
 
+def _behind(piece: Piece, line: Lines) -> int:
+    return line.offset + piece.first + piece.size
+
+
+def _run_of(size: int, source: int, target: int) -> tuple[int, ...]:
+    """The entry of `ops.Pieces` for contiguous elements that go from one buffer to another."""
+    return 0, 0, size, source, _ONE_LINE, _ONE_LINE, target, _ONE_LINE, _ONE_LINE
+
+
 def _aligned(count: int) -> int:
     return round_up(count, _ALIGNMENT)
-
-
-def _zeros(size: int, dtype: str, device: int) -> Tensor:
-    """In a skipped step, and for a weight without a gradient, nothing else is written there."""
-    return ops.zeros([max(size, 1)], dtype, device)

@@ -1,7 +1,7 @@
 """Defines Muon's update rule and its settings: Muon for matrices, and AdamW for all else."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +83,11 @@ class MuonRule(AdamWRule):
 
     def fields_of(self, parameter: Tensor) -> tuple[Field, ...]:
         return self.fields if self.matrix_number(parameter) < 0 else self._of_matrices
+
+    def starts_anew(self, parameter: Tensor, saved: Iterable[str]) -> bool:
+        other = self._of_matrices if self.matrix_number(parameter) < 0 else self.fields
+        is_of_other = set(saved) - {"master"} == {each.name for each in other}
+        return is_of_other and self.choice.may_have_had_another_rule(parameter)
 
     def settings_of(self, options: Sequence[Option]) -> list[KernelSettings]:
         return [*super().settings_of(options), *map(_matrix_settings, options)]

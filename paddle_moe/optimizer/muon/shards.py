@@ -165,7 +165,7 @@ def _types(weight: Tensor, recipe: NewtonSchulzOptions) -> tuple[str, str]:
     if weight.dtype == paddle.float64:
         return "float64", "float64"
     is_faster_in_half = weight.dtype in HALF_TYPES and device_of(weight) != HOST
-    return "float32", recipe.matmul_dtype or ("bfloat16" if is_faster_in_half else "float32")
+    return "float32", recipe.matmul_dtype or ("float16" if is_faster_in_half else "float32")
 
 
 def _frozen(value: Any) -> Any:

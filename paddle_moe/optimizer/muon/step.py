@@ -29,7 +29,7 @@ from paddle_moe.optimizer.step_inputs import StepInputs
 from paddle_moe.optimizer.update import UpdateLaunch
 
 # What a rank works out in a round. A CPU is fastest within its cache, and a GPU needs more to fill.
-ELEMENTS_ON_HOST, ELEMENTS_ON_GPU = 1 << 22, 1 << 25
+ELEMENTS_ON_HOST, ELEMENTS_ON_GPU = 1 << 22, 1 << 27
 
 
 class _Schedule:

@@ -2,15 +2,17 @@
 
 import re
 
+import numpy as np
 import paddle
 import pytest
 from paddle import nn
 
 import paddle_moe as pm
+from paddle_moe.optimizer.muon import choice
 from paddle_moe.sharding import declare_parts
 from support.decoders import tiny_decoder
 from support.models import tiny_gpt2
-from support.tensors import parameter
+from support.tensors import parameter, values
 
 
 class Table(nn.Embedding):
@@ -95,6 +97,7 @@ def test_names_are_asked_for_where_the_choice_depends_on_them():
     optimizer = pm.optimizer.Muon(0.1, model.mlp.parameters())
     pm.describe(model, pm.Layout())  # which learns the names, too late to change a rule
     assert "gate" in taken(model.mlp, optimizer)
+    del model["conv"]
     optimizer = pm.optimizer.Muon(0.1, [{"params": model.named_parameters(), "use_muon": True}])
     assert "lm_head" in taken(model, optimizer) and "tokens.weight" not in shown(model)
     with pytest.raises(TypeError, match="A group's params must be parameters"):
@@ -109,6 +112,77 @@ def test_what_only_looks_like_something_else():
     model = nn.LayerDict({"block": block, "embed_proj": nn.Linear(4, 4)})
     model.places = model.create_parameter([1, 5, 4])
     assert taken(model, pm.optimizer.Muon(0.1, model)) == {"block.experts.0", "embed_proj"}
+
+
+class Mixer(nn.Conv1DTranspose):
+    pass
+
+
+class EmbeddingProjection(nn.Linear):
+    pass
+
+
+def misleading():
+    """Neither the model's names nor Paddle's say what these are."""
+    experts = nn.LayerList([nn.LayerDict({"gate": nn.Linear(4, 6)})])
+    block = nn.LayerDict({"gate": nn.Linear(4, 2), "experts": experts})
+    return nn.LayerDict({"a": Mixer(4, 6, 3), "b": Table(5, 3), "block": block})
+
+
+def test_the_class_of_a_layer_decides():
+    model = misleading()
+    model["c"] = nn.Conv1D(4, 6, 3, weight_attr=paddle.utils.unique_name.generate("kernel"))
+    model["d"] = nn.Embedding(7, 3, weight_attr=paddle.utils.unique_name.generate("words"))
+    model["e"] = EmbeddingProjection(4, 6)
+    with pytest.raises(ValueError, match="'c.weight' may be a convolution's.*Pass the model"):
+        pm.optimizer.Muon(0.1, model.named_parameters())
+    assert taken(model, pm.optimizer.Muon(0.1, model)) == {"block.experts.0.gate", "e"}
+
+
+@pytest.mark.parametrize("listing", ["named_parameters", "parameters"])
+def test_subclasses_and_routers_in_a_list(listing):
+    model = misleading()
+    found = taken(model, pm.optimizer.Muon(0.1, getattr(model, listing)()))
+    assert found - {"block.experts.0.gate"} == (set() if "named" in listing else {"block.gate"})
+    assert "block.experts.0.gate" in found
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Conv1D(2, 6, 5).weight,
+        lambda: Mixer(6, 2, 5).weight,
+        lambda: parameter(weight=np.zeros((2, 2, 6, 10))),
+    ],
+)
+def test_use_muon_is_not_ignored_for_what_is_no_matrix(make):
+    with pytest.raises(ValueError, match="takes only matrices and stacks of them"):
+        pm.optimizer.Muon(0.1, [{"params": [make()], "use_muon": True}])
+
+
+@pytest.mark.parametrize("way", ["state_dict", "checkpoint"])
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_state_that_was_saved_under_the_earlier_choice_loads(tmp_path, way, has_stepped):
+    model = nn.LayerDict(
+        {"a": Mixer(4, 6, 3), "e": EmbeddingProjection(4, 6), "f": nn.Linear(4, 6)}
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice, "_takes_muon", lambda p, *_: p.ndim > 1 and "embed" not in p.name)
+        old = pm.optimizer.Muon(0.1, model)
+    assert taken(model, old) == {"a", "f"}
+    pm.save_checkpoint(tmp_path, model, old)
+    new = pm.optimizer.Muon(0.1, model)
+    if has_stepped:
+        new.step()
+    with pytest.warns(UserWarning, match="'a.weight'.*'e.weight'.*moments start from zero"):
+        if way == "checkpoint":
+            pm.load_checkpoint(tmp_path, model, new)
+        else:
+            new.set_state_dict(old.state_dict())
+    model.clear_gradients()
+    assert taken(model, new) == {"e", "f"}
+    first = {n: values(new.rule_state.of(e.weight)["moment1"]).mean() for n, e in model.items()}
+    assert first == pytest.approx({"a": 0.1, "e": 0.05, "f": 0.05 * 1.95})
 
 
 def test_heads_need_not_be_known_where_only_experts_train():

@@ -216,7 +216,7 @@ def test_collectives_do_not_grow_with_the_number_of_matrices(iterated):
 @two
 @pytest.mark.parametrize("degrees", [{"ep": 2}, {"sharding": 2}, {"tp": 2}, {}], ids=str)
 def test_experts_without_tokens(degrees):
-    """From the second step on, both of the last rank's get none. Their momentum goes on."""
+    """From the second step on, both of the last rank's get none. They rest."""
 
     def layer_of():
         paddle.seed(0)
@@ -243,6 +243,30 @@ def test_experts_without_tokens(degrees):
         whole.clear_gradients()
     found = pm.gather_state_dict(layer, layout)
     muon.assert_moved_alike({name: found[name] for name in start}, weights, start, TOLERANCE)
+
+
+@four
+@pytest.mark.parametrize(
+    "degrees", [{}, {"tp": 4}, {"sharding": 4}, {"tp": 2, "sharding": 2}, {"sharding": 2}], ids=str
+)
+def test_a_matrix_is_idle_only_if_all_of_its_pieces_are(degrees):
+    """After the first step a single element has a gradient, on one replica, and it wanders."""
+    layout, shape = pm.Layout(**degrees), (3, 5, 24)
+
+    def cut(array):
+        fused = pm.sharding.declare_parts(parameter(weight=array), 2)
+        return pm.sharding.split_parameter(fused, layout)
+
+    own, weights = cut(np.zeros(shape)), {"": 0}
+    rule = muon.Muon(lambda *_: muon.equal_parts(24, 2))
+    optimizer = pm.optimizer.DistributedOptimizer(pm.optimizer.Muon(0.02, [own]), layout)
+    single = (np.eye(360)[at].reshape(shape) for at in (0, 359, 95, 180, 131, 250))
+    for gradient in (given(0, shape)[0], *single):
+        backward(own, values(cut(gradient)) * (layout.dp_rank == layout.dp - 1))
+        optimizer.step()
+        optimizer.clear_grad()
+        rule.step(weights, {"": gradient / layout.dp})
+    muon.assert_moved_alike({"": own}, {"": values(cut(weights[""]))}, {"": 0})
 
 
 @four

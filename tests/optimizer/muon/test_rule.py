@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paddle_moe as pm
+from paddle_moe.optimizer.muon import rounds
 from paddle_moe.optimizer.muon import step as matrix_step
 from paddle_moe.sharding import declare_parts
 from support import muon
@@ -129,14 +130,35 @@ def test_a_gradient_of_zeros_only_decays_and_a_missing_one_does_nothing():
     pair.step(without="bd").step(without="a").step(without="abcde").step().check()
 
 
-def test_an_idle_matrix_comes_to_rest():
-    weight = parameter(np.ones((2, 3)))
-    optimizer = pm.optimizer.Muon(1.0, [weight], weight_decay=0.0, momentum=0.6)
-    for _ in range(200):
-        before = bits(weight)
-        optimizer.step()
-        optimizer.clear_grad()
-    assert bits(weight) == before
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_an_idle_expert_rests_while_its_momentum_decays(kernels, dtype):
+    """The others have one tiny element each, of which one lies past the kernels' first chunk."""
+    stack = parameter(np.ones((3, 8, 9000)), dtype)
+    optimizer = pm.optimizer.Muon(1.0, [stack], weight_decay=0.0, momentum=0.5, ns_steps=1)
+    optimizer.step()
+    before, gradient = values(stack), np.full(stack.shape, -0.0)
+    gradient[0, 0, 0] = gradient[2, -1, -1] = 2**-24 if dtype == "float16" else 1e-37
+    set_gradient(stack, gradient, dtype)
+    optimizer.step()
+    assert (values(stack) != before).any((1, 2)).tolist() == [True, False, True]
+    assert (values(optimizer.rule_state.of(stack)["moment1"])[1] == 0.25).all()
+
+
+def test_what_a_buffer_held_before_never_reaches_a_matmul(monkeypatch):
+    def finite(stack, coefficients, real=rounds.orthogonalised):
+        assert np.isfinite(values(stack)).all()
+        return real(stack, coefficients)
+
+    monkeypatch.setattr(
+        rounds, "uninitialised", lambda n, dtype, _: paddle.full([n], np.nan, dtype)
+    )
+    monkeypatch.setattr(rounds, "orthogonalised", finite)
+    pair = Pair({name: (4, 9) for name in "abc"}).using(grad_clip=pm.ClipGradByGlobalNorm(np.inf))
+    pair.step(1).step(1, without="b").step(1, scale=0.0)
+    set_gradient(pair.own["a"], np.full((4, 9), np.inf))
+    with pytest.warns(RuntimeWarning, match="step skipped"):
+        pair.optimizer.step()
+    pair.check()
 
 
 def test_the_clip_acts_before_the_iteration():
