@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from paddle import Tensor
 
-from paddle_moe._paddle.runtime import current_device, place_of
-from paddle_moe._paddle.tensors import device_of, uninitialised
+from paddle_moe._paddle.runtime import current_device
+from paddle_moe._paddle.tensors import device_of, place_of, uninitialised
 from paddle_moe.kernels import launch
 
 _ROWS = 128  # of a tile
@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
 SMALL, MIDDLE, LARGE = Tiling(128, 32, 4, 4, 2), Tiling(128, 64, 4, 8, 1), Tiling(256, 64, 3, 8, 1)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _finish(
     total: Any, addend: Any, result: Any, index: Any, row: Any, column: Any,
     alpha: Any, beta: Any, diagonal: Any, M: tl.constexpr,
@@ -51,7 +51,7 @@ def _finish(
         result.store([index, column, row], tile.T.reshape(1, M, M))
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _symmetric(
     left: Any, right: Any, addend: Any, result: Any, count: Any, side: Any, depth: Any,
     alpha: Any, beta: Any, diagonal: Any,

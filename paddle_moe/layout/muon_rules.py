@@ -3,18 +3,18 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from paddle import Tensor
 
 from paddle_moe.layout import records
-from paddle_moe.layout.names import LAYER_KINDS, layer_kind_of
+from paddle_moe.layout.names import layer_kind_of
 from paddle_moe.layout.shard import Parts
 from paddle_moe.layout.spec import Spec, spec_of
 
 # Paddle names a parameter after the class of its layer.
-_GENERATED = re.compile(r"(\w+)_\d+\.[wb]_\d+")
+_GENERATED = re.compile(r"(\w+_\d+)\.w_\d+")
 _ANONYMOUS = re.compile(r"_?(eager|generated|param)\w*_\d+")
 _HEAD_OR_BIAS = re.compile(r"lm_?head|\.b_\d")
 _BY_NAME = re.compile(
@@ -42,8 +42,7 @@ def takes_muon(parameter: Tensor, patterns: Sequence[str] = (), is_asked: bool =
     if "embedding" in parameter.name and kind != "linear":
         return False
     is_named = spec.name != parameter.name and bool(_BY_NAME.search(spec.name))
-    is_table = kind is None and _is_named_after(parameter, "embedding")
-    return is_asked or not (is_named or is_table or is_tied_head(parameter))
+    return is_asked or not (is_named or is_tied_head(parameter))
 
 
 def is_made_of_matrices(parameter: Tensor) -> bool:
@@ -51,27 +50,20 @@ def is_made_of_matrices(parameter: Tensor) -> bool:
     spec, kind = spec_of(parameter), layer_kind_of(parameter)
     if len(spec.shape) != 3 or spec.stacked:
         return len(spec.shape) == 2 + spec.stacked and kind != "convolution"
-    is_kernel = _is_named_after(parameter, "convolution") if kind is None else kind == "convolution"
     # A layer of the user's may call the functional convolution.
-    is_kernel = is_kernel or parameter.name.startswith("conv")
+    is_kernel = kind == "convolution" or parameter.name.startswith("conv")
     return (spec.shape[0] > 1 or spec.expert or spec.split) and not is_kernel
 
 
-def may_be_a_convolution(parameter: Tensor) -> bool:
-    """Whether it has three axes and a name of the user's, which hides the class of its layer."""
-    spec = spec_of(parameter)
-    if len(spec.shape) != 3 or spec.stacked or spec.expert or layer_kind_of(parameter):
+def hides_its_class(parameter: Tensor, names: Container[str]) -> bool:
+    """Whether it may be an embedding's or a convolution's, for all that these Paddle names say."""
+    spec, match = spec_of(parameter), _GENERATED.match(parameter.name)
+    if layer_kind_of(parameter) or spec.stacked or spec.expert or spec.shard or spec.parts:
         return False
-    return not _GENERATED.match(parameter.name) and not _ANONYMOUS.match(parameter.name)
-
-
-def _is_named_after(parameter: Tensor, kind: str) -> bool:
-    """Whether Paddle has named it after a class of that kind, or after any of their subclasses."""
-    classes = list(LAYER_KINDS[kind])
-    for each in classes:
-        classes += each.__subclasses__()
-    scope = match[1].replace("_", "") if (match := _GENERATED.match(parameter.name)) else None
-    return any(each.__name__.lower().replace("_", "") == scope for each in classes)
+    if match is None:  # named by the user, as a Linear's weight may be too
+        return len(spec.shape) == 3 and not _ANONYMOUS.match(parameter.name)
+    has_bias = len(spec.shape) == 2 and f"{match[1]}.b_0" in names  # as no embedding has
+    return not has_bias and not re.search("linear|^create_parameter", match[1])
 
 
 def routers_among(parameters: Iterable[Tensor]) -> set[str]:

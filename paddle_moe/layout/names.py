@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_moe import _checks
 
-LAYER_KINDS: dict[str, tuple[type, ...]] = {
+_LAYER_KINDS: dict[str, tuple[type, ...]] = {
     "linear": (paddle.nn.Linear,),
     "embedding": (paddle.nn.Embedding,),
     "convolution": tuple(
@@ -70,7 +70,7 @@ def name_of(parameter: Any) -> str:
 
 
 def layer_kind_of(parameter: Any) -> str | None:
-    """One of `LAYER_KINDS` or "other", by its layer's class. None if we never saw its model."""
+    """One of `_LAYER_KINDS` or "other", by its layer's class. None if we never saw its model."""
     return getattr(parameter, "layer_kind", None)
 
 
@@ -82,7 +82,7 @@ def _note_layers(model: paddle.nn.Layer) -> None:
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, paddle.nn.Embedding):
             layer.weight.is_embedding = True
-        kind = next((name for name, kinds in LAYER_KINDS.items() if isinstance(layer, kinds)), "")
+        kind = next((name for name, kinds in _LAYER_KINDS.items() if isinstance(layer, kinds)), "")
         for parameter in layer.parameters(include_sublayers=False):
             # A layer that only borrows a weight says less than the one that computes with it.
             parameter.layer_kind = kind or layer_kind_of(parameter) or "other"

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,6 +104,7 @@ class RuleChoice:
         by_default = [
             p for (p, _, (use, _)), own in zip(new, takes, strict=True) if own and not use
         ]
+        _require_classes(by_default, listed)
         patterns = {pattern for *_, (_, own) in new for pattern in own}
         if new and not self.known:
             _require_names([each for each, *_ in new], by_default, patterns)
@@ -129,19 +131,24 @@ def _takes_muon(
 ) -> bool:
     if use is False or muon_rules.is_excluded(parameter, patterns) or (is_router and not use):
         return False
-    spec, takes = spec_of(parameter), muon_rules.takes_muon(parameter, (), bool(use))
+    spec = spec_of(parameter)
     if use and len(spec.shape) > 2 and not muon_rules.is_made_of_matrices(parameter):
         raise ValueError(
             f"'{spec.name}' of the shape {list(spec.shape)} is in a group with \"use_muon\": True, "
             "but Muon takes only matrices and stacks of them, and no convolutions. Put it in a "
             "group without that, where it takes AdamW."
         )
-    if takes and not use and muon_rules.may_be_a_convolution(parameter):
-        raise ValueError(
-            f"'{spec.name}' may be a convolution's weight, which takes AdamW, or a stack of "
-            'matrices. Pass the model itself as Muon\'s parameters, or give its group "use_muon".'
-        )
-    return takes
+    return muon_rules.takes_muon(parameter, (), bool(use))
+
+
+def _require_classes(by_default: list[Tensor], names: Container[str]) -> None:
+    for each in by_default:
+        if muon_rules.hides_its_class(each, names):
+            raise ValueError(
+                f"'{spec_of(each).name}' may be the weight of an embedding or a convolution, which "
+                "takes AdamW, and a list of parameters does not show its layer's class. Pass the "
+                'model itself as Muon\'s parameters, or give its group "use_muon".'
+            )
 
 
 def _require_no_buffers(new: list[Tensor], gone: list[Tensor]) -> None:

@@ -18,6 +18,8 @@ from paddle_moe.optimizer.muon.rule import Coefficients
 
 # Rounding gives the Gram matrix negative eigenvalues, which grow with each step taken on it alone.
 _FIRST_ON_GRAM, _LATER_ON_GRAM = 2, 3
+# In fp16, a third step on a Gram matrix of up to this side would leave an update 1 to 4% off.
+_SMALL_SIDE = 512
 
 _Product = Callable[..., Tensor]  # with the arguments of `_symmetric_product`
 
@@ -28,10 +30,13 @@ def orthogonalised(stack: Tensor, coefficients: Coefficients) -> Tensor:
     # Below that ratio it would be more work, and in bf16 it diverges.
     is_on_gram = 2 * long > 3 * short and stack.dtype != paddle.bfloat16
     count = _FIRST_ON_GRAM if is_on_gram else 1
+    later = _LATER_ON_GRAM if is_on_gram else 1
+    if stack.dtype == paddle.float16 and short <= _SMALL_SIDE:
+        later = count
     while coefficients:
         factor = _factor(product(stack, stack), coefficients[:count], product)
         stack = _matmul(stack, factor, False, True) if is_tall else _matmul(factor, stack)
-        coefficients, count = coefficients[count:], _LATER_ON_GRAM if is_on_gram else 1
+        coefficients, count = coefficients[count:], later
     return stack
 
 

@@ -90,6 +90,7 @@ def test_only_the_last_parts_of_a_name_count():
 
 def test_names_are_asked_for_where_the_choice_depends_on_them():
     model = foreign()
+    del model["places"]
     with pytest.raises(ValueError, match="has the shape of a head.*Pass the model itself"):
         pm.optimizer.Muon(0.1, model.parameters())
     with pytest.raises(ValueError, match="has 'down_proj', but .* only Paddle's names"):
@@ -134,17 +135,34 @@ def test_the_class_of_a_layer_decides():
     model["c"] = nn.Conv1D(4, 6, 3, weight_attr=paddle.utils.unique_name.generate("kernel"))
     model["d"] = nn.Embedding(7, 3, weight_attr=paddle.utils.unique_name.generate("words"))
     model["e"] = EmbeddingProjection(4, 6)
-    with pytest.raises(ValueError, match="'c.weight' may be a convolution's.*Pass the model"):
-        pm.optimizer.Muon(0.1, model.named_parameters())
     assert taken(model, pm.optimizer.Muon(0.1, model)) == {"block.experts.0.gate", "e"}
 
 
 @pytest.mark.parametrize("listing", ["named_parameters", "parameters"])
-def test_subclasses_and_routers_in_a_list(listing):
-    model = misleading()
-    found = taken(model, pm.optimizer.Muon(0.1, getattr(model, listing)()))
-    assert found - {"block.experts.0.gate"} == (set() if "named" in listing else {"block.gate"})
-    assert "block.experts.0.gate" in found
+def test_a_list_that_hides_a_class_raises(listing):
+    named = nn.Conv1D(4, 6, 3, weight_attr=paddle.utils.unique_name.generate("kernel"))
+    for layer in (Table(5, 3), Mixer(4, 6, 3), named):
+        with pytest.raises(ValueError, match='Pass the model itself.*"use_muon"'):
+            pm.optimizer.Muon(0.1, getattr(layer, listing)())
+        group = {"params": getattr(layer, listing)(), "use_muon": False}
+        assert not taken(layer, pm.optimizer.Muon(0.1, [group]))
+
+
+def test_what_any_list_may_hold():
+    class Projection(nn.Linear):
+        pass
+
+    name = paddle.utils.unique_name.generate("kernel")
+    layers = [Projection(4, 6), nn.Linear(4, 6, name, False), pm.MoELayer(4, 6, 2, 1)]
+    model = nn.LayerList(layers)
+    model.free = paddle.create_parameter([2, 4, 6], "float32")
+    found = taken(model, pm.optimizer.Muon(0.1, model.parameters()))
+    assert found == {"0", "1", "2.experts.w1", "2.experts.w2", "free"}
+
+
+def test_a_router_is_known_by_the_names_beside_it():
+    block = misleading().block
+    assert taken(block, pm.optimizer.Muon(0.1, block.named_parameters())) == {"experts.0.gate"}
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,8 @@ def test_accuracy_on_a_gpu(spectrum, bound):
 @pytest.mark.parametrize(
     ("shape", "options", "launches"),
     [
-        ((24, 72), {}, 16),  # on the Gram matrix
-        ((72, 24), {}, 16),
+        ((24, 72), {}, 14),  # on the Gram matrix
+        ((72, 24), {}, 14),
         ((32, 40), {}, 10),  # the plain iteration
         ((24, 70), {}, 0),  # rows that a descriptor cannot take
         ((20, 72), {}, 0),
@@ -83,13 +83,13 @@ def test_the_step_takes_the_kernel_where_it_can(
 ):
     symmetric.check()
     interpreter.clear()
-    assert error_of_an_update(random.normal(size=shape), **options) < 0.01
+    assert error_of_an_update(random.normal(size=shape), **options) < 0.005
     assert interpreter.count("_symmetric") == launches
 
 
 @fake_gpu
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("degrees", [{"tp": 2}, {"sharding": 2}], ids=str)
+@pytest.mark.parametrize("degrees", [pytest.param({"tp": 2}, marks=slow), {"sharding": 2}], ids=str)
 def test_on_ranks(interpreter, as_on_a_gpu, degrees):
     layout, random = pm.Layout(**degrees), np.random.default_rng(0)
     start = {name: np.zeros((16, 48)) for name in "abc"}
