@@ -36,8 +36,9 @@ SMALL, MIDDLE, LARGE = Tiling(128, 32, 4, 4, 2), Tiling(128, 64, 4, 8, 1), Tilin
 
 @triton.jit
 def _finish(
-    total: Any, addend: Any, result: Any, index: Any, row: Any, column: Any,
-    alpha: Any, beta: Any, diagonal: Any, M: tl.constexpr,
+    total: tl.tensor, addend: tl.tensor_descriptor, result: tl.tensor_descriptor,
+    index: tl.tensor, row: tl.tensor, column: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, diagonal: tl.tensor, M: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes one square tile and its mirror. Those above the diagonal are the mirrors of others."""
     total *= alpha
@@ -53,8 +54,10 @@ def _finish(
 
 @triton.jit
 def _symmetric(
-    left: Any, right: Any, addend: Any, result: Any, count: Any, side: Any, depth: Any,
-    alpha: Any, beta: Any, diagonal: Any,
+    left: tl.tensor_descriptor, right: tl.tensor_descriptor,
+    addend: tl.tensor_descriptor, result: tl.tensor_descriptor,
+    count: tl.tensor, side: tl.tensor, depth: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, diagonal: tl.tensor,
     TALL: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks, parts = tl.cdiv(side, N), N // M

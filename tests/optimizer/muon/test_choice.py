@@ -169,7 +169,7 @@ def test_a_router_is_known_by_the_names_beside_it():
     "make",
     [
         lambda: nn.Conv1D(2, 6, 5).weight,
-        lambda: Mixer(6, 2, 5).weight,
+        lambda: nn.Conv2D(2, 6, 5).weight,
         lambda: parameter(weight=np.zeros((2, 2, 6, 10))),
     ],
 )
