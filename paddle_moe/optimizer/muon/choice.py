@@ -2,11 +2,11 @@
 
 import math
 import weakref
-from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
 from paddle import Tensor
+from paddle.distributed import get_world_size
 
 from paddle_moe import _checks
 from paddle_moe._paddle.optimizers import Optimizer, ParamGroup, option_of, stepped_parameters
@@ -23,6 +23,7 @@ class ChosenParameter:
     parameter: Tensor  # of which fleet may hand the step a ZeRO partition, under the same name
     number: int  # among the matrices, or -1
     asked: tuple[bool | None, tuple[str, ...]]  # its group's use_muon and patterns
+    hides_its_class: bool = False  # so it takes Muon only for lack of knowledge
     is_final: bool = False
 
 
@@ -56,6 +57,7 @@ class RuleChoice:
         if not known.is_final and not known.asked[0] and muon_rules.is_tied_head(known.parameter):
             known.number = -1
             records.edit(known.parameter).muon_choice = muon_rules.MuonChoice(takes_muon=False)
+        _require_class(known)
         known.is_final = True
         return known
 
@@ -104,14 +106,15 @@ class RuleChoice:
         by_default = [
             p for (p, _, (use, _)), own in zip(new, takes, strict=True) if own and not use
         ]
-        _require_classes(by_default, listed)
         patterns = {pattern for *_, (_, own) in new for pattern in own}
         if new and not self.known:
             _require_names([each for each, *_ in new], by_default, patterns)
         for (parameter, group, asked), own in zip(new, takes, strict=True):
-            known = self._by_name[parameter.name] = ChosenParameter(
-                parameter, self.count if own else -1, asked
-            )
+            hides = own and not asked[0] and muon_rules.hides_its_class(parameter, listed)
+            known = ChosenParameter(parameter, self.count if own else -1, asked, hides)
+            if get_world_size() == 1:  # or else a tie between pipeline stages may yet show
+                _require_class(known)
+            self._by_name[parameter.name] = known
             self.known.append(known)
             self.count += own
             by_head = option_of(optimizer, group, "muon_qkv_update_mode") == "split_head"
@@ -141,14 +144,13 @@ def _takes_muon(
     return muon_rules.takes_muon(parameter, (), bool(use))
 
 
-def _require_classes(by_default: list[Tensor], names: Container[str]) -> None:
-    for each in by_default:
-        if muon_rules.hides_its_class(each, names):
-            raise ValueError(
-                f"'{spec_of(each).name}' may be the weight of an embedding or a convolution, which "
-                "takes AdamW, and a list of parameters does not show its layer's class. Pass the "
-                'model itself as Muon\'s parameters, or give its group "use_muon".'
-            )
+def _require_class(known: ChosenParameter) -> None:
+    if known.hides_its_class and known.number >= 0 and not known.parameter.stop_gradient:
+        raise ValueError(
+            f"'{spec_of(known.parameter).name}' may be the weight of an embedding or a "
+            "convolution, which takes AdamW, and a list of parameters does not show its layer's "
+            'class. Pass the model itself as Muon\'s parameters, or give its group "use_muon".'
+        )
 
 
 def _require_no_buffers(new: list[Tensor], gone: list[Tensor]) -> None:

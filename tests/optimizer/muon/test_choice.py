@@ -12,6 +12,7 @@ from paddle_moe.optimizer.muon import choice
 from paddle_moe.sharding import declare_parts
 from support.decoders import tiny_decoder
 from support.models import tiny_gpt2
+from support.ranks import mine
 from support.tensors import parameter, values
 
 
@@ -216,3 +217,13 @@ def test_declared_parts_outlast_a_cut():
     for parts, options in (([3, 2], {}), (2, {"groups": 3}), (2, {"head_size": 3}), (10**12, {})):
         with pytest.raises(ValueError, match=r"shape \[4, 16\] has no"):
             declare_parts(weight, parts, **options)
+
+
+@pytest.mark.ranks(2)
+def test_all_ranks_raise_for_a_class_that_is_hidden_on_one():
+    layer = mine(nn.Linear(5, 3), Table(5, 3))
+    optimizer = pm.optimizer.Muon(0.1, layer.parameters())
+    optimizer = pm.optimizer.DistributedOptimizer(optimizer, pm.Layout(pp=2))
+    layer.weight.sum().backward()
+    with pytest.raises(ValueError, match="does not show its layer's class"):
+        optimizer.step()
