@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle import Tensor
+from paddle.distributed import get_world_size
 
 from paddle_moe import _checks
 from paddle_moe._paddle.optimizers import Optimizer, ParamGroup, option_of, stepped_parameters
@@ -22,6 +23,7 @@ class ChosenParameter:
     parameter: Tensor  # of which fleet may hand the step a ZeRO partition, under the same name
     number: int  # among the matrices, or -1
     asked: tuple[bool | None, tuple[str, ...]]  # its group's use_muon and patterns
+    hides_its_class: bool = False  # so it takes Muon only for lack of knowledge
     is_final: bool = False
 
 
@@ -55,8 +57,18 @@ class RuleChoice:
         if not known.is_final and not known.asked[0] and muon_rules.is_tied_head(known.parameter):
             known.number = -1
             records.edit(known.parameter).muon_choice = muon_rules.MuonChoice(takes_muon=False)
+        _require_class(known)
         known.is_final = True
         return known
+
+    def may_have_had_another_rule(self, parameter: Tensor) -> bool:
+        """Whether an earlier release, or another way of passing it, may have chosen otherwise."""
+        takes_muon = self.number_of(parameter) >= 0
+        known = self._by_name[parameter.name]
+        use, patterns = known.asked
+        if takes_muon:  # as a Linear does whose class is named like an embedding
+            return "embedding" in parameter.name
+        return use is not False and not muon_rules.is_excluded(known.parameter, patterns)
 
     def finalized(self) -> list[ChosenParameter]:
         return list(map(self._finalized, self.known))
@@ -89,9 +101,8 @@ class RuleChoice:
         ]
         gone = [e.parameter for e in self.known if e.number >= 0 and e.parameter.name not in listed]
         _require_no_buffers([each for each, *_ in new], gone)
-        takes = [
-            use is not False and muon_rules.takes_muon(p, e, bool(use)) for p, _, (use, e) in new
-        ]
+        routers = muon_rules.routers_among(each for each, _ in stepped) if new else set()
+        takes = [_takes_muon(p, *asked, p.name in routers) for p, _, asked in new]
         by_default = [
             p for (p, _, (use, _)), own in zip(new, takes, strict=True) if own and not use
         ]
@@ -99,9 +110,11 @@ class RuleChoice:
         if new and not self.known:
             _require_names([each for each, *_ in new], by_default, patterns)
         for (parameter, group, asked), own in zip(new, takes, strict=True):
-            known = self._by_name[parameter.name] = ChosenParameter(
-                parameter, self.count if own else -1, asked
-            )
+            hides = own and not asked[0] and muon_rules.hides_its_class(parameter, listed)
+            known = ChosenParameter(parameter, self.count if own else -1, asked, hides)
+            if get_world_size() == 1:  # or else a tie between pipeline stages may yet show
+                _require_class(known)
+            self._by_name[parameter.name] = known
             self.known.append(known)
             self.count += own
             by_head = option_of(optimizer, group, "muon_qkv_update_mode") == "split_head"
@@ -114,6 +127,30 @@ def _asked(optimizer: Optimizer, group: ParamGroup) -> tuple[bool | None, tuple[
     if not all(isinstance(each, str) and each for each in patterns):
         raise TypeError("muon_exclude_patterns must be a list of strings, none of them empty.")
     return None if use is None else _checks.flag("use_muon", use), tuple(patterns)
+
+
+def _takes_muon(
+    parameter: Tensor, use: bool | None, patterns: tuple[str, ...], is_router: bool
+) -> bool:
+    if use is False or muon_rules.is_excluded(parameter, patterns) or (is_router and not use):
+        return False
+    spec = spec_of(parameter)
+    if use and len(spec.shape) > 2 and not muon_rules.is_made_of_matrices(parameter):
+        raise ValueError(
+            f"'{spec.name}' of the shape {list(spec.shape)} is in a group with \"use_muon\": True, "
+            "but Muon takes only matrices and stacks of them, and no convolutions. Put it in a "
+            "group without that, where it takes AdamW."
+        )
+    return muon_rules.takes_muon(parameter, (), bool(use))
+
+
+def _require_class(known: ChosenParameter) -> None:
+    if known.hides_its_class and known.number >= 0 and not known.parameter.stop_gradient:
+        raise ValueError(
+            f"'{spec_of(known.parameter).name}' may be the weight of an embedding or a "
+            "convolution, which takes AdamW, and a list of parameters does not show its layer's "
+            'class. Pass the model itself as Muon\'s parameters, or give its group "use_muon".'
+        )
 
 
 def _require_no_buffers(new: list[Tensor], gone: list[Tensor]) -> None:

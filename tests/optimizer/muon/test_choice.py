@@ -2,15 +2,18 @@
 
 import re
 
+import numpy as np
 import paddle
 import pytest
 from paddle import nn
 
 import paddle_moe as pm
+from paddle_moe.optimizer.muon import choice
 from paddle_moe.sharding import declare_parts
 from support.decoders import tiny_decoder
 from support.models import tiny_gpt2
-from support.tensors import parameter
+from support.ranks import mine
+from support.tensors import parameter, values
 
 
 class Table(nn.Embedding):
@@ -88,6 +91,7 @@ def test_only_the_last_parts_of_a_name_count():
 
 def test_names_are_asked_for_where_the_choice_depends_on_them():
     model = foreign()
+    del model["places"]
     with pytest.raises(ValueError, match="has the shape of a head.*Pass the model itself"):
         pm.optimizer.Muon(0.1, model.parameters())
     with pytest.raises(ValueError, match="has 'down_proj', but .* only Paddle's names"):
@@ -95,6 +99,7 @@ def test_names_are_asked_for_where_the_choice_depends_on_them():
     optimizer = pm.optimizer.Muon(0.1, model.mlp.parameters())
     pm.describe(model, pm.Layout())  # which learns the names, too late to change a rule
     assert "gate" in taken(model.mlp, optimizer)
+    del model["conv"]
     optimizer = pm.optimizer.Muon(0.1, [{"params": model.named_parameters(), "use_muon": True}])
     assert "lm_head" in taken(model, optimizer) and "tokens.weight" not in shown(model)
     with pytest.raises(TypeError, match="A group's params must be parameters"):
@@ -111,6 +116,94 @@ def test_what_only_looks_like_something_else():
     assert taken(model, pm.optimizer.Muon(0.1, model)) == {"block.experts.0", "embed_proj"}
 
 
+class Mixer(nn.Conv1DTranspose):
+    pass
+
+
+class EmbeddingProjection(nn.Linear):
+    pass
+
+
+def misleading():
+    """Neither the model's names nor Paddle's say what these are."""
+    experts = nn.LayerList([nn.LayerDict({"gate": nn.Linear(4, 6)})])
+    block = nn.LayerDict({"gate": nn.Linear(4, 2), "experts": experts})
+    return nn.LayerDict({"a": Mixer(4, 6, 3), "b": Table(5, 3), "block": block})
+
+
+def test_the_class_of_a_layer_decides():
+    model = misleading()
+    model["c"] = nn.Conv1D(4, 6, 3, weight_attr=paddle.utils.unique_name.generate("kernel"))
+    model["d"] = nn.Embedding(7, 3, weight_attr=paddle.utils.unique_name.generate("words"))
+    model["e"] = EmbeddingProjection(4, 6)
+    assert taken(model, pm.optimizer.Muon(0.1, model)) == {"block.experts.0.gate", "e"}
+
+
+@pytest.mark.parametrize("listing", ["named_parameters", "parameters"])
+def test_a_list_that_hides_a_class_raises(listing):
+    named = nn.Conv1D(4, 6, 3, weight_attr=paddle.utils.unique_name.generate("kernel"))
+    for layer in (Table(5, 3), Mixer(4, 6, 3), named):
+        with pytest.raises(ValueError, match='Pass the model itself.*"use_muon"'):
+            pm.optimizer.Muon(0.1, getattr(layer, listing)())
+        group = {"params": getattr(layer, listing)(), "use_muon": False}
+        assert not taken(layer, pm.optimizer.Muon(0.1, [group]))
+
+
+def test_what_any_list_may_hold():
+    class Projection(nn.Linear):
+        pass
+
+    name = paddle.utils.unique_name.generate("kernel")
+    layers = [Projection(4, 6), nn.Linear(4, 6, name, False), pm.MoELayer(4, 6, 2, 1)]
+    model = nn.LayerList(layers)
+    model.free = paddle.create_parameter([2, 4, 6], "float32")
+    found = taken(model, pm.optimizer.Muon(0.1, model.parameters()))
+    assert found == {"0", "1", "2.experts.w1", "2.experts.w2", "free"}
+
+
+def test_a_router_is_known_by_the_names_beside_it():
+    block = misleading().block
+    assert taken(block, pm.optimizer.Muon(0.1, block.named_parameters())) == {"experts.0.gate"}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Conv1D(2, 6, 5).weight,
+        lambda: nn.Conv2D(2, 6, 5).weight,
+        lambda: parameter(weight=np.zeros((2, 2, 6, 10))),
+    ],
+)
+def test_use_muon_is_not_ignored_for_what_is_no_matrix(make):
+    with pytest.raises(ValueError, match="takes only matrices and stacks of them"):
+        pm.optimizer.Muon(0.1, [{"params": [make()], "use_muon": True}])
+
+
+@pytest.mark.parametrize("way", ["state_dict", "checkpoint"])
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_state_that_was_saved_under_the_earlier_choice_loads(tmp_path, way, has_stepped):
+    model = nn.LayerDict(
+        {"a": Mixer(4, 6, 3), "e": EmbeddingProjection(4, 6), "f": nn.Linear(4, 6)}
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice, "_takes_muon", lambda p, *_: p.ndim > 1 and "embed" not in p.name)
+        old = pm.optimizer.Muon(0.1, model)
+    assert taken(model, old) == {"a", "f"}
+    pm.save_checkpoint(tmp_path, model, old)
+    new = pm.optimizer.Muon(0.1, model)
+    if has_stepped:
+        new.step()
+    with pytest.warns(UserWarning, match="'a.weight'.*'e.weight'.*moments start from zero"):
+        if way == "checkpoint":
+            pm.load_checkpoint(tmp_path, model, new)
+        else:
+            new.set_state_dict(old.state_dict())
+    model.clear_gradients()
+    assert taken(model, new) == {"e", "f"}
+    first = {n: values(new.rule_state.of(e.weight)["moment1"]).mean() for n, e in model.items()}
+    assert first == pytest.approx({"a": 0.1, "e": 0.05, "f": 0.05 * 1.95})
+
+
 def test_heads_need_not_be_known_where_only_experts_train():
     model = tiny_decoder("mixtral")
     experts = model.layers[0].mlp.experts
@@ -124,3 +217,13 @@ def test_declared_parts_outlast_a_cut():
     for parts, options in (([3, 2], {}), (2, {"groups": 3}), (2, {"head_size": 3}), (10**12, {})):
         with pytest.raises(ValueError, match=r"shape \[4, 16\] has no"):
             declare_parts(weight, parts, **options)
+
+
+@pytest.mark.ranks(2)
+def test_all_ranks_raise_for_a_class_that_is_hidden_on_one():
+    layer = mine(nn.Linear(5, 3), Table(5, 3))
+    optimizer = pm.optimizer.Muon(0.1, layer.parameters())
+    optimizer = pm.optimizer.DistributedOptimizer(optimizer, pm.Layout(pp=2))
+    layer.weight.sum().backward()
+    with pytest.raises(ValueError, match="does not show its layer's class"):
+        optimizer.step()
