@@ -198,16 +198,18 @@ def failures(place: Any) -> list[str]:
 
 def triton_failures() -> list[str]:
     """The same for Triton's kernels, on the current device, where `launch.obstacle` finds none."""
-    from paddle_moe.kernels import experts
+    from paddle_moe.kernels import experts, symmetric
 
     # Every activation, and every mix of a gate and a bias.
     kinds = zip(experts.ACTIVATIONS, (True, True, False, False), (False, True) * 2, strict=True)
     dtypes = ["float16"] if launch.is_interpreting() else ["float16", "bfloat16"]
-    return [
+    failures = [
         f"{kind[0]} experts in {dtype}"
         for kind, dtype in itertools.product(kinds, dtypes)
         if not launch.agree(experts.comparison(dtype, *kind), experts.TOLERANCES[dtype])
     ]
+    is_right = launch.agree(symmetric.comparison(symmetric.SMALL), symmetric.TOLERANCE)
+    return failures + ([] if is_right else ["Muon's symmetric products"])
 
 
 def _matches_numpy(place: Any) -> bool:

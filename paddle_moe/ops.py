@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe import _checks, _extension, _threads
+from paddle_moe._paddle.operators import is_under_to_static
 from paddle_moe._paddle.runtime import current_device, is_static_value, run_custom_op
 from paddle_moe._paddle.tensors import local_shard, uninitialised
 
@@ -160,6 +161,8 @@ def download_counts(counts: Tensor) -> NDArray[np.int64]:
 
     `Tensor.numpy` would also wait for NCCL's streams, and so for every reduction that overlaps.
     """
+    if is_under_to_static():  # whose tracer fails on a call of the extension
+        return counts.numpy()
     values = Download(counts.astype("float64")).values()
     return np.array(values, np.int64).reshape(tuple(counts.shape))
 

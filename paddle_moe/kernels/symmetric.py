@@ -18,6 +18,7 @@ from paddle_moe._paddle.runtime import current_device
 from paddle_moe._paddle.tensors import device_of, place_of, uninitialised
 from paddle_moe.kernels import launch
 
+TOLERANCE = 2e-3  # of the comparison with float64
 _ROWS = 128  # of a tile
 
 
@@ -116,10 +117,12 @@ def product(
 
 def check(tiling: Tiling = SMALL) -> None:
     """Compares the kernel with float64, once for each device, and raises a RuntimeError if off."""
-    launch.check_once(f"Muon's symmetric products with {tiling}", partial(_cases, tiling), 2e-3)
+    launch.check_once(
+        f"Muon's symmetric products with {tiling}", partial(comparison, tiling), TOLERANCE
+    )
 
 
-def _cases(tiling: Tiling) -> Iterator[tuple[Tensor, Any]]:
+def comparison(tiling: Tiling) -> Iterator[tuple[Tensor, Any]]:
     wide = np.random.default_rng(0).integers(-4, 5, (1, _ROWS + 8, _ROWS + 16)) / 8
     gram, square = wide @ wide.swapaxes(1, 2), wide[..., :-8] + wide[..., :-8].swapaxes(1, 2)
     polynomial = 2 * square @ square - 3 * square + 5 * np.eye(_ROWS + 8)
