@@ -79,7 +79,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
     """Paddle's fused RMS norm. None where it has no kernel, as on the CPU."""
     if not hasattr(functional, "rms_norm") or not x.dtype == weight.dtype != paddle.float64:
         return None
-    if device_of(x) == HOST and not _has_rms_norm_on_host():
+    if device_of(x) == HOST and not _has_kernel_on_host("rms_norm"):
         return None
 
     def normed(rows: Tensor) -> Tensor:
@@ -94,7 +94,11 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
     return paddle.concat([normed(each) for each in parts]).reshape(x.shape)
 
 
+def can_scatter_half_types(rows: Tensor) -> bool:
+    return device_of(rows) != HOST or _has_kernel_on_host("scatter", "float16")
+
+
 @cache
-def _has_rms_norm_on_host() -> bool:
-    kernels = paddle.base.core._get_all_register_op_kernels("phi").get("rms_norm", ())
-    return any("Place(cpu)" in each for each in kernels)
+def _has_kernel_on_host(operator: str, dtype: str = "") -> bool:
+    kernels = paddle.base.core._get_all_register_op_kernels("phi").get(operator, ())
+    return any("Place(cpu)" in each and dtype in each for each in kernels)

@@ -5,7 +5,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe._paddle.operators import along_rows
+from paddle_moe._paddle.operators import along_rows, can_scatter_half_types
 from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import HALF_TYPES, cast, contiguous
 from paddle_moe.comm import autograd, collectives
@@ -64,9 +64,10 @@ class TokenPermutation:
 def _moved(rows: Tensor, places: Tensor, sources: Tensor) -> Tensor:
     """Permutes half types by a scatter, as a gather's backward adds atomically, slowly in those.
 
-    Wider types keep the gather, which alone has a gradient of its gradient.
+    Wider types keep the gather, which alone has a gradient of its gradient. So does the CPU,
+    where Paddle has no scatter in half types.
     """
-    if rows.dtype not in HALF_TYPES:
+    if rows.dtype not in HALF_TYPES or not can_scatter_half_types(rows):
         return paddle.gather(rows, sources)
     with without_auto_cast():
         return paddle.scatter(rows.detach(), places, rows)

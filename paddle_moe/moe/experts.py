@@ -208,7 +208,7 @@ class ParallelExperts(Experts):
             return has_own
         if self._all_have_kernels is None:
             lacking = paddle.full([1], not has_own, "int64")
-            for group in (layout.tp_group, layout.dp_group):
+            for group in (layout.tp_group, layout.expert_tp_group, layout.ep_group):
                 lacking = collectives.all_reduce(lacking, group)
             self._all_have_kernels = not ops.download_counts(lacking).any()
         return has_own and self._all_have_kernels

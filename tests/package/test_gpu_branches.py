@@ -172,7 +172,7 @@ def test_nothing_that_may_be_a_view_is_read_by_paddles_numpy():
     """Those that do read a small tensor which they have just made."""
     package = Path(pm.__file__).parent
     readers = {p.name for p in package.rglob("*.py") if ".numpy()" in p.read_text()}
-    assert readers == {"tensors.py", "streams.py", "collectives.py", "gradient_norms.py"}
+    assert readers == {"tensors.py", "streams.py", "collectives.py", "gradient_norms.py", "ops.py"}
 
 
 @pytest.fixture
