@@ -296,6 +296,22 @@ def test_sharded_layers_give_the_gradients_of_one_process(launched, fresh_amp_st
         assert error(gradient * layout.dp, whole.state_dict()[name].grad) < 2**-9, name
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.slow
+@pytest.mark.parametrize("degrees", [{"ep": 2}, {"tp": 2}], ids=str)
+def test_one_replica_can_be_the_first_to_run_the_experts_alone(launched, degrees):
+    """The ranks' agreement on the kernels must not wait for replicas that exchange no tokens."""
+    layout, (layer, x) = pm.Layout(**degrees), layer_and_input()
+    whole, whole_x = layer_and_input("float32")
+    pm.shard_model(layer, layout)
+    chosen = tensor([[0, 3]] * 9, "int64")
+    if layout.rank < 2:
+        with paddle.no_grad():
+            found = layer.experts(x, leaf(np.ones((9, 2))), chosen)
+            expected = whole.experts(whole_x, leaf(np.ones((9, 2)), "float32"), chosen)
+        assert error(found, expected) < 2**-9 and launched
+
+
 @TWO_RANKS
 def test_with_ep_a_layer_waits_once_and_keeps_no_result(launched):
     (layer, x), kept = layer_and_input(inner=24), []
