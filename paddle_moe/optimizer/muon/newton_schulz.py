@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.runtime import HOST
-from paddle_moe._paddle.tensors import HALF_TYPES, device_of, widened
+from paddle_moe._paddle.tensors import HALF_TYPES, device_of, uninitialised, widened
 from paddle_moe.kernels import launch
 from paddle_moe.optimizer.muon.rule import Coefficients
 
@@ -82,5 +82,8 @@ def _diagonals(count: int, side: int) -> ops.Pieces:
 
 def _matmul(left: Tensor, right: Tensor, *transposes: bool) -> Tensor:
     if left.dtype in HALF_TYPES and device_of(left) == HOST:  # where Paddle has no such matmul
-        return paddle.matmul(widened(left), widened(right), *transposes).astype(left.dtype)
+        wide = paddle.matmul(widened(left), widened(right), *transposes)
+        rounded = uninitialised(wide.shape, left.dtype, HOST)
+        ops.copy_scale_add(wide, rounded)  # Paddle 2.6's cast to bf16 would round towards zero
+        return rounded
     return paddle.matmul(left, right, *transposes)
