@@ -66,7 +66,9 @@ def test_experts_over_the_tensor_parallel_group():
 
     init_fleet(mp_degree=2, dp_degree=2)
     group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
-    layer = MOEAlltoAllLayer(gate(), nn.LayerList([expert(), expert()]), 0, group=group)
+    replicated = gate()
+    paddle.seed(1 + group.rank)  # each rank of the group holds other experts
+    layer = MOEAlltoAllLayer(replicated, nn.LayerList([expert(), expert()]), 0, group=group)
     clip = pm.ClipGradByGlobalNorm(math.inf, verify=True)
     assert counted(layer, clip, fleet.distributed_optimizer) == {"gate": 12, "expert": 4 * 9}
 
