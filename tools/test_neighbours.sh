@@ -19,4 +19,4 @@ run -m paddleformers "$@"
 # Apart, since importing PaddleFormers hides PyTorch from transformers. It also brings a package
 # that calls itself torchcodec, beside which transformers cannot import a model.
 "$scratch/bin/pip" uninstall --quiet --yes paddlecodec
-run -m transformers "$@"
+run -m 'transformers and not gpu' "$@"  # tools/check_gpu.sh runs those
