@@ -21,6 +21,17 @@ both_optimizers = pytest.mark.parametrize(
 NEVER_SYNCED = r"experts\.w1' has not been through sync_gradients"
 
 
+def assert_refused_until_synced(model, optimizer, layout, message):
+    before = list(map(bits, model.parameters()))
+    run_backward(model, layout)
+    with pytest.raises(RuntimeError, match=message):
+        optimizer.step()
+    assert list(map(bits, model.parameters())) == before
+    pm.sync_gradients(model, layout)
+    optimizer.step()
+    assert pm.check_replicas(model, layout) == []
+
+
 @two
 @pytest.mark.parametrize("experts", [0, 4])
 @pytest.mark.parametrize("find_unused", [False, True])
@@ -39,14 +50,7 @@ def test_experts_that_were_never_reduced(optimizers, wrap, clip):
     layout = pm.Layout(ep=2)
     model = wrap(pm.shard_model(tiny_gpt2(experts=4), layout))
     optimizer = optimizers.SGD(0.1, model.parameters(), grad_clip=clip and Clip(1))
-    before = list(map(bits, model.parameters()))
-    run_backward(model, layout)
-    with pytest.raises(RuntimeError, match=NEVER_SYNCED):
-        optimizer.step()
-    assert list(map(bits, model.parameters())) == before
-    pm.sync_gradients(model, layout)
-    optimizer.step()
-    assert pm.check_replicas(model, layout) == []
+    assert_refused_until_synced(model, optimizer, layout, NEVER_SYNCED)
 
 
 @two
@@ -68,14 +72,7 @@ def test_a_warm_up_and_a_load_are_not_taken_for_a_step():
 def test_a_sharded_model_with_neither_a_reduction_nor_a_clip():
     model = pm.shard_model(tiny_gpt2(), layout := pm.Layout())
     optimizer = pm.optimizer.SGD(0.1, model.parameters())
-    before = list(map(bits, model.parameters()))
-    run_backward(model, layout)
-    with pytest.raises(RuntimeError, match="differs between ranks 0 and 1"):
-        optimizer.step()
-    assert list(map(bits, model.parameters())) == before
-    pm.sync_gradients(model, layout)
-    optimizer.step()
-    assert pm.check_replicas(model, layout) == []
+    assert_refused_until_synced(model, optimizer, layout, "differs between ranks 0 and 1")
 
 
 @two
