@@ -229,18 +229,15 @@ class LoadPlan:
     ) -> list[tuple[Tensor, bool, Future[Any]]]:
         owners = [f"{view.label}/{name}" for name in self._saved_names(weight)]
         owner = next((each for each in owners if self._fields[each]), None)
+        keys = {field: f"{owner}/{field}" for field in self._fields[owner]} if owner else {}
+        rule = view.optimizer.rule_state.rule if isinstance(view.optimizer, ShowsTables) else None
+        if rule is not None and rule.switches_for(weight.tensor, keys):
+            view.kept.drop(weight.tensor)
+            rule.switch(weight.tensor)
+            self._undo.callback(rule.switch, weight.tensor)
         if owner is None or not view.steps_a_part_of(weight):  # None if it was never stepped
             view.kept.drop(weight.tensor)
             return []
-        keys = {field: f"{owner}/{field}" for field in self._fields[owner]}
-        own = view.optimizer
-        if isinstance(own, ShowsTables) and own.rule_state.rule.starts_anew(weight.tensor, keys):
-            self.mismatches.append(
-                f"'{weight.name}' had the other of Muon and AdamW, which a group's \"use_muon\" "
-                "would choose, so its moments start from zero"
-            )
-            keys = {field: key for field, key in keys.items() if field == "master"}
-            view.kept.drop(weight.tensor)
         had = view.state(weight).keys()
         view.kept.create(weight.tensor, group, lazy=bool(keys.keys() - {"master"}))
         if makes_state_late(view.optimizer):
@@ -257,7 +254,7 @@ class LoadPlan:
             raise ValueError(
                 f"{self._path} has the state {sorted(keys)} for '{weight.name}', but this "
                 f"{type(view.optimizer).__name__} keeps {sorted(state)}. Load the weights "
-                "alone, and then make the optimizer."
+                f"alone, and then make the optimizer.{rule.load_advice if rule else ''}"
             )
         reads = []
         for field, key in keys.items():

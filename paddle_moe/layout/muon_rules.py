@@ -17,6 +17,9 @@ from paddle_moe.layout.spec import Spec, spec_of
 _GENERATED = re.compile(r"(\w+_\d+)\.w_\d+")
 _ANONYMOUS = re.compile(r"_?(eager|generated|param)\w*_\d+")
 _HEAD_OR_BIAS = re.compile(r"lm_?head|\.b_\d")
+_EMBEDDING = re.compile(
+    r"(\b|_)(emb|embed(s|_tokens|_positions)?|wte|wpe)([._]w(eight)?)?(_\d+)?$", re.IGNORECASE
+)
 _BY_NAME = re.compile(
     r"\b(lm_head|router|shared_expert_gate)\b|(mlp|moe\w*|ffn|feed_forward)\.gate\b|^output\.\w+$"
     # Only in the name of the weight or its own layer, since a whole model may be an "embedder".
@@ -42,6 +45,8 @@ def takes_muon(parameter: Tensor, patterns: Sequence[str] = (), is_asked: bool =
     if "embedding" in parameter.name and kind != "linear":
         return False
     is_named = spec.name != parameter.name and bool(_BY_NAME.search(spec.name))
+    # In a list, nothing but the name from its ParamAttr tells an embedding's from a Linear's.
+    is_named |= kind is None and bool(_EMBEDDING.search(parameter.name))
     return is_asked or not (is_named or is_tied_head(parameter))
 
 

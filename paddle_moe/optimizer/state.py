@@ -142,6 +142,8 @@ class State:
     def assign(self, parameter: Tensor, values: Mapping[str, Tensor]) -> None:
         """Makes its state anew, for the partition that it has now."""
         self.drop(parameter)
+        if self.rule.switches_for(parameter, values):  # which only other ranks had loaded
+            self.rule.switch(parameter)
         if values and self.spans.get(parameter.name) != range(0):
             if values.keys() == {"master"} and self.rule.fields:
                 return

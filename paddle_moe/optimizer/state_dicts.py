@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_moe import _checks, _warnings
+from paddle_moe import _checks
 from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import copy_of, is_freed
 from paddle_moe.layout.spec import spec_of
@@ -65,28 +65,16 @@ class Loading:
                 self._add(match[1], match[2], key, saved[key])
             else:
                 self.others[key] = saved[key]
-        self._anew = [
-            each
-            for name, each in self._parameters.items()
-            if name in self._found and state.rule.starts_anew(each, self._found[name])
-        ]
-        for each in self._anew:
-            own = self._found[each.name]
-            self._found[each.name] = {"master": own["master"]} if "master" in own else {}
+        self._switched = self._find_switched()
         self._require_fit()
-        if self._anew:
-            names = ", ".join(f"'{spec_of(each).name}'" for each in self._anew[:10])
-            _warnings.warn(
-                f"Muon now has another rule for {names}, whose moments start from zero. To keep "
-                'them, give the old rule by a group\'s "use_muon".'
-            )
 
     @without_auto_cast()
     def apply(self) -> None:
         state = self._state
         state.forget_pending()
-        for each in self._anew:
+        for each in self._switched.values():
             state.drop(each)
+            state.rule.switch(each)
         for name in self._moved:  # which the next step partitions anew
             state.drop(self._parameters[name])
             state.spans = self._spans
@@ -110,6 +98,19 @@ class Loading:
             is_stale = master is not None and "master" not in self._found.get(name, {})
             if is_stale and not parameter.is_dist() and not is_freed(parameter):
                 state.write(parameter, {"master": state.stepped_part(parameter)})
+
+    def _find_switched(self) -> dict[str, Tensor]:
+        """The parameters that keep the saved one of Muon and AdamW, where they have the other."""
+        rule = self._state.rule
+        # A state_dict that has second moments throughout is an AdamW's, and would turn Muon off.
+        # But a Muon may have given them to a Linear whose class is named like an embedding.
+        is_muons = any("moment1" in own and "moment2" not in own for own in self._found.values())
+        return {
+            name: each
+            for name, each in self._parameters.items()
+            if (is_muons or "embedding" in name)
+            and rule.switches_for(each, self._found.get(name, {}))
+        }
 
     def _wanted(self, parameter: Tensor) -> set[str]:
         return {each.name for each in self._state.rule.fields_of(parameter)}
@@ -149,16 +150,18 @@ class Loading:
         if foreign and not self._found:
             problems = _checks.listing(unexpected=foreign)
             raise ValueError(f"This is not what an optimizer's state_dict() gives. {problems}")
-        anew = {each.name for each in self._anew}
         unknown = self._found.keys() - self._parameters.keys()
         for name, parameter in self._parameters.items():
             values, wanted = self._found.get(name, {}), self._wanted(parameter)
+            if name in self._switched:
+                wanted = set(values)
             if of_adam := values.keys() & {each.name for each in state.rule.fields} - wanted:
                 raise ValueError(
                     f"The state_dict has {min(of_adam)} for '{spec_of(parameter).name}', which "
-                    "takes Muon. Load one of an optimizer that gave it the same rule."
+                    "takes Muon. Load one of an optimizer that gave it the same rule, or give its "
+                    'group "use_muon": False.'
                 )
-            held = {} if name in self._moved or name in anew else state.of(parameter)
+            held = {} if name in self._moved or name in self._switched else state.of(parameter)
             for field, value in values.items():
                 own = {int(held[field].size)} if field in held else set()
                 if (span := self._spans.get(name)) is not None:
@@ -184,5 +187,5 @@ class Loading:
             if lacking := (held.keys() | (wanted if has_some else set())) - {"master", *values}:
                 raise ValueError(
                     f"The state_dict has no {min(lacking)} for '{spec_of(parameter).name}'. Load a "
-                    "whole one, or load it into a new optimizer."
+                    f"whole one, or load it into a new optimizer.{state.rule.load_advice}"
                 )

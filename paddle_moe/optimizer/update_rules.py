@@ -57,6 +57,7 @@ class Rule:
     has_compact_masters = False  # for bfloat16 weights
     kernel: ops.UpdateRule | None = None
     op_name = ""  # of its registered op, for static programs
+    load_advice = ""  # ends the error for saved state with other fields than a parameter has
 
     @property
     def is_dithered(self) -> bool:
@@ -72,9 +73,12 @@ class Rule:
     def fields_of(self, parameter: Tensor) -> tuple[Field, ...]:
         return self.fields
 
-    def starts_anew(self, parameter: Tensor, saved: Iterable[str]) -> bool:
-        """Whether a load must drop saved fields, as they are of a rule that it no longer takes."""
+    def switches_for(self, parameter: Tensor, saved: Iterable[str]) -> bool:
+        """Whether a load must `switch` it, since the saved fields are those of its other rule."""
         return False
+
+    def switch(self, parameter: Tensor) -> None:
+        """Gives a parameter the other of two rules, as Muon has. The caller replaces its state."""
 
     def matrix_number(self, parameter: Tensor) -> int:
         """Its place among the parameters that are stepped as whole matrices, or -1."""

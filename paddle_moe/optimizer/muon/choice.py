@@ -1,4 +1,4 @@
-"""Chooses Muon or AdamW for each parameter, once. Names that come later change nothing."""
+"""Chooses Muon or AdamW for each parameter. Saved state may change that, but no later name."""
 
 import math
 import weakref
@@ -23,8 +23,10 @@ class ChosenParameter:
     parameter: Tensor  # of which fleet may hand the step a ZeRO partition, under the same name
     number: int  # among the matrices, or -1
     asked: tuple[bool | None, tuple[str, ...]]  # its group's use_muon and patterns
-    hides_its_class: bool = False  # so it takes Muon only for lack of knowledge
+    by_head: bool
+    hides_its_class: bool  # so it takes Muon only for lack of knowledge
     is_final: bool = False
+    has_switched: bool = False  # since the ranks last told each other
 
 
 class RuleChoice:
@@ -32,10 +34,10 @@ class RuleChoice:
 
     def __init__(self) -> None:
         self.known: list[ChosenParameter] = []
-        self.count = 0
+        self.count = self.switches = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"known": self.known, "count": self.count}
+        return {"known": self.known, "count": self.count, "switches": self.switches}
 
     def follow(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
@@ -55,20 +57,26 @@ class RuleChoice:
     def _finalized(self, known: ChosenParameter) -> ChosenParameter:
         """Fleet's ties show only once its pipeline runs or loads, which is before any state."""
         if not known.is_final and not known.asked[0] and muon_rules.is_tied_head(known.parameter):
-            known.number = -1
-            records.edit(known.parameter).muon_choice = muon_rules.MuonChoice(takes_muon=False)
+            self._give_rule(known, takes_muon=False)
         _require_class(known)
         known.is_final = True
         return known
 
-    def may_have_had_another_rule(self, parameter: Tensor) -> bool:
-        """Whether an earlier release, or another way of passing it, may have chosen otherwise."""
-        takes_muon = self.number_of(parameter) >= 0
-        known = self._by_name[parameter.name]
+    def may_switch(self, parameter: Tensor) -> bool:
+        """Whether it can take the other rule, and the user has not asked for the one it has."""
+        takes_muon, known = self.number_of(parameter) >= 0, self._by_name[parameter.name]
         use, patterns = known.asked
-        if takes_muon:  # as a Linear does whose class is named like an embedding
-            return "embedding" in parameter.name
-        return use is not False and not muon_rules.is_excluded(known.parameter, patterns)
+        is_asked = use is takes_muon or muon_rules.is_excluded(known.parameter, patterns)
+        return not is_asked and known.parameter.ndim in (2, 3)
+
+    def switch(self, parameter: Tensor) -> None:
+        known = self._by_name[parameter.name]
+        self._give_rule(known, takes_muon=known.number < 0)
+        known.has_switched, self.switches = True, self.switches + 1
+
+    def _give_rule(self, known: ChosenParameter, takes_muon: bool) -> None:
+        known.number, self.count = self.count if takes_muon else -1, self.count + takes_muon
+        records.edit(known.parameter).muon_choice = muon_rules.MuonChoice(takes_muon, known.by_head)
 
     def finalized(self) -> list[ChosenParameter]:
         return list(map(self._finalized, self.known))
@@ -111,14 +119,12 @@ class RuleChoice:
             _require_names([each for each, *_ in new], by_default, patterns)
         for (parameter, group, asked), own in zip(new, takes, strict=True):
             hides = own and not asked[0] and muon_rules.hides_its_class(parameter, listed)
-            known = ChosenParameter(parameter, self.count if own else -1, asked, hides)
+            by_head = option_of(optimizer, group, "muon_qkv_update_mode") == "split_head"
+            self._give_rule(known := ChosenParameter(parameter, -1, asked, by_head, hides), own)
             if get_world_size() == 1:  # or else a tie between pipeline stages may yet show
                 _require_class(known)
             self._by_name[parameter.name] = known
             self.known.append(known)
-            self.count += own
-            by_head = option_of(optimizer, group, "muon_qkv_update_mode") == "split_head"
-            records.edit(parameter).muon_choice = muon_rules.MuonChoice(own, by_head)
 
 
 def _asked(optimizer: Optimizer, group: ParamGroup) -> tuple[bool | None, tuple[str, ...]]:

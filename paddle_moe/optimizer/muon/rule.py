@@ -71,6 +71,10 @@ class MuonRule(AdamWRule):
 
     name = "Muon"
     granularity = Granularity.MATRIX
+    load_advice = (
+        ' If "use_muon" or muon_exclude_patterns asks for another rule than the weight was saved '
+        "with, leave that out, and it keeps the saved rule."
+    )
 
     def __init__(self, option: Option) -> None:
         super().__init__(option)
@@ -84,10 +88,13 @@ class MuonRule(AdamWRule):
     def fields_of(self, parameter: Tensor) -> tuple[Field, ...]:
         return self.fields if self.matrix_number(parameter) < 0 else self._of_matrices
 
-    def starts_anew(self, parameter: Tensor, saved: Iterable[str]) -> bool:
+    def switches_for(self, parameter: Tensor, saved: Iterable[str]) -> bool:
         other = self._of_matrices if self.matrix_number(parameter) < 0 else self.fields
         is_of_other = set(saved) - {"master"} == {each.name for each in other}
-        return is_of_other and self.choice.may_have_had_another_rule(parameter)
+        return is_of_other and self.choice.may_switch(parameter)
+
+    def switch(self, parameter: Tensor) -> None:
+        self.choice.switch(parameter)
 
     def settings_of(self, options: Sequence[Option]) -> list[KernelSettings]:
         return [*super().settings_of(options), *map(_matrix_settings, options)]

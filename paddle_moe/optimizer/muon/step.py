@@ -1,6 +1,8 @@
 """Runs Muon's part of a step, by a schedule that ranks agree on once, and again after a change."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -18,6 +20,7 @@ from paddle_moe.comm.handshake import Flag
 from paddle_moe.layout import records
 from paddle_moe.layout.plan import ParallelPlan
 from paddle_moe.layout.replica_check import TOLERANCE, Comparison, find_diverged, squares_of
+from paddle_moe.layout.spec import spec_of
 from paddle_moe.optimizer.muon import schedule
 from paddle_moe.optimizer.muon.choice import RuleChoice
 from paddle_moe.optimizer.muon.pieces import find_matrices
@@ -95,8 +98,9 @@ class MuonStep:
 
         A rank that works alone returns its error, which its clip may have to tell others.
         """
+        refresh = partial(self._refresh, inputs, context, updaters)
         try:
-            self._refresh(inputs, context, updaters)
+            refresh()
             if not self._is_shared and error is None:
                 if self._schedule is None:
                     self._schedule = self._schedule_for(
@@ -106,7 +110,7 @@ class MuonStep:
         except Exception as own:
             error, self._signature = error or own, ()
         if self._is_shared:
-            self._handshake(np.packbits(self._loaded(updaters)).tobytes(), error)
+            self._handshake(np.packbits(self._loaded(updaters)).tobytes(), error, refresh)
         return error
 
     def run(self, loaded: list[UpdateLaunch]) -> None:
@@ -143,7 +147,7 @@ class MuonStep:
             )
             for group, own in zip(whole.groups, map(whole.option, whole.groups), strict=True)
         ]
-        signature = (id(self._state.spans), records.version, by_group)
+        signature = (id(self._state.spans), records.version, self._choice.switches, by_group)
         is_same = signature == self._signature and self._parameters.changes(parameters) == []
         loaded = self._loaded(updaters)
         if is_same and loaded[self._planned].sum() == loaded.sum():
@@ -169,7 +173,7 @@ class MuonStep:
             self._is_shared, self._schedule = sharing.is_shared, None
         return sharing
 
-    def _handshake(self, bits: bytes, error: Exception | None) -> None:
+    def _handshake(self, bits: bytes, error: Exception | None, refresh: Callable[[], None]) -> None:
         world, plan = process_groups.world(), self._schedule
         if plan is None or error is not None:
             answer = handshake.exchange(handshake.NO_PLAN, Flag(0), b"")
@@ -179,9 +183,35 @@ class MuonStep:
             self._is_stepped = plan.stepped(answer[1])
             return
         collectives.raise_together(error, world)
+        self._follow_switches(refresh)
         self._schedule = self._schedule_together()
         handshake.make_room(self._schedule.width)
-        self._handshake(bits, None)
+        self._handshake(bits, None, refresh)
+
+    def _follow_switches(self, refresh: Callable[[], None]) -> None:
+        """Under ZeRO, a load shows a weight's saved rule only to the ranks that have its state."""
+        state, known, world = self._state, self._choice.known, process_groups.world()
+
+        def has_moments(parameter: Tensor) -> bool:
+            return "moment1" in state.of(parameter) or parameter.name in state.waiting
+
+        own = [
+            (at, each.number >= 0)
+            for at, each in enumerate(known)
+            if each.has_switched and has_moments(each.parameter)
+        ]
+        if not any(by_rank := collectives.all_gather_json(own, world)):
+            return
+        with collectives.failing_together(world):
+            for at, each in enumerate(known):
+                peers = self._topology.peers(
+                    "expert_dp" if spec_of(each.parameter).expert else "dp"
+                )
+                differs = any([at, each.number < 0] in by_rank[rank] for rank in peers)
+                if differs and not has_moments(each.parameter):
+                    self._choice.switch(each.parameter)
+                each.has_switched = False
+            refresh()
 
     def _schedule_together(self) -> _Schedule:
         self._schedule, held = None, self._held

@@ -8,12 +8,11 @@ import pytest
 from paddle import nn
 
 import paddle_moe as pm
-from paddle_moe.optimizer.muon import choice
 from paddle_moe.sharding import declare_parts
 from support.decoders import tiny_decoder
 from support.models import tiny_gpt2
 from support.ranks import mine
-from support.tensors import parameter, values
+from support.tensors import parameter
 
 
 class Table(nn.Embedding):
@@ -179,29 +178,12 @@ def test_use_muon_is_not_ignored_for_what_is_no_matrix(make):
         pm.optimizer.Muon(0.1, [{"params": [make()], "use_muon": True}])
 
 
-@pytest.mark.parametrize("way", ["state_dict", "checkpoint"])
-@pytest.mark.parametrize("has_stepped", [False, True])
-def test_state_that_was_saved_under_the_earlier_choice_loads(tmp_path, way, has_stepped):
-    model = nn.LayerDict(
-        {"a": Mixer(4, 6, 3), "e": EmbeddingProjection(4, 6), "f": nn.Linear(4, 6)}
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice, "_takes_muon", lambda p, *_: p.ndim > 1 and "embed" not in p.name)
-        old = pm.optimizer.Muon(0.1, model)
-    assert taken(model, old) == {"a", "f"}
-    pm.save_checkpoint(tmp_path, model, old)
-    new = pm.optimizer.Muon(0.1, model)
-    if has_stepped:
-        new.step()
-    with pytest.warns(UserWarning, match="'a.weight'.*'e.weight'.*moments start from zero"):
-        if way == "checkpoint":
-            pm.load_checkpoint(tmp_path, model, new)
-        else:
-            new.set_state_dict(old.state_dict())
-    model.clear_gradients()
-    assert taken(model, new) == {"e", "f"}
-    first = {n: values(new.rule_state.of(e.weight)["moment1"]).mean() for n, e in model.items()}
-    assert first == pytest.approx({"a": 0.1, "e": 0.05, "f": 0.05 * 1.95})
+@pytest.mark.parametrize("listing", ["named_parameters", "parameters"])
+@pytest.mark.parametrize("name", ["tok_emb", "wte", "embed_tokens.weight", "word_embedding"])
+def test_in_a_list_an_embedding_is_known_by_the_name_in_its_param_attr(listing, name):
+    table, matrix = map(paddle.utils.unique_name.generate, (name, f"{name[:3]}_emb_proj"))
+    model = nn.LayerList([nn.Embedding(7, 3, weight_attr=table), nn.Linear(3, 4, matrix, False)])
+    assert taken(model, pm.optimizer.Muon(0.1, getattr(model, listing)())) == {"1"}
 
 
 def test_heads_need_not_be_known_where_only_experts_train():
