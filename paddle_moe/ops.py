@@ -6,7 +6,7 @@ records a gradient, and none waits for a GPU.
 """
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -226,17 +226,23 @@ def swiglu_experts(rows: Tensor, weights: Tensor, chosen: Tensor, w1: Tensor, w2
     return run_custom_op("paddle_moe_swiglu_experts", *inputs, trains_experts)[0]
 
 
-Backward = Callable[..., list[Tensor]]
-BACKWARDS: list[Backward] = []  # which the op of `with_backward` calls by their index
+def permute_rows(rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+    """Gives `rows[sources]`. `places` is the inverse permutation, by which backward gathers."""
+    return run_custom_op("paddle_moe_permute_rows", rows, sources, places)[0]
+
+
+BACKWARDS: list[Any] = []  # which the op of `with_backward` finds by their index
 
 
 def with_backward(
-    result: Tensor, inputs: list[Tensor], kept: list[Tensor], backward: Backward
+    result: Tensor, inputs: list[Tensor], kept: list[Tensor], backward: Any
 ) -> Tensor:
     """Records that `result` was computed from `inputs`, in eager mode.
 
-    `backward(gradient, *kept)` gives their gradients. It is held for good, so it must own no
-    tensor, and be one of few. Unlike a `PyLayer`, this allows a second backward.
+    `backward.first(inputs, kept, [gradient])` gives their gradients. `backward.second` also takes
+    the gradients of those, or None, and gives the gradients of the inputs and of `gradient`.
+    `backward` is held for good, so it must own no tensor, and be one of few. Unlike a `PyLayer`,
+    this allows a second backward.
     """
     if backward not in BACKWARDS:
         BACKWARDS.append(backward)

@@ -94,11 +94,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
     return paddle.concat([normed(each) for each in parts]).reshape(x.shape)
 
 
-def can_scatter_half_types(rows: Tensor) -> bool:
-    return device_of(rows) != HOST or _has_kernel_on_host("scatter", "float16")
-
-
 @cache
-def _has_kernel_on_host(operator: str, dtype: str = "") -> bool:
+def _has_kernel_on_host(operator: str) -> bool:
     kernels = paddle.base.core._get_all_register_op_kernels("phi").get(operator, ())
-    return any("Place(cpu)" in each and dtype in each for each in kernels)
+    return any("Place(cpu)" in each for each in kernels)

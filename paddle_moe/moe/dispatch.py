@@ -1,11 +1,16 @@
 """Permutes tokens by expert, and moves them between ranks. No message may be empty."""
 
+import operator
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe._paddle.operators import along_rows, can_scatter_half_types
+from paddle_moe import ops
+from paddle_moe._paddle.operators import along_rows
 from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import HALF_TYPES, cast, contiguous
 from paddle_moe.comm import autograd, collectives
@@ -62,15 +67,22 @@ class TokenPermutation:
 
 
 def _moved(rows: Tensor, places: Tensor, sources: Tensor) -> Tensor:
-    """Permutes half types by a scatter, as a gather's backward adds atomically, slowly in those.
+    if rows.dtype in HALF_TYPES:  # in which the atomic adds of a gather's backward are slow
+        return ops.permute_rows(rows, sources, places)
+    return paddle.gather(rows, sources)
 
-    Wider types keep the gather, which alone has a gradient of its gradient. So does the CPU,
-    where Paddle has no scatter in half types.
-    """
-    if rows.dtype not in HALF_TYPES or not can_scatter_half_types(rows):
-        return paddle.gather(rows, sources)
-    with without_auto_cast():
-        return paddle.scatter(rows.detach(), places, rows)
+
+def by_expert(rows: Tensor, counts: Integers, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Each expert's block of the sorted rows, times its weight, plus its bias."""
+    busy = np.flatnonzero(counts)
+    blocks = paddle.split(rows, counts[busy].tolist())
+    for stacked, combine in ((weight, paddle.matmul), (bias, operator.add)):
+        if stacked is not None:
+            own = paddle.unbind(stacked)
+            blocks = [
+                combine(block, own[expert]) for expert, block in zip(busy, blocks, strict=True)
+            ]
+    return paddle.concat(blocks)
 
 
 class KernelPermutation:
@@ -91,14 +103,19 @@ class KernelPermutation:
         column = weights.reshape([-1, 1])
         return autograd.paired(column, *self._both_ways(column.shape[0], 1))
 
-    def add_up(self, results: Tensor) -> Tensor:
-        """The sum, for each row, of what has become of its sorted copies."""
-        return autograd.paired(results, *reversed(self._both_ways(self._rows, self._copies)))
+    def mix(self, results: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum, for each row, of what has become of its sorted copies.
 
-    def _both_ways(self, count: int, copies: int) -> tuple[autograd.Transform, ...]:
+        Its backward leaves the weights out. The experts' backward applies those that they were
+        sent, and gives their gradient, so that `results` need not be kept.
+        """
+        spread, combine = self._both_ways(self._rows, self._copies)
+        return autograd.paired(results, partial(combine, weights=contiguous(weights)), spread)
+
+    def _both_ways(self, count: int, copies: int) -> tuple[Callable[..., Tensor], ...]:
         return (
             lambda rows: self._sorting.spread(contiguous(rows), copies),
-            lambda rows: self._sorting.combine(contiguous(rows), count, copies),
+            lambda rows, **more: self._sorting.combine(contiguous(rows), count, copies, **more),
         )
 
 

@@ -1,7 +1,7 @@
 """Runs stacked experts, in one process or under expert parallelism."""
 
-import operator
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,20 @@ from paddle import Tensor, nn
 from paddle_moe import ops
 from paddle_moe._paddle.operators import along_rows, is_under_to_static
 from paddle_moe._paddle.runtime import HOST, is_auto_casting, without_auto_cast
-from paddle_moe._paddle.tensors import HALF_TYPES, cast, contiguous, device_of, dtype_name, widened
+from paddle_moe._paddle.tensors import HALF_TYPES, cast, device_of, widened
 from paddle_moe.comm import autograd, collectives, process_groups
 from paddle_moe.comm.collectives import padded
 from paddle_moe.kernels import launch
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import declare
-from paddle_moe.moe import dispatch
-from paddle_moe.moe.dispatch import Integers, KernelPermutation, TokenPermutation, count_per_expert
+from paddle_moe.moe import dispatch, kernel_autograd
+from paddle_moe.moe.dispatch import (
+    Integers,
+    KernelPermutation,
+    TokenPermutation,
+    by_expert,
+    count_per_expert,
+)
 from paddle_moe.moe.mlp import ACTIVATIONS, activate, first_name_of
 from paddle_moe.reduce import grad_hooks
 from paddle_moe.sharding.shards import declare_parts, split_experts
@@ -55,7 +61,7 @@ class Experts(nn.Layer):
     def forward(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """The weighted sum, for each token, of what its chosen experts make of it."""
         if (dtype := self._kernel_dtype(tokens)) is not None:
-            return cast(self._run(cast(tokens, dtype), weights, chosen, None), weights.dtype)
+            return cast(self._in_kernels(cast(tokens, dtype), weights, chosen), weights.dtype)
         return self._run(
             tokens, weights, chosen, ops.download_counts(count_per_expert(chosen, self.count))
         )
@@ -80,9 +86,9 @@ class Experts(nn.Layer):
         return is_known and is_aligned and all(map(launch.is_available, (tokens, self.w1)))
 
     def _run(
-        self, rows: Tensor, weights: Tensor | None, chosen: Tensor, counts: Integers | None
+        self, rows: Tensor, weights: Tensor | None, chosen: Tensor, counts: Integers
     ) -> Tensor:
-        """Without weights, each row has one expert. Without counts, the kernels run."""
+        """Runs Paddle's operators. Without weights, each row has one expert."""
         mixed = self._project(rows, weights, chosen, counts)
         if self.b2 is None:
             return mixed
@@ -98,12 +104,16 @@ class Experts(nn.Layer):
             biases = paddle.matmul(shares.reshape([-1, experts]), b2)
         return mixed + cast(biases, mixed.dtype)
 
+    def _in_kernels(self, rows: Tensor, weights: Tensor, chosen: Tensor, **sharding: Any) -> Tensor:
+        given = {"tokens": rows, "weights": weights, "b1": self.b1, "b2": self.b2}
+        activation = str(first_name_of(ACTIVATIONS[self.activation]))
+        with without_auto_cast():
+            given |= {"w1": cast(self.w1, rows.dtype), "w2": cast(self.w2, rows.dtype)}
+            return kernel_autograd.run(given, chosen, activation, self.gated, **sharding)
+
     def _project(
-        self, rows: Tensor, weights: Tensor | None, chosen: Tensor, counts: Integers | None
+        self, rows: Tensor, weights: Tensor | None, chosen: Tensor, counts: Integers
     ) -> Tensor:
-        if counts is None:
-            with without_auto_cast():
-                return self._in_kernels(rows, weights, chosen)
         is_swiglu = self.gated and self.activation == "silu" and self.b1 is None
         is_float32 = rows.dtype == self.w1.dtype == self.w2.dtype == paddle.float32
         is_float32 = is_float32 and not is_auto_casting()
@@ -111,54 +121,11 @@ class Experts(nn.Layer):
             weights = paddle.ones(chosen.shape, rows.dtype) if weights is None else weights
             return ops.swiglu_experts(rows, weights, chosen, self.w1, self.w2)
         permutation = TokenPermutation(chosen)
-        wide = _by_expert(permutation.spread(rows), counts, self.w1, self.b1)
-        results = _by_expert(activate(wide, self.activation, self.gated), counts, self.w2, None)
+        wide = by_expert(permutation.spread(rows), counts, self.w1, self.b1)
+        results = by_expert(activate(wide, self.activation, self.gated), counts, self.w2)
         if weights is None:
             return cast(permutation.restore(results), rows.dtype)
         return permutation.mix(results, weights)
-
-    def _in_kernels(self, rows: Tensor, weights: Tensor | None, chosen: Tensor) -> Tensor:
-        from paddle_moe.kernels import experts as kernels
-
-        dtype, activation = dtype_name(rows), str(first_name_of(ACTIVATIONS[self.activation]))
-        kind = (dtype, activation, self.gated, self.b1 is not None)
-        compare = partial(kernels.comparison, *kind)
-        launch.check_once(f"the experts {kind}", compare, kernels.TOLERANCES[dtype])
-
-        given = {"tokens": rows, "weights": weights, "b1": self.b1}
-        given |= {"w1": cast(self.w1, rows.dtype), "w2": cast(self.w2, rows.dtype)}
-        tensors = {name: each for name, each in given.items() if each is not None}
-        trained = {name: each for name, each in tensors.items() if not each.stop_gradient}
-        passes = kernels.Passes(activation, self.gated, tuple(trained))
-        inputs = kernels.Inputs(**{name: _aligned(each) for name, each in tensors.items()})
-        mixed, kept = passes.forward(inputs, contiguous(chosen))
-        if not trained or not paddle.is_grad_enabled():
-            return mixed
-        return ops.with_backward(mixed, list(trained.values()), kept, _backward_of(passes))
-
-
-@cache
-def _backward_of(passes: Any) -> ops.Backward:
-    return lambda gradient, *kept: passes.backward(contiguous(gradient), *kept)
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if it is strided, or starts at an odd place in a flat buffer."""
-    tensor = contiguous(tensor)
-    return tensor.detach().clone() if tensor.data_ptr() % launch.ALIGNMENT else tensor
-
-
-def _by_expert(rows: Tensor, counts: Integers, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Each expert's block of rows, times its weight, plus its bias."""
-    busy = np.flatnonzero(counts)
-    blocks = paddle.split(rows, counts[busy].tolist())
-    for stacked, combine in ((weight, paddle.matmul), (bias, operator.add)):
-        if stacked is not None:
-            own = paddle.unbind(stacked)
-            blocks = [
-                combine(block, own[expert]) for expert, block in zip(busy, blocks, strict=True)
-            ]
-    return paddle.concat(blocks)
 
 
 class ParallelExperts(Experts):
@@ -243,13 +210,22 @@ class ParallelExperts(Experts):
         # Each row's weight travels with it, so that backward need not keep what comes back.
         sorting = KernelPermutation(chosen, fillers, self.count)
         rows = there(sorting.spread(cast(tokens, dtype)))
-        rows = self._run(rows, there(sorting.spread_weights(weights)), experts, None)
-        return cast(sorting.add_up(back(rows)), weights.dtype)
+        shares = there(sorting.spread_weights(weights))
+        rows = self._in_kernels(rows, shares, experts, mixes=False)
+        return cast(sorting.mix(back(rows), weights), weights.dtype)
+
+    def _in_kernels(self, rows: Tensor, weights: Tensor, chosen: Tensor, **sharding: Any) -> Tensor:
+        shards = self.layout.expert_tp
+        run = partial(super()._in_kernels, chosen=chosen, shards=shards, **sharding)
+        return self._over_shards(run, rows, weights)
 
     def _project(
-        self, rows: Tensor, weights: Tensor | None, chosen: Tensor, counts: Integers | None
+        self, rows: Tensor, weights: Tensor | None, chosen: Tensor, counts: Integers
     ) -> Tensor:
+        run = partial(super()._project, chosen=chosen, counts=counts)
+        return self._over_shards(run, rows, weights)
+
+    def _over_shards(self, run: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
         group = self.layout.expert_tp_group
-        rows = autograd.enter(rows, group)
-        weights = None if weights is None else autograd.enter(weights, group)
-        return autograd.add_up(super()._project(rows, weights, chosen, counts), group)
+        entered = (None if each is None else autograd.enter(each, group) for each in inputs)
+        return autograd.add_up(run(*entered), group)

@@ -3,10 +3,13 @@
 import itertools
 import re
 
+import numpy as np
 import paddle
 import pytest
 
+from paddle_moe import ops
 from paddle_moe.kernels import launch
+from support.tensors import values
 from support.triton_kernels import compiled_for_hopper, without_pytorch
 
 MATMULS = {"_rows_times_weights", "_weight_gradients"}
@@ -19,10 +22,11 @@ def launch_passes(dtype, activation, gated, bias, sizes):
     count, top_k, experts, hidden, inner = sizes
     wide = inner * (1 + gated)
     shapes = [(count, hidden), (count, top_k), (experts, hidden, wide), (experts, inner, hidden)]
-    tensors = [paddle.empty(shape, dtype) for shape in [*shapes, (experts, wide)][: 4 + bias]]
+    shapes += [(experts, wide), (experts, hidden)] * bias
+    tensors = [paddle.empty(shape, dtype) for shape in shapes]
     passes = Passes(activation, gated, Inputs._fields[: len(tensors)])
     mixed, kept = passes.forward(Inputs(*tensors), paddle.empty([count, top_k], "int64"))
-    passes.backward(mixed, *kept)
+    passes.backward(Inputs(*tensors), mixed, *kept)
 
 
 def qwen3_with_biases():
@@ -86,3 +90,21 @@ def test_on_a_gpu_every_kind_follows_float64(gpu, dtype):
 
     for kind in itertools.product(experts.ACTIVATIONS, [False, True], [False, True]):
         assert launch.agree(experts.comparison(dtype, *kind), experts.TOLERANCES[dtype]), kind
+
+
+def test_on_a_gpu_they_run_on_the_current_stream(gpu):
+    if reason := launch.obstacle(0):
+        pytest.skip(reason)
+    from paddle_moe.kernels.experts import Sorting
+
+    chosen, rows = paddle.to_tensor([1, 0]), paddle.to_tensor([[1.0], [2.0]])
+    Sorting.of(chosen, 2, tile=1).spread(rows, 1)  # which compiles
+    ballast, stream = paddle.to_tensor(np.ones(1 << 28, "float32")), paddle.device.cuda.Stream()
+    paddle.device.cuda.synchronize()
+    with paddle.device.cuda.stream_guard(stream):
+        for _ in range(400):
+            ops.scale_([ballast], -1)
+        ops.scale_([rows], 3)  # which a kernel on another stream would not wait for
+        found = Sorting.of(chosen, 2, tile=1).spread(rows, 1)
+        stream.synchronize()
+    assert values(found).tolist() == [[6], [3]]

@@ -10,6 +10,7 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe as pm
 from paddle_moe.kernels import launch
+from paddle_moe.moe.dispatch import TokenPermutation
 from paddle_moe.moe.experts import Experts
 from paddle_moe.moe.mlp import ACTIVATIONS
 from support.decoders import forward, plain_batch, tiny_decoder
@@ -94,9 +95,9 @@ def test_they_follow_float64_as_closely_as_the_fallback(launched, chosen, option
     ours, theirs = ({k: error(each[k], exact[k]) for k in exact} for each in (found, theirs))
     # The two round at other places, so on few values either can be luckier with one tensor.
     assert max(ours.values()) < 2**-10
-    # A bare ReLU is exact, so there the fallback rounds three times where the kernels do four.
-    is_bare = options == {"activation": "relu", "gated": False, "bias": False}
-    assert sum(ours.values()) <= (4 / 3 if is_bare else 1) ** 0.5 * sum(theirs.values())
+    # A bare ReLU is exact, so there both round equally often: 16 seeds gave ratios of 0.95 to 1.03.
+    is_tie = options == {"activation": "relu", "gated": False, "bias": False}
+    assert sum(ours.values()) <= (1.05 if is_tie else 1) * sum(theirs.values())
 
 
 def test_two_runs_have_the_same_bits_whatever_memory_held(launched, monkeypatch):
@@ -122,7 +123,7 @@ def test_what_they_do_not_cover_takes_the_fallback(launched, dtype, options):
 
 def test_their_first_use_finds_a_wrong_kernel(launched, monkeypatch):
     monkeypatch.setattr(launch, "_passed", set())
-    monkeypatch.setattr("paddle_moe.kernels.experts._gradient_of", lambda weights, *_: weights)
+    monkeypatch.setattr("paddle_moe.kernels.experts.Passes._gradient_of", lambda *given: given[1])
     with pytest.raises(RuntimeError, match="disagree on the experts"):
         of_experts("float16", SPREAD)
 
@@ -155,7 +156,7 @@ def test_backward_keeps_the_input_and_the_first_projection(launched):
     with paddle.autograd.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         layer.experts(x, weights, chosen)
     inputs = {each.data_ptr() for each in (x, weights, *layer.parameters())}
-    others = [each for each in kept if each.data_ptr() not in inputs and each.dtype != paddle.int32]
+    others = [each for each in kept if each.data_ptr() not in inputs and each.is_floating_point()]
     assert [each.shape[1] for each in others] == [48]
 
 
@@ -175,12 +176,51 @@ def test_what_autograd_offers_works(launched):
         loss.backward()
 
 
-def test_a_gradient_of_their_gradient_is_refused(launched):
-    layer, x = layer_and_input()
-    y = layer.experts(x, leaf(np.ones((9, 1))), tensor([[0]] * 9, "int64"))
-    [of_x] = paddle.grad(y, [x], create_graph=True)
-    with pytest.raises(RuntimeError, match="no gradient of their gradient"):
-        (of_x + x).backward()
+def second_gradients(dtype, names, **options):
+    """The gradients of the squared norm of some gradients, as for a gradient penalty."""
+    experts, random = in_type(Experts(3, 8, 8, **options), dtype), np.random.default_rng(2)
+    x, weights = leaf(random.normal(size=(40, 8)), dtype), leaf(random.uniform(size=(40, 2)), dtype)
+    inputs = {"x": x, "weights": weights, **dict(experts.named_parameters())}
+
+    def first(create_graph=False):
+        y = experts(x, weights, tensor(SPREAD, "int64"))
+        return paddle.grad((y * y).mean(), [inputs[n] for n in names], create_graph=create_graph)
+
+    if dtype == "float64":  # The Hessian times the gradient, by central differences
+        directions, sides = first(), []
+        for step in (1e-7, -2e-7):
+            for name, direction in zip(names, directions, strict=True):
+                inputs[name].set_value(inputs[name].detach() + step * direction)
+            y = experts(x, weights, tensor(SPREAD, "int64"))
+            sides.append(paddle.grad((y * y).mean(), list(inputs.values())))
+        return [(ahead - behind) / 1e-7 for ahead, behind in zip(*sides, strict=True)]
+    sum((each * each).sum() for each in first(create_graph=True)).backward()
+    return [each.grad for each in inputs.values()]
+
+
+@pytest.mark.parametrize(
+    ("names", "activation", "gated", "bias"),
+    [
+        (["w2"], "gelu", False, True),
+        (["x", "weights", "w1", "b1", "w2", "b2"], "gelu_new", True, True),
+        (["w1"], "relu", False, False),
+        (["x", "w1"], "silu", True, False),
+        (["x"], "gelu", True, False),
+    ],
+)
+def test_they_have_a_gradient_of_their_gradient(launched, names, activation, gated, bias):
+    options = {"activation": activation, "gated": gated, "bias": bias}
+    found, exact = (second_gradients(each, names, **options) for each in ("float16", "float64"))
+    assert launched and max(map(error, found, exact)) < 2**-8
+
+
+def test_the_fallback_permutes_half_types_with_a_gradient_of_a_gradient():
+    x, order = leaf([[1], [2], [3]]), TokenPermutation(tensor([[2], [0], [1]], "int64"))
+    y = order.spread(x)
+    [of_x] = paddle.grad(y, [x], of_y := leaf([[4], [5], [6]]), create_graph=True)
+    of_x.backward(leaf([[7], [8], [9]]).detach())
+    found = [values(each).flatten().tolist() for each in (y, of_x, of_y.grad)]
+    assert found == [[2, 3, 1], [6, 4, 5], [8, 9, 7]]
 
 
 def test_an_error_in_their_backward_reaches_the_caller(launched, monkeypatch):
@@ -328,13 +368,14 @@ def test_with_ep_a_layer_waits_once_and_keeps_no_result(launched):
 @TWO_RANKS
 @pytest.mark.slow
 def test_a_model_trains_to_the_same_losses_on_ep_2_with_recomputation(launched):
-    def losses():
+    def losses(dtype="float16"):
         layout = pm.Layout(ep=2)
         # Every token takes all experts, so that no rounding can send it to another.
-        model = tiny_decoder("mixtral", num_experts_per_tok=4).to(dtype="float16")
+        model = tiny_decoder("mixtral", num_experts_per_tok=4).to(dtype="float16").to(dtype=dtype)
         pm.shard_model(model, layout)
         model.recompute = True
-        sgd = pm.optimizer.SGD(0.1, model.parameters())
+        # At 0.1 the fourth step magnifies rounding, and both paths are 3e-3 from float32.
+        sgd = pm.optimizer.SGD(0.05, model.parameters())
         optimizer = pm.optimizer.DistributedOptimizer(sgd, layout)
         for _ in range(4):
             output = forward(model, plain_batch(), layout)
@@ -346,4 +387,6 @@ def test_a_model_trains_to_the_same_losses_on_ep_2_with_recomputation(launched):
     with fallback():
         expected = list(losses())
     assert not launched and expected[-1] < 0.9 * expected[0]
-    assert list(losses()) == pytest.approx(expected, rel=1e-3) and "_weight_gradients" in launched
+    found = list(losses())
+    assert found == pytest.approx(expected, rel=1e-3) and "_weight_gradients" in launched
+    assert found == pytest.approx(list(losses("float32")), rel=1e-3)

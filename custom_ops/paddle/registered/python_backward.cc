@@ -17,18 +17,21 @@ using Tensors = std::vector<Tensor>;
   PADDLE_THROW(phi::errors::PreconditionNotMet("%s", message));
 }
 
-Tensors forward(const Tensors&, const Tensors&, const Tensor& result, int64_t) { return {result}; }
+py::list to_list(const Tensors& tensors) {
+  py::list list;
+  for (const Tensor& each : tensors) list.append(each.initialized() ? to_python(each) : py::none());
+  return list;
+}
 
-Tensors backward(const Tensors& kept, const Tensor& of_output, int64_t function) {
+// Calls a method of an object in ops.BACKWARDS with lists of tensors, and gives those it returns.
+template <typename... Lists>
+Tensors call(int64_t index, const char* method, const Lists&... lists) {
   const py::gil_scoped_acquire gil;  // which Paddle's backward has released
   try {
-    py::list arguments;
-    arguments.append(to_python(of_output));
-    for (const Tensor& each : kept) arguments.append(to_python(each));
-    const py::object call =
-        py::module_::import("paddle_moe.ops").attr("BACKWARDS")[py::int_(function)];
+    const py::object owner =
+        py::module_::import("paddle_moe.ops").attr("BACKWARDS")[py::int_(index)];
     Tensors gradients;
-    for (const py::handle each : py::list(call(*arguments)))
+    for (const py::handle each : py::list(owner.attr(method)(to_list(lists)...)))
       gradients.push_back(require_tensor(each, "A gradient"));
     return gradients;
   } catch (const std::exception& error) {
@@ -36,9 +39,16 @@ Tensors backward(const Tensors& kept, const Tensor& of_output, int64_t function)
   }
 }
 
-// Without it, Paddle would take the gradients for constants.
-Tensors refuse(const Tensors&) {
-  fail("The experts' kernels have no gradient of their gradient. Run the layer in float32.");
+Tensors forward(const Tensors&, const Tensors&, const Tensor& result, int64_t) { return {result}; }
+
+Tensors backward(const Tensors& inputs, const Tensors& kept, const Tensor& of_output,
+                 int64_t index) {
+  return call(index, "first", inputs, kept, Tensors{of_output});
+}
+
+Tensors double_backward(const Tensors& inputs, const Tensors& kept, const Tensor& of_output,
+                        const Tensors& of_gradients, int64_t index) {
+  return call(index, "second", inputs, kept, Tensors{of_output}, of_gradients);
 }
 
 }  // namespace
@@ -47,16 +57,18 @@ Tensors refuse(const Tensors&) {
 PD_BUILD_OP(paddle_moe_with_backward)
     .Inputs({paddle::Vec("Inputs"), paddle::Vec("Kept"), "Result"})
     .Outputs({"Output"})
-    .Attrs({"function: int64_t"})
+    .Attrs({"index: int64_t"})
     .SetKernelFn(PD_KERNEL(paddle_moe::forward));
 
 PD_BUILD_GRAD_OP(paddle_moe_with_backward)
-    .Inputs({paddle::Vec("Kept"), paddle::Grad("Output")})
+    .Inputs({paddle::Vec("Inputs"), paddle::Vec("Kept"), paddle::Grad("Output")})
     .Outputs({paddle::Grad(paddle::Vec("Inputs"))})
-    .Attrs({"function: int64_t"})
+    .Attrs({"index: int64_t"})
     .SetKernelFn(PD_KERNEL(paddle_moe::backward));
 
 PD_BUILD_DOUBLE_GRAD_OP(paddle_moe_with_backward)
-    .Inputs({paddle::Grad(paddle::Grad(paddle::Vec("Inputs")))})
-    .Outputs({paddle::Grad(paddle::Grad("Output"))})
-    .SetKernelFn(PD_KERNEL(paddle_moe::refuse));
+    .Inputs({paddle::Vec("Inputs"), paddle::Vec("Kept"), paddle::Grad("Output"),
+             paddle::Grad(paddle::Grad(paddle::Vec("Inputs")))})
+    .Outputs({paddle::Grad(paddle::Vec("Inputs")), paddle::Grad(paddle::Grad("Output"))})
+    .Attrs({"index: int64_t"})
+    .SetKernelFn(PD_KERNEL(paddle_moe::double_backward));
