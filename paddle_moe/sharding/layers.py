@@ -49,7 +49,33 @@ def _matrix_of(layer: nn.Layer, layout: Layout) -> Tensor:
     return weight
 
 
-class ColumnParallelLinear(AttributeKeepingLayer):
+def _axis_of(weight: Tensor, layout: Layout) -> str:
+    """The axis that a linear layer is sharded over, whose ranks must have the same input."""
+    if not spec.spec_of(weight).expert:
+        return "tp"
+    if layout.expert_tp > 1 and layout.grid.parts("expert_tp") != layout.grid.parts("tp"):
+        raise ValueError(
+            "A parallel linear layer in an expert needs the same tokens on all ranks of "
+            f"expert_tp={layout.expert_tp}, but those are not the ranks of tp={layout.tp}. "
+            "Use expert_tp=1, or the same ranks for both."
+        )
+    return "expert_tp"
+
+
+class _ParallelLinear(AttributeKeepingLayer):
+    """The base of the linear layers, which are sharded over `tp`, or in an expert `expert_tp`."""
+
+    def __init__(self, linear: nn.Layer, layout: Layout) -> None:
+        super().__init__()
+        self.layout = layout
+        self._axis = _axis_of(_matrix_of(linear, layout), layout)
+
+    @property
+    def _group(self) -> collectives.Group:
+        return self.layout.groups[self._axis]  # a group itself could not be deep-copied
+
+
+class ColumnParallelLinear(_ParallelLinear):
     """Takes a replicated input, and gives this rank's columns of the output.
 
     Args:
@@ -67,18 +93,17 @@ class ColumnParallelLinear(AttributeKeepingLayer):
     def __init__(
         self, linear: nn.Layer, layout: Layout, *, parts: int = 1, granularity: int | None = None
     ) -> None:
-        super().__init__()
-        weight, bias = _matrix_of(linear, layout), getattr(linear, "bias", None)
+        super().__init__(linear, layout)
+        weight, bias = linear.weight, getattr(linear, "bias", None)
         cut = partial(split_parameter, layout=layout, parts=parts, granularity=granularity)
-        self.layout = layout
         self.weight = cut(weight)
         self.bias = None if bias is None else cut(bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(autograd.enter(x, self.layout.tp_group), self.weight, self.bias)
+        return functional.linear(autograd.enter(x, self._group), self.weight, self.bias)
 
 
-class RowParallelLinear(AttributeKeepingLayer):
+class RowParallelLinear(_ParallelLinear):
     """Takes the sharded output of a `ColumnParallelLinear`, and gives a replicated one.
 
     Args:
@@ -92,14 +117,12 @@ class RowParallelLinear(AttributeKeepingLayer):
     """
 
     def __init__(self, linear: nn.Layer, layout: Layout, *, granularity: int | None = None) -> None:
-        super().__init__()
-        weight = _matrix_of(linear, layout)
-        self.layout = layout
-        self.weight = split_parameter(weight, layout, axis=0, granularity=granularity)
+        super().__init__(linear, layout)
+        self.weight = split_parameter(linear.weight, layout, axis=0, granularity=granularity)
         self.bias = getattr(linear, "bias", None)  # replicated, and added after the sum
 
     def forward(self, x: Tensor) -> Tensor:
-        total = autograd.add_up(paddle.matmul(x, self.weight), self.layout.tp_group)
+        total = autograd.add_up(paddle.matmul(x, self.weight), self._group)
         return total if self.bias is None else total + self.bias
 
 

@@ -94,7 +94,7 @@ def split_parameter(
     parts: int = 1,
     granularity: int | None = None,
 ) -> Tensor:
-    """Shards a parameter over the tensor-parallel ranks.
+    """Shards a parameter over the tensor-parallel ranks: of `expert_tp` if it is an expert's.
 
     Args:
         parameter: The whole parameter, which is not changed.
@@ -114,10 +114,14 @@ def split_parameter(
     require_layout(layout)
     if _checks.integer("axis", axis, least=-parameter.ndim) >= parameter.ndim:
         raise ValueError(f"axis is {axis}, but the parameter has {parameter.ndim} dimension(s).")
-    ranges = fused_ranges(parameter.shape[axis], parts, layout.tp, layout.tp_rank, granularity)
+    is_expert = spec_of(parameter).expert
+    degree, rank = (
+        (layout.expert_tp, layout.expert_tp_rank) if is_expert else (layout.tp, layout.tp_rank)
+    )
+    ranges = fused_ranges(parameter.shape[axis], parts, degree, rank, granularity)
     shard = Shard.everything(parameter.shape).cut(axis, ranges)
     local = shard_parameter(
-        parameter, shard, split=layout.tp > 1, parts=_on_last_axis(parameter, axis, parts)
+        parameter, shard, split=degree > 1, parts=_on_last_axis(parameter, axis, parts)
     )
     assign_layout(local, layout)
     return local
