@@ -14,7 +14,7 @@ from paddle_moe._paddle.optimizers import scheduler_of
 from paddle_moe.checkpoint import optimizers, pending, settings, stateful, weights
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.layout.layout import Layout, common_layout, require_layout
-from paddle_moe.layout.names import remember_names
+from paddle_moe.layout.names import named_layers, remember_names
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.sharding.engine import layout_of
 
@@ -80,7 +80,7 @@ def find_job(
             adjustable_settings=settings.adjustable(model, optimizer_views, schedulers),
             running_statistics=weights.running_statistics(model, held),
             optimizer_parts=parts,
-            layers=[f"model.{name}" for name, _ in model.named_sublayers()],
+            layers=[f"model.{name}" for name, _ in named_layers(model) if name],
             is_scheduler_given=scheduler is not None,
         )
     weights.add_names_on_other_stages(held, layout)

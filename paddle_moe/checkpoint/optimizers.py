@@ -35,8 +35,8 @@ from paddle_moe.checkpoint.weights import ModelTensor
 from paddle_moe.files import tensor_files
 from paddle_moe.interop import notices
 from paddle_moe.interop.optimizer_state import OptimizerState, SplitState, state_of
-from paddle_moe.layout.names import name_of
 from paddle_moe.layout.shard import Shard, boxes_of_span
+from paddle_moe.layout.spec import name_of
 from paddle_moe.layout.state_tensor import CompactMasterView, reset_overwritten_master
 
 _COUNTER = re.compile(r"_\d+$")  # which Paddle puts behind a name

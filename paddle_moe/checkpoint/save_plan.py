@@ -187,7 +187,8 @@ class SavePlan:
     def _add(self, key: str, held: LocalTensor, weight: ModelTensor) -> None:
         _checks.has_storage(f"'{key}'", held.tensor)
         spec, shard = spec_of(weight.tensor), held.shard
-        by_expert = held.is_by_expert and spec.expert and len(shard.ranges) > 1
+        by_expert = held.is_by_expert and spec.expert and spec.expert_number is None
+        by_expert = by_expert and len(shard.ranges) > 1
         axis = spec.replica_axis if held.span is None else ""
         self.entries[key] = SaveItem(
             key, held.tensor, shard.whole_shape, list(held.parts()), by_expert, axis

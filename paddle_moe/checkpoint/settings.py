@@ -17,6 +17,7 @@ from paddle_moe._paddle.fleet import clip_inside
 from paddle_moe._paddle.optimizers import coefficient_of, default_options, option_of
 from paddle_moe.checkpoint import values
 from paddle_moe.checkpoint.optimizers import OptimizerView
+from paddle_moe.layout.names import named_layers
 from paddle_moe.sharding.engine import unsharded_attributes
 
 Settings = dict[str, dict[str, Any]]
@@ -34,7 +35,7 @@ def fixed(model: nn.Layer) -> Settings:
         path: values.encode(
             layer.checkpoint_settings, f"checkpoint_settings of {path or 'the model'}"
         )
-        for path, layer in model.named_sublayers(include_self=True)
+        for path, layer in named_layers(model)
         if hasattr(layer, "checkpoint_settings")
     }
 
@@ -49,7 +50,7 @@ def adjustable(
 
 
 def _of_layers(model: nn.Layer) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    for path, layer in model.named_sublayers(include_self=True):
+    for path, layer in named_layers(model):
         own = arguments_of(layer)
         own |= {name: old for name, old in unsharded_attributes(layer).items() if name in own}
         if own.get("padding_idx") is not None and "num_embeddings" in own:

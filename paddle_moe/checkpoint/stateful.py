@@ -22,7 +22,7 @@ from paddle_moe.checkpoint import values, weights
 from paddle_moe.checkpoint.weights import ModelTensor
 from paddle_moe.clip.base import GlobalNormClipBase
 from paddle_moe.interop.paddle_optimizers import initial_rates
-from paddle_moe.layout.names import live_entries, registered_tensors
+from paddle_moe.layout.names import live_entries, named_layers, registered_tensors
 from paddle_moe.layout.spec import spec_of
 
 Tree = dict[Any, Any]
@@ -181,7 +181,7 @@ def of_layers(
     """What layers hold beside weights. Paddle never asks a sublayer for that."""
     tensors, live = [each.tensor for each in saved], live_entries(model).keys()
     ids = set(map(id, tensors))
-    for path, layer in model.named_sublayers(include_self=True):
+    for path, layer in named_layers(model):
         if hasattr(layer, "pending_counts"):
             yield of_counts(f"counts of model.{path}", layer)
         if not path:
@@ -332,7 +332,7 @@ def _history_of(saved: Tree, weight: ModelTensor) -> list[float]:
 def _experts(weight: ModelTensor) -> list[str]:
     spec, ranges = spec_of(weight.tensor), weight.shard.ranges
     if not spec.stacked or not ranges:
-        is_a_share = spec.expert and not spec.all_experts and ranges
+        is_a_share = spec.expert and not spec.all_experts and spec.expert_number is None and ranges
         return [f"from {ranges[0][0][0]}" if is_a_share and ranges[0][0][0] else "all"]
     return [str(expert) for start, stop in weight.shard.ranges[0] for expert in range(start, stop)]
 

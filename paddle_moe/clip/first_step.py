@@ -13,9 +13,8 @@ from paddle_moe.clip.context import Gradients, Pair, StepContext
 from paddle_moe.clip.options import ClipOptions
 from paddle_moe.comm import collectives
 from paddle_moe.layout import records
-from paddle_moe.layout.names import name_of
 from paddle_moe.layout.replica_check import fingerprint_of, squares_of
-from paddle_moe.layout.spec import is_in_a_seen_pipeline, spec_of
+from paddle_moe.layout.spec import is_in_a_seen_pipeline, name_of, spec_of
 from paddle_moe.layout.topology import Topology
 
 

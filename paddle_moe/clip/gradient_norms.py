@@ -16,7 +16,7 @@ from paddle_moe.clip.adaptive_state import Slots, count_of, number_tensors, requ
 from paddle_moe.comm import collectives
 from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout, require_layout, require_same_sharding
-from paddle_moe.layout.names import named
+from paddle_moe.layout.names import merged_names, named
 from paddle_moe.layout.plan import ParallelPlan
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.layout.topology import topology_of
@@ -41,7 +41,8 @@ def gradient_norms(
 
     Returns:
         By name, the unsharded norm, or for stacked experts an array over all experts of the layer.
-        A missing gradient has the norm 0.
+        Declared experts of all ranks are there under their global numbers. A missing gradient has
+        the norm 0.
 
     Raises:
         ValueError: A gradient has not been reduced, or the ranks' names do not match.
@@ -81,7 +82,11 @@ def gradient_norms(
             keys = [_key_on(plan, peer, spec.name) for peer in peers]
         values = np.concatenate([norms[slots[key].start : slots[key].stop] for key in keys])
         found[spec.name] = values if spec.stacked else float(values[0])
-    return found
+    if all(spec.expert_number is None for spec in specs):
+        return found
+    lists = plan.lists(layout.ep_group.ranks).values()
+    found = {e.name: float(norms[slots[e.key].start]) for theirs in lists for e in theirs} | found
+    return {name: found[name] for name in merged_names([[e.name for e in own] for own in lists])}
 
 
 def _key_on(plan: ParallelPlan, rank: int, name: str) -> str:

@@ -7,7 +7,7 @@ from paddle import Tensor, nn
 
 from paddle_moe._paddle.fleet import group_of_reducer
 from paddle_moe._paddle.patches import around_data_parallel
-from paddle_moe.layout import records
+from paddle_moe.layout import expert_lists, records
 from paddle_moe.layout.spec import spec_of
 
 # The living wrappers, each with whether its parameters have been noted.
@@ -32,6 +32,7 @@ def require_unwrapped(parameters: list[Tensor]) -> None:
 
 def _before_wrapping(wrapper: paddle.DataParallel, model: nn.Layer) -> None:
     if isinstance(model, nn.Layer):
+        expert_lists.mark_lists_with(model.parameters())
         _require_no_shards(model)
         _wrappers[wrapper] = False
 

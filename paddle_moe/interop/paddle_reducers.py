@@ -122,7 +122,9 @@ class ReducerChecks:
                 "Call clip.attach(optimizer) before the first backward, or use main_grad."
             )
         record = records.read(parameter)
-        if spec.expert and self._options.layout and record.is_skipped_by_data_parallel:
+        if spec.expert_number is not None:  # which may have been added or thawed since
+            grad_hooks.expect_reduction(parameter, spec.layout, is_due=True)
+        elif spec.expert and self._options.layout and record.is_skipped_by_data_parallel:
             grad_hooks.expect_reduction(parameter, self._options.layout, is_due=True)
         if record.data_parallel and not record.reduction and is_strided(gradient_of(parameter)):
             raise ValueError(
@@ -157,9 +159,9 @@ _MIXING = (
     "ep_degree with split_param and a color group on each expert.",
     "sync_gradients has taken the two for replicas. Give it the clip's layout. It goes by "
     "parameter attributes alone, and not by is_expert_param_func.",
-    "DataParallel overwrites it with the first rank's, and averages their gradients. Set "
-    "no_sync=True on experts before wrapping the model, or leave DataParallel out and use "
-    "DistributedOptimizer.",
+    "DataParallel overwrites it with the first rank's, and averages their gradients. Before "
+    "wrapping the model, call declare_experts or set no_sync=True on experts. Or leave "
+    "DataParallel out and use DistributedOptimizer.",
 )
 
 

@@ -1,12 +1,15 @@
 """Finds the tensors of a model, or of a `parameters` argument, and keeps their names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
+from paddle_moe.layout import expert_lists
+from paddle_moe.layout.expert_lists import global_name
 
 _LAYER_KINDS: dict[str, tuple[type, ...]] = {
     "linear": (paddle.nn.Linear,),
@@ -18,21 +21,20 @@ _LAYER_KINDS: dict[str, tuple[type, ...]] = {
 
 
 def named(parameters: Any) -> list[tuple[str, Tensor]]:
-    """The names and parameters of a layer or a collection. A tied parameter comes once."""
+    """The global names and parameters of a layer or a collection. A tied parameter comes once."""
     if isinstance(parameters, paddle.nn.Layer):
         _note_layers(parameters)
         parameters = parameters.named_parameters()
     elif isinstance(parameters, Mapping):
         parameters = parameters.items()
-    found: dict[int, tuple[str, Tensor]] = {}
+    found: dict[int, tuple[str | None, Tensor]] = {}
     for index, item in enumerate(_checks.sequence("parameters", parameters, of="parameters")):
         name, parameter = item if _is_named(item) else (None, item)
         _checks.instance(f"parameters[{index}]", parameter, Tensor, "a parameter")
         _checks.has_storage(f"Parameter '{name or parameter.name}'", parameter)
-        if name is not None and id(parameter) not in found:
-            _remember_name(parameter, name)
-        found.setdefault(id(parameter), (str(name or parameter.name), parameter))
-    return list(found.values())
+        found.setdefault(id(parameter), (name, parameter))
+    remembered([each if name is None else (name, each) for name, each in found.values()])
+    return [(global_name(name, each) if name else each.name, each) for name, each in found.values()]
 
 
 def remember_names(model: paddle.nn.Layer) -> None:
@@ -43,9 +45,17 @@ def remember_names(model: paddle.nn.Layer) -> None:
 
 def remembered(parameters: list[Any]) -> list[Any]:
     """The items without their names, which are kept."""
+    bare = [each[1] if _is_named(each) else each for each in parameters]
+    expert_lists.mark_lists_with(bare)
     for name, parameter in filter(_is_named, parameters):
         _remember_name(parameter, name)
-    return [each[1] if _is_named(each) else each for each in parameters]
+    return bare
+
+
+def named_layers(model: paddle.nn.Layer) -> list[tuple[str, paddle.nn.Layer]]:
+    """The model and its sublayers, by their global names."""
+    layers = model.named_sublayers(include_self=True)
+    return [(global_name(path, each), each) for path, each in layers]
 
 
 def registered_tensors(layer: paddle.nn.Layer) -> dict[str, Tensor]:
@@ -65,8 +75,14 @@ def live_entries(model: paddle.nn.Layer) -> dict[str, Any]:
     return {name: each for name, each in found.items() if isinstance(each, Tensor)}
 
 
-def name_of(parameter: Any) -> str:
-    return str(getattr(parameter, "name_in_model", None) or getattr(parameter, "name", "?"))
+def merged_names(lists: Sequence[Sequence[str]]) -> list[str]:
+    """Merges ranks' lists. Names that only some have go where they stand among the common ones."""
+    common, places = set(lists[0]).intersection(*lists), dict[str, tuple[int, ...]]()
+    for rank, names in enumerate(lists):
+        before = accumulate(name in common for name in names)
+        for at, (name, count) in enumerate(zip(names, before, strict=True)):
+            places.setdefault(name, (count, name not in common, rank, at))
+    return sorted(places, key=places.__getitem__)
 
 
 def layer_kind_of(parameter: Any) -> str | None:
@@ -80,6 +96,7 @@ def _is_named(item: object) -> bool:
 
 def _note_layers(model: paddle.nn.Layer) -> None:
     for layer in model.sublayers(include_self=True):
+        expert_lists.mark(layer)
         if isinstance(layer, paddle.nn.Embedding):
             layer.weight.is_embedding = True
         kind = next((name for name, kinds in _LAYER_KINDS.items() if isinstance(layer, kinds)), "")
@@ -89,6 +106,7 @@ def _note_layers(model: paddle.nn.Layer) -> None:
 
 
 def _remember_name(parameter: Tensor, name: str) -> None:
+    name = global_name(name, parameter)
     # The name in a whole model ends in the name in a part of it, and says more.
     if not f".{getattr(parameter, 'name_in_model', '')}".endswith(f".{name}"):
         parameter.name_in_model = name

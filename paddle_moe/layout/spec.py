@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from paddle_moe._paddle.fleet import FleetTie
-from paddle_moe.layout.names import name_of
 from paddle_moe.layout.shard import Parts, Shard
 
 if TYPE_CHECKING:
@@ -23,6 +22,7 @@ class _Declared(TypedDict, total=False):
     parts: Parts
     bias: bool
     layout: Any
+    expert_number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +57,7 @@ class Spec:
     parts: Parts | None = None  # fused side by side on its last axis, as gate and up are
     bias: bool = False
     layout: Any = None  # the Layout that it was sharded over
+    expert_number: int | None = None  # among those of all ranks, if it is in a list of experts
 
     @property
     def is_tied(self) -> bool:
@@ -128,6 +129,10 @@ def spec_of(parameter: object) -> Spec:
         clipped=need_clip is not False,
         **declared,
     )
+
+
+def name_of(parameter: Any) -> str:
+    return str(getattr(parameter, "name_in_model", None) or getattr(parameter, "name", "?"))
 
 
 def declare(parameter: object, **fields: "Unpack[_Declared]") -> None:

@@ -11,9 +11,9 @@ from paddle_moe import ops
 from paddle_moe._paddle.tensors import gradient_of, has_distinct_values, has_float_values
 from paddle_moe.comm import collectives
 from paddle_moe.layout import records
-from paddle_moe.layout.names import name_of
 from paddle_moe.layout.plan import Listed, layer_of
 from paddle_moe.layout.replica_check import Comparison, find_diverged, fingerprint_of
+from paddle_moe.layout.spec import name_of
 from paddle_moe.reduce.plan import ReduceGroup, ReducePlan
 
 _TELLING_SIZE = 16  # fewer values may be the same on all ranks by chance

@@ -19,7 +19,7 @@ from paddle_moe._paddle.tensors import (
     rows_as_dense,
     set_own_gradient,
 )
-from paddle_moe.layout.names import name_of
+from paddle_moe.layout.spec import name_of
 
 _CLEARING = ("clear_gradient", "clear_grad")
 _LARGE = 1 << 14  # elements. A smaller gradient that lies elsewhere can stay there until the step

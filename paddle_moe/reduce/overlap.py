@@ -26,6 +26,7 @@ from paddle_moe._paddle.streams import SideStream
 from paddle_moe._paddle.tensors import after_this_backward
 from paddle_moe.comm import collectives, process_groups
 from paddle_moe.comm.collectives import Group
+from paddle_moe.layout import expert_lists
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.spec import SUM_AXES
 from paddle_moe.reduce.buckets import FlatBucket
@@ -126,18 +127,18 @@ class Overlap:
     def learn(self, plan: ReducePlan) -> None:
         """Agrees on the next steps' order, from this one. Every rank must call it."""
         places = []
-        begins = max(
-            collectives.all_gather_json(self._latest_pass_began, plan.layout.groups["stage"])
-        )
+        own = [self._latest_pass_began, _has_uneven_backward(plan)]
+        heard = collectives.all_gather_json(own, plan.layout.groups["stage"])
+        begins, is_uneven = map(max, zip(*heard, strict=True))
         for number, axis in enumerate(SUM_AXES):
             indices = [index for index, each in enumerate(self._buckets) if each.kind.axis == axis]
-            own = [self._last[index] for index in indices]
-            on_ranks = zip(*collectives.all_gather_json(own, plan.sums[axis].group), strict=True)
+            last = [self._last[index] for index in indices]
+            on_ranks = zip(*collectives.all_gather_json(last, plan.sums[axis].group), strict=True)
             for index, (window, arrival) in zip(indices, map(max, on_ranks), strict=True):
                 places.append(
                     (math.inf if window < 0 else max(window, begins), arrival, number, index)
                 )
-        self._learnt = [(each[0], each[-1]) for each in sorted(places)]
+        self._learnt = [] if is_uneven else [(each[0], each[-1]) for each in sorted(places)]
         self._last_pass_begins = begins
         self._expected = list(map(max, self._expected, self._counts))
         self._become_newest()
@@ -194,6 +195,17 @@ class Overlap:
             if self._pass_began >= self._last_pass_begins:
                 self._close_all_windows()
             self._pass_began = self._window
+
+
+def _has_uneven_backward(plan: ReducePlan) -> bool:
+    """Whether experts are layers of their own, on several ranks. Then no bucket starts early.
+
+    A rank leaves out its idle ones, so backward takes another order on each. And the all-to-all
+    around them is the user's, so nothing shows on which side of it a bucket would start.
+    """
+    has_layers = any(spec.expert and not spec.stacked for spec in plan.parallel.specs)
+    is_spread = plan.layout.ep * plan.layout.expert_tp > 1
+    return (has_layers and is_spread) or expert_lists.are_any_spread()
 
 
 def _after_failure() -> None:

@@ -30,7 +30,7 @@ from paddle_moe._paddle.tensors import (
 from paddle_moe.comm import collectives
 from paddle_moe.comm.deferred_read import DeferredReads
 from paddle_moe.layout import replica_check
-from paddle_moe.layout.names import name_of
+from paddle_moe.layout.spec import name_of
 from paddle_moe.reduce import buckets
 from paddle_moe.reduce.buckets import Span, scratch, spans_within
 from paddle_moe.reduce.plan import Mask, Member, ReduceGroup, ReducePlan

@@ -1,5 +1,6 @@
 """Provides tensor-parallel layers, and the policies that put them into a model."""
 
+from paddle_moe.sharding.experts import declare_experts
 from paddle_moe.sharding.layers import (
     ColumnParallelLinear,
     ParallelDropout,
@@ -27,6 +28,7 @@ __all__ = [
     "VocabParallelCrossEntropy",
     "VocabParallelEmbedding",
     "VocabParallelHead",
+    "declare_experts",
     "declare_parts",
     "is_here",
     "register_policy",

@@ -1,8 +1,10 @@
 """Gathers a sharded model's weights into whole tensors."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
@@ -11,8 +13,9 @@ from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import from_numpy, to_numpy
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
-from paddle_moe.layout.layout import Layout, require_layout
-from paddle_moe.layout.names import live_entries
+from paddle_moe.layout.expert_lists import global_name
+from paddle_moe.layout.layout import Layout, require_layout, require_same_sharding
+from paddle_moe.layout.names import live_entries, merged_names, remember_names
 from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import spec_of
 
@@ -28,8 +31,8 @@ def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
         layout: The layout that it was sharded over.
 
     Returns:
-        A copy of the state dict as it was before sharding, without padding. In a pipeline it covers
-            this rank's stage.
+        A copy of the state dict as it was before sharding, without padding. It has the declared
+        experts of all ranks, by their global numbers. In a pipeline it covers this rank's stage.
 
     Raises:
         ValueError: A tensor's place in the whole is not known, or the layout is another.
@@ -38,10 +41,37 @@ def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
     require_layout(layout)
     with collectives.failing_together(layout.world):
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
-        state = model.state_dict() | live_entries(model)
+        remember_names(model)
+        entries = model.state_dict() | live_entries(model)
+        state = {global_name(name, each): each for name, each in entries.items()}
         for name, tensor in state.items():
             known_shard(name, tensor, layout)
-    return gathered(state, layout)
+    numbered = [name for name, each in state.items() if spec_of(each).expert_number is not None]
+    return _with_others_experts(gathered(state, layout), numbered, layout.ep_group)
+
+
+def _with_others_experts(
+    state: dict[str, Tensor], numbered: list[str], group: Group
+) -> dict[str, Tensor]:
+    """Adds the declared experts of the group's other ranks, in one message for each turn."""
+    own = [(name, to_numpy(state[name])) for name in numbered]
+    described = [(name, each.dtype.str, each.shape) for name, each in own]
+    heard = collectives.all_gather_json([list(state), described], group)
+    names = [name for _, theirs in heard for name, *_ in theirs]
+    if twice := [name for name, times in Counter(names).items() if times > 1]:
+        raise ValueError(
+            f"'{twice[0]}' is a declared expert's, but has that name on several ranks. Keep its "
+            "tensors in its list alone, under the names that Paddle's state_dict gives them."
+        )
+    for turn in range(max(len(theirs) for _, theirs in heard) * (group.nranks > 1)):
+        message = own[turn][1].tobytes() if turn < len(own) else b""
+        contents = collectives.all_gather_bytes(message, group)
+        for (_, theirs), content in zip(heard, contents, strict=True):
+            if turn < len(theirs):
+                name, dtype, shape = theirs[turn]
+                array = np.frombuffer(content, dtype).reshape(shape).copy()
+                state[name] = paddle.to_tensor(array)
+    return {name: state[name] for name in merged_names([order for order, _ in heard])}
 
 
 @without_auto_cast()
@@ -73,7 +103,8 @@ def _shard_by_attributes(tensor: Tensor, layout: Layout) -> Shard | None:
     spec = spec_of(tensor)
     if spec.expert and spec.stacked and not spec.split and not spec.all_experts:
         return Shard.of_even_split(tensor.shape, 0, None, layout.ep, layout.ep_rank)
-    if spec.split and spec.split_axis is not None and not spec.expert:
+    is_dense_or_listed = not spec.expert or spec.expert_number is not None
+    if spec.split and spec.split_axis is not None and is_dense_or_listed:
         axis = spec.split_axis % tensor.ndim
         return Shard.of_even_split(tensor.shape, axis, spec.parts, layout.tp, layout.tp_rank)
     return None
@@ -86,6 +117,8 @@ def known_shard(name: str, tensor: Tensor, layout: Layout, takes_any_order: bool
             f"'{name}' is a DistTensor. Use paddle.distributed.save_state_dict for those."
         )
     shard, is_sharded = spec_of(tensor).shard, bool(_sharding_groups(tensor, layout))
+    if spec_of(tensor).expert_number is not None:
+        require_same_sharding(spec_of(tensor), layout.grid, "this call")
     if has_unknown_order(tensor, layout) and not takes_any_order:
         raise ValueError(
             f"'{name}' is sharded by one of fleet's layers, and may hold fused parts. Say how many "
@@ -97,7 +130,7 @@ def known_shard(name: str, tensor: Tensor, layout: Layout, takes_any_order: bool
         raise ValueError(
             f"'{name}' has is_distributed or is_expert set, but nothing says which shard of the "
             "whole it is. Shard it with shard_model, or with paddle_moe.sharding's split_parameter "
-            "or split_experts."
+            "or split_experts. For experts in a LayerList, call sharding.declare_experts."
         )
     if shard is not None and not is_sharded and shard.shape != shard.whole_shape:
         raise ValueError(f"'{name}' was not sharded over {layout}. Pass the model's own layout.")
@@ -107,7 +140,7 @@ def known_shard(name: str, tensor: Tensor, layout: Layout, takes_any_order: bool
 def _sharding_groups(tensor: Tensor, layout: Layout) -> list[Group]:
     spec = spec_of(tensor)
     groups = [layout.expert_tp_group if spec.expert else layout.tp_group] if spec.split else []
-    groups += [layout.ep_group] if spec.expert else []
+    groups += [layout.ep_group] if spec.expert and spec.expert_number is None else []
     return [group for group in groups if group.nranks > 1]
 
 

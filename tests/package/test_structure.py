@@ -39,7 +39,7 @@ MAY_IMPORT = {
     "interop": {*BASE, "reduce", "clip"},
     "paddleformers": {*BASE, "interop", "clip", "optimizer", "sharding"},
     "files": {"comm"},
-    "sharding": {*BASE, "interop", "files"},
+    "sharding": {*BASE, "interop", "files", "reduce"},
     "moe": {*BASE, "reduce", "sharding", "kernels"},
     "models": {*BASE, "interop", "files", "reduce", "sharding", "moe"},
     "checkpoint": {*BASE, "interop", "clip", "files", "sharding"},
