@@ -202,6 +202,9 @@ class Channel:
     def all_to_all_tensor(self, out, whole, sync_op=True):
         return self.all_to_all_single(out, whole, (), (), sync_op)
 
+    def alltoall(self, out, whole):
+        return self.all_to_all_tensor(out, whole, sync_op=False)
+
     def barrier(self, *_):
         return self._exchange(("barrier",), [], [None] * self.size, list, True)
 

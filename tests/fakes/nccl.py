@@ -78,6 +78,7 @@ def enabled():
     for name in filter(_CALLS.match, dir(gloo)):
         plain = name.removesuffix("_on_calc_stream")
         setattr(_Group, name, _method(plain, **{} if plain == name else {"sync_op": True}))
+    core.nccl_version = lambda: 22105  # 2.21.5
     paddle.device.synchronize = paddle.device.cuda.synchronize = synchronize
     atexit.register(_end)  # after the script's own handlers, which may communicate
     try:

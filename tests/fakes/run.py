@@ -16,10 +16,18 @@ from fakes import native  # noqa: E402
 
 native.load_before_paddle()
 
-from fakes import accelerator, flashmask, half_types, memory_efficient, nccl  # noqa: E402
+from fakes import (  # noqa: E402
+    accelerator,
+    expert_dispatch,
+    flashmask,
+    half_types,
+    memory_efficient,
+    nccl,
+)
 
 half_types.enable()
 accelerator.enable()
+expert_dispatch.enable()
 flashmask.enable()
 memory_efficient.enable()
 with nccl.enabled():
