@@ -138,6 +138,12 @@ def backward_depth() -> int:
     return _count(packages, "backward")
 
 
+def is_creating_graph() -> bool:
+    """Whether this backward is that of a `paddle.grad` with `create_graph=True`."""
+    frames = _frames("paddle.base.dygraph.base")
+    return any(name == "grad" and frame.f_locals["create_graph"] for _, name, frame in frames)
+
+
 def _count(packages: str | tuple[str, ...], *functions: str) -> int:
     return sum(function in functions for _, function, _ in _frames(packages))
 

@@ -27,8 +27,17 @@ class _Paired(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: paddle.autograd.PyLayerContext, gradient: Tensor) -> Tensor:
+        if paddle.is_grad_enabled():  # as under create_graph=True
+            return paired(gradient, lambda g: ctx.backward_transform(g).clone(), _refuse_gradient)
         with without_auto_cast():
             return ctx.backward_transform(gradient)
+
+
+def _refuse_gradient(_: Tensor) -> Tensor:
+    raise NotImplementedError(
+        "A gradient that has been through a sharded layer's collectives has no gradient of its "
+        "own. Detach it, or use the layer unsharded."
+    )
 
 
 def paired(x: Tensor, forward: Transform, backward: Transform) -> Tensor:

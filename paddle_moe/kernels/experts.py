@@ -20,7 +20,7 @@ import triton.language as tl
 from paddle import Tensor
 
 from paddle_moe.kernels import launch
-from paddle_moe.kernels.launch import descriptor
+from paddle_moe.kernels.launch import allocate, descriptor
 
 TILE, COLUMNS, DEPTH = 128, 256, 64  # a matmul's block of the result, and its step along the sum
 ROWS = 4  # that a block of a row kernel takes
@@ -234,7 +234,7 @@ def _weight_gradients(
 
 
 def _like(tensor: Tensor) -> Tensor:
-    return paddle.empty(tensor.shape, tensor.dtype)
+    return allocate(tensor.shape, tensor.dtype)
 
 
 class Sorting(NamedTuple):
@@ -251,7 +251,7 @@ class Sorting(NamedTuple):
         copies = math.prod(chosen.shape)
         tiles = (copies + min(experts, copies) * (tile - 1)) // tile
         sizes = (experts, experts + 1, tiles * tile, copies, tiles)
-        counts, *tables = (paddle.empty([size], "int32") for size in sizes)
+        counts, *tables = (allocate([size], "int32") for size in sizes)
         launch.run(_count, (experts,), chosen, counts, copies, 8192, num_warps=16)
         numbers = (copies, copies - fillers, triton.next_power_of_2(experts), tile, 8192)
         launch.run(_place, (experts,), chosen, counts, *tables, *numbers, num_warps=16)
@@ -264,7 +264,7 @@ class Sorting(NamedTuple):
     def spread(self, tokens: Tensor, top_k: int) -> Tensor:
         """The sorted copies of the tokens."""
         count, width = self.copy_of_row.shape[0], tokens.shape[1]
-        rows, block = paddle.empty([count, width], tokens.dtype), _block(width, 1024)
+        rows, block = allocate([count, width], tokens.dtype), _block(width, 1024)
         tables = (self.copy_of_row, self.starts, self.experts)
         grid = (triton.cdiv(count, ROWS),)
         launch.run(_spread, grid, tokens, rows, *tables, top_k, width, ROWS, block)
@@ -281,7 +281,7 @@ class Sorting(NamedTuple):
     ) -> Tensor:
         """For each of `count` tokens, the sum of `weight * (row + bias_share * bias)`."""
         width = rows.shape[1]
-        tokens, block = paddle.empty([count, width], rows.dtype), _block(width, 1024)
+        tokens, block = allocate([count, width], rows.dtype), _block(width, 1024)
         grid = (count, triton.cdiv(width, block))
         tensors = (rows, tokens, self.row_of_copy, weights, bias, self.expert_of_tile)
         launch.run(_combine, grid, *tensors, bias_share, top_k, width, TILE, block)
@@ -371,7 +371,7 @@ class Passes:
     ) -> list[Any]:
         """The activation. In backward it is weighted, and comes with two gradients."""
         count, (width, hidden) = wide.shape[0], inputs.w2.shape[1:]
-        inner, in_backward = paddle.empty([count, width], wide.dtype), [None] * 6
+        inner, in_backward = allocate([count, width], wide.dtype), [None] * 6
         if of_results is not None:
             of_inner = self._multiply(sorting, of_results, inputs.w2, transposed=True)
             in_backward = [inputs.weights, of_inner, of_results, inputs.b2]
@@ -386,7 +386,7 @@ class Passes:
         self, sorting: Sorting, rows: Tensor, weights: Tensor, transposed: bool = False
     ) -> Tensor:
         width = weights.shape[1 if transposed else 2]
-        results = paddle.empty([rows.shape[0], width], rows.dtype)
+        results = allocate([rows.shape[0], width], rows.dtype)
         blocks = (
             descriptor(rows, TILE, DEPTH),
             descriptor(weights, *((COLUMNS, DEPTH) if transposed else (DEPTH, COLUMNS))),

@@ -78,6 +78,12 @@ def _processors(device: int) -> int:
     return paddle.device.cuda.get_device_properties(device).multi_processor_count
 
 
+def allocate(shape: list[int], dtype: Any) -> Tensor:
+    """A tensor for a kernel to write. Paddle's check for NaN reads it first, so then it is zero."""
+    [is_checked] = paddle.get_flags("FLAGS_check_nan_inf").values()
+    return (paddle.zeros if is_checked else paddle.empty)(shape, dtype)
+
+
 class _Pointer:
     """Shows Triton where a tensor starts. Paddle's own types lack the `itemsize` that it reads."""
 

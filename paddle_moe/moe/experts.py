@@ -74,10 +74,11 @@ class Experts(nn.Layer):
         if not self._has_kernels(tokens) or 0 in tokens.shape:
             return None
         if is_auto_casting():  # whose level and lists decide, as they would for Paddle's matmul
-            dtype = paddle.matmul(*(paddle.empty([1, 1], e.dtype) for e in (tokens, self.w1))).dtype
+            factors = (launch.allocate([1, 1], each.dtype) for each in (tokens, self.w1))
+            dtype = paddle.matmul(*factors).dtype
         elif not dtype == self.w1.dtype == self.w2.dtype:
             return None
-        is_covered = dtype in HALF_TYPES and launch.is_available(paddle.empty([1], dtype))
+        is_covered = dtype in HALF_TYPES and launch.is_available(launch.allocate([1], dtype))
         return dtype if is_covered else None
 
     def _has_kernels(self, tokens: Tensor) -> bool:

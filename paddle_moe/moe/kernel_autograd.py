@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.nn.functional import sigmoid
 
 from paddle_moe import ops
+from paddle_moe._paddle import callers
 from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import cast, contiguous, dtype_name, widened
 from paddle_moe.kernels import launch
@@ -55,8 +56,9 @@ class _Backward(NamedTuple):
     frozen: tuple[str, ...]
 
     def first(self, trained: list[Tensor], kept: list[Tensor], of: list[Tensor]) -> list[Tensor]:
-        tensors, (_, *own) = self._named(trained, kept), kept[len(self.frozen) :]
-        return self.passes.backward(_kernel_inputs(tensors), contiguous(of[0]), *own)
+        tensors, (_, *own) = self._named(trained, kept, of), kept[len(self.frozen) :]
+        of_mixed = contiguous(tensors.pop("of"))
+        return self.passes.backward(_kernel_inputs(tensors), of_mixed, *own)
 
     def second(
         self, trained: list[Tensor], kept: list[Tensor], of: list[Tensor], of_gradients: list[Any]
@@ -66,21 +68,29 @@ class _Backward(NamedTuple):
         The gradients' dot product with `of_gradients` is also that of `of` with the result's
         derivative in that direction. So one ordinary backward gives all that is asked for.
         """
-        given = self._named(trained, kept) | {"of": of[0]}
+        if callers.is_creating_graph():  # for which Paddle would record nothing here, in silence
+            raise NotImplementedError(
+                "The experts' kernels have no third derivative. Pass create_graph=True to the "
+                "first paddle.grad only, or run the layer in float32."
+            )
+        given = self._named(trained, kept, of)
         directions = dict(zip(self.passes.needed, of_gradients, strict=True))
         with paddle.set_grad_enabled(True), without_auto_cast():
             at = {name: widened(each).detach() for name, each in given.items()}
             along = {name: paddle.zeros_like(each) for name, each in at.items()}
             along |= {name: widened(e).detach() for name, e in directions.items() if e is not None}
+            if "b2" in along:  # of which each shard adds its share
+                along["b2"] = along["b2"] / self.passes.shards
             for name in (names := [*directions, "of"]):
                 at[name].stop_gradient = False
             derivative = _derivative(self.passes, at, along, kept[len(self.frozen)])
             (derivative * at["of"]).sum().backward()
         return [cast(at[name].grad, given[name].dtype) for name in names]
 
-    def _named(self, trained: list[Tensor], kept: list[Tensor]) -> dict[str, Tensor]:
-        names = self.passes.needed + self.frozen
-        return dict(zip(names, trained + kept, strict=False))
+    def _named(self, trained: list[Tensor], kept: list[Tensor], of: list[Any]) -> dict[str, Tensor]:
+        """The result's gradient is None if a `PyLayer` has given it none."""
+        named = dict(zip(self.passes.needed + self.frozen, trained + kept, strict=False))
+        return named | {"of": paddle.zeros_like(named["tokens"]) if of[0] is None else of[0]}
 
 
 def _gated_slope(x: Tensor, argument: Tensor, slope_of_argument: Tensor | float) -> Tensor:

@@ -176,7 +176,7 @@ def test_what_autograd_offers_works(launched):
         loss.backward()
 
 
-def second_gradients(dtype, names, **options):
+def second_gradients(dtype, names, by_grad=False, **options):
     """The gradients of the squared norm of some gradients, as for a gradient penalty."""
     experts, random = in_type(Experts(3, 8, 8, **options), dtype), np.random.default_rng(2)
     x, weights = leaf(random.normal(size=(40, 8)), dtype), leaf(random.uniform(size=(40, 2)), dtype)
@@ -194,7 +194,10 @@ def second_gradients(dtype, names, **options):
             y = experts(x, weights, tensor(SPREAD, "int64"))
             sides.append(paddle.grad((y * y).mean(), list(inputs.values())))
         return [(ahead - behind) / 1e-7 for ahead, behind in zip(*sides, strict=True)]
-    sum((each * each).sum() for each in first(create_graph=True)).backward()
+    penalty = sum((each * each).sum() for each in first(create_graph=True))
+    if by_grad:
+        return paddle.grad(penalty, list(inputs.values()))
+    penalty.backward()
     return [each.grad for each in inputs.values()]
 
 
@@ -212,6 +215,37 @@ def test_they_have_a_gradient_of_their_gradient(launched, names, activation, gat
     options = {"activation": activation, "gated": gated, "bias": bias}
     found, exact = (second_gradients(each, names, **options) for each in ("float16", "float64"))
     assert launched and max(map(error, found, exact)) < 2**-8
+
+
+def test_paddle_grad_gives_their_second_gradient_too(launched):
+    found, exact = (second_gradients(e, ["x"], True, **SWIGLU) for e in ("float16", "float64"))
+    assert launched and max(map(error, found, exact)) < 2**-8
+
+
+def test_a_third_derivative_is_refused(launched):
+    layer, x = layer_and_input()
+    y, w2 = layer(x), layer.experts.w2
+    [first] = paddle.grad((y * y).sum(), [w2], create_graph=True)
+    with pytest.raises(RuntimeError, match="no third derivative"):
+        paddle.grad((first * first).sum(), [w2], create_graph=True)
+
+
+class SumWithoutFirstGradient(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(_, first, second):
+        return first + second
+
+    @staticmethod
+    def backward(_, gradient):
+        return None, gradient
+
+
+def test_a_result_that_is_given_no_gradient_passes_on_zeros(launched):
+    layer, x = layer_and_input(bias=True)
+    y = layer.experts(x, leaf(np.ones((9, 2))), tensor([[0, 3]] * 9, "int64"))
+    SumWithoutFirstGradient.apply(y, x).backward()
+    assert launched and (values(x.grad) == 1).all()
+    assert not any(values(each.grad).any() for each in layer.experts.parameters())
 
 
 def test_the_fallback_permutes_half_types_with_a_gradient_of_a_gradient():
@@ -267,6 +301,24 @@ def test_under_auto_cast(launched, fresh_amp_state, dtype, options):
         types = [each.dtype for each in of_layer(*layer_and_input(dtype, bias=True), call)]
     assert [each.dtype for each in found] == types
     assert max(map(error, found, of_layer(*layer_and_input("float32", bias=True)))) < 2**-9
+
+
+def test_paddles_check_for_nan_sees_no_unwritten_memory(launched, fresh_amp_state, monkeypatch):
+    def call(layer, x):
+        with paddle.amp.auto_cast(dtype="float16"):
+            return layer(x)
+
+    def empty(shape, dtype):
+        return paddle.full(shape, 0 if dtype == "int32" else np.nan, dtype)
+
+    given, expected = layer_and_input("float32"), of_layer(*layer_and_input("float32"), call)
+    monkeypatch.setattr(paddle, "empty", empty)
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    try:
+        found = of_layer(*given, call)
+    finally:
+        paddle.set_flags({"FLAGS_check_nan_inf": False})
+    assert launched and list(map(bits, found)) == list(map(bits, expected))
 
 
 class Adapted(paddle.nn.Layer):
@@ -334,6 +386,31 @@ def test_sharded_layers_give_the_gradients_of_one_process(launched, fresh_amp_st
     pm.sync_gradients(layer.parameters(), layout)
     for name, gradient in whole_gradients(layer, layout).items():
         assert error(gradient * layout.dp, whole.state_dict()[name].grad) < 2**-9, name
+
+
+@TWO_RANKS
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("degrees", [{"ep": 2}, {"tp": 2}], ids=str)
+def test_a_gradient_through_collectives_refuses_a_gradient_of_its_own(launched, degrees, dtype):
+    layer, x = layer_and_input(dtype, activation="relu")
+    w2, scale = pm.shard_model(layer, pm.Layout(**degrees)).experts.w2, leaf(values(x), dtype)
+    x.stop_gradient = True
+    plain, first = (paddle.grad(layer(x), [w2], scale, create_graph=e)[0] for e in (False, True))
+    assert bits(first) == bits(plain)
+    with pytest.raises(Exception, match="has no gradient of its own"):
+        paddle.grad((first * first).sum(), [scale])
+
+
+@TWO_RANKS
+def test_a_second_gradient_counts_the_second_bias_once_over_its_shards(launched):
+    def of_weights(layout=None):
+        (layer, x), weights = layer_and_input(bias=True), leaf(np.ones((9, 2)))
+        experts = (pm.shard_model(layer, layout) if layout else layer).experts
+        y = experts(x.detach(), weights, tensor([[0, 3]] * 9, "int64"))
+        [of_b2] = paddle.grad(y, [experts.b2], x.detach(), create_graph=True)
+        return paddle.grad((of_b2 * of_b2).sum(), [weights])[0]
+
+    assert error(of_weights(pm.Layout(tp=2)), of_weights()) < 2**-9 and launched
 
 
 @pytest.mark.ranks(4)
