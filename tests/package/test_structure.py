@@ -64,6 +64,7 @@ STACK_READERS = {
     # and hooks, which Paddle calls.
     "interop.paddle_optimizers": {"_require_reduced_over_dp"},
     "interop.paddle_reducers": {"_before_pipeline_forward"},
+    "moe.kernel_autograd": {"second"},
     "reduce.grad_buffer": {"missing_gradient"},
     "reduce.overlap": {"before_collective", "_end", "_after_failure"},
 }
