@@ -43,6 +43,7 @@ bench: $(VENV)/with-bench
 	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 benchmarks/reduce.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/checkpoint.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/checkpoint_metadata.py)
+	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 benchmarks/listed_experts.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/moe_layer.py)
 	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 benchmarks/model_loading.py --tp 2)
 	$(if $(ARGS),,$(BIN)/python tools/launch.py 2 benchmarks/forward_backward.py)

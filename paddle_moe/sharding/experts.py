@@ -68,7 +68,7 @@ def _numbers(experts: nn.LayerList, layout: Layout) -> list[int | None]:
     each = len(experts) // layout.ep
     if held != list(range(first := layout.ep_rank * each, first + each)):
         raise ValueError(
-            f"The list has the experts {_checks.shown(held)} of {len(experts)}, but with "
+            f"The list has the experts {held[:10]} of {len(experts)}, but with "
             f"ep={layout.ep} this rank holds {first} to {first + each - 1}. Build those, and "
             "give None for the others."
         )

@@ -1,6 +1,9 @@
 """Gathers a sharded model's weights into whole tensors."""
 
+import io
 from collections import Counter
+from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,7 @@ from paddle_moe.layout.names import live_entries, merged_names, remember_names
 from paddle_moe.layout.shard import Shard
 from paddle_moe.layout.spec import spec_of
 
+_MESSAGE_BYTES = 1 << 26  # from each rank, unless a single tensor is larger
 _Piece = tuple[Shard, NDArray[Any]]
 
 
@@ -53,7 +57,7 @@ def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
 def _with_others_experts(
     state: dict[str, Tensor], numbered: list[str], group: Group
 ) -> dict[str, Tensor]:
-    """Adds the declared experts of the group's other ranks, in one message for each turn."""
+    """Adds the declared experts of the group's other ranks."""
     own = [(name, to_numpy(state[name])) for name in numbered]
     described = [(name, each.dtype.str, each.shape) for name, each in own]
     heard = collectives.all_gather_json([list(state), described], group)
@@ -63,14 +67,15 @@ def _with_others_experts(
             f"'{twice[0]}' is a declared expert's, but has that name on several ranks. Keep its "
             "tensors in its list alone, under the names that Paddle's state_dict gives them."
         )
-    for turn in range(max(len(theirs) for _, theirs in heard) * (group.nranks > 1)):
-        message = own[turn][1].tobytes() if turn < len(own) else b""
-        contents = collectives.all_gather_bytes(message, group)
-        for (_, theirs), content in zip(heard, contents, strict=True):
-            if turn < len(theirs):
-                name, dtype, shape = theirs[turn]
-                array = np.frombuffer(content, dtype).reshape(shape).copy()
-                state[name] = paddle.to_tensor(array)
+    sizes = [[np.dtype(t).itemsize * prod(s) for _, t, s in theirs] for _, theirs in heard]
+    step = max(_MESSAGE_BYTES // max(chain([1], *sizes)), 1)
+    for first in range(0, max(map(len, sizes)) * (group.nranks > 1), step):
+        message = b"".join(each.tobytes() for _, each in own[first : first + step])
+        contents = map(io.BytesIO, collectives.all_gather_bytes(message, group))
+        for (_, theirs), lengths, content in zip(heard, sizes, contents, strict=True):
+            for at, (name, dtype, shape) in enumerate(theirs[first : first + step], first):
+                array = np.frombuffer(content.read(lengths[at]), dtype)
+                state[name] = paddle.to_tensor(array.reshape(shape))
     return {name: state[name] for name in merged_names([order for order, _ in heard])}
 
 

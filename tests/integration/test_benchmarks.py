@@ -10,6 +10,7 @@ import pytest
 import checkpoint
 import checkpoint_metadata
 import harness
+import listed_experts
 import model_loading
 import moe_layer
 import scaling
@@ -101,6 +102,12 @@ def test_rounds_must_be_positive(capsys):
 def test_a_benchmark_in_one_process(capsys, benchmark, arguments, first_cells):
     benchmark.main(arguments.split())
     assert [row[0] for row in rows_of(capsys.readouterr().out)] == first_cells
+
+
+def test_the_benchmark_of_experts_in_a_list(capsys):
+    listed_experts.main(["--layers", "1", "--experts", "10", "--rounds", "1"])
+    printed = capsys.readouterr().out
+    assert len(rows_of(printed)) == 7 and "| 1 x 1 experts | 1 x 10 experts |" in printed
 
 
 def test_scaling_and_the_soak(capsys, threads):
