@@ -55,6 +55,31 @@ def before_wrapping_layers(listener: Callable[[paddle.nn.Layer, object], None]) 
 
 
 @cache
+def before_sharding_optimizer(listener: Callable[[paddle.optimizer.Optimizer, bool], None]) -> None:
+    """Calls it with what goes into `dist.shard_optimizer`, and says if under a sharding stage."""
+
+    def tell(_: object, optimizer: Any, shard_fn: object = None, *more: Any, **others: Any) -> None:
+        listener(optimizer, type(shard_fn).__name__.startswith("ShardingStage"))
+
+    if hasattr(api := paddle.distributed.auto_parallel.api, "_ShardOptimizer"):
+        _before(api._ShardOptimizer, "__init__", tell)
+
+
+@cache
+def after_sharding_parameter(listener: Callable[[Tensor, Tensor], None]) -> None:
+    """Calls it with each parameter that `dist.shard_tensor` makes, and the one it is made of."""
+    original = EagerParamBase.from_tensor.__func__
+
+    def from_tensor(kind: type, /, tensor: Tensor, **options: Any) -> Tensor:
+        made = original(kind, tensor, **options)
+        if isinstance(tensor, EagerParamBase) and "process_mesh" in options:
+            listener(made, tensor)
+        return made
+
+    EagerParamBase.from_tensor = classmethod(from_tensor)
+
+
+@cache
 def before_unscaling(listener: Callable[[paddle.optimizer.Optimizer], object]) -> None:
     """Calls it before a GradScaler collects gradients, which it does past the properties below."""
     _before(

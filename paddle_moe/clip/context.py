@@ -61,6 +61,11 @@ class Gradients:
         whole = (fleet.unsplit.get(getattr(each, "name", ""), each) for each in listed)
         return list({id(each): each for each in whole}.values())
 
+    def first_dist_tensor(self) -> Tensor | None:
+        """The first parameter whose gradient is a DistTensor."""
+        pairs = (pair for listed in self.pairs() for pair in listed if _is_pair(pair))
+        return next((p for p, g in pairs if isinstance(g, Tensor) and g.is_dist()), None)
+
     def pairs(self) -> list[list[Pair]]:
         are_pairs = self.source == ops.Source.PAIRS
         return self.lists if are_pairs else [list(gradient_pairs(p)) for p in self.lists]

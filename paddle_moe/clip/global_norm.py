@@ -313,7 +313,8 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
         ):
             raise NotImplementedError(
                 "In a static program the clip follows DistTensor placements only, and not "
-                "a layout, a moe_group, fleet, verify=True or fused ZeRO buffers. Use eager mode."
+                "a layout, a moe_group, fleet, verify=True or fused ZeRO buffers. Leave those out "
+                "for DistTensors, and use eager mode for plain tensors."
             )
         return self._static.build(pairs, self._clip_norm, clip_context().optimizer)
 

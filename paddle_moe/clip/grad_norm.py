@@ -147,30 +147,40 @@ class GradNorm:
         self._substitutes, gradients.summed, self._info.context = [], {}, context
         given, device = (gradients.lists, gradients.source), current_device()
         try:
-            others = self.table.load(*given, self._info, None, self._info.format.length, device)
+            try:
+                others = self.table.load(*given, self._info, None, self._info.format.length, device)
+            except ValueError:  # such as "Pass layout", which does not hold for DistTensors
+                if not self._turn_to_meshes(gradients):
+                    raise
+                return self._fill_table(gradients, context)
+            if any(each.is_dist() for _, each, _ in others) and self._turn_to_meshes(gradients):
+                return self._fill_table(gradients, context)
             if self.table.missing and context.optimizer is None:
                 _require_none_in_main_grad(gradients)
             if others:
-                self._substitutes = self._substitutes_for(others, gradients.summed, context)
+                self._substitutes = self._substitutes_for(others, gradients.summed)
                 self.table.load(
                     *given, self._info, self._substitutes, self._info.format.length, device
                 )
         finally:
             self._info.context = self._info.checks = None
 
+    def _turn_to_meshes(self, gradients: Gradients) -> bool:
+        """Goes by placements from the first DistTensor on. Returns whether that is now."""
+        if self.topology.is_auto_parallel or (first := gradients.first_dist_tensor()) is None:
+            return False
+        if self.options.specifies_ranks:
+            raise ValueError(
+                f"The gradient of parameter '{spec_of(first).name}' is a DistTensor, whose "
+                "placements say who holds what. Make the clip without layout and moe_group."
+            ) from None
+        self._use(ByMesh())
+        return True
+
     def _substitutes_for(
-        self, others: list[Substitute], summed: dict[int, Tensor], context: StepContext
+        self, others: list[Substitute], summed: dict[int, Tensor]
     ) -> list[Substitute]:
         """Returns dense tensors to measure in the place of sparse gradients and DistTensors."""
-        distributed = next((info for _, gradient, info in others if gradient.is_dist()), None)
-        if distributed is not None and not self.topology.is_auto_parallel:
-            if self.options.specifies_ranks:
-                raise ValueError(
-                    f"The gradient of parameter '{distributed.spec.name}' is a DistTensor, whose "
-                    "placements say who holds what. Make the clip without layout and moe_group."
-                )
-            self._use(ByMesh())
-            self._info.context = context
         found = []
         for parameter, gradient, info in others:
             if gradient.is_dist():

@@ -1,5 +1,6 @@
 """Decides, once for each parameter, how its gradient enters the norm and the replica checksum."""
 
+import math
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -63,6 +64,8 @@ class ParamClipInfoMaker:
             return ParamClipInfo(_LEFT_OUT, tag, False, 0, Slots(), spec, (), tolerance)
         spec = spec if options.is_expert_param_func is None else options.spec_of(parameter)
         if placement is None:
+            if isinstance(self._topology, ByMesh) and self._topology.group is not None:
+                _require_replica_if_plain(parameter, spec)
             placement = self._topology.placement(spec)
             self.checks.require_unmixed(parameter, spec, placement)
         subtotal = self._subtotal(parameter, spec) if spec.clipped else self.format.watched
@@ -93,8 +96,13 @@ class ParamClipInfoMaker:
             summed[id(parameter)] = whole
         placement = Placement.of_whole_replicas(meshes.holders_of(whole), self._topology.rank)
         info = self(parameter, placement=placement if isinstance(self._topology, ByMesh) else None)
-        shard = local_shard(whole)
-        return [] if shard is None else [(parameter, shard, info)]
+        if (shard := local_shard(whole)) is None:
+            return []
+        if info.slots.size:  # AdaGC counts the experts of the whole stack
+            size = math.prod(shard.shape[1:])
+            slots = info.slots._replace(size=size, begin=size * meshes.first_row(whole))
+            info = info._replace(slots=slots)
+        return [(parameter, shard, info)]
 
     def sparse_rows(
         self, parameter: Any, gradient: Tensor, info: ParamClipInfo
@@ -118,11 +126,10 @@ class ParamClipInfoMaker:
         if (history := self.history) is None or not spec.clipped:
             return Slots()
         _checks.instance("For AdaGC, each parameter", parameter, Tensor, "a paddle.Tensor")
-        if isinstance(self._topology, ByFlatPartitions) or (spec.stacked and parameter.is_dist()):
+        if isinstance(self._topology, ByFlatPartitions):
             raise NotImplementedError(
                 f"AdaGC cannot tell the tensors or experts in '{spec.name}' apart, since "
-                "auto-parallel has sharded or fused it. Turn tensor fusion off, and take "
-                "is_stacked off DistTensors, or use ZClip."
+                "auto-parallel has fused them. Turn tensor fusion off, or use ZClip."
             )
         if len(span := history.spans.get(parameter.name, range(0))) != count_of(spec):
             history.lacks_some = True
@@ -141,3 +148,14 @@ class ParamClipInfoMaker:
                 f"Add it to labels={labels}."
             )
         return self.format.subtotal(label, spec.label == "expert")
+
+
+def _require_replica_if_plain(parameter: Any, spec: Spec) -> None:
+    """Raises for a plain tensor beside DistTensors that may differ between the ranks."""
+    is_marked = spec.split or (spec.expert and not spec.all_experts)
+    if is_marked and isinstance(parameter, Tensor) and not parameter.is_dist():
+        raise ValueError(
+            f"Parameter '{spec.name}' is a shard or an expert's by its attributes, but is a plain "
+            "tensor beside DistTensors, so the clip cannot tell which ranks hold what. Give it "
+            "placements with dist.shard_tensor or dist.shard_layer."
+        )

@@ -3,7 +3,7 @@
 from paddle_moe._paddle.callers import find_callers
 from paddle_moe._paddle.optimizers import Optimizer
 from paddle_moe.clip.context import StepContext
-from paddle_moe.interop import data_parallel, paddle_optimizers, paddle_reducers
+from paddle_moe.interop import auto_parallel, data_parallel, paddle_optimizers, paddle_reducers
 from paddle_moe.interop.paddle_reducers import ReducerChecks
 from paddle_moe.layout import layout
 
@@ -26,7 +26,8 @@ def optimizer_context(optimizer: Optimizer, has_all_groups: bool) -> StepContext
 
 
 def watch_paddle() -> None:
-    """Starts to learn of DataParallel, fleet's pipelines and `set_lr`, which leave no trace."""
+    """Starts to learn of DataParallel, auto-parallel, fleet's pipelines and `set_lr`."""
+    auto_parallel.watch()
     data_parallel.watch()
     paddle_reducers.watch_pipelines()
     paddle_optimizers.watch_rates()

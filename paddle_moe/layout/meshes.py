@@ -1,5 +1,6 @@
 """Finds the replicas of a DistTensor's shard, and reshards DistTensors."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,28 @@ from paddle import Tensor
 
 def holders_of(tensor: Tensor) -> tuple[int, ...]:
     """The ranks that hold a replica of this one's shard. Empty outside the mesh."""
-    mesh, rank = tensor.process_mesh, dist.get_rank()
-    if rank not in mesh.process_ids:
+    mesh = tensor.process_mesh
+    if dist.get_rank() not in mesh.process_ids:
         return ()
-    place = np.unravel_index(mesh.process_ids.index(rank), mesh.shape)
-    along = zip(place, tensor.placements, strict=True)
+    along = zip(_place_in(mesh), tensor.placements, strict=True)
     same = tuple(at if how.is_shard() else slice(None) for at, how in along)
     return tuple(np.ravel(np.reshape(mesh.process_ids, mesh.shape)[same]).tolist())
+
+
+def first_row(tensor: Tensor) -> int:
+    """Where this rank's shard begins on the first dimension. The last shards may be shorter."""
+    mesh, start, rows = tensor.process_mesh, 0, tensor.shape[0]
+    cuts = zip(tensor.placements, _place_in(mesh), mesh.shape, strict=True)
+    own = [cut for cut in cuts if cut[0].is_shard(0)]
+    # Where two axes shard it, only a placement's text shows its shard_order.
+    for _, at, ranks in sorted(own, key=lambda cut: str(cut[0])):
+        size = math.ceil(rows / ranks)
+        start, rows = start + at * size, min(size, rows - at * size)
+    return start
+
+
+def _place_in(mesh: Any) -> list[int]:
+    return list(map(int, np.unravel_index(mesh.process_ids.index(dist.get_rank()), mesh.shape)))
 
 
 def reduced(tensor: Tensor) -> Tensor:

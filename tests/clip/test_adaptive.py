@@ -339,10 +339,6 @@ def test_dist_tensors():
         optimizer.step()
         optimizer.clear_grad()
     assert on_every_rank(weight._local_value().item()) == [-3, -9]
-    weight.is_stacked = True
-    backward(weight, [1, 1])
-    with pytest.raises(NotImplementedError, match="auto-parallel has sharded"):
-        optimizer.step()
     with pytest.raises(NotImplementedError, match="not exact for DistTensors"):
         pm.ops.squared_l2_norm([weight], exact=True)
 

@@ -11,14 +11,13 @@ import pytest
 import tokenizers
 from corpus import Corpus, Vocabulary
 
-import auto_parallel
 import launch
 import paddle_moe as pm
 import train
 from support import ranks
 from support.decoders import fields_of, load, tiny_decoder
 from support.models import TINY
-from support.tensors import needs_paddle_3, values
+from support.tensors import values
 
 STEPS = 8
 LAYOUTS = ["", "--ep 2", "--ep 4", "--tp 2 --ep 2", "--tp 2 --ep 4 --expert-tp 1"]
@@ -255,21 +254,6 @@ def test_a_finished_run_is_continued_and_never_overwritten(tmp_path):
         train.main(train.parse(arguments(tmp_path)))
     train.main(train.parse(arguments(tmp_path, "--experts 0 --resume --steps 10")))
     assert [record["step"] for record in log_of(tmp_path)] == list(range(1, 11))
-
-
-@needs_paddle_3
-@pytest.mark.ranks(4, "mesh")
-def test_the_auto_parallel_example_matches_stock_paddle_in_one_process():
-    expected, clip = auto_parallel.network(), paddle.nn.ClipGradByGlobalNorm(0.25)
-    optimizer = paddle.optimizer.AdamW(0.01, parameters=expected.parameters(), grad_clip=clip)
-    for step in range(30):
-        auto_parallel.loss_at(step, expected, None).backward()
-        optimizer.step()
-        optimizer.clear_grad()
-    for got, want in zip(auto_parallel.train(30).parameters(), expected.parameters(), strict=True):
-        np.testing.assert_allclose(
-            values(dist.unshard_dtensor(got.detach())), values(want), atol=1e-5
-        )
 
 
 def decoder_arguments(folder, family, more):

@@ -6,6 +6,7 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed import Replicate, Shard
 
+import auto_parallel as example
 import paddle_moe as pm
 from paddle_moe import ops
 from support.programs import static_program
@@ -298,6 +299,7 @@ def test_to_static_on_a_1d_mesh(optimizers, kind, parallel, static_gloo):
     model = Model().shard(
         mesh, **({"up": [Shard(1)], "down": [Shard(0)]} if parallel == "tensor" else {})
     )
+    model.up.is_expert = model.down.is_distributed = parallel == "tensor"  # placements overrule
     clip = pm.ClipGradByGlobalNorm(LIMIT)
     optimizer = make(optimizers, kind, model.parameters(), clip)
     placement = Shard(0) if parallel == "data" else Replicate()
@@ -316,3 +318,28 @@ def test_to_static_on_a_1d_mesh(optimizers, kind, parallel, static_gloo):
     state = compiled.state_dict("param")
     assert_close([whole(state[name]) for name in ("up", "down", "bias")], expected)
     assert clip.last_norm > LIMIT
+
+
+@on_line
+def test_to_static_of_a_routed_moe(static_gloo):
+    def adamw(optimizers, model, clip):
+        return make(optimizers, "AdamW", model.parameters(), clip)
+
+    mesh, clip = dist.ProcessMesh([0, 1], dim_names=["ep"]), pm.ClipGradByGlobalNorm(0.1)
+    data = np.random.default_rng(0).normal(size=(4, 10, example.WIDTH))
+    expected, model = example.network(None), dist.shard_layer(example.network(mesh), mesh)
+    loss_of(expected(tensor(data)), tensor(data)).backward()
+    norm = np.linalg.norm([np.linalg.norm(values(each.grad)) for each in expected.parameters()])
+    adamw(paddle.optimizer, expected, paddle.nn.ClipGradByGlobalNorm(0.1)).step()
+    expected = {name: values(each) for name, each in expected.named_parameters()}
+    x = dist.shard_tensor(tensor(data), mesh, [Replicate()])
+    spec = dist.auto_parallel.static.dist_input_spec.DistributedInputSpec.from_dtensor
+    inputs = [[spec(x, "x")], [spec(x, "y")]]
+    compiled = dist.to_static(
+        model, None, loss_of, adamw(pm.optimizer, model, clip), input_spec=inputs
+    )
+    compiled.train()
+    compiled(x, x)
+    state = compiled.state_dict("param")
+    assert clip.last_norm == pytest.approx(norm, rel=1e-5)
+    assert_close([whole(state[name]) for name in expected], expected.values())
