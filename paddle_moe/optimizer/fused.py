@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -40,6 +40,7 @@ from paddle_moe._paddle.tensors import (
 from paddle_moe.clip.context import StepContext
 from paddle_moe.interop import group_clips, notices, paddle_optimizers, paddle_reducers
 from paddle_moe.interop.context import optimizer_context, watch_paddle
+from paddle_moe.layout.names import remembered
 from paddle_moe.optimizer import copying, fallbacks, state_dicts
 from paddle_moe.optimizer.fallbacks import StagedUpdate
 from paddle_moe.optimizer.grad_sync import GradSync
@@ -75,6 +76,7 @@ class FusedOptimizer(ShowsTables):
         if "multi_precision" in inspect.signature(paddle_init).parameters:
             wants_masters = given.setdefault("multi_precision", wants_masters)
         require_known(self, given)
+        given["parameters"] = without_names(given.get("parameters"))
         lr_ratio = given.pop("lr_ratio", None)  # for which Paddle raises on the CPU
         if lr_ratio is not None and not callable(lr_ratio):
             raise TypeError(f"lr_ratio must be a function, not {type(lr_ratio).__name__}.")
@@ -251,6 +253,10 @@ class FusedOptimizer(ShowsTables):
     def _param_groups(self, groups: Any) -> None:
         self.__dict__["_param_groups"] = groups
 
+    def _add_param_group(self, param_group: ParamGroup) -> None:
+        param_group |= _group_without_names(param_group)  # in place, as Paddle keeps this dict
+        super()._add_param_group(param_group)
+
     def _apply_optimize(
         self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
     ) -> Any:
@@ -315,6 +321,21 @@ class FusedOptimizer(ShowsTables):
         if paddle.in_dynamic_mode():
             self._staged.flush(StepInputs(self))
         super()._finish_update(block, parameters_and_grads)
+
+
+def without_names(parameters: Any) -> Any:
+    """Parameters or groups of them, as Paddle takes them. Their names are kept for messages."""
+    if isinstance(parameters, Tensor | Mapping) or not isinstance(parameters, Iterable):
+        return parameters  # for Paddle to validate
+    items = remembered(list(parameters))
+    return [_group_without_names(each) if isinstance(each, dict) else each for each in items]
+
+
+def _group_without_names(group: ParamGroup) -> ParamGroup:
+    own = group.get("params")
+    if isinstance(own, paddle.nn.Layer):  # whose names would lack their beginning
+        raise TypeError("A group's params must be parameters, with or without the model's names.")
+    return group if own is None or isinstance(own, set) else group | {"params": without_names(own)}
 
 
 _APPLIED = {

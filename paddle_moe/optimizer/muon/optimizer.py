@@ -1,16 +1,15 @@
 """Defines the public Muon optimizer, and reads its arguments."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
-from paddle import Tensor
 
 from paddle_moe._paddle.optimizers import ParamGroup, add_option
 from paddle_moe.interop import paddle_reducers
-from paddle_moe.layout.names import remember_names, remembered
-from paddle_moe.optimizer.fused import FusedOptimizer
+from paddle_moe.layout.names import remember_names
+from paddle_moe.optimizer.fused import FusedOptimizer, without_names
 from paddle_moe.optimizer.groups import mark_norms_and_gates
 from paddle_moe.optimizer.muon.rule import MuonRule, NewtonSchulzOptions
 from paddle_moe.optimizer.step_inputs import StepInputs
@@ -119,7 +118,7 @@ class Muon(FusedOptimizer, paddle.optimizer.AdamW):
         return True
 
     def _add_param_group(self, param_group: ParamGroup) -> None:
-        super()._add_param_group(_prepared(param_group))
+        super()._add_param_group(_in_adams_spelling(param_group))
 
 
 def _require_eager(is_eager: bool) -> None:
@@ -130,26 +129,16 @@ def _require_eager(is_eager: bool) -> None:
 
 
 def _listed(parameters: Any) -> Any:
-    """Plain parameters or groups of them, whose names are kept."""
+    """Parameters, or groups of them with AdamW's names for its settings."""
     if isinstance(parameters, paddle.nn.Layer):
         paddle_reducers.mark_ties(parameters)
         mark_norms_and_gates(parameters)
         remember_names(parameters)
         return parameters.parameters()
-    if isinstance(parameters, Tensor | Mapping) or not isinstance(parameters, Iterable):
-        return parameters  # for Paddle to validate
-    items = list(parameters)
-    return (
-        list(map(_prepared, items)) if items and isinstance(items[0], dict) else remembered(items)
-    )
-
-
-def _prepared(group: ParamGroup) -> ParamGroup:
-    own = group.get("params")
-    if isinstance(own, paddle.nn.Layer):  # whose names would lack their beginning
-        raise TypeError("A group's params must be parameters, with or without the model's names.")
-    is_plain = own is None or isinstance(own, set)
-    return _in_adams_spelling(group) | ({} if is_plain else {"params": _listed(own)})
+    listed = without_names(parameters)
+    if not isinstance(listed, list):
+        return listed
+    return [_in_adams_spelling(each) if isinstance(each, dict) else each for each in listed]
 
 
 def _in_adams_spelling(options: dict[str, Any]) -> dict[str, Any]:
