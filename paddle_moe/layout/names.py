@@ -1,6 +1,6 @@
 """Finds the tensors of a model, or of a `parameters` argument, and keeps their names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +10,8 @@ from paddle import Tensor
 from paddle_moe import _checks
 from paddle_moe.layout import expert_lists
 from paddle_moe.layout.expert_lists import global_name
+
+on_layer: list[Callable[[Any], None]] = []  # called with each layer of a model that we are given
 
 _LAYER_KINDS: dict[str, tuple[type, ...]] = {
     "linear": (paddle.nn.Linear,),
@@ -97,6 +99,8 @@ def _is_named(item: object) -> bool:
 def _note_layers(model: paddle.nn.Layer) -> None:
     for layer in model.sublayers(include_self=True):
         expert_lists.mark(layer)
+        for listener in on_layer:
+            listener(layer)
         if isinstance(layer, paddle.nn.Embedding):
             layer.weight.is_embedding = True
         kind = next((name for name, kinds in _LAYER_KINDS.items() if isinstance(layer, kinds)), "")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_moe import _checks
 from paddle_moe.layout.state_tensor import Axes
 
 Range = tuple[int, int]
@@ -40,8 +41,18 @@ class Parts(NamedTuple):
             return False
         return all(each.width % (self.head_size or 1) == 0 for each in self.columns(width))
 
+    @property
+    def needs_even_cut(self) -> bool:
+        """Whether it is more than equal parts side by side, whose shards may differ in width."""
+        return max(*self.shares, self.groups) > 1 or self.head_size is not None
+
     def cut(self, width: int, degree: int, rank: int) -> list[Range]:
-        """What one of fleet's layers holds: whole groups, or without those a share of each part."""
+        """One rank's equal share: whole groups, or without those the same fraction of each part."""
+        count, unit = self.groups, "the number of groups"
+        if count == 1:
+            count = width // sum(self.shares) // (self.head_size or 1)
+            unit = "the number of key heads" if self.head_size else "the parts' common width"
+        _checks.divides("tp", degree, unit, count)
         wholes = [(0, width)] if self.groups > 1 else self._ranges(width)
         return [
             (a + (b - a) * rank // degree, a + (b - a) * (rank + 1) // degree) for a, b in wholes

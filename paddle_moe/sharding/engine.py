@@ -19,12 +19,14 @@ from paddle_moe.layout.replica_check import broadcast_to_replicas, fingerprint_o
 from paddle_moe.layout.spec import spec_of
 from paddle_moe.sharding.earlier_optimizers import retire, shard_optimizer_state
 from paddle_moe.sharding.embedding import Embedding
+from paddle_moe.sharding.layers import RowParallelLinear
 from paddle_moe.sharding.lazy_init import is_unfilled
 from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
-from paddle_moe.sharding.shards import assign_layout
+from paddle_moe.sharding.shards import assign_layout, pair_bias
 from paddle_moe.sharding.stages import OnOtherStage
 
 _Model = TypeVar("_Model", bound=nn.Layer)
+_Descriptions = dict[type, ModulePolicyDescription]
 _LAYOUT = "sharded_over"
 _UNSHARDED = "unsharded_attributes"
 _PLAIN_LAYERS = (nn.Linear, Embedding, nn.Embedding, nn.Dropout)
@@ -39,8 +41,9 @@ def shard_model(
 ) -> _Model:
     """Shards a model in place, down to what this rank holds. Every rank must call it.
 
-    Parameters stay the same objects, so ties hold, and replicas take the first rank's values. MoE
-    layers are sharded in any model. If any rank raises, none has changed its model.
+    Parameters stay the same objects, so ties hold, and replicas take the first rank's values. A
+    layer with a registered policy is sharded in any model, unless a policy around it describes its
+    class or replaces it. If any rank raises, none has changed its model.
 
     Args:
         model: The whole model.
@@ -53,25 +56,21 @@ def shard_model(
         The same model.
 
     Raises:
-        ValueError: The model has no policy, is sharded already, or does not fit the layout.
+        ValueError: Neither the model nor a layer has a policy, or the model is sharded already, or
+            it does not fit the layout.
     """
     require_layout(layout)
     with collectives.failing_together(layout.world):
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
         if any(map(layout_of, model.sublayers(include_self=True))):
             raise ValueError("The model is sharded already. Shard it only once.")
-        policies = list(_policies(model, policy))
-        descriptions: dict[type, ModulePolicyDescription] = {}
-        for each in policies:
-            each.model, each.layout = model, layout
-            each.preprocess()
-            descriptions = each.module_policy() | descriptions
         changes = _ModelChanges(layout)
-        for path, layer in model.named_sublayers(include_self=True):
-            kind = next((kind for kind in type(layer).__mro__ if kind in descriptions), None)
-            if kind is not None and changes.keeps(path):
-                changes.describe(path or type(model).__name__, layer, descriptions[kind])
-                changes.drop(path, descriptions[kind])
+        policies = list(_follow_policies(model, policy, changes))
+        if not policies:
+            raise ValueError(
+                f"No policy is registered for {type(model).__name__}. Pass policy=..., or decorate "
+                f"one with @paddle_moe.sharding.register_policy({type(model).__name__})."
+            )
         changes.check(model)
         is_stage = _checks.flag("is_stage", is_stage)
     if layout.pp > 1:
@@ -126,21 +125,43 @@ def _require_stages(
     collectives.raise_together(error if is_uncut else None, layout.world)
 
 
-def _policies(model: nn.Layer, given: Any) -> Iterator[Policy]:
-    own = policy_for(model) if given is None else given
-    nested = dict.fromkeys(policy_for(layer) for layer in model.sublayers(include_self=True))
-    inside = [
-        each for each in nested if each and each.applies_inside_other_models and each is not own
-    ]
-    if own is None and not inside:
-        raise ValueError(
-            f"No policy is registered for {type(model).__name__}. Pass policy=..., or decorate "
-            f"one with @paddle_moe.sharding.register_policy({type(model).__name__})."
-        )
-    for each in inside if own is None else [own, *inside]:
+def _follow_policies(model: nn.Layer, given: Any, changes: "_ModelChanges") -> Iterator[Policy]:
+    """Collects the changes that all policies ask for, and yields each policy."""
+
+    def started(each: Any, layer: nn.Layer, descriptions: _Descriptions) -> Policy:
         policy = each() if isinstance(each, type) and issubclass(each, Policy) else each
         _checks.instance("policy", policy, Policy, "a paddle_moe.sharding.Policy")
-        yield policy
+        policy.model, policy.layout = layer, changes.layout
+        policy.preprocess()
+        descriptions |= policy.module_policy()
+        return policy
+
+    # For one class, the model's own policy comes first, and then that of the nearest layer.
+    first: _Descriptions = {}
+    last: _Descriptions = {}
+    nested: dict[str, _Descriptions] = {}  # by the path of a layer
+    if (own := policy_for(model) if given is None else given) is not None:
+        yield started(own, model, first)
+    for each in dict.fromkeys(map(policy_for, model.sublayers(include_self=True))):
+        if each and each.applies_inside_other_models and each is not own:
+            yield started(each, model, last)
+    for path, layer in model.named_sublayers(include_self=True):
+        inner = nested[path] = dict(nested.get(path.rpartition(".")[0], {}))
+        if not changes.keeps(path):
+            continue
+        each = policy_for(layer, inner | first) if path and id(layer) not in changes.gone else None
+        if each and not each.applies_inside_other_models:
+            yield started(each, layer, inner)
+        descriptions = last | inner | first
+        kind = next((kind for kind in type(layer).__mro__ if kind in descriptions), None)
+        if kind is not None:
+            changes.describe(path or type(model).__name__, layer, descriptions[kind])
+            if changes.drop(path, descriptions[kind]) and kind in inner and kind not in first:
+                raise ValueError(
+                    f"pp={changes.layout.pp} would split {path} into pipeline stages, but not the "
+                    f"{type(model).__name__} around it. Use pp=1, or describe {kind.__name__} in "
+                    "a policy for the whole model."
+                )
 
 
 @dataclass
@@ -154,6 +175,7 @@ class _ModelChanges:
     successors: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     covered: set[tuple[int, str]] = field(default_factory=set)  # (id of layer, name of parameter)
     dropped: tuple[str, ...] = ()  # the paths of other stages' layers, each with a dot
+    gone: set[int] = field(default_factory=set)  # the ids of layers that a replacement leaves out
 
     def keeps(self, path: str) -> bool:
         """Whether that layer stays on this pipeline stage."""
@@ -170,37 +192,53 @@ class _ModelChanges:
             owner, name, old = _resolve(path, layer, suffix, object)
             self.assignments.append((owner, name, value))
             self.replaced.append((owner, name, old))
-        for suffix, replace in description.param_replacement.items():
+        is_even: dict[int, bool] = {}  # by the width of a part, how the latest one was cut
+        replacements = description.param_replacement
+        for suffix in sorted(replacements, key=lambda each: "bias" in each.rpartition(".")[2]):
             owner, name, old = _resolve(path, layer, suffix, Tensor)
-            self._succeed(f"{path}.{suffix}", owner, name, replace(old, self.layout))
+            weight = getattr(owner, name.replace("bias", "weight"), None)
+            _, cut = self.successors.get(id(weight), (None, None))
+            if cut is not None and cut.ndim == old.ndim + 1 and _cut_parts(cut):
+                pair_bias(old, cut)
+            self._succeed(f"{path}.{suffix}", owner, name, replacements[suffix](old, self.layout))
+            is_even |= _cut_parts(self.successors[id(old)][1])
         for each in description.sub_module_replacement:
             owner, name, old = _resolve(path, layer, each.suffix, nn.Layer)
+            rows = getattr(getattr(old, "weight", None), "shape", None) or [0]
+            takes_even_cut = each.target_module is RowParallelLinear and is_even.get(rows[0])
             try:
-                new = each.target_module(old, self.layout, **each.kwargs)
+                options = ({"granularity": 1} if takes_even_cut else {}) | each.kwargs
+                new = each.target_module(old, self.layout, **options)
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"{path}.{each.suffix}: {error}") from error
             _checks.instance(f"The replacement of {path}.{each.suffix}", new, nn.Layer, "a layer")
             _check_replacement(f"{path}.{each.suffix}", old, new, each.target_module)
             self.assignments.append((owner, name, new))
+            self.gone |= {*map(id, old.sublayers(True))} - {*map(id, new.sublayers(True))}
             for own_name, parameter in new.named_parameters(include_sublayers=False):
+                is_even |= _cut_parts(parameter)
                 previous = getattr(old, own_name, None)
                 if isinstance(previous, Tensor) and previous is not parameter:
                     self._succeed(f"{path}.{each.suffix}.{own_name}", old, own_name, parameter)
                     self.assignments.append((new, own_name, previous))
 
-    def drop(self, path: str, description: ModulePolicyDescription) -> None:
+    def drop(self, path: str, description: ModulePolicyDescription) -> bool:
+        """Notes which sublayers go to other stages, and returns whether there are any."""
         given = description.attribute_replacement.items()
-        self.dropped += tuple(
-            f"{path}.{s}.".lstrip(".") for s, new in given if isinstance(new, OnOtherStage)
-        )
+        own = [f"{path}.{s}.".lstrip(".") for s, new in given if isinstance(new, OnOtherStage)]
+        self.dropped += tuple(own)
+        return bool(own)
 
     def _succeed(self, path: str, owner: nn.Layer, name: str, new: Tensor) -> None:
         _checks.instance(f"The replacement of {path}", new, Tensor, "a parameter")
         old = getattr(owner, name)
         _, first = self.successors.setdefault(id(old), (old, new))
         if (first.shape, spec_of(first).shard) != (new.shape, spec_of(new).shard):
-            raise ValueError(f"{path} is tied to a weight that the policy shards in another way.")
+            raise ValueError(
+                f"{path} is tied to a weight that the policy shards in another way, or two "
+                "policies shard it differently. Shard it in one way."
+            )
         self.covered.add((id(owner), name))
 
     def check(self, model: nn.Layer) -> None:
@@ -228,6 +266,15 @@ class _ModelChanges:
             if isinstance(value, nn.Layer) and not getattr(owner, name).training:
                 value.eval()
             setattr(owner, name, value)
+
+
+def _cut_parts(parameter: Tensor) -> dict[int, bool]:
+    """If its columns are sharded: the width of each part, and whether the cut had to be even."""
+    spec = spec_of(parameter)
+    if spec.parts is None or spec.shape[-1:] == spec.local_shape[-1:]:
+        return {}
+    columns = spec.parts.columns(spec.shape[-1])
+    return {each.width * each.groups: spec.parts.needs_even_cut for each in columns}
 
 
 def _resolve(path: str, layer: nn.Layer, suffix: str, kind: type) -> tuple[Any, str, Any]:

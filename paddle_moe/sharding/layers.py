@@ -18,7 +18,7 @@ from paddle_moe.layout import spec
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.shard import Shard
 from paddle_moe.sharding.embedding import look_up, require_in_vocabulary
-from paddle_moe.sharding.shards import shard_parameter, split_parameter
+from paddle_moe.sharding.shards import PartsArgument, pair_bias, shard_parameter, split_parameter
 
 IGNORED_LABEL = -100
 
@@ -81,22 +81,30 @@ class ColumnParallelLinear(_ParallelLinear):
     Args:
         linear: The whole layer.
         layout: The parallel layout.
-        parts: How many fused projections it has, such as Q, K and V. Each is sharded separately.
+        parts: How many equal fused projections it has, or their widths, as of Q, K and V. Each is
+            sharded separately. By default it follows the weight's `declare_parts`.
         granularity: Each shard's width is a multiple of this: by default 32, or less where that
             does not fit.
 
     Raises:
         TypeError: The layer has no 2-D weight.
-        ValueError: Its width cannot be divided in that way.
+        ValueError: `parts` contradicts the declaration, or the width cannot be so divided.
     """
 
     def __init__(
-        self, linear: nn.Layer, layout: Layout, *, parts: int = 1, granularity: int | None = None
+        self,
+        linear: nn.Layer,
+        layout: Layout,
+        *,
+        parts: PartsArgument = None,
+        granularity: int | None = None,
     ) -> None:
         super().__init__(linear, layout)
         weight, bias = linear.weight, getattr(linear, "bias", None)
         cut = partial(split_parameter, layout=layout, parts=parts, granularity=granularity)
         self.weight = cut(weight)
+        if bias is not None:
+            pair_bias(bias, self.weight)
         self.bias = None if bias is None else cut(bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -109,7 +117,8 @@ class RowParallelLinear(_ParallelLinear):
     Args:
         linear: The whole layer.
         layout: The parallel layout.
-        granularity: That of the `ColumnParallelLinear` before it.
+        granularity: That of the `ColumnParallelLinear` before it, or 1 for an even cut, which
+            heads, groups and unequal parts have. In a policy, the latter is found by itself.
 
     Raises:
         TypeError: The layer has no 2-D weight.
@@ -122,6 +131,13 @@ class RowParallelLinear(_ParallelLinear):
         self.bias = getattr(linear, "bias", None)  # replicated, and added after the sum
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] not in (-1, self.weight.shape[0]):
+            raise ValueError(
+                f"The input is {x.shape[-1]} wide, but this rank's shard of "
+                f"'{spec.spec_of(self.weight).name}' has {self.weight.shape[0]} rows. Give the "
+                "RowParallelLinear the granularity of the layer before it, or granularity=1 if "
+                "that has heads, groups or unequal parts."
+            )
         total = autograd.add_up(paddle.matmul(x, self.weight), self._group)
         return total if self.bias is None else total + self.bias
 

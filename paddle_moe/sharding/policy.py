@@ -1,7 +1,7 @@
 """Defines policies, which declare how to shard a model apart from the model's own code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -44,11 +44,14 @@ class ModulePolicyDescription:
 
 
 class Policy(ABC):
-    """Declares how to shard a model. `shard_model` sets `model` and `layout`, and calls it."""
+    """Declares how to shard a model. `shard_model` sets `model` and `layout`, and calls it.
+
+    Where its class is a layer of a larger model, `model` is that layer, and each gets a policy.
+    """
 
     model: Any
     layout: Layout
-    # If true, the policy also applies where its class is a layer of some other model.
+    # If true, one policy serves all layers of its class, and `model` is the whole model.
     applies_inside_other_models = False
 
     def preprocess(self) -> None:  # noqa: B027
@@ -67,7 +70,7 @@ _registered: dict[type, type[Policy]] = {}
 
 
 def register_policy(model_class: type[nn.Layer]) -> Callable[[_PolicyClass], _PolicyClass]:
-    """Registers the policy that `shard_model` uses for a class and its subclasses.
+    """Registers the policy that `shard_model` uses for a class and its subclasses, in any model.
 
     Args:
         model_class: The model's class.
@@ -94,5 +97,7 @@ def register_policy(model_class: type[nn.Layer]) -> Callable[[_PolicyClass], _Po
     return register
 
 
-def policy_for(layer: nn.Layer) -> type[Policy] | None:
-    return next((_registered[kind] for kind in type(layer).__mro__ if kind in _registered), None)
+def policy_for(layer: nn.Layer, overridden: Container[type] = ()) -> type[Policy] | None:
+    """That of its nearest class, unless another policy describes that class or a nearer one."""
+    kind = next((k for k in type(layer).__mro__ if k in _registered or k in overridden), None)
+    return None if kind is None or kind in overridden else _registered[kind]

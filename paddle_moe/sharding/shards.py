@@ -1,21 +1,28 @@
 """Computes each rank's shard of a tensor, and makes the parameters that hold such shards."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
+from paddle_moe._paddle.column_layers import before_gathering_columns, is_column_layer
 from paddle_moe._paddle.tensors import from_numpy, new_parameter, to_numpy
-from paddle_moe.layout import records
+from paddle_moe.layout import names, records
 from paddle_moe.layout.layout import Layout, require_layout
 from paddle_moe.layout.shard import Parts, Range, Shard
 from paddle_moe.layout.spec import declare, spec_of
 from paddle_moe.sharding.lazy_init import is_unfilled
 
 DEFAULT_GRANULARITY = 32
+PartsArgument = int | Sequence[int] | None
+
+# By the name of a bias, which has no link to its layer.
+_weights: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
 
 def shard_range(size: int, num_shards: int, shard_rank: int, granularity: int) -> Range:
@@ -66,12 +73,14 @@ def fused_ranges(
 
 
 def shard_parameter(
-    whole: Tensor, shard: Shard, *, split: bool, parts: int = 1, padded_shape: Any = None
+    whole: Tensor,
+    shard: Shard,
+    *,
+    split: bool,
+    parts: Parts | None = None,
+    padded_shape: Any = None,
 ) -> Tensor:
-    """A new parameter with the name and attributes of `whole`. `split` is its `is_distributed`.
-
-    `parts` are of its last axis, and hold unless it has declared some.
-    """
+    """A new parameter with the name and attributes of `whole`. `split` is its `is_distributed`."""
     if spec_of(whole).shard is not None:
         raise ValueError(f"Parameter '{whole.name}' is sharded already. Shard a model only once.")
     if is_unfilled(whole):
@@ -81,9 +90,85 @@ def shard_parameter(
         values = shard.take(to_numpy(whole), padded_shape)
         local = new_parameter(from_numpy(values, whole))
     vars(local).update(vars(whole), is_distributed=split)
-    declare(local, shard=shard, parts=spec_of(whole).parts or Parts((1,) * parts))
     local.name, local.stop_gradient = whole.name, whole.stop_gradient
+    declare(local, shard=shard, parts=parts or _parts_of(whole) or Parts())
+    _pair_by_name(whole if spec_of(whole).parts else local)
     return local
+
+
+def _pair_by_name(weight: Tensor) -> None:
+    if match := re.fullmatch(r"(\w*linear_\d+)\.w_0", weight.name):  # as Paddle names them
+        _weights[f"{match[1]}.b_0"] = weight
+
+
+def pair_bias(bias: Tensor, weight: Tensor) -> None:
+    """Says whose bias it is, so that it has that weight's parts."""
+    _weights[bias.name] = weight
+
+
+def _parts_of(parameter: Tensor) -> Parts | None:
+    """Its declared parts, which for a bias are those of its weight."""
+    spec, weight = spec_of(parameter), _weights.get(parameter.name)
+    if weight is None or spec.shard is not None or spec_of(weight).shape[-1:] != spec.shape[-1:]:
+        return spec.parts
+    theirs = spec_of(weight).parts
+    if spec.parts and theirs and spec.parts[:2] != theirs[:2]:
+        raise ValueError(
+            f"The bias '{spec.name}' has {_in_words(spec.parts)}, but its weight has "
+            f"{_in_words(theirs)}. Declare only the weight's."
+        )
+    return theirs or spec.parts
+
+
+def _in_words(parts: Parts) -> str:
+    count, is_equal = len(parts.shares), max(parts.shares) == 1
+    text = f"{count} equal parts" if is_equal else f"parts in the ratio {list(parts.shares)}"
+    text = "a single part" if count == 1 else text
+    text += f" in {parts.groups} groups" * (parts.groups > 1)
+    return text + f" of heads of {parts.head_size}" * bool(parts.head_size)
+
+
+def _shares(parts: PartsArgument, shape: Sequence[int], axis: int = -1) -> tuple[int, ...]:
+    """The ratio of the parts' widths, in lowest terms."""
+    if isinstance(parts, Sequence) and parts:
+        widths = [_checks.integer("Each part", each) for each in parts]
+        return tuple(each // math.gcd(*widths) for each in widths)
+    if (count := _checks.integer("parts", parts)) > (shape[axis] if shape else 0):
+        raise ValueError(f"A weight of the shape {list(shape)} has no {count} equal parts.")
+    return (1,) * count
+
+
+def _degree_and_rank(parameter: Tensor, layout: Layout) -> tuple[int, int]:
+    if spec_of(parameter).expert:
+        return layout.expert_tp, layout.expert_tp_rank
+    return layout.tp, layout.tp_rank
+
+
+def _cut(
+    whole: Tensor, axis: int, given: PartsArgument, ranks: tuple[int, int], granularity: int | None
+) -> tuple[list[Range], Parts | None]:
+    """This rank's ranges on an axis, and the parts that they follow if it is the last one."""
+    size, is_last = whole.shape[axis], axis % whole.ndim == whole.ndim - 1
+    declared = _parts_of(whole) if is_last else None
+    asked = Parts() if given is None else Parts(_shares(given, whole.shape, axis))
+    parts = declared or asked
+    if given is not None and asked.shares != parts.shares:
+        raise ValueError(
+            f"parts is {given}, but '{spec_of(whole).name}' has {_in_words(parts)}, by its "
+            "declaration or its weight's. Leave out parts, or correct declare_parts."
+        )
+    fused = parts if is_last else None
+    if not parts.needs_even_cut:
+        return fused_ranges(size, len(parts.shares), *ranks, granularity), fused
+    if not parts.fits(size):
+        raise ValueError(f"A size of {size} has no {_in_words(parts)}. Correct parts.")
+    ranges, unit = parts.cut(size, *ranks), size // sum(parts.shares) // ranks[0]
+    if granularity is not None and unit % _checks.integer("granularity", granularity):
+        raise ValueError(
+            f"An even cut of {_in_words(parts)} over {ranks[0]} ranks is in units of {unit}, "
+            f"which is no multiple of granularity={granularity}. Use less, or a smaller tp."
+        )
+    return ranges, fused
 
 
 def split_parameter(
@@ -91,7 +176,7 @@ def split_parameter(
     layout: Layout,
     *,
     axis: int = -1,
-    parts: int = 1,
+    parts: PartsArgument = None,
     granularity: int | None = None,
 ) -> Tensor:
     """Shards a parameter over the tensor-parallel ranks: of `expert_tp` if it is an expert's.
@@ -100,7 +185,8 @@ def split_parameter(
         parameter: The whole parameter, which is not changed.
         layout: The parallel layout.
         axis: The axis to shard.
-        parts: How many equal fused parts that axis has. Each is sharded separately.
+        parts: How many equal fused parts that axis has, or their widths. Each is sharded
+            separately. By default the last axis follows `declare_parts`, and a bias its weight.
         granularity: Each shard's width is a multiple of this: by default 32, or less where that
             does not fit.
 
@@ -108,27 +194,28 @@ def split_parameter(
         This rank's shard, with the parameter attributes that clipping and checkpoints read.
 
     Raises:
-        ValueError: The parameter is sharded already, or the axis cannot be divided in that way.
+        ValueError: The parameter is sharded already, `parts` contradicts its declaration, or the
+            axis cannot be divided in that way.
     """
     _checks.instance("parameter", parameter, Tensor, "a parameter")
     require_layout(layout)
     if _checks.integer("axis", axis, least=-parameter.ndim) >= parameter.ndim:
         raise ValueError(f"axis is {axis}, but the parameter has {parameter.ndim} dimension(s).")
-    is_expert = spec_of(parameter).expert
-    degree, rank = (
-        (layout.expert_tp, layout.expert_tp_rank) if is_expert else (layout.tp, layout.tp_rank)
-    )
-    ranges = fused_ranges(parameter.shape[axis], parts, degree, rank, granularity)
+    ranks = _degree_and_rank(parameter, layout)
+    ranges, fused = _cut(parameter, axis, parts, ranks, granularity)
     shard = Shard.everything(parameter.shape).cut(axis, ranges)
-    local = shard_parameter(
-        parameter, shard, split=degree > 1, parts=_on_last_axis(parameter, axis, parts)
-    )
+    local = shard_parameter(parameter, shard, split=ranks[0] > 1, parts=fused)
     assign_layout(local, layout)
     return local
 
 
 def split_experts(
-    parameter: Tensor, layout: Layout, *, axis: int | None = None, parts: int = 1
+    parameter: Tensor,
+    layout: Layout,
+    *,
+    axis: int | None = None,
+    parts: PartsArgument = None,
+    granularity: int | None = None,
 ) -> Tensor:
     """Shards a stack of experts over the expert-parallel ranks.
 
@@ -136,36 +223,32 @@ def split_experts(
         parameter: The stack of all experts, which is not changed.
         layout: The parallel layout.
         axis: The intermediate dimension, if it has one, which is sharded over `expert_tp`.
-        parts: How many equal fused parts that axis has.
+        parts, granularity: For that axis, as in `split_parameter`.
 
     Returns:
         This rank's experts, with the parameter attributes that clipping and checkpoints read.
 
     Raises:
-        ValueError: `ep` does not divide the experts, or the axis cannot be divided in that way.
+        ValueError: `ep` does not divide the experts, `parts` contradicts the declaration, or the
+            axis cannot be divided in that way.
     """
     _checks.instance("parameter", parameter, Tensor, "a parameter")
     require_layout(layout)
     _checks.divides("ep", layout.ep, "num_experts", parameter.shape[0])
     each = parameter.shape[0] // layout.ep
     own = (layout.ep_rank * each, (layout.ep_rank + 1) * each)
-    shard = Shard.everything(parameter.shape).cut(0, [own])
+    shard, fused = Shard.everything(parameter.shape).cut(0, [own]), None
     if axis is not None:
         if not 0 < abs(_checks.integer("axis", axis, least=-parameter.ndim)) < parameter.ndim:
             raise ValueError(f"axis is {axis}. Use one from 1 to {parameter.ndim - 1}.")
-        cut = (parts, layout.expert_tp, layout.expert_tp_rank, None)
-        shard = shard.cut(axis, fused_ranges(parameter.shape[axis], *cut))
+        ranks = layout.expert_tp, layout.expert_tp_rank
+        ranges, fused = _cut(parameter, axis, parts, ranks, granularity)
+        shard = shard.cut(axis, ranges)
     is_split = axis is not None and layout.expert_tp > 1
-    local = shard_parameter(
-        parameter, shard, split=is_split, parts=_on_last_axis(parameter, axis, parts)
-    )
+    local = shard_parameter(parameter, shard, split=is_split, parts=fused)
     local.is_expert, local.is_stacked, local.no_sync = True, True, layout.ep > 1
     assign_layout(local, layout)
     return local
-
-
-def _on_last_axis(parameter: Tensor, axis: int | None, parts: int) -> int:
-    return parts if axis in (-1, parameter.ndim - 1) else 1
 
 
 def declare_parts(
@@ -177,8 +260,9 @@ def declare_parts(
 ) -> Tensor:
     """Declares which matrices are fused side by side on a weight's last axis.
 
-    If one of fleet's layers has sharded it, each rank must hold its share of every part, in that
-    order, or with `groups` some whole groups.
+    Sharding, Muon and checkpoints follow it, and so does the layer's bias. Each rank gets its share
+    of every part, in that order, or with `groups` some whole groups. One of fleet's layers is taken
+    to hold the same, unless it has `gather_output`.
 
     Args:
         parameter: The weight.
@@ -190,32 +274,46 @@ def declare_parts(
         The same weight.
 
     Raises:
-        ValueError: The weight's width does not hold such parts.
+        ValueError: The weight's width does not hold such parts, or it is sharded across them.
     """
     _checks.instance("parameter", parameter, Tensor, "a parameter")
-    spec, width = spec_of(parameter), parameter.shape[-1] if parameter.ndim else 0
-    if isinstance(parts, Sequence) and parts:
-        widths = [_checks.integer("Each part", each) for each in parts]
-        problem = f"parts in the ratio {widths}"
-    else:
-        count = _checks.integer("parts", parts)
-        widths, problem = [1] * min(count, width + 1), f"{count} equal parts"
-    unit = math.gcd(*widths)
+    spec = spec_of(parameter)
     head_size = None if head_size is None else _checks.integer("head_size", head_size)
-    own = Parts(
-        tuple(each // unit for each in widths), _checks.integer("groups", groups), head_size
-    )
+    width = spec.shape[-1] if parameter.ndim else 0
+    own = Parts(_shares(parts, spec.shape), _checks.integer("groups", groups), head_size)
     # How many ranks fleet has sharded it over shows only in a step.
     is_fleets = spec.split and spec.shard is None
-    if not width or not (Parts(own.shares).fits(width) if is_fleets else own.fits(spec.shape[-1])):
-        details = f" in {groups} groups" * (groups > 1) + f" of heads of {head_size}" * bool(
-            head_size
-        )
-        raise ValueError(
-            f"A weight of the shape {list(parameter.shape)} has no {problem}{details}."
-        )
+    if not width or not (Parts(own.shares) if is_fleets else own).fits(width):
+        raise ValueError(f"A weight of the shape {list(parameter.shape)} has no {_in_words(own)}.")
+    if spec.shard and spec.parts and spec.layout and spec.shard.shape[-1] < width:
+        follows = own[:2] == spec.parts[:2]
+        if own.needs_even_cut:
+            ranges = own.cut(width, *_degree_and_rank(parameter, spec.layout))
+            follows = tuple(ranges) == spec.shard.ranges[-1]
+        if not follows:
+            raise ValueError(
+                f"'{spec.name}' is sharded already, and its shards do not follow "
+                f"{_in_words(own)}. Call declare_parts before you shard it."
+            )
     declare(parameter, parts=own)
+    _pair_by_name(parameter)
+    if is_fleets:  # an optimizer that is given a list never sees the layer
+        before_gathering_columns(_follow_fleets_layer)
     return parameter
+
+
+def _follow_fleets_layer(layer: Any) -> None:
+    """Completes a weight's declaration with what only its layer knows."""
+    if not is_column_layer(layer) or not (spec := spec_of(layer.weight)).parts or spec.shard:
+        return
+    for each in (each for each in (layer.weight, layer.bias) if each is not None):
+        declare(each, parts=spec.parts)
+        if layer.gather_output and spec.split:  # its output has the ranks' columns end to end
+            ranks = layer.world_size, layer.model_parallel_group.rank
+            declare(each, shard=Shard.of_even_split(each.shape, -1, None, *ranks))
+
+
+names.on_layer.append(_follow_fleets_layer)
 
 
 def assign_layout(parameter: Tensor, layout: Layout) -> None:
