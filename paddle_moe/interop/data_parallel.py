@@ -20,10 +20,15 @@ def watch() -> None:
         around_data_parallel(_before_wrapping, _before_forward)
 
 
+def is_wrapped(parameters: list[Tensor]) -> bool:
+    """Whether a DataParallel averages any of the parameters."""
+    inside = {id(p) for each in _wrappers if group_of_reducer(each) for p in each.parameters()}
+    return not inside.isdisjoint(map(id, parameters))
+
+
 def require_unwrapped(parameters: list[Tensor]) -> None:
     """Raises if a DataParallel averages parameters that are about to be sharded."""
-    inside = {id(p) for each in _wrappers if group_of_reducer(each) for p in each.parameters()}
-    if not inside.isdisjoint(map(id, parameters)):
+    if is_wrapped(parameters):
         raise ValueError(
             "The model is inside a DataParallel already, which would go on averaging the weights "
             "that are about to differ between ranks. Shard first, and then wrap."

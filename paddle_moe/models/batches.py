@@ -1,5 +1,6 @@
 """Checks a model's input, finds its packed documents, and has the ranks agree on micro-batches."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -50,6 +51,8 @@ class TokenBatch:
         self.sees_any: Tensor | None = None  # false for padding that has no token before it
         self.targets: Tensor | None = None  # the label that each token predicts
         self._bias: Tensor | None = None
+        self._latest: Tensor | None = None  # the last token so far that is not padding
+        self._by_window: dict[int, TokenBatch] = {}
         with without_auto_cast():
             starts = None
             if attention_mask is not None or position_ids is not None:
@@ -58,6 +61,23 @@ class TokenBatch:
                 own = labels.astype("int64")
                 own = own if starts is None else _unless(starts, own, IGNORED_LABEL)
                 self.targets = _next(own, IGNORED_LABEL)
+
+    def within(self, window: int | None) -> "TokenBatch":
+        """The batch as attention sees it, if a query sees only that many tokens, with itself."""
+        if window is None or window >= self.ids.shape[1]:
+            return self
+        if window not in self._by_window:
+            near = copy.copy(self)
+            with without_auto_cast():
+                places = paddle.arange(self.ids.shape[1]).unsqueeze(0).expand(self.ids.shape)
+                ends = paddle.minimum(self.document_ends().astype("int64"), places + window)
+                if self._latest is not None:  # padding with only padding in its window
+                    near.sees_any = self._latest > (places - window).clip(min=-1)
+                    ends = paddle.where(near.sees_any, ends, places + 1)
+            near.ends = ends
+            vars(near).update(_bias=None, _by_window={})
+            self._by_window[window] = near
+        return self._by_window[window]
 
     def document_ends(self) -> Tensor:
         """`ends` as flash attention takes them, also where each row is one document."""
@@ -103,7 +123,7 @@ class TokenBatch:
         of_padding = places + (1 if padding_sees_itself else (latest < 0).astype("int64"))
         self.ends = paddle.where(is_padding, of_padding, _next(following, length))
         if self.mask is not None and not padding_sees_itself:
-            self.sees_any = latest >= 0
+            self.sees_any, self._latest = latest >= 0, latest
         return starts
 
 

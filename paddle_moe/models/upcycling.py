@@ -54,9 +54,9 @@ def upcycle(
     """Replaces dense MLPs by MoE layers, in place. Call it before making the optimizer.
 
     Each expert starts as a copy of the MLP, so the logits stay the same until it is trained. A
-    Llama becomes a Mixtral, and a Qwen3 a Qwen3-MoE. The model may be sharded already. Then every
-    rank must call it, gathers one dense MLP at a time, and builds only its own shard of the
-    experts.
+    `CausalLM` changes its family: a Llama becomes a Mixtral, for one. The model may be sharded
+    already. Then every rank must call it, gathers one dense MLP at a time, and builds only its own
+    shard of the experts.
 
     Args:
         model: A dense GPT-2 or `CausalLM`.

@@ -1,5 +1,6 @@
 """Handles optimizers that were made before a model's parameters were sharded or replaced."""
 
+import gc
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -39,6 +40,25 @@ def retire(before: list[Tensor], after: list[Tensor], cause: str) -> None:
     old, new = _only_in(before, after), _only_in(after, before)
     if new:
         notices.post("retired", old, partial(_raise_if_stale, list(map(weakref.ref, new)), cause))
+
+
+def retire_all(parameters: list[Tensor], replaced: list[Tensor], cause: str) -> None:
+    """Makes the step raise for every optimizer that a model has now, and any with replaced weights.
+
+    So a pipeline stage that has lost no weight raises with the others. Paddle's optimizers are
+    known to nothing but the garbage collector until they step.
+    """
+    earlier = weakref.WeakSet(e for e in gc.get_objects() if issubclass(type(e), Optimizer))
+
+    def notice(is_replaced: bool, optimizer: Optimizer, _: Tensor) -> None:
+        if is_replaced or optimizer in earlier:
+            raise RuntimeError(
+                f"This optimizer, or its list of parameters, was made before {cause}, which has "
+                f"replaced weights of the model. Make both after {cause}."
+            )
+
+    notices.post(cause, parameters, partial(notice, False))
+    notices.post(cause, replaced, partial(notice, True))
 
 
 def _only_in(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:

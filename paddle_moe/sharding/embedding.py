@@ -1,6 +1,6 @@
 """Looks up token ids with gradients summed in fp32, and checks their range without a GPU wait."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import paddle
@@ -11,6 +11,8 @@ from paddle_moe import ops
 from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import HALF_TYPES, device_of
 from paddle_moe.comm.deferred_read import DeferredReads
+from paddle_moe.layout.layout import Layout
+from paddle_moe.layout.shard import Shard
 
 ErrorText = Callable[[int], str]
 _waiting: dict[str, DeferredReads[tuple[ops.Download, int, ErrorText]]] = {}
@@ -23,6 +25,10 @@ class Embedding(nn.Embedding):
 
     def forward(self, ids: Tensor) -> Tensor:
         return look_up(ids, self.weight)
+
+    def set_vocab_size(self, vocab_size: int) -> None:
+        """Records the size of a new table, which checkpoints compare."""
+        self._num_embeddings = self._size[0] = vocab_size
 
 
 def look_up(ids: Tensor, table: Tensor) -> Tensor:
@@ -41,6 +47,21 @@ def look_up(ids: Tensor, table: Tensor) -> Tensor:
         wide = rows.astype("float32").reshape([-1, table.shape[1]])
         shared = functional.embedding(paddle.gather(token_of_id, flat), wide)
         return shared.astype(rows.dtype).reshape(rows.shape)
+
+
+def vocabulary_shard(
+    shape: Sequence[int], axis: int, layout: Layout
+) -> tuple[Shard, tuple[int, ...]]:
+    """This rank's tokens of a table, and the shape that it pads them to."""
+    start, rows = own_tokens(shape[axis], layout)
+    real = (min(start, shape[axis]), min(start + rows, shape[axis]))
+    return Shard.everything(shape).cut(axis, [real]), (*shape[:axis], rows, *shape[axis + 1 :])
+
+
+def own_tokens(vocab_size: int, layout: Layout) -> tuple[int, int]:
+    """This rank's first token, and its number of rows, which is the same on all."""
+    rows = -(-vocab_size // layout.tp)
+    return layout.tp_rank * rows, rows
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import paddle_moe as pm
 from paddle_moe.models import CausalLMConfig
 from paddle_moe.models.decoder.families import FAMILIES as TABLE
 from support.decoders import (
-    FAMILIES,
+    EVERY_FAMILY,
     GRANITE_1B,
     GRANITE_SENTENCE,
     fields_of,
@@ -100,7 +100,7 @@ def assert_agrees(model, expected, batch, layout):
 
 
 @pytest.mark.parametrize("degrees", LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_logits_loss_and_norm(saved, family, degrees):
     (folder, expected), layout = saved(family), pm.Layout(**degrees)
     model = load(folder, layout=layout if degrees else None)
@@ -118,6 +118,8 @@ def test_logits_loss_and_norm(saved, family, degrees):
         ("qwen3_moe", {"norm_topk_prob": True, "num_hidden_layers": 4, "decoder_sparse_step": 2}),
         ("llama", {"original_max_position_embeddings": 8}),
         ("qwen3_moe", {"mlp_only_layers": [0]}),
+        ("ernie4_5", {"use_bias": True, "tie_word_embeddings": False}),
+        ("granite", {"mlp_bias": True}),
         ("ernie4_5_moe", {"use_bias": True, "moe_layer_start_index": 0, "moe_layer_end_index": 0}),
         (
             "ernie4_5_moe",
@@ -132,9 +134,9 @@ def test_other_fields(tmp_path, family, changes, degrees):
 
 
 @pytest.mark.parametrize("degrees", [LAYOUTS[0], *LAYOUTS[2:]])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_the_export_of_a_trained_model(saved, shared_path, family, degrees):
-    """The dense ones are upcycled first."""
+    """The dense ones are upcycled first, where they can be."""
     (folder, start), layout = saved(family), pm.Layout(**degrees)
     model = load(folder, layout=layout)
     if TABLE[family].upcycles_to:
@@ -147,7 +149,7 @@ def test_the_export_of_a_trained_model(saved, shared_path, family, degrees):
     adamw = pm.optimizer.AdamW(0.03, parameters=pm.create_param_groups(model, 0.1), grad_clip=clip)
     optimizer = pm.optimizer.DistributedOptimizer(adamw, layout)
     output = forward(model, plain_batch(), layout)
-    (output.loss + output.aux_loss).backward()
+    (output.loss + output.get("aux_loss", 0)).backward()
     optimizer.step()
     model.update_balance(0.1)
     model.save_pretrained(shared_path)
@@ -161,7 +163,7 @@ def test_the_export_of_a_trained_model(saved, shared_path, family, degrees):
     assert exported.config.model_type == (TABLE[family].upcycles_to or family)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_a_dense_or_half_model_comes_back_bit_for_bit(tmp_path, family):
     import torch
 
@@ -172,7 +174,7 @@ def test_a_dense_or_half_model_comes_back_bit_for_bit(tmp_path, family):
     assert all(torch.equal(each.float(), back[name]) for name, each in start.state_dict().items())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_the_defaults_are_those_of_transformers(family):
     import transformers
 
@@ -180,9 +182,91 @@ def test_the_defaults_are_those_of_transformers(family):
     for name, value in TABLE[family].defaults.items():
         assert value is None or value == getattr(expected, name) or name.endswith("end_index"), name
     assert ours.rope_parameters == expected.rope_parameters
+    assert set(ours.sliding_windows()) == {getattr(expected, "sliding_window", None)}
     again = transformers.AutoConfig.for_model(**json.loads(json.dumps(ours.to_dict())))
     differing = {k for k, v in expected.to_dict().items() if again.to_dict()[k] != v}
     assert differing <= {"head_dim"} and again.head_dim == ours.head_dim
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+SLIDING = {"use_sliding_window": True, "sliding_window": 2}
+MIXED = ["sliding_attention", "full_attention"]
+ROPE = {"rope_theta": 30.0, "head_dim": 16, "max_position_embeddings": 256}
+SCALINGS = [
+    {"type": "linear", "factor": 4},
+    {"rope_type": "linear", "factor": 2.5, "original_max_position_embeddings": 8},
+    YARN,
+    {"type": "yarn", "factor": 4.0, "finetuned": True},
+    YARN | {"factor": None, "beta_fast": None, "attention_factor": None, "mscale": 2.0},
+    YARN | {"factor": 0.5},
+    YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False, "attention_factor": 0.8},
+    YARN | {"beta_fast": 2, "beta_slow": 2, "truncate": False, "mscale_all_dim": 0},
+    YARN | {"beta_fast": 6, "beta_slow": 1e-3, "mscale": 1.5, "mscale_all_dim": 0.7},
+    {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 4.0, "high_freq_factor": 16.0},
+]
+
+
+@pytest.mark.parametrize("degrees", LAYOUTS[:2])
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        *(("qwen2", ROPE | {"rope_scaling": each}) for each in SCALINGS),
+        ("qwen3_moe", ROPE | {"rope_parameters": YARN, "original_max_position_embeddings": 16}),
+        ("ernie4_5", ROPE | {"rope_parameters": YARN}),
+        ("mixtral", {"sliding_window": 4, "max_position_embeddings": 4}),
+        ("mixtral", {"sliding_window": 1, "use_sliding_window": False}),
+        ("mistral", {"sliding_window": None}),
+        ("mistral", {"sliding_window": 9}),
+        ("mistral", {"sliding_window": 8}),
+        ("mistral", {"layer_types": MIXED, "head_dim": 4}),
+        ("llama", {"sliding_window": 40, "max_position_embeddings": 40}),
+        ("llama", SLIDING | {"use_sliding_window": False}),
+        ("qwen2", SLIDING),
+        ("qwen2", SLIDING | {"max_window_layers": 1}),
+        ("qwen2", SLIDING | {"max_window_layers": 0, "use_sliding_window": False}),
+        ("qwen3", SLIDING | {"layer_types": MIXED}),
+        ("qwen3_moe", SLIDING | {"max_window_layers": 2}),
+    ],
+)
+def test_rope_and_windows_as_a_config_file_spells_them(
+    tmp_path, shared_path, family, fields, degrees
+):
+    fields = fields_of(family, model_type=family, **fields)
+    sizes = {name: fields[name] for name in fields.keys() & {"head_dim"}}
+    theirs(family, **sizes).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    expected, layout = reloaded(tmp_path), pm.Layout(**degrees)
+    model = load(tmp_path, layout=layout)
+    for batch in (plain_batch(), padded_batch()):
+        assert_agrees(model, expected, batch, layout)
+    model.save_pretrained(shared_path)
+    assert_agrees(model, reloaded(shared_path), plain_batch(), layout)
+
+
+@pytest.mark.parametrize("degrees", LAYOUTS[:2])
+@pytest.mark.parametrize("family", ["qwen2", "granitemoe", "ernie4_5_moe"])
+def test_a_tied_model_that_was_saved_without_its_head(saved, tmp_path, family, degrees):
+    (_, expected), layout = saved(family), pm.Layout(**degrees)
+    expected.model.save_pretrained(tmp_path)
+    assert b'"embed_tokens.weight' in (tmp_path / "model.safetensors").read_bytes()
+    assert_agrees(load(tmp_path, layout=layout), expected, plain_batch(), layout)
+
+
+@pytest.mark.parametrize("degrees", LAYOUTS[:2])
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_larger_vocabulary(saved, shared_path, family, degrees):
+    (folder, expected), layout = saved(family), pm.Layout(**degrees)
+    model, expected = load(folder, layout=layout), copy.deepcopy(expected)
+    model.resize_token_embeddings(33, pad_to_multiple_of=5)
+    expected.resize_token_embeddings(33, pad_to_multiple_of=5)
+    for table in (expected.get_input_embeddings(), expected.get_output_embeddings()):
+        new, mean = table.weight.data[31:], table.weight.data[:31].mean(0)
+        assert (new - mean).abs().max() < 1e-4  # transformers adds a little noise
+        new[:] = mean
+    batch = {name: each + 4 for name, each in plain_batch().items()}
+    assert_agrees(model, expected, batch, layout)
+    model.save_pretrained(shared_path)
+    assert_agrees(model, reloaded(shared_path), batch, layout)
 
 
 def test_the_benchmark_runs_beside_their_block(capsys):
@@ -210,7 +294,7 @@ def test_the_benchmarks_grouped_mm_computes_our_experts():
     np.testing.assert_allclose(theirs, experts(x, weights, chosen).numpy(), atol=1e-5)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
+@pytest.mark.parametrize("family", [*EVERY_FAMILY, "gpt2"])
 def test_packed_logits(saved, tmp_path, family):
     """transformers keeps documents apart by their positions, if it has no mask and no cache."""
     import torch

@@ -37,19 +37,32 @@ def heads(random, dtype="float32", count=4):
     return tensor(random.normal(size=(2, LENGTH, count, 8)), dtype)
 
 
+@pytest.mark.parametrize("window", [LENGTH, 7])
 @pytest.mark.parametrize("kind", MASKS)
-def test_plain_operators_follow_float64(random, kind):
+def test_plain_operators_follow_float64(random, kind, window):
     given = batch_of(kind)
     query, key, value = heads(random), heads(random, count=2), heads(random, count=2)
     batch = TokenBatch(given["input_ids"], given["attention_mask"])
-    found = attend(query, key, value, batch, 0.3, paddle.nn.Dropout(0))
+    found = attend(query, key, value, batch.within(window), 0.3, paddle.nn.Dropout(0))
     numbers = np.ones(LENGTH) if MASKS[kind] is None else MASKS[kind]
     is_seen = np.tril(numbers[:, None] == numbers) & (numbers > 0)
+    is_seen = np.triu(is_seen, 1 - window)
     key, value = (values(each).repeat(2, 2) for each in (key, value))
     weights = np.exp(0.3 * np.einsum("bqhd,bkhd->bhqk", values(query), key)) * is_seen
     weights /= weights.sum(-1, keepdims=True).clip(1e-300)
     expected = np.einsum("bhqk,bkhd->bqhd", weights, value).reshape(2, LENGTH, -1)
     np.testing.assert_allclose(values(found), expected, atol=1e-5)
+
+
+@pytest.mark.fake_gpu
+def test_flash_attention_keeps_to_a_sliding_window(random):
+    x, dropout = heads(random, "bfloat16"), paddle.nn.Dropout(0)
+    for mask in (None, paddle.to_tensor(np.stack([MASKS["packed"], 1 * (PLACES < 70)]))):
+        batch = TokenBatch(batch_of("plain")["input_ids"], mask).within(7)
+        with mock.patch.object(TokenBatch, "bias", side_effect=AssertionError("a dense mask")):
+            found = attend(x, x, x, batch, 8**-0.5, dropout)
+        expected = attend(*[x.astype("float64")] * 3, batch, 8**-0.5, dropout)
+        np.testing.assert_allclose(values(found), values(expected), atol=0.03)
 
 
 @pytest.mark.fake_gpu

@@ -32,9 +32,19 @@ FAMILIES = {
     "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 12},
 }
 
+# These add no layer of their own, so only the comparisons with transformers go through them.
+EVERY_FAMILY = FAMILIES | {
+    "mistral": {"sliding_window": 3},
+    "ministral": {"sliding_window": 4, "head_dim": 8},
+    "qwen2": {"tie_word_embeddings": True},
+    "granite": {"attention_bias": True, **GRANITE},
+    "ernie4_5": {"head_dim": 8},
+    "helium": {"head_dim": 4, "attention_bias": True, "mlp_bias": True},
+}
+
 
 def fields_of(family, **changes):
-    return SIZES | FAMILIES[family] | changes
+    return SIZES | EVERY_FAMILY[family] | changes
 
 
 def tiny_decoder(family, seed=0, **changes):

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-import sys
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,7 +12,7 @@ from paddle_moe import _checks
 from paddle_moe.files import tensor_files
 from paddle_moe.models import config_checks
 from paddle_moe.models.config_checks import rejecting_trainers
-from paddle_moe.models.decoder import rotary
+from paddle_moe.models.decoder import rotary, windows
 from paddle_moe.models.decoder.families import (
     CARRIED,
     FAMILIES,
@@ -31,6 +30,7 @@ _MOST = {
     "max_position_embeddings": config_checks.MOST_POSITIONS,
 }
 _LEAST = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
+_KNOWN_OTHERS = {*CARRIED, *NEUTRAL, *windows.FIELDS}
 
 
 @rejecting_trainers
@@ -86,7 +86,8 @@ class CausalLMConfig:
     residual_multiplier: float = 1.0
     attention_multiplier: float | None = None  # in the place of 1 / sqrt(head_dim)
     logits_scaling: float = 1.0  # which divides
-    # The fields that mean nothing here. They are written back as they came.
+    # The fields of a sliding window, and those that mean nothing here. They are written back as
+    # they came.
     other: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __init__(self, /, model_type: str, **fields: Any) -> None:
@@ -96,7 +97,7 @@ class CausalLMConfig:
         if unset and fields.get("output_router_logits"):
             raise ValueError(NO_ROUTER_LOGITS)
         # With every field given, as by `to_dict`, none can have been misspelt.
-        for name in sorted(self.other.keys() - CARRIED - NEUTRAL.keys()) if unset else ():
+        for name in sorted(self.other.keys() - _KNOWN_OTHERS) if unset else ():
             meant = get_close_matches(name, unset, 1)
             hint = f"Did you mean '{meant[0]}'?" if meant else "Leave it out."
             raise ValueError(f"A {model_type} has no field '{name}'. {hint}")
@@ -110,9 +111,8 @@ class CausalLMConfig:
 
     def _read(self, model_type: str, fields: dict[str, Any]) -> None:
         family = FAMILIES[_checks.choice("model_type", model_type, tuple(FAMILIES))]
-        _require_supported(fields, family)
-        own: dict[str, Any] = {"model_type": model_type}
-        own["rope_parameters"] = rotary.read_parameters(fields, family.rope_theta)
+        _require_supported(fields)
+        own: dict[str, Any] = {"model_type": model_type, **family.fixed}
         read = {*rotary.FIELDS, *OF_THE_SOURCE}
         for name, spellings in _spellings(family).items():
             given = {each: fields[each] for each in spellings if each in fields}
@@ -121,6 +121,8 @@ class CausalLMConfig:
                 raise ValueError(f"{given} are spellings of one field, and disagree. Keep one.")
             own[name] = _checked(name, next(iter(given), spellings[0]), value, own)
             read.update(spellings)
+        context = own["max_position_embeddings"]
+        own["rope_parameters"] = rotary.read_parameters(fields, family.rope_theta, context)
         other = {name: value for name, value in fields.items() if name not in read}
         vars(self).update(copy.deepcopy(own | {"other": other}))
         self._require_fit()
@@ -128,6 +130,7 @@ class CausalLMConfig:
     def _require_fit(self) -> None:
         heads, shared = self.num_attention_heads, self.num_key_value_heads
         self._require_within_limits()
+        self.sliding_windows()
         _checks.divides("num_key_value_heads", shared, "num_attention_heads", heads)
         if self.head_dim % 2:
             raise ValueError(f"head_dim is {self.head_dim}. Rotary positions need an even one.")
@@ -160,13 +163,15 @@ class CausalLMConfig:
         ):
             config_checks.require_at_most(config_checks.MOST_WIDTH, width)
             config_checks.require_at_most(config_checks.MOST_WEIGHTS, sizes("hidden_size") | width)
-        for name, value in self.rope_parameters.items():
-            if isinstance(value, int) and value > sys.float_info.max:
-                raise ValueError(f"{name} is too large. It must be {sys.float_info.max} or less.")
 
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
+
+    def sliding_windows(self) -> list[int | None]:
+        """Returns for each layer how many tokens a query sees, with itself, or None for all."""
+        sizes = self.num_hidden_layers, self.max_position_embeddings
+        return windows.read(self.other, self.family.window, *sizes)
 
     def is_sparse(self, layer: int) -> bool:
         last = self.num_hidden_layers if self.moe_layer_end_index < 0 else self.moe_layer_end_index
@@ -211,7 +216,7 @@ def _changed(fields: dict[str, Any], changes: dict[str, Any], family: Family) ->
     if changes.get("output_router_logits"):
         raise ValueError(NO_ROUTER_LOGITS)
     groups = [*_spellings(family).values(), ("rope_parameters", "rope_scaling")]
-    known = {*fields, *NEUTRAL, *CARRIED, *rotary.FIELDS, *(n for each in groups for n in each)}
+    known = {*fields, *_KNOWN_OTHERS, *rotary.FIELDS, *(n for each in groups for n in each)}
     if unknown := sorted(changes.keys() - (known - OF_THE_SOURCE)):
         raise ValueError(
             f"'{unknown[0]}' is neither an option nor a field that can be changed. "
@@ -227,23 +232,43 @@ def _changed(fields: dict[str, Any], changes: dict[str, Any], family: Family) ->
 
 def upcycled(config: CausalLMConfig, num_experts: int, top_k: int, every: int) -> CausalLMConfig:
     """The config of the family that has the same model with experts."""
-    if (kind := config.family.upcycles_to) is None:
+    if config.num_experts:
         raise ValueError(f"The model is a {config.model_type}, which has experts already.")
+    if (kind := config.family.upcycles_to) is None:
+        dense = ", ".join(name for name, each in FAMILIES.items() if each.upcycles_to)
+        raise ValueError(
+            f"No family with experts has the layers of a {config.model_type}. Only these can be "
+            f"upcycled: {dense}."
+        )
     own = {name: getattr(config, name) for name in _spellings(config.family)}
     own |= {"num_experts": num_experts, "num_experts_per_tok": top_k, "norm_topk_prob": True}
     own |= {"moe_intermediate_size": config.intermediate_size, "decoder_sparse_step": every}
-    spellings = _spellings(FAMILIES[kind])
-    for name, value in own.items():
-        if name not in spellings and value != getattr(CausalLMConfig, name):
-            cause = f"every={every}" if name == "decoder_sparse_step" else f"{name}={value}"
-            raise ValueError(
-                f"A {config.model_type} becomes a {kind}, which cannot have {cause}. "
-                "Only a model without that can be upcycled."
-            )
+    own |= {"moe_num_shared_experts": 0, "moe_layer_start_index": 0}
+    spellings, (window, *other_windows) = _spellings(FAMILIES[kind]), set(config.sliding_windows())
+    causes = [
+        f"every={every}" if name == "decoder_sparse_step" else f"{name}={value}"
+        for name, value in own.items()
+        if (name not in spellings or name == "mlp_bias") and value != getattr(CausalLMConfig, name)
+    ]
+    if causes := causes + ["a sliding window in only some layers"] * len(other_windows):
+        raise ValueError(
+            f"A {config.model_type} becomes a {kind}, which cannot have {causes[0]}. "
+            "Only a model without that can be upcycled."
+        )
     taken = {each for names in spellings.values() for each in names}
     fields = {name: value for name, value in config.other.items() if name not in taken}
     fields |= {names[0]: own[name] for name, names in spellings.items() if name in own}
-    return CausalLMConfig.of_file(kind, fields | {"rope_parameters": config.rope_parameters})
+    fields |= {"rope_parameters": config.rope_parameters}
+    if FAMILIES[kind].window:  # whose default is another, and holds for every layer
+        fields["sliding_window"] = window
+    return CausalLMConfig.of_file(kind, fields)
+
+
+def with_vocab_size(config: CausalLMConfig, vocab_size: int) -> CausalLMConfig:
+    fields = config.to_dict() | {"vocab_size": vocab_size}
+    if config.pad_token_id is not None:  # which may count from the end
+        fields["pad_token_id"] %= config.vocab_size
+    return CausalLMConfig.of_file(fields.pop("model_type"), fields)
 
 
 def _spellings(family: Family) -> dict[str, tuple[str, ...]]:
@@ -253,17 +278,13 @@ def _spellings(family: Family) -> dict[str, tuple[str, ...]]:
     return {name: each for name, each in every.items() if each[0] in family.defaults}
 
 
-def _require_supported(fields: dict[str, Any], family: Family) -> None:
+def _require_supported(fields: dict[str, Any]) -> None:
     for name, neutral in NEUTRAL.items():
-        is_switched_off = name == "sliding_window" and family.has_window_switch
-        if fields.get(name) not in (None, neutral) and not is_switched_off:
+        if fields.get(name) not in (None, neutral):
             raise ValueError(
                 f"{name} is {_checks.shown(fields[name])}, and CausalLM does not have the maths "
                 f"for that. It takes only models where {name} is {neutral!r}."
             )
-    kinds = fields.get("layer_types") or []
-    if not isinstance(kinds, list | tuple) or any(each != "full_attention" for each in kinds):
-        raise ValueError(f"layer_types is {kinds}, but CausalLM has only 'full_attention'.")
 
 
 def _checked(name: str, spelling: str, value: Any, earlier: dict[str, Any]) -> Any:

@@ -8,7 +8,6 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from paddle import Tensor
@@ -29,9 +28,13 @@ class Family:
     rope_theta: float = 1e4
     # Where it spells a field of ours otherwise. The first spelling is the one that is written.
     spellings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Fields of ours that its config lacks, where its layers differ from our default.
+    fixed: dict[str, Any] = field(default_factory=dict)
+    # The fields of a sliding window that it reads, with their defaults.
+    window: dict[str, Any] = field(default_factory=dict)
+    biases_output: bool = True  # or attention_bias leaves out o_proj
     normalises_heads: bool = False
     rotates_neighbours: bool = False  # or else a head's two halves
-    has_window_switch: bool = False  # sliding_window means nothing without use_sliding_window
     has_correction_bias: bool = False
     has_float32_router: bool = False
     moe_name: str = "mlp"
@@ -39,7 +42,7 @@ class Family:
     stack_names: tuple[str, ...] = ()  # in their place, if the files stack the experts
     router_name: str = "gate"
     statics_name: str = "moe_statics"
-    ignored_tensors: str = r".*\.rotary_emb\.inv_freq"
+    ignored_tensors: str = r"(.*\.)?rotary_emb\.inv_freq"
     upcycles_to: str | None = None
 
 
@@ -56,75 +59,124 @@ _COMMON = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_QWEN = _COMMON | {
-    "vocab_size": 151936,
-    "max_position_embeddings": 32768,
+_PLAIN = _COMMON | {
+    "vocab_size": 32000,
+    "intermediate_size": 11008,
+    "num_key_value_heads": None,
+    "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
-    "attention_bias": False,
     "attention_dropout": 0.0,
+}
+_LLAMA = _PLAIN | {"attention_bias": False, "mlp_bias": False}
+_MISTRAL = _PLAIN | {
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+_QWEN = _PLAIN | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
     "bos_token_id": None,
     "eos_token_id": None,
 }
+_ERNIE = _COMMON | {
+    "vocab_size": 103424,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+    "pad_token_id": 0,
+    "use_bias": False,
+}
+_GRANITE = dict.fromkeys(SCALARS, 1.0)
+_EIGHT_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+_USE_BIAS: dict[str, tuple[str, ...]] = {"attention_bias": ("use_bias",), "mlp_bias": ("use_bias",)}
+# transformers takes a Mistral that has layer_types for a Ministral.
+_MISTRAL_WINDOW = {"sliding_window": 4096, "layer_types": None}
+_QWEN_WINDOW = _MISTRAL_WINDOW | {"use_sliding_window": False, "max_window_layers": 28}
 
 FAMILIES = {
-    "llama": Family(
-        architecture="LlamaForCausalLM",
-        defaults=_COMMON
-        | {
-            "vocab_size": 32000,
-            "intermediate_size": 11008,
-            "num_key_value_heads": None,
-            "max_position_embeddings": 2048,
-            "rms_norm_eps": 1e-6,
-            "attention_bias": False,
-            "attention_dropout": 0.0,
-            "mlp_bias": False,
-        },
+    "llama": Family(architecture="LlamaForCausalLM", defaults=_LLAMA, upcycles_to="mixtral"),
+    "mistral": Family(
+        architecture="MistralForCausalLM",
+        defaults=_MISTRAL,
+        window=_MISTRAL_WINDOW,
         upcycles_to="mixtral",
+    ),
+    "ministral": Family(
+        architecture="MinistralForCausalLM",
+        defaults=_MISTRAL,
+        window=_MISTRAL_WINDOW,
+        upcycles_to="mixtral",
+    ),
+    "qwen2": Family(
+        architecture="Qwen2ForCausalLM",
+        defaults=_QWEN,
+        fixed={"attention_bias": True},
+        window=_QWEN_WINDOW,
+        biases_output=False,
     ),
     "qwen3": Family(
         architecture="Qwen3ForCausalLM",
-        defaults=_QWEN | {"intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": 128},
+        defaults=_QWEN | {"attention_bias": False, "head_dim": 128},
+        window=_QWEN_WINDOW,
         normalises_heads=True,
-        has_window_switch=True,
         upcycles_to="qwen3_moe",
+    ),
+    "granite": Family(
+        architecture="GraniteForCausalLM", defaults=_LLAMA | _GRANITE, upcycles_to="granitemoe"
+    ),
+    "ernie4_5": Family(
+        architecture="Ernie4_5ForCausalLM",
+        defaults=_ERNIE
+        | {
+            "hidden_size": 1024,
+            "intermediate_size": 3072,
+            "num_hidden_layers": 18,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+        },
+        rope_theta=5e5,
+        spellings=_USE_BIAS,
+        rotates_neighbours=True,
+        upcycles_to="ernie4_5_moe",
+    ),
+    "helium": Family(
+        architecture="HeliumForCausalLM",
+        defaults=_LLAMA
+        | {
+            "vocab_size": 48000,
+            "hidden_size": 2560,
+            "intermediate_size": 7040,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 20,
+            "num_key_value_heads": 20,
+            "head_dim": 128,
+            "max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-8,
+            "pad_token_id": 3,
+        },
+        rope_theta=1e5,
+        biases_output=False,
+        rotates_neighbours=True,
     ),
     "mixtral": Family(
         architecture="MixtralForCausalLM",
-        defaults=_COMMON
-        | {
-            "vocab_size": 32000,
-            "intermediate_size": 14336,
-            "num_key_value_heads": 8,
-            "max_position_embeddings": 131072,
-            "rms_norm_eps": 1e-5,
-            "attention_dropout": 0.0,
-            "num_local_experts": 8,
-            "num_experts_per_tok": 2,
-        },
+        defaults=_MISTRAL | _EIGHT_EXPERTS | {"rms_norm_eps": 1e-5},
         rope_theta=1e6,
         spellings={
             "num_experts": ("num_local_experts", "num_experts"),
             "moe_intermediate_size": ("intermediate_size",),
         },
+        window={"sliding_window": None},
         moe_name="block_sparse_moe",
         expert_names=("w1", "w3", "w2"),
     ),
     "granitemoe": Family(
         architecture="GraniteMoeForCausalLM",
-        defaults=_COMMON
-        | {
-            "vocab_size": 32000,
-            "intermediate_size": 11008,
-            "num_key_value_heads": None,
-            "max_position_embeddings": 2048,
-            "rms_norm_eps": 1e-6,
-            "attention_bias": False,
-            "attention_dropout": 0.0,
-            "num_local_experts": 8,
-            "num_experts_per_tok": 2,
-            **dict.fromkeys(SCALARS, 1.0),
-        },
+        defaults=_PLAIN | _EIGHT_EXPERTS | _GRANITE | {"attention_bias": False},
         spellings={
             "num_experts": ("num_local_experts",),
             "moe_intermediate_size": ("intermediate_size",),
@@ -141,6 +193,7 @@ FAMILIES = {
             "intermediate_size": 6144,
             "num_hidden_layers": 24,
             "num_key_value_heads": 4,
+            "attention_bias": False,
             "num_experts": 128,
             "num_experts_per_tok": 8,
             "moe_intermediate_size": 768,
@@ -149,24 +202,18 @@ FAMILIES = {
             "mlp_only_layers": None,
         },
         spellings={"num_experts": ("num_experts", "num_local_experts")},
+        window={"sliding_window": 4096, "use_sliding_window": False},
         normalises_heads=True,
-        has_window_switch=True,
     ),
     "ernie4_5_moe": Family(
         architecture="Ernie4_5_MoeForCausalLM",
-        defaults=_COMMON
+        defaults=_ERNIE
         | {
-            "vocab_size": 103424,
             "hidden_size": 2560,
             "intermediate_size": 12288,
             "num_hidden_layers": 28,
             "num_attention_heads": 20,
             "num_key_value_heads": 4,
-            "max_position_embeddings": 131072,
-            "rms_norm_eps": 1e-5,
-            "tie_word_embeddings": True,
-            "pad_token_id": 0,
-            "use_bias": False,
             "moe_num_experts": 64,
             "moe_k": 6,
             "moe_intermediate_size": 1536,
@@ -176,9 +223,8 @@ FAMILIES = {
             "moe_layer_interval": 1,
         },
         rope_theta=5e5,
-        spellings={
-            "attention_bias": ("use_bias",),
-            "mlp_bias": ("use_bias",),
+        spellings=_USE_BIAS
+        | {
             "head_bias": ("use_bias",),
             "num_experts": ("moe_num_experts", "num_experts"),
             "num_experts_per_tok": ("moe_k", "num_experts_per_tok"),
@@ -187,7 +233,7 @@ FAMILIES = {
         rotates_neighbours=True,
         has_correction_bias=True,
         has_float32_router=True,
-        ignored_tensors=r".*(mtp.*|\.rotary_emb\.inv_freq)",
+        ignored_tensors=r".*mtp.*|(.*\.)?rotary_emb\.inv_freq",
     ),
 }
 
@@ -200,8 +246,6 @@ AS_IN_MEMORY: dict[str, Any] = {
 
 # Fields that ask for maths that the decoder does not have, unless they are null or have this value.
 NEUTRAL: dict[str, Any] = {
-    "sliding_window": None,
-    "use_sliding_window": False,
     "attention_chunk_size": None,
     "is_causal": True,
     "add_cross_attention": False,
@@ -217,10 +261,7 @@ NEUTRAL: dict[str, Any] = {
     "compression_config": None,
 }
 # Fields of transformers' configs that change nothing in a call, and go into an export.
-CARRIED = {
-    *("use_cache", "pretraining_tp", "max_window_layers", "layer_types"),
-    *("router_aux_loss_coef", "output_router_logits"),
-}
+CARRIED = {"use_cache", "pretraining_tp", "router_aux_loss_coef", "output_router_logits"}
 # Fields about the files that a model came from, which an export would make untrue.
 OF_THE_SOURCE = {
     *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version"),
@@ -231,10 +272,19 @@ OF_THE_SOURCE = {
 def naming_of(family: Family, keys: Collection[str]) -> FileNaming:
     if any(key.endswith(AS_IN_MEMORY["stack_names"]) for key in keys):
         family = dataclasses.replace(family, **AS_IN_MEMORY)
-    stored_as = partial(_stored_as, family=family)
-    return FileNaming(
-        family.architecture, stored_as, "embed_tokens.weight", EMBEDDING, family.ignored_tensors
-    )
+
+    def as_written(key: str) -> str:
+        """A model that was saved without its head has no prefix."""
+        bare = key.removeprefix("model.")
+        return bare if bare in keys and key not in keys else key
+
+    def stored_as(name: str, tensor: Tensor) -> Iterator[StoredTensor]:
+        return (
+            each._replace(key=as_written(each.key)) for each in _stored_as(name, tensor, family)
+        )
+
+    embedding = "embed_tokens.weight", as_written(EMBEDDING)
+    return FileNaming(family.architecture, stored_as, *embedding, family.ignored_tensors)
 
 
 def _stored_as(name: str, tensor: Tensor, family: Family) -> Iterator[StoredTensor]:

@@ -66,8 +66,9 @@ class RMSNorm(nn.Layer):
 class Attention(nn.Layer):
     """Computes grouped-query attention with rotary positions, over this rank's heads."""
 
-    def __init__(self, config: CausalLMConfig) -> None:
+    def __init__(self, config: CausalLMConfig, window: int | None) -> None:
         super().__init__()
+        self.sliding_window = window
         heads, shared, size = (
             config.num_attention_heads,
             config.num_key_value_heads,
@@ -80,7 +81,8 @@ class Attention(nn.Layer):
         self.q_proj = linear(config.hidden_size, heads * size, *options)
         self.k_proj = linear(config.hidden_size, shared * size, *options)
         self.v_proj = linear(config.hidden_size, shared * size, *options)
-        self.o_proj = linear(heads * size, config.hidden_size, *options)
+        has_bias = config.attention_bias and config.family.biases_output
+        self.o_proj = linear(heads * size, config.hidden_size, has_bias, config.initializer_range)
         for each in (self.q_proj, self.k_proj, self.v_proj):
             declare_parts(each.weight, head_size=size)
         if config.family.normalises_heads:
@@ -89,6 +91,10 @@ class Attention(nn.Layer):
         self.dropout = nn.Dropout(config.attention_dropout)
         self.layout: Layout | None = None
         self.copied_heads: tuple[int, ...] = ()  # those it uses, if it has all keys and values
+
+    @property
+    def adjustable_settings(self) -> dict[str, Any]:
+        return {"sliding_window": self.sliding_window}
 
     def forward(self, x: Tensor, context: BlockInputs) -> Tensor:
         entered = _entering(x, self.layout)  # once for the three projections
@@ -100,7 +106,8 @@ class Attention(nn.Layer):
         query, key = (
             rotate(each, context.angles, self.rotates_neighbours) for each in (query, key)
         )
-        return self.o_proj(attend(query, key, value, context.batch, self.scale, self.dropout))
+        batch = context.batch.within(self.sliding_window)
+        return self.o_proj(attend(query, key, value, batch, self.scale, self.dropout))
 
     def _shared(self, projection: nn.Layer, x: Tensor, entered: Tensor) -> Tensor:
         if not self.copied_heads:
@@ -150,7 +157,7 @@ class Block(nn.Layer):
     def __init__(self, config: CausalLMConfig, index: int, z_loss: bool) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = Attention(config)
+        self.self_attn = Attention(config, config.sliding_windows()[index])
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         if config.is_sparse(index):
             self.mlp = sparse_mlp(config, z_loss)

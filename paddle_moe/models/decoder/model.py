@@ -20,8 +20,9 @@ from paddle_moe.layout.layout import Layout, require_layout, world_of
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.shard import Box
 from paddle_moe.layout.spec import spec_of
+from paddle_moe.models import resizing
 from paddle_moe.models.batches import TokenBatch
-from paddle_moe.models.decoder.config import CausalLMConfig
+from paddle_moe.models.decoder.config import CausalLMConfig, with_vocab_size
 from paddle_moe.models.decoder.families import SCALARS, naming_of
 from paddle_moe.models.decoder.layers import Block, BlockInputs, RMSNorm, scaled
 from paddle_moe.models.decoder.rotary import Rotary
@@ -41,7 +42,7 @@ _VALUES_A_BLOCK = 1 << 18
 
 
 class CausalLM(LanguageModel):
-    """Implements Llama, Qwen3, Mixtral, Qwen3-MoE, ERNIE 4.5 MoE and Granite MoE.
+    """Implements Llama, Mistral, Qwen, ERNIE 4.5, Granite and their like, dense or with experts.
 
     A new model has the same weights on every layout, for one `paddle.seed` on rank 0.
 
@@ -159,6 +160,25 @@ class CausalLM(LanguageModel):
             ValueError: The config no longer describes the model, or replicas have diverged.
         """
         export.save(self, lambda: CausalLM(self.config), Path(folder).expanduser())
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int, pad_to_multiple_of: int | None = None
+    ) -> None:
+        """Grows or shrinks the vocabulary. On a sharded model every rank must call it.
+
+        A new row of the embedding or the head is the mean of its old rows. Call it before making
+        the optimizer.
+
+        Args:
+            new_num_tokens: The new `vocab_size`.
+            pad_to_multiple_of: Rounds that up.
+
+        Raises:
+            ValueError: The ranks give different sizes, the padding token would be lost, or the
+                embedding, the head or the model has been wrapped.
+        """
+        ends, config_for = [self.embed_tokens, self.lm_head], partial(with_vocab_size, self.config)
+        self.config = resizing.resize(self, ends, new_num_tokens, pad_to_multiple_of, config_for)
 
     def naming(self, keys: Collection[str] = ()) -> FileNaming:
         return naming_of(self.config.family, keys)

@@ -118,7 +118,9 @@ def load(make: Callable[[Any], _Model], request: LoadRequest, layout: Layout | N
     world = world_of(layout)
     with collectives.patiently(world):
         dtype, progress = name_of_dtype(request.dtype), _checks.flag("progress", request.progress)
-        folder = source.locate(request.name_or_path, request.revision, request.read_config)
+        folder = source.locate(
+            request.name_or_path, request.revision, request.read_config, progress
+        )
     config, files, companions, origin = source.folder_at(folder).read(
         open_files, world, may_repeat=True
     )

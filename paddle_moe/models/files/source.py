@@ -40,7 +40,9 @@ def folder_at(path: Path) -> Folder:
     return Folder(path, CONFIG, ".export.lock", ".export-draft-")
 
 
-def locate(name_or_path: Any, revision: str | None, read_config: Callable[[Path], object]) -> Path:
+def locate(
+    name_or_path: Any, revision: str | None, read_config: Callable[[Path], object], progress: bool
+) -> Path:
     """Returns the model's folder. It downloads no weights if `read_config` raises."""
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(f"Expected a hub name or a folder, not {type(name_or_path).__name__}.")
@@ -58,19 +60,25 @@ def locate(name_or_path: Any, revision: str | None, read_config: Callable[[Path]
         )
     hub = tensor_files.optional("huggingface_hub")
 
-    def download(function: Callable[..., str], **options: Any) -> Path:
+    # The hub's own switch is global, and would forget what the user has set for its groups of bars.
+    class NoBar(tensor_files.optional("huggingface_hub.utils").tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    def download(patterns: set[str], has_bar: bool) -> Path:
+        options = {"allow_patterns": sorted(patterns), "tqdm_class": None if has_bar else NoBar}
         try:
-            return Path(function(name_or_path, revision=revision, **options))
+            return Path(hub.snapshot_download(name_or_path, revision=revision, **options))
         except Exception as error:  # the hub's errors share no base class across its versions
             at = "" if revision is None else f" at revision '{revision}'"
             raise OSError(
                 f"'{name_or_path}' is not a folder, and the hub did not give it{at}: {error}"
             ) from error
 
-    read_config(download(hub.hf_hub_download, filename=CONFIG))
+    read_config(download({CONFIG}, has_bar=False) / CONFIG)
     wanted = {CONFIG, INDEX, "model*.safetensors", *PATTERNS}
     while True:  # a tokenizer's config names its code, which names further files
-        folder = download(hub.snapshot_download, allow_patterns=sorted(wanted))
+        folder = download(wanted, progress)
         found = read_companions(folder).items()
         if (needed := {path for each in found for path in needed_by(*each)}) <= wanted:
             return folder

@@ -13,7 +13,7 @@ from paddle_moe import _checks, _shutdown
 from paddle_moe.comm import collectives
 from paddle_moe.layout.layout import Layout, world_of
 from paddle_moe.layout.names import remember_names
-from paddle_moe.models import adapters
+from paddle_moe.models import adapters, resizing
 from paddle_moe.models.attention import attend
 from paddle_moe.models.batches import TokenBatch
 from paddle_moe.models.files import export, loading
@@ -35,6 +35,8 @@ _IGNORED = r"(transformer\.)?h\.\d+\.attn\.(masked_)?bias|lm_head\.weight"
 
 class PretrainedGPT2(AttributeKeepingLayer):
     """The base of both GPT-2 models, which loads and exports Hugging Face folders."""
+
+    is_under_a_head = False
 
     def __init__(self, config: GPT2Config) -> None:
         super().__init__()
@@ -94,6 +96,36 @@ class PretrainedGPT2(AttributeKeepingLayer):
             if any(isinstance(layer, MoELayer) for layer in self.sublayers()):
                 raise ValueError("transformers has no GPT-2 with MoE layers. Use save_checkpoint.")
         export.save(self, lambda: type(self)(self.config), Path(folder).expanduser())
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int, pad_to_multiple_of: int | None = None
+    ) -> None:
+        """Grows or shrinks the vocabulary. On a sharded model every rank must call it.
+
+        A new row of the embedding or the head is the mean of its old rows. Call it before making
+        the optimizer.
+
+        Args:
+            new_num_tokens: The new `vocab_size`.
+            pad_to_multiple_of: Rounds that up.
+
+        Raises:
+            ValueError: The ranks give different sizes, or the embedding, the
+                head or the model has been wrapped.
+        """
+        body = getattr(self, "transformer", self)
+        if body is self and self.is_under_a_head:
+            raise ValueError(
+                "This GPT2Model is part of a GPT2LMHeadModel, whose head would keep its size. Call "
+                "resize_token_embeddings on that."
+            )
+        self.config = body.config = resizing.resize(
+            self,
+            [body.wte] if body is self else [body.wte, self.lm_head],
+            new_num_tokens,
+            pad_to_multiple_of,
+            lambda size: dataclasses.replace(self.config, vocab_size=size),
+        )
 
     def naming(self, keys: Collection[str] = ()) -> FileNaming:
         """Files come with the prefix or without, whichever class has written them."""
@@ -230,6 +262,7 @@ class GPT2LMHeadModel(PretrainedGPT2, LanguageModel):
     def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)
         self.transformer = GPT2Model(config)
+        self.transformer.is_under_a_head = True
         self.lm_head = LMHead(
             self.transformer.wte.weight, config.tie_word_embeddings, config.initializer_range
         )

@@ -73,19 +73,26 @@ def test_a_config_is_written_whole(family):
     [
         ({"model_type": "gemma"}, "model_type is 'gemma'"),
         ({"model_type": None}, "model_type is None"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_type .* is 'yarn'"),
-        ({"rope_scaling": {"type": "linear", "factor": 4}}, "rope_type .* is 'linear'"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "rope_type .* is 'dynamic'"),
+        ({"rope_scaling": {"type": "linear", "factor": "4"}}, "factor must be a number"),
+        ({"rope_scaling": {"type": "yarn"}}, "Missing: factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "beta": 1}}, "Unsupported: beta"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": -1}}, "beta_fast is -1"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "truncate": "no"}}, "truncate must be"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "rope_theta": 1}}, "rope_theta is 1"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "Missing: factor"),
         ({"rope_scaling": LLAMA3 | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor"),
         ({"rope_scaling": None, "rope_parameters": {"rope_theta": 0}}, "rope_theta is 0"),
         ({"rope_scaling": "llama3"}, "rope_scaling must be"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"model_type": "mixtral", "sliding_window": 4096}, "sliding_window is 4096"),
+        ({"sliding_window": 9}, "sliding_window is 9, but this model_type has no"),
+        ({"model_type": "mixtral", "sliding_window": 0}, "sliding_window is 0"),
         ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
         ({"model_type": "mixtral", "num_experts": 4, "num_local_experts": 8}, "disagree"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok=9"),
-        ({"model_type": "qwen3", "use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": "qwen3", "use_sliding_window": "false"}, "use_sliding_window must be"),
+        ({"layer_types": ["linear_attention"] * 2}, "layer_types is 'linear_attention'"),
         ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "layer_types"),
         ({"model_type": "ernie4_5_moe", "moe_norm_min": 0.1}, "moe_norm_min"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -104,6 +111,19 @@ def test_configs_that_are_refused(folder, changes, message):
     edit_config(folder, **changes)
     with pytest.raises(ValueError, match=f"config.json.*{message}"):
         load(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("qwen2", {}, "No family with experts has the layers of a qwen2"),
+        ("ernie4_5", {"use_bias": True}, "cannot have mlp_bias=True"),
+        ("mistral", {"layer_types": ["sliding_attention", "full_attention"]}, "only some layers"),
+    ],
+)
+def test_what_no_config_with_experts_can_describe_is_not_upcycled(family, changes, message):
+    with pytest.raises(ValueError, match=message):
+        pm.upcycle(tiny_decoder(family, **changes), 2, 1)
 
 
 def test_changes_and_options(folder):
@@ -196,6 +216,17 @@ def test_a_tied_head_that_is_in_the_files(folder):
     assert model.lm_head.weight is model.embed_tokens.weight and bits(model.lm_head.weight) == bits(
         head
     )
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"], ids=["tied", "untied"])
+def test_keys_without_the_prefix(tmp_path, family):
+    (model := tiny_decoder(family)).save_pretrained(tmp_path)
+    arrays = {key.removeprefix("model."): each for key, each in arrays_in(tmp_path).items()}
+    save_file(arrays | {"rotary_emb.inv_freq": np.ones(2, "f")}, tmp_path / WEIGHTS)
+    assert state_bits(load(tmp_path).state_dict()) == state_bits(model.state_dict())
+    save_file(arrays | {EMBEDDING: arrays["embed_tokens.weight"] + 1}, tmp_path / WEIGHTS)
+    with pytest.raises(ValueError, match="Unexpected: embed_tokens.weight"):
+        load(tmp_path)
 
 
 def test_an_export_replaces_the_model_in_its_folder_and_nothing_else(folder, monkeypatch):

@@ -111,12 +111,20 @@ def test_they_come_from_a_hub_too(tmp_path):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
-    script = "import paddle_moe as pm; pm.models.CausalLM.from_pretrained('a/b')"
-    script += f".save_pretrained({str(tmp_path / 'export')!r})"
+    script = f"""
+import contextlib, io, huggingface_hub, paddle_moe as pm
+for progress in (False, True):
+    with contextlib.redirect_stderr(shown := io.StringIO()):
+        model = pm.models.CausalLM.from_pretrained("a/b", progress=progress)
+    assert "Fetching" in shown.getvalue() if progress else not shown.getvalue(), shown.getvalue()
+    assert not huggingface_hub.utils.are_progress_bars_disabled()
+model.save_pretrained({str(tmp_path / "export")!r})
+"""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
         hub |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "no_proxy": "127.0.0.1"}
+        hub |= {"HF_HUB_DISABLE_PROGRESS_BARS": "0", "TQDM_POSITION": "-1"}  # as on a terminal
         subprocess.run(
             [sys.executable, "-c", script], env=os.environ | hub, check=True, timeout=120
         )
