@@ -13,7 +13,7 @@ from paddle_moe._paddle.tensors import has_float_values, has_forward_hooks, take
 from paddle_moe.comm import collectives
 from paddle_moe.interop import data_parallel
 from paddle_moe.layout import records
-from paddle_moe.layout.layout import Layout, require_layout
+from paddle_moe.layout.layout import Layout, require_layout, require_same_sharding
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.replica_check import broadcast_to_replicas, fingerprint_of
 from paddle_moe.layout.spec import spec_of
@@ -64,6 +64,9 @@ def shard_model(
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
         if any(map(layout_of, model.sublayers(include_self=True))):
             raise ValueError("The model is sharded already. Shard it only once.")
+        for spec in map(spec_of, model.parameters()):
+            if spec.expert_number is not None:
+                require_same_sharding(spec, layout.grid, "shard_model")
         changes = _ModelChanges(layout)
         policies = list(_follow_policies(model, policy, changes))
         if not policies:

@@ -169,7 +169,7 @@ def listed(*numbers):
 MISUSE = {
     "has 2 expert.s. in this list, and rank 1 has 1": lambda: mine(listed(0, 1), listed(2)),
     "has no experts": lambda: mine(listed(0), listed()),
-    r"experts \[0, 2\] of 4, but with ep=2 this rank holds 0 to 1": lambda: mine(
+    r"experts \[(0, 2|1, 3)\] of 4, but with ep=2 this rank holds": lambda: mine(
         listed(0, None, 2, None), listed(None, 1, None, 3)
     ),
     "ep=2 does not divide": lambda: mine(listed(0, 1, None), listed(None, None, 2)),
