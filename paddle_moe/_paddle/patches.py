@@ -43,6 +43,12 @@ def before_paddles_updates(listener: Callable[[paddle.optimizer.Optimizer, bool]
 
 
 @cache
+def before_making_optimizers(listener: Callable[[paddle.optimizer.Optimizer], object]) -> None:
+    for kind in (paddle.optimizer.Optimizer, paddle.optimizer.AdamW):  # which skips its base's
+        _before(kind, "__init__", lambda self, *_, **__: listener(self))
+
+
+@cache
 def before_setting_rate(listener: Callable[[paddle.optimizer.Optimizer, object], None]) -> None:
     _before(paddle.optimizer.Optimizer, "set_lr", lambda self, value: listener(self, value))
 

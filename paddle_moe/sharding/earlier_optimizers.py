@@ -1,6 +1,5 @@
 """Handles optimizers that were made before a model's parameters were sharded or replaced."""
 
-import gc
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -8,10 +7,15 @@ from functools import partial
 from paddle import Tensor
 
 from paddle_moe._paddle.optimizers import Optimizer, has_accumulators, stepped_parameters
+from paddle_moe._paddle.patches import before_making_optimizers
 from paddle_moe._paddle.tensors import replace_values, to_numpy
 from paddle_moe.interop import notices
 from paddle_moe.interop.optimizer_state import state_of
 from paddle_moe.layout.spec import spec_of
+
+# For each call of `retire_all` whose model lives, the optimizers that have been made since.
+_made_since: "weakref.WeakKeyDictionary[Callable[..., None], weakref.WeakSet[Optimizer]]"
+_made_since = weakref.WeakKeyDictionary()
 
 
 def shard_optimizer_state(shards: list[Tensor]) -> None:
@@ -45,20 +49,25 @@ def retire(before: list[Tensor], after: list[Tensor], cause: str) -> None:
 def retire_all(parameters: list[Tensor], replaced: list[Tensor], cause: str) -> None:
     """Makes the step raise for every optimizer that a model has now, and any with replaced weights.
 
-    So a pipeline stage that has lost no weight raises with the others. Paddle's optimizers are
-    known to nothing but the garbage collector until they step.
+    So a pipeline stage that has lost no weight raises with the others.
     """
-    earlier = weakref.WeakSet(e for e in gc.get_objects() if issubclass(type(e), Optimizer))
 
-    def notice(is_replaced: bool, optimizer: Optimizer, _: Tensor) -> None:
-        if is_replaced or optimizer in earlier:
+    def notice(optimizer: Optimizer, _: Tensor, is_replaced: bool = False) -> None:
+        if is_replaced or optimizer not in later:
             raise RuntimeError(
                 f"This optimizer, or its list of parameters, was made before {cause}, which has "
                 f"replaced weights of the model. Make both after {cause}."
             )
 
-    notices.post(cause, parameters, partial(notice, False))
-    notices.post(cause, replaced, partial(notice, True))
+    later = _made_since[notice] = weakref.WeakSet()
+    before_making_optimizers(_note_new)
+    notices.post(cause, parameters, notice)
+    notices.post(cause, replaced, partial(notice, is_replaced=True))
+
+
+def _note_new(optimizer: Optimizer) -> None:
+    for later in _made_since.values():
+        later.add(optimizer)
 
 
 def _only_in(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:

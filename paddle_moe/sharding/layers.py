@@ -16,8 +16,12 @@ from paddle_moe.comm import autograd, collectives
 from paddle_moe.interop import data_parallel
 from paddle_moe.layout import spec
 from paddle_moe.layout.layout import Layout, require_layout
-from paddle_moe.layout.shard import Shard
-from paddle_moe.sharding.embedding import look_up, require_in_vocabulary
+from paddle_moe.sharding.embedding import (
+    look_up,
+    own_tokens,
+    require_in_vocabulary,
+    vocabulary_shard,
+)
 from paddle_moe.sharding.shards import PartsArgument, pair_bias, shard_parameter, split_parameter
 
 IGNORED_LABEL = -100
@@ -150,13 +154,10 @@ class _VocabularyShard(AttributeKeepingLayer):
         require_layout(layout)
         self.layout = layout
         self.vocab_size = _checks.integer("vocab_size", vocab_size)
-        self.rows = -(-vocab_size // layout.tp)
-        self.start = layout.tp_rank * self.rows
+        self.start, self.rows = own_tokens(self.vocab_size, layout)
 
     def _cut(self, whole: Tensor, axis: int = 0) -> Tensor:
-        real = (min(self.start, self.vocab_size), min(self.start + self.rows, self.vocab_size))
-        shard = Shard.everything(whole.shape).cut(axis, [real])
-        padded = (*whole.shape[:axis], self.rows, *whole.shape[axis + 1 :])
+        shard, padded = vocabulary_shard(whole.shape, axis, self.layout)
         local = shard_parameter(whole, shard, split=self.layout.tp > 1, padded_shape=padded)
         local.is_embedding = True
         return local

@@ -110,6 +110,16 @@ def test_an_earlier_list_of_parameters_raises():
         pm.optimizer.AdamW(parameters=parameters).step()
 
 
+@pytest.mark.parametrize(
+    "kind", [pm.optimizer.Muon, pm.optimizer.SGD, pm.optimizer.Adam, paddle.optimizer.Momentum]
+)
+def test_any_later_optimizer_trains_the_new_rows(kind):
+    (model := tiny_gpt2()).resize_token_embeddings(33)
+    before = model.lm_head.weight.numpy()
+    step(model, kind(0.1, parameters=model.parameters()), pm.Layout())
+    assert (model.lm_head.weight.numpy() != before)[31:].all()
+
+
 def test_the_dtype_the_attributes_and_the_padding_token_stay():
     model = tiny_decoder("llama", pad_token_id=-1).to(dtype="bfloat16")
     old = tensor_files.to_array(model.lm_head.weight)

@@ -265,7 +265,7 @@ def upcycled(config: CausalLMConfig, num_experts: int, top_k: int, every: int) -
 
 
 def with_vocab_size(config: CausalLMConfig, vocab_size: int) -> CausalLMConfig:
-    fields = config.to_dict() | {"vocab_size": vocab_size}
+    fields: dict[str, Any] = config.to_dict() | {"vocab_size": vocab_size}
     if config.pad_token_id is not None:  # which may count from the end
         fields["pad_token_id"] %= config.vocab_size
     return CausalLMConfig.of_file(fields.pop("model_type"), fields)

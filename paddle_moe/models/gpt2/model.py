@@ -113,7 +113,7 @@ class PretrainedGPT2(AttributeKeepingLayer):
             ValueError: The ranks give different sizes, or the embedding, the
                 head or the model has been wrapped.
         """
-        body = getattr(self, "transformer", self)
+        body: Any = getattr(self, "transformer", self)
         if body is self and self.is_under_a_head:
             raise ValueError(
                 "This GPT2Model is part of a GPT2LMHeadModel, whose head would keep its size. Call "
