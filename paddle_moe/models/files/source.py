@@ -4,6 +4,7 @@ Its companions are the tokenizer's files and the generation config, which go alo
 """
 
 import json
+import logging
 import os
 import posixpath
 import re
@@ -65,8 +66,13 @@ def locate(
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 
+    def is_shown(record: logging.LogRecord) -> bool:
+        """Importing Paddle sets the root logger to INFO, where httpx logs every request."""
+        return progress or record.levelno > logging.INFO
+
     def download(patterns: set[str], has_bar: bool) -> Path:
         options = {"allow_patterns": sorted(patterns), "tqdm_class": None if has_bar else NoBar}
+        logging.getLogger("httpx").addFilter(is_shown)
         try:
             return Path(hub.snapshot_download(name_or_path, revision=revision, **options))
         except Exception as error:  # the hub's errors share no base class across its versions
@@ -74,6 +80,8 @@ def locate(
             raise OSError(
                 f"'{name_or_path}' is not a folder, and the hub did not give it{at}: {error}"
             ) from error
+        finally:
+            logging.getLogger("httpx").removeFilter(is_shown)
 
     read_config(download({CONFIG}, has_bar=False) / CONFIG)
     wanted = {CONFIG, INDEX, "model*.safetensors", *PATTERNS}

@@ -112,12 +112,14 @@ def test_they_come_from_a_hub_too(tmp_path):
             self.wfile.write(self.do_HEAD())
 
     script = f"""
-import contextlib, io, huggingface_hub, paddle_moe as pm
+import contextlib, io, logging, huggingface_hub, paddle_moe as pm
 for progress in (False, True):
     with contextlib.redirect_stderr(shown := io.StringIO()):
+        logging.root.addHandler(logging.StreamHandler(shown))
         model = pm.models.CausalLM.from_pretrained("a/b", progress=progress)
     assert "Fetching" in shown.getvalue() if progress else not shown.getvalue(), shown.getvalue()
     assert not huggingface_hub.utils.are_progress_bars_disabled()
+    assert not logging.getLogger("httpx").filters
 model.save_pretrained({str(tmp_path / "export")!r})
 """
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
