@@ -24,6 +24,8 @@
 #include "paddle/phi/kernels/expand_kernel.h"
 #include "paddle/phi/kernels/gather_grad_kernel.h"
 #include "paddle/phi/kernels/gather_kernel.h"
+#include "paddle/phi/kernels/gather_nd_grad_kernel.h"
+#include "paddle/phi/kernels/gather_nd_kernel.h"
 #include "paddle/phi/kernels/gelu_grad_kernel.h"
 #include "paddle/phi/kernels/gelu_kernel.h"
 #include "paddle/phi/kernels/index_add_grad_kernel.h"
@@ -130,7 +132,7 @@ extern "C" void add_half_kernels() {
   BOTH("where", Where), BOTH("triu", Triu), BOTH("tril", Tril), BOTH("layer_norm", LayerNorm);
   BOTH("index_add", IndexAdd), BOTH("gather", Gather), BOTH("index_select", IndexSelect);
   BOTH("take_along_axis", TakeAlongAxis), BOTH("expand", Expand), BOTH("scatter", Scatter);
-  BOTH("cross_entropy_with_softmax", CrossEntropyWithSoftmax);
+  BOTH("cross_entropy_with_softmax", CrossEntropyWithSoftmax), BOTH("gather_nd", GatherNd);
   ONE("concat_grad", ConcatGradKernel), ONE("squared_l2_norm", SquaredL2NormKernel);
   ONE("mean", MeanKernel), ONE("mean_grad", ReduceMeanGradKernel);
   ONE("dropout", DropoutRawKernel), ONE("dropout_grad", DropoutGradRawKernel);

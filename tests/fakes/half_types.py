@@ -4,6 +4,7 @@ import functools
 import sys
 import weakref
 
+import numpy as np
 import paddle
 from paddle import _C_ops, _legacy_C_ops
 
@@ -98,6 +99,20 @@ def _linear(x, weight, bias):
     return product + (bias.astype(product.dtype) if is_cast else bias)
 
 
+def _setting_rows(stock):
+    """The CPU's backward crashes after a half type's rows have been set by an array of indices."""
+
+    def set_item(tensor, index, value):
+        is_array = isinstance(index, np.ndarray | paddle.Tensor) and index.ndim == 1
+        if not (is_array and _is_half(tensor) and _is_half(value) and not value.stop_gradient):
+            return stock(tensor, index, value)
+        wide = tensor.astype("float32")
+        stock(wide, index, value.astype("float32"))
+        return paddle.assign(wide.astype(tensor.dtype), tensor)
+
+    return set_item
+
+
 def enable():
     native.add_half_kernels()
     for name in ("auto_cast", "grad_scaler"):
@@ -109,5 +124,6 @@ def enable():
     _C_ops.adam_ = _updating(_C_ops.adam_, master_at=8, flag_at=-3)
     _C_ops.sgd_ = _updating(_C_ops.sgd_, master_at=3, flag_at=-1)
     _C_ops.linear = _linear
+    paddle.Tensor.__setitem__ = _setting_rows(paddle.Tensor.__setitem__)
     eager = paddle.base.core.eager
     eager.set_master_grads = _accepting_half_gradients(eager.set_master_grads)

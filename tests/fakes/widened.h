@@ -52,6 +52,7 @@ struct Widening {
       cast(context, input, DT::FLOAT32, &wide);
     else
       describe(&wide, DT::FLOAT32, input.dims());
+    if (input.numel() == 0 && input.has_allocation()) context.Alloc(&wide, DT::FLOAT32);
     return wide;
   }
   const paddle::optional<DenseTensor>& operator()(const paddle::optional<DenseTensor>& input) {
@@ -76,6 +77,10 @@ struct Widening {
   }
   void round_results() {
     for (auto [wide, output] : results) {
+      if (wide->numel() == 0 && wide->has_allocation()) {  // empty, yet it must have a place
+        output->Resize(wide->dims());
+        context.Alloc(output, output->dtype());
+      }
       if (!wide->initialized()) continue;
       DenseTensor narrow;
       cast(context, *wide, output->dtype(), &narrow);
