@@ -26,6 +26,7 @@ _LEFT_OUT = {
     *("name", "dtype", "device", "weight_attr", "bias_attr", "sparse", "inplace", "verbose"),
     *("parameters", "learning_rate", "grad_clip", "multi_precision", "use_multi_tensor"),
     *("apply_decay_param_fun", "lr_ratio", "in_features", "out_features", "data_format"),
+    *("num_expert", "world_size"),  # of Paddle's MoE gates, where they follow ep
 }
 
 
