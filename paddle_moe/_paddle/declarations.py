@@ -134,3 +134,17 @@ def wrappers_and_model(model: paddle.nn.Layer) -> list[paddle.nn.Layer]:
     is_wrapper = kind is not None and kind.__module__.startswith("paddle.distributed.")
     inner = layers.get("_layers", layers.get("_layer")) if is_wrapper else None
     return [model] if inner is None else [model, *wrappers_and_model(inner)]
+
+
+def every_sublayer(layer: paddle.nn.Layer, path: str = "") -> Iterator[tuple[str, paddle.nn.Layer]]:
+    """It and its sublayers, a shared one under each path. Paddle 2.6 gives only the first."""
+    yield path, layer
+    for key, each in layer._sub_layers.items():
+        if each is not None:
+            yield from every_sublayer(each, f"{path}.{key}" if path else key)
+
+
+def own_tensors(layer: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
+    """Its parameters and buffers under each of their names, without those of sublayers."""
+    listed = (*layer._parameters.items(), *layer._buffers.items())
+    return {name: each for name, each in listed if each is not None}

@@ -69,6 +69,10 @@ def find_job(
         kept += stateful.of_clips(stepping, held)
         kept += [] if scaler is None else [stateful.of_scaler(scaler)]
         kept += [each for item in schedulers.items() for each in stateful.of_scheduler(*item)]
+        kept += [
+            stateful.of_idle_experts(each.label, each.optimizer, [w for w, _ in each.stepped])
+            for each in optimizer_views
+        ]
         job = CheckpointJob(
             Path(path).expanduser(),
             layout,

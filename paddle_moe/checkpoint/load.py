@@ -126,7 +126,7 @@ def _unclaimed(content: manifest.Manifest, labels: set[str]) -> list[str]:
         for label, variants in content["state"].items()
         # A job may do without a clip that has nothing but its options.
         if variants[0]["value"].keys() - {"skipped_steps", "clip_norm"}
-        if not label.startswith(stateful.RATE)  # which goes with an optimizer's other state
+        if not label.startswith((stateful.RATE, stateful.GRADIENTS))  # parts of an optimizer's
     }
     ties = {name: names for names in content["tied"] for name in names}
     for key in content["tensors"]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import paddle
@@ -17,16 +18,17 @@ from paddle_moe._paddle.optimizers import (
     param_groups,
     tables_of,
 )
-from paddle_moe._paddle.tensors import is_freed
+from paddle_moe._paddle.tensors import gradient_of, is_freed
 from paddle_moe.checkpoint import values, weights
 from paddle_moe.checkpoint.weights import ModelTensor
 from paddle_moe.clip.base import GlobalNormClipBase
 from paddle_moe.interop.paddle_optimizers import initial_rates
 from paddle_moe.layout.names import live_entries, named_layers, registered_tensors
 from paddle_moe.layout.spec import spec_of
+from paddle_moe.reduce.grad_hooks import give_zero_gradient
 
 Tree = dict[Any, Any]
-RATE = "learning rate of "
+RATE, GRADIENTS = "learning rate of ", "experts' gradients of "
 _SETTERS = ("set_state_dict", "load_state_dict")
 _SAVED_ELSEWHERE = ("master_weights", "LR_Scheduler")  # keys of Paddle's optimizers
 
@@ -92,6 +94,30 @@ def of_rate(label: str, optimizer: Any) -> Iterator[Stateful]:
         is_optional=True,
         mismatches=mismatches,
     )
+
+
+def of_idle_experts(label: str, optimizer: Any, stepped: list[ModelTensor]) -> Stateful:
+    """Which experts keep a gradient between steps, and so are stepped when they get no token.
+
+    `clear_grad` leaves zeros, but a new process has None until an expert's first token.
+    """
+    specs = ((each, spec_of(each.tensor)) for each in stepped)
+    experts = [each for each, spec in specs if spec.expert and not (spec.stacked or spec.frozen)]
+
+    def get() -> Tree:
+        kept = [] if getattr(optimizer, "drops_gradients", False) else experts
+        names = [each.name for each in kept if gradient_of(each.tensor) is not None]
+        return {"names": names} if names else {}
+
+    def put(saved: Tree) -> None:
+        names = set(saved.get("names", ()))
+        for each in (each for each in experts if each.name in names):
+            give_zero_gradient(each.tensor)
+
+    def merge(states: Iterable[Tree]) -> Tree:
+        return {"names": [name for each in states for name in each["names"]]}
+
+    return Stateful(GRADIENTS + label, SimpleNamespace(), get, put, True, True, merge=merge)
 
 
 def of_counts(label: str, layer: Any) -> Stateful:

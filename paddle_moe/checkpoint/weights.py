@@ -7,7 +7,7 @@ from paddle import Tensor, nn
 
 from paddle_moe._paddle.declarations import batch_statistics
 from paddle_moe.comm import collectives
-from paddle_moe.layout.expert_lists import global_name
+from paddle_moe.layout.expert_lists import stored_name
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.names import live_entries
 from paddle_moe.layout.plan import ParallelPlan
@@ -42,7 +42,7 @@ def weights_of(model: nn.Layer, layout: Layout) -> list[ModelTensor]:
             weights[id(tensor)] = ModelTensor(
                 [], tensor, shard, layout.tp * has_unknown_order(tensor, layout)
             )
-        weights[id(tensor)].names.append(global_name(name, tensor))
+        weights[id(tensor)].names.append(stored_name(name, tensor))
     return list(weights.values())
 
 

@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 from paddle import Tensor, nn
 
+from paddle_moe._paddle.declarations import every_sublayer, own_tensors
 from paddle_moe._paddle.fleet import expert_mesh, fleet_topology
 from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout
@@ -43,14 +44,41 @@ def mark(experts: nn.Layer) -> None:
             "their numbers are not known. Make a new LayerList, and declare that."
         )
     _lists.add(experts)
-    for index, (expert, number) in enumerate(zip(experts, numbers, strict=True)):
-        if number is None:
-            continue
-        layers = list(expert.named_sublayers(include_self=True))
-        for path, each in (*layers, *expert.named_parameters(), *expert.named_buffers()):
-            vars(each)[_PATHS] = tuple(f".{at}.{path}".rstrip(".") for at in (index, number))
-            if isinstance(each, Tensor) and vars(each).get(_DECLARATION) != (layout, number):
-                _mark_tensor(each, layout, number)
+    paths: dict[int, dict[str, str]] = {}  # a tied tensor or a shared layer has several
+    numbered: dict[str, int] = {}
+    own = (number for number in numbers if number is not None)
+    for path, layer in list(every_sublayer(experts))[1:]:
+        key, _, inner = path.partition(".")
+        if not inner:
+            numbered[key] = next(own)
+        for name, each in (("", layer), *own_tensors(layer).items()):
+            suffix = "".join(f".{part}" for part in (inner, name) if part)
+            vars(each)[_PATHS] = found = paths.setdefault(id(each), {})
+            found[f".{key}{suffix}"] = f".{numbered[key]}{suffix}"
+            if name and vars(each).get(_DECLARATION) != (layout, numbered[key]):
+                _mark_tensor(each, layout, numbered[key])
+
+
+def is_in_expert(layer: nn.Layer) -> bool:
+    return _PATHS in vars(layer)
+
+
+def require_untied(model: nn.Layer) -> None:
+    """Raises if a layer outside the model's declared lists trains a weight of an expert."""
+    layers = list(model.named_sublayers(include_self=True))
+    if not any(declaration_of(each) for _, each in layers):
+        return
+    for path, layer in (each for each in layers if not is_in_expert(each[1])):
+        for name, each in layer.named_parameters(path, include_sublayers=False):
+            if _is_spread(each) and not each.stop_gradient:
+                raise ValueError(
+                    f"'{name}' is tied to a weight of a declared expert, so each rank would train "
+                    "its own copy. Give the expert a weight of its own."
+                )
+
+
+def _is_spread(tensor: Tensor) -> bool:
+    return _DECLARATION in vars(tensor) and vars(tensor)[_DECLARATION][0].ep > 1
 
 
 def _mark_tensor(tensor: Tensor, layout: Layout, number: int) -> None:
@@ -79,7 +107,22 @@ def are_any_spread() -> bool:
 
 def global_name(name: str, tensor_or_layer: object) -> str:
     """The name with the expert's number among those of all ranks, in place of its index."""
-    local, numbered = getattr(tensor_or_layer, "__dict__", {}).get(_PATHS, ("", ""))
-    if local == numbered or not f".{name}".endswith(local):
+    if (local := _path_at_end_of(name, tensor_or_layer)) is None:
         return name
-    return (f".{name}".removesuffix(local) + numbered)[1:]
+    return (f".{name}".removesuffix(local) + vars(tensor_or_layer)[_PATHS][local])[1:]
+
+
+def stored_name(name: str, tensor: Tensor) -> str:
+    """The global name of an entry of a `state_dict`, which no other rank's expert may have."""
+    if _is_spread(tensor) and _path_at_end_of(name, tensor) is None:
+        raise ValueError(
+            f"'{name}' is a declared expert's, but that name does not say whose. Keep its tensors "
+            "in its list alone, under the names that Paddle's state_dict gives them, and pass a "
+            "model that has the whole list."
+        )
+    return global_name(name, tensor)
+
+
+def _path_at_end_of(name: str, tensor_or_layer: object) -> str | None:
+    paths: Iterable[str] = getattr(tensor_or_layer, "__dict__", {}).get(_PATHS, ())
+    return max(filter(f".{name}".endswith, paths), key=len, default=None)

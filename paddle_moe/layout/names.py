@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
+from paddle_moe._paddle.declarations import every_sublayer
 from paddle_moe.layout import expert_lists
 from paddle_moe.layout.expert_lists import global_name
 
@@ -56,8 +57,12 @@ def remembered(parameters: list[Any]) -> list[Any]:
 
 def named_layers(model: paddle.nn.Layer) -> list[tuple[str, paddle.nn.Layer]]:
     """The model and its sublayers, by their global names."""
-    layers = model.named_sublayers(include_self=True)
-    return [(global_name(path, each), each) for path, each in layers]
+    found: dict[object, tuple[str, paddle.nn.Layer]] = {}
+    for path, each in every_sublayer(model):
+        # Which expert is the first to have a shared layer depends on ep, so it comes under each.
+        key = path if expert_lists.is_in_expert(each) else id(each)
+        found.setdefault(key, (global_name(path, each), each))
+    return list(found.values())
 
 
 def registered_tensors(layer: paddle.nn.Layer) -> dict[str, Tensor]:
@@ -107,6 +112,7 @@ def _note_layers(model: paddle.nn.Layer) -> None:
         for parameter in layer.parameters(include_sublayers=False):
             # A layer that only borrows a weight says less than the one that computes with it.
             parameter.layer_kind = kind or layer_kind_of(parameter) or "other"
+    expert_lists.require_untied(model)
 
 
 def _remember_name(parameter: Tensor, name: str) -> None:

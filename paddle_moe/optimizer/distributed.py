@@ -147,6 +147,7 @@ class DistributedOptimizer(ReducesGradients):
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears the gradients. As in Paddle, one of zeros is stepped, and a missing one is not."""
+        self._inner_opt.drops_gradients = not set_to_zero
         if not self._sync.storage.is_replaced:
             self._sync.storage.clear(bool(set_to_zero))
         if not self._sync.fits(StepInputs(self._inner_opt)):

@@ -61,6 +61,7 @@ class FusedOptimizer(ShowsTables):
 
     rule_state: State
     takes_compact_state = has_stepped = False
+    drops_gradients = False  # whether the latest `clear_grad` left None, and not zeros
     wrapper: Callable[[], object] | None = None  # a weak reference to its DistributedOptimizer
     _handed_over: tuple[StepContext, GradSync] | None = None  # during a step of that
 
@@ -152,6 +153,7 @@ class FusedOptimizer(ShowsTables):
     @paddle.no_grad()
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears `main_grad` too, since `step` reads it."""
+        self.drops_gradients = not set_to_zero
         for parameter, _ in stepped_parameters(self):
             if parameter.stop_gradient:
                 continue

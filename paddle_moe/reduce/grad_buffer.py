@@ -197,6 +197,10 @@ class GradBuffer:
             gradient_view.narrow(parameter)
         return own_gradient(parameter)
 
+    def take_in(self, number: int) -> None:
+        if number in self._views:
+            self._views[number].take_in()
+
     def flush_buckets(self, is_replaced: bool) -> None:
         self.is_replaced |= is_replaced
         if self.overlap is not None:

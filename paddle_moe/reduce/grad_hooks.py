@@ -10,11 +10,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+import paddle
 from paddle import Tensor
 
 from paddle_moe import ops
 from paddle_moe._paddle.patches import around_gradients
-from paddle_moe._paddle.tensors import after_accumulation, before_accumulation, gradient_of
+from paddle_moe._paddle.tensors import (
+    after_accumulation,
+    before_accumulation,
+    gradient_of,
+    set_gradient,
+)
 from paddle_moe.layout import records
 from paddle_moe.layout.layout import Layout
 from paddle_moe.layout.records import ByParameter
@@ -38,6 +44,9 @@ class GradStore(GradListener, Protocol):
 
     def missing_gradient(self, number: int) -> Tensor | None:
         """What to give for a `grad` that is None."""
+
+    def take_in(self, number: int) -> None:
+        """Moves the gradient into its bucket. A missing one becomes zeros."""
 
     def flush_buckets(self, is_replaced: bool) -> None:
         """Starts all pending buckets for another reducer, which with `is_replaced` stays."""
@@ -82,6 +91,16 @@ def set_store(parameter: Tensor, store: GradStore, number: int) -> None:
 def store_of(parameter: object) -> GradStore | None:
     found = hook_states.get(parameter)
     return found.store[0] if found and found.store else None
+
+
+def give_zero_gradient(parameter: Tensor) -> None:
+    """Gives it zeros if it has no gradient: in its bucket, if it has one, to save memory."""
+    found = hook_states.get(parameter)
+    if gradient_of(parameter) is None and found and found.store:
+        found.store[0].take_in(found.store[1])
+    if gradient_of(parameter) is None:
+        dtype = "float32" if hasattr(parameter, "main_grad") else parameter.dtype
+        set_gradient(parameter, paddle.zeros(parameter.shape, dtype))
 
 
 def flush_stores(parameters: Iterable[object], is_replaced: bool = False) -> None:

@@ -13,6 +13,7 @@ from paddle_moe._paddle.tensors import has_float_values, has_forward_hooks, take
 from paddle_moe.comm import collectives
 from paddle_moe.interop import data_parallel
 from paddle_moe.layout import records
+from paddle_moe.layout.expert_lists import require_untied
 from paddle_moe.layout.layout import Layout, require_layout, require_same_sharding
 from paddle_moe.layout.names import remember_names
 from paddle_moe.layout.replica_check import broadcast_to_replicas, fingerprint_of
@@ -22,7 +23,7 @@ from paddle_moe.sharding.embedding import Embedding
 from paddle_moe.sharding.layers import RowParallelLinear
 from paddle_moe.sharding.lazy_init import is_unfilled
 from paddle_moe.sharding.policy import ModulePolicyDescription, Policy, policy_for
-from paddle_moe.sharding.shards import assign_layout, pair_bias
+from paddle_moe.sharding.shards import assign_layout, pair_bias, require_matching_biases
 from paddle_moe.sharding.stages import OnOtherStage
 
 _Model = TypeVar("_Model", bound=nn.Layer)
@@ -246,7 +247,10 @@ class _ModelChanges:
 
     def check(self, model: nn.Layer) -> None:
         data_parallel.require_unwrapped(self._cut())
+        require_untied(model)
         for path, layer in model.named_sublayers(include_self=True):
+            own = layer.parameters(include_sublayers=False)
+            require_matching_biases(self.successors.get(id(each), (each, each))[1] for each in own)
             for name, parameter in layer.named_parameters(include_sublayers=False):
                 is_left = id(parameter) in self.successors and (id(layer), name) not in self.covered
                 if is_left and self.keeps(path):

@@ -22,7 +22,8 @@ def declare_experts(experts: nn.LayerList, layout: Layout) -> nn.LayerList:
     With n experts on each rank, rank r of `ep` holds the experts `r * n` to `r * n + n - 1`.
     Checkpoints, `gather_state_dict` and `gradient_norms` know them by those numbers, so a job
     resumes at any `ep`. The model's own names do not change. Replicas of an expert take the first
-    one's values.
+    one's values. Paddle's `set_state_dict` goes by the model's own names, so it would give every
+    rank the first experts of a gathered state dict: use `load_checkpoint`.
 
     Every rank of the pipeline stage must call it, before `shard_model` or `DataParallel`.
 

@@ -1,7 +1,6 @@
 """Gathers a sharded model's weights into whole tensors."""
 
 import io
-from collections import Counter
 from itertools import chain
 from math import prod
 from typing import Any
@@ -16,7 +15,7 @@ from paddle_moe._paddle.runtime import without_auto_cast
 from paddle_moe._paddle.tensors import from_numpy, to_numpy
 from paddle_moe.comm import collectives
 from paddle_moe.comm.collectives import Group
-from paddle_moe.layout.expert_lists import global_name
+from paddle_moe.layout.expert_lists import stored_name
 from paddle_moe.layout.layout import Layout, require_layout, require_same_sharding
 from paddle_moe.layout.names import live_entries, merged_names, remember_names
 from paddle_moe.layout.shard import Shard
@@ -47,7 +46,7 @@ def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
         _checks.instance("model", model, nn.Layer, "a paddle.nn.Layer")
         remember_names(model)
         entries = model.state_dict() | live_entries(model)
-        state = {global_name(name, each): each for name, each in entries.items()}
+        state = {stored_name(name, each): each for name, each in entries.items()}
         for name, tensor in state.items():
             known_shard(name, tensor, layout)
     numbered = [name for name, each in state.items() if spec_of(each).expert_number is not None]
@@ -61,12 +60,6 @@ def _with_others_experts(
     own = [(name, to_numpy(state[name])) for name in numbered]
     described = [(name, each.dtype.str, each.shape) for name, each in own]
     heard = collectives.all_gather_json([list(state), described], group)
-    names = [name for _, theirs in heard for name, *_ in theirs]
-    if twice := [name for name, times in Counter(names).items() if times > 1]:
-        raise ValueError(
-            f"'{twice[0]}' is a declared expert's, but has that name on several ranks. Keep its "
-            "tensors in its list alone, under the names that Paddle's state_dict gives them."
-        )
     sizes = [[np.dtype(t).itemsize * prod(s) for _, t, s in theirs] for _, theirs in heard]
     step = max(_MESSAGE_BYTES // max(chain([1], *sizes)), 1)
     for first in range(0, max(map(len, sizes)) * (group.nranks > 1), step):

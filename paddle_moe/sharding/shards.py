@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -262,7 +262,8 @@ def declare_parts(
 
     Sharding, Muon and checkpoints follow it, and so does the layer's bias. Each rank gets its share
     of every part, in that order, or with `groups` some whole groups. One of fleet's layers is taken
-    to hold the same, unless it has `gather_output`.
+    to hold the same, unless it has `gather_output`. Declare a bias too if you shard it apart from
+    its weight: any call that is given the model refuses one with other columns.
 
     Args:
         parameter: The weight.
@@ -313,7 +314,35 @@ def _follow_fleets_layer(layer: Any) -> None:
             declare(each, shard=Shard.of_even_split(each.shape, -1, None, *ranks))
 
 
+def require_matching_biases(parameters: Iterable[Tensor]) -> None:
+    """Raises if a bias has other columns than a fused weight. Takes one layer's own parameters.
+
+    A bias is known by its shape, since names such as `w1` and `b1` follow no rule.
+    """
+    specs = (spec_of(each) for each in parameters)
+    cut = [(s, s.shard.ranges[-1]) for s in specs if s.shard and s.shard.shape[-1:] != s.shape[-1:]]
+    for bias, columns in cut:
+        weights = [
+            (weight, theirs)
+            for weight, theirs in cut
+            if weight.shape[-2:-1] > (1,)
+            and bias.shape in ((*weight.shape[:-2], *one, weight.shape[-1]) for one in ((), (1,)))
+            and (len(bias.shape) == 1 or bias.stacked or bias.shape[-2] == 1)
+        ]
+        if not weights or any(theirs == columns for _, theirs in weights):
+            continue
+        weight = weights[0][0]
+        if (weight.parts or Parts())[:2] != (bias.parts or Parts())[:2]:
+            raise ValueError(
+                f"'{bias.name}' is sharded as {_in_words(bias.parts or Parts())}, and the weight "
+                f"'{weight.name}' as {_in_words(weight.parts or Parts())}, so their columns do not "
+                "match. Give both the same declare_parts before you shard them. If it is not that "
+                "weight's bias, keep it in another layer."
+            )
+
+
 names.on_layer.append(_follow_fleets_layer)
+names.on_layer.append(lambda layer: require_matching_biases(layer.parameters(False)))
 
 
 def assign_layout(parameter: Tensor, layout: Layout) -> None:

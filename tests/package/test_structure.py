@@ -42,7 +42,7 @@ MAY_IMPORT = {
     "sharding": {*BASE, "interop", "files", "reduce"},
     "moe": {*BASE, "reduce", "sharding", "kernels"},
     "models": {*BASE, "interop", "files", "reduce", "sharding", "moe"},
-    "checkpoint": {*BASE, "interop", "clip", "files", "sharding"},
+    "checkpoint": {*BASE, "interop", "reduce", "clip", "files", "sharding"},
 }
 # The classes that users call. They stand above `interop`, and the core of a step below it.
 ENTRIES = {

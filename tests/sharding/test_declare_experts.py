@@ -327,3 +327,101 @@ def test_ranks_that_share_a_batch_and_all_reduce_their_experts_outputs():
         return clip.last_norm
 
     assert norm(pm.Layout(tp=2, ep=2, expert_tp=1)) == pytest.approx(norm(pm.Layout()), rel=1e-6)
+
+
+def with_ties(layout):
+    model, shared = Model(layout), nn.Dropout(0.5)
+    for expert in model.experts:
+        expert.again, expert.tied, expert.shared = expert.linear, nn.Layer(), shared
+        expert.tied.weight = expert.tied.alias = expert.linear.weight
+    return model
+
+
+@TWO_RANKS
+def test_every_name_of_a_tied_weight_or_a_shared_layer_is_global(shared_path):
+    spread, whole = with_ties(pm.Layout(ep=2)), with_ties(pm.Layout())
+    expected = {name: values(each).flat[0] for name, each in whole.experts.state_dict().items()}
+    assert first_values(spread) == {f"experts.{name}": each for name, each in expected.items()}
+    for saved, loaded in ((spread, whole), (whole, spread)):
+        pm.save_checkpoint(shared_path, saved)
+        loaded.experts[1].linear.weight.set_value(np.zeros((2, 2), "f"))
+        pm.load_checkpoint(shared_path, loaded)
+        assert first_values(loaded) == first_values(saved)
+
+
+@TWO_RANKS
+def test_a_list_whose_entries_have_names_of_their_own():
+    experts = nn.LayerList()
+    experts.add_sublayer("only", Expert(mine(0, 1)))
+    state = pm.gather_state_dict(declare_experts(experts, layout := pm.Layout(ep=2)), layout)
+    assert [state[f"{n}.seen"].item() for n in range(2)] == [1, 2]
+
+
+@TWO_RANKS
+def test_an_experts_weight_outside_its_list_is_refused(shared_path):
+    model = Model(pm.Layout(ep=2))
+    with pytest.raises(ValueError, match="that name does not say whose"):
+        pm.save_checkpoint(shared_path, model.experts[0])
+    model.alias = model.experts[0].linear
+    with pytest.raises(ValueError, match="'alias.weight' is a declared expert's"):
+        pm.save_checkpoint(shared_path, model)
+    model.head.weight = model.experts[0].linear.weight
+    with pytest.raises(ValueError, match="'head.weight' is tied to a weight of a declared expert"):
+        pm.create_param_groups(model, 0.1)
+
+
+@on_nccl
+@pytest.mark.parametrize("set_to_zero", [True, False])
+@pytest.mark.parametrize("saves_first", [True, False])
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "Paddle's"])
+def test_idle_experts_go_on_after_a_resume(kind, saves_first, set_to_zero, shared_path):
+    if kind == "Paddle's" and saves_first and not set_to_zero:
+        pytest.skip("Paddle's optimizers do not show how they will clear")
+
+    def start(**degrees):
+        model = Model(pm.Layout(**degrees))
+        if kind == "Paddle's":
+            return model, paddle.optimizer.AdamW(0.1, parameters=model.parameters())
+        optimizer = pm.optimizer.AdamW(0.1, parameters=model.to(dtype=kind).parameters())
+        return model, pm.optimizer.DistributedOptimizer(optimizer, model.layout)
+
+    def step(model, optimizer, busy, saves=False):
+        model(busy).backward()
+        if kind == "Paddle's":
+            pm.sync_gradients(model, model.layout)
+        optimizer.step()
+        for is_first in (True, False):
+            if saves and is_first == saves_first:
+                pm.save_checkpoint(shared_path, model, optimizer)
+            optimizer.clear_grad(set_to_zero)
+
+    unbroken, resumed = start(ep=4), start(ep=2, sharding=1 if kind == "Paddle's" else 4)
+    step(*unbroken, [0, 1])
+    step(*unbroken, [2], saves=True)
+    pm.load_checkpoint(shared_path, *resumed)
+    for job in (unbroken, resumed):
+        step(*job, [0])
+    assert first_values(resumed[0]) == pytest.approx(first_values(unbroken[0]), rel=1e-6)
+
+
+@on_nccl
+@pytest.mark.parametrize("degrees", [{"dp_degree": 4}, FLEET_EP], ids=["dp", "ep_degree"])
+def test_a_resume_under_fleet(degrees, shared_path, request):
+    request.addfinalizer(forget_fleet)
+    layout, found = init_fleet(**degrees), []
+    layout = layout if layout.ep > 1 else pm.Layout(ep=2)
+    for resumes in (False, True):
+        wrapped = fleet.distributed_model(model := Model(layout))
+        adamw = pm.optimizer.AdamW(0.1, parameters=model.parameters())
+        optimizer = fleet.distributed_optimizer(adamw)
+        if resumes:
+            pm.load_checkpoint(shared_path, wrapped, optimizer)
+        for step in range(resumes, 2):
+            wrapped().backward()
+            pm.sync_gradients(model, layout)
+            optimizer.step()
+            optimizer.clear_grad()
+            if not step:
+                pm.save_checkpoint(shared_path, wrapped, optimizer)
+        found.append(first_values(model))
+    assert found[0] == found[1]

@@ -222,3 +222,52 @@ def test_an_expert_whose_ranks_have_other_tokens_is_refused():
     sharding.declare_experts(experts, layout)
     with pytest.raises(ValueError, match="needs the same tokens on all ranks of expert_tp=2"):
         pm.shard_model(experts, layout, BY_LAYERS)
+
+
+class Stack(nn.Layer):
+    def __init__(self, bias_shape):
+        super().__init__()
+        self.w1 = declare_parts(self.create_parameter([2, 5, 8]), 2)
+        self.b1 = self.create_parameter(bias_shape)
+
+
+@pytest.mark.parametrize("bias_shape", [[2, 8], [2, 1, 8]], ids=str)
+def test_a_stacks_bias_with_other_columns_is_refused(bias_shape):
+    cut, layout = partial(sharding.split_experts, axis=-1), pm.Layout(tp=2)
+    message = "is sharded as a single part, and the weight .* as 2 equal parts"
+
+    class Own(sharding.Policy):
+        def module_policy(self):
+            return {Stack: sharding.ModulePolicyDescription({}, {"b1": cut, "w1": cut})}
+
+    model, by_hand = Stack(bias_shape), Stack(bias_shape)
+    with pytest.raises(ValueError, match=message):
+        pm.shard_model(model, layout, Own)
+    assert model.w1.shape == [2, 5, 8]
+    declare_parts(model.b1, 2)
+    assert pm.shard_model(model, layout, Own).b1.shape[-1] == 4
+    by_hand.w1, by_hand.b1 = cut(by_hand.w1, layout), cut(by_hand.b1, layout)
+    with pytest.raises(ValueError, match=message):
+        pm.create_param_groups(by_hand, 0.1)
+
+
+def test_a_bias_that_was_sharded_apart_from_its_weight_is_refused():
+    layer, layout = Block(*KINDS["qkv"]).fused, pm.Layout(tp=2)
+    layer.bias.name = "named_by_the_user"
+    for name in ("bias", "weight"):
+        setattr(layer, name, sharding.split_parameter(getattr(layer, name), layout))
+    with pytest.raises(ValueError, match="so their columns do not match"):
+        pm.gather_state_dict(layer, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.fake_gpu
+@pytest.mark.parametrize("kind", ["gate and up", "qkv in groups"])
+def test_in_bfloat16(x, kind):
+    layout, model = pm.Layout(tp=2), Block(*KINDS[kind]).to(dtype="bfloat16")
+    expected, state = values(model.fused(x.astype("bfloat16"))), copy.deepcopy(model.state_dict())
+    pm.shard_model(model, layout, BY_LAYERS)
+    own = {"gate and up": [np.r_[:64, 96:160], np.r_[64:96, 160:192]]}
+    columns = own.get(kind, np.split(np.arange(160), 2))[layout.tp_rank]
+    np.testing.assert_array_equal(values(model.fused(x.astype("bfloat16"))), expected[:, columns])
+    assert_close(pm.gather_state_dict(model, layout), state)
