@@ -14,7 +14,7 @@ DEMO := examples/train.py $(if $(TEXT),"$(TEXT)") --steps 150 --quiet
 # Without cached bytecode, every rank of every launch compiles the package and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench lint clean
+.PHONY: demo test docs bench lint clean
 
 # Paddle warns of a missing compiler cache whenever it is imported, and logs every connection. Its
 # launcher warns of the loopback address, and lists a flag that Paddle has set itself.
@@ -33,6 +33,11 @@ demo: $(VENV)/with-demo
 
 test: $(VENV)/with-test
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow' $(ARGS)
+
+docs: export PYTHONWARNINGS := ignore:No ccache found
+docs: $(VENV)/with-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs site
+	@echo 'Open site/index.html'
 
 bench: $(VENV)/with-bench
 	$(BIN)/python benchmarks/kernels.py $(ARGS)
@@ -55,7 +60,7 @@ lint: $(VENV)/with-lint
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info paddle_moe/*.so
+	rm -rf $(VENV) build dist site *.egg-info paddle_moe/*.so
 
 $(VENV)/has-paddle: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -31,11 +31,12 @@ class ZClip:
     Raises:
         ValueError: An argument is out of range.
 
-    >>> clip = pm.ClipGradByGlobalNorm(float("inf"), adaptive=ZClip(z_thresh=2, warmup_steps=2))
-    >>> for norm in (9.0, 11.0, 18.0):
-    ...     [(_, gradient)] = clip([(paddle.zeros([1]), paddle.to_tensor([norm]))])
-    >>> round(gradient.item(), 4)  # m = 10, v = 1 and z = 8
-    10.5
+    Examples:
+        >>> clip = pm.ClipGradByGlobalNorm(float("inf"), adaptive=ZClip(z_thresh=2, warmup_steps=2))
+        >>> for norm in (9.0, 11.0, 18.0):
+        ...     [(_, gradient)] = clip([(paddle.zeros([1]), paddle.to_tensor([norm]))])
+        >>> round(gradient.item(), 4)  # m = 10, v = 1 and z = 8
+        10.5
     """
 
     alpha: float = 0.97

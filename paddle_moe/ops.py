@@ -72,8 +72,9 @@ def squared_l2_norm(
     Raises:
         NotImplementedError: `exact` is set for DistTensors, or in a static program.
 
-    >>> squared_l2_norm([paddle.to_tensor([3.0]), paddle.to_tensor([4.0])]).item()
-    25.0
+    Examples:
+        >>> squared_l2_norm([paddle.to_tensor([3.0]), paddle.to_tensor([4.0])]).item()
+        25.0
     """
     listed, per_tensor = _listed(tensors), _checks.flag("per_tensor", per_tensor)
     exact = _checks.flag("exact", exact)
@@ -124,9 +125,10 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
     Raises:
         ValueError: `max_norm` is negative or NaN.
 
-    >>> x = paddle.to_tensor([3.0, 4.0])
-    >>> clip_by_global_norm_([x], 2.5).item(), x.tolist()
-    (5.0, [1.5, 2.0])
+    Examples:
+        >>> x = paddle.to_tensor([3.0, 4.0])
+        >>> clip_by_global_norm_([x], 2.5).item(), x.tolist()
+        (5.0, [1.5, 2.0])
     """
     max_norm = _checks.limit("max_norm", max_norm)
     listed = _listed(tensors)

@@ -72,10 +72,11 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
         ValueError: An argument is out of range, both `layout` and `moe_group` are given, or only
             one of `label_func` and `labels` is.
 
-    >>> clip = ClipGradForMOEByGlobalNorm(2.5)
-    >>> [(_, gradient)] = clip([(paddle.zeros([2]), paddle.to_tensor([3.0, 4.0]))])
-    >>> clip.last_norm, gradient.tolist()
-    (5.0, [1.5, 2.0])
+    Examples:
+        >>> clip = ClipGradForMOEByGlobalNorm(2.5)
+        >>> [(_, gradient)] = clip([(paddle.zeros([2]), paddle.to_tensor([3.0, 4.0]))])
+        >>> clip.last_norm, gradient.tolist()
+        (5.0, [1.5, 2.0])
     """
 
     # Auto-parallel sets this, and the groups to reduce over, when it passes ZeRO partitions.

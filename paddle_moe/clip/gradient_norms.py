@@ -48,11 +48,12 @@ def gradient_norms(
         ValueError: A gradient has not been reduced, or the ranks' names do not match.
         NotImplementedError: A parameter is a DistTensor, or under fleet's ZeRO.
 
-    >>> layer = pm.MoELayer(2, 4, num_experts=2, bias=False)
-    >>> (layer.experts.w1[1, 0] * 1.5).sum().backward()
-    >>> norms = gradient_norms(layer.named_parameters(), pm.Layout())
-    >>> norms["router.weight"], norms["experts.w1"].tolist()
-    (0.0, [0.0, 3.0])
+    Examples:
+        >>> layer = pm.MoELayer(2, 4, num_experts=2, bias=False)
+        >>> (layer.experts.w1[1, 0] * 1.5).sum().backward()
+        >>> norms = gradient_norms(layer.named_parameters(), pm.Layout())
+        >>> norms["router.weight"], norms["experts.w1"].tolist()
+        (0.0, [0.0, 3.0])
     """
     require_layout(layout)
     with collectives.failing_together(layout.world):

@@ -38,9 +38,10 @@ class Layout:
     Raises:
         ValueError: The degrees do not divide the world size, or differ between ranks.
 
-    >>> layout = Layout()
-    >>> layout.tp, layout.tp_rank, layout.tp_group.nranks
-    (1, 0, 1)
+    Examples:
+        >>> layout = Layout()
+        >>> layout.tp, layout.tp_rank, layout.tp_group.nranks
+        (1, 0, 1)
     """
 
     def __init__(
@@ -163,8 +164,9 @@ class Layout:
             Its `holders`, its `copies` (the replicas of its gradient), and whether it `counts`
             towards the norm on this rank.
 
-        >>> Layout().placement(paddle.create_parameter([2], "float32"))
-        Placement(holders=(0,), copies=((0,),), counts=True)
+        Examples:
+            >>> Layout().placement(paddle.create_parameter([2], "float32"))
+            Placement(holders=(0,), copies=((0,),), counts=True)
         """
         _checks.instance("parameter", parameter, Tensor, "a parameter")
         return self.grid.placement(self.rank, spec_of(parameter))

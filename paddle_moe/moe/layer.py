@@ -58,9 +58,10 @@ class MoELayer(AttributeKeepingLayer):
     Raises:
         ValueError: An argument is out of range, or `top_k` is more than `num_experts`.
 
-    >>> layer = MoELayer(8, 32, num_experts=4, top_k=2)
-    >>> list(layer(paddle.ones([3, 5, 8])).shape), layer.tokens_per_expert.sum().item()
-    ([3, 5, 8], 30)
+    Examples:
+        >>> layer = MoELayer(8, 32, num_experts=4, top_k=2)
+        >>> list(layer(paddle.ones([3, 5, 8])).shape), layer.tokens_per_expert.sum().item()
+        ([3, 5, 8], 30)
     """
 
     def __init__(

@@ -60,14 +60,15 @@ class DistributedOptimizer(ReducesGradients):
             list different parameters.
         NotImplementedError: Paddle is in static mode.
 
-    >>> weight = paddle.create_parameter([1], "float32", is_bias=True)
-    >>> optimizer = DistributedOptimizer(pm.optimizer.SGD(0.5, [weight]), pm.Layout())
-    >>> with optimizer.no_sync():
-    ...     (3 * weight).backward()
-    >>> (4 * weight).backward()
-    >>> optimizer.step()
-    >>> weight.tolist()
-    [-3.5]
+    Examples:
+        >>> weight = paddle.create_parameter([1], "float32", is_bias=True)
+        >>> optimizer = DistributedOptimizer(pm.optimizer.SGD(0.5, [weight]), pm.Layout())
+        >>> with optimizer.no_sync():
+        ...     (3 * weight).backward()
+        >>> (4 * weight).backward()
+        >>> optimizer.step()
+        >>> weight.tolist()
+        [-3.5]
     """
 
     def __init__(

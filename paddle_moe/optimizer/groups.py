@@ -38,12 +38,13 @@ def split_params_into_different_groups_for_optimizer(
         TypeError: A group is not a dict, or a list is a set, whose order differs between ranks.
         ValueError: A group has no "params", or a parameter is in two groups.
 
-    >>> dense, expert = (paddle.create_parameter([2], "float32") for _ in range(2))
-    >>> expert.is_expert = True
-    >>> group = {"name": "all", "params": [dense, expert], "weight_decay": 0.1}
-    >>> pieces = split_params_into_different_groups_for_optimizer(group)
-    >>> [(piece["name"], piece["weight_decay"]) for piece in pieces]
-    [('all', 0.1), ('expert', 0.1)]
+    Examples:
+        >>> dense, expert = (paddle.create_parameter([2], "float32") for _ in range(2))
+        >>> expert.is_expert = True
+        >>> group = {"name": "all", "params": [dense, expert], "weight_decay": 0.1}
+        >>> pieces = split_params_into_different_groups_for_optimizer(group)
+        >>> [(piece["name"], piece["weight_decay"]) for piece in pieces]
+        [('all', 0.1), ('expert', 0.1)]
     """
     return _split(_read_groups(param_groups))
 

@@ -38,9 +38,10 @@ def declare_experts(experts: nn.LayerList, layout: Layout) -> nn.LayerList:
         TypeError: `experts` is not a LayerList, or has DistTensors.
         ValueError: The ranks' lists do not fit together, or the call comes too late.
 
-    >>> experts = declare_experts(nn.LayerList([nn.Linear(4, 4), nn.Linear(4, 4)]), Layout())
-    >>> experts[1].weight.is_expert
-    True
+    Examples:
+        >>> experts = declare_experts(nn.LayerList([nn.Linear(4, 4), nn.Linear(4, 4)]), Layout())
+        >>> experts[1].weight.is_expert
+        True
     """
     require_layout(layout)
     stage = layout.groups["stage"]

@@ -43,8 +43,9 @@ def sharded_intermediate_dim(
     Raises:
         ValueError: The size is no multiple of `granularity`, or a shard would be empty.
 
-    >>> [sharded_intermediate_dim(224, 3, rank) for rank in range(3)]
-    [96, 64, 64]
+    Examples:
+        >>> [sharded_intermediate_dim(224, 3, rank) for rank in range(3)]
+        [96, 64, 64]
     """
     start, stop = shard_range(intermediate_size, num_shards, shard_rank, granularity)
     return stop - start
@@ -79,8 +80,9 @@ def shard_mlp_1_param(
     Raises:
         ValueError: The shape does not fit the arguments, or a shard would be empty.
 
-    >>> shard_mlp_1_param(np.array([1, 2, 3, 4]), 0, 2, gated=True, granularity=1).tolist()
-    [1, 3]
+    Examples:
+        >>> shard_mlp_1_param(np.array([1, 2, 3, 4]), 0, 2, gated=True, granularity=1).tolist()
+        [1, 3]
     """
     array = _to_numpy("param", param)
     gated = _checks.flag("gated", gated)

@@ -166,7 +166,7 @@ def test_against_paddles_rules(oracles, mesh, rank):
         ours = merged("paddle_moe_adamw", given)
         assert is_valid(ours) and merged("paddle_moe_sgd", given) == ours
         assert ours == agree_or_drop(*given) or not is_valid(agree_or_drop(*given))
-        # The deliberate differences, which docs/spmd.md lists.
+        # The deliberate differences, which spmd.h lists.
         disputed = any(len(set(column) - {-1}) > 1 for column in zip(*given, strict=True))
         if not disputed and is_valid(agree_or_drop(*given)):
             assert merged("oracle_adamw", given) == ours

@@ -1,4 +1,4 @@
-// How each registered op shards, in the form that SetInferSpmdFn takes. docs/spmd.md has the rules.
+// How each registered op shards, in the form that SetInferSpmdFn takes.
 #pragma once
 
 #include "paddle/phi/api/ext/op_meta_info.h"

@@ -47,9 +47,10 @@ class CausalLMConfig:
     Raises:
         ValueError: A field is unknown or out of range, or asks for what the decoder lacks.
 
-    >>> config = CausalLMConfig("mixtral", num_local_experts=4, rope_theta=100.0)
-    >>> config.num_experts, config.rope_parameters["rope_theta"], config.rms_norm_eps
-    (4, 100.0, 1e-05)
+    Examples:
+        >>> config = CausalLMConfig("mixtral", num_local_experts=4, rope_theta=100.0)
+        >>> config.num_experts, config.rope_parameters["rope_theta"], config.rms_norm_eps
+        (4, 100.0, 1e-05)
     """
 
     model_type: str

@@ -54,12 +54,13 @@ class Muon(FusedOptimizer, paddle.optimizer.AdamW):
             or `"use_muon": True` is given for a weight that is not made of matrices.
         NotImplementedError: Paddle is in static mode.
 
-    >>> layer = paddle.nn.Linear(4, 4, paddle.nn.initializer.Constant(0), False)
-    >>> optimizer = Muon(1.0, layer, ns_coeffs=[(1.5, -0.5, 0)], ns_steps=20)
-    >>> (layer.weight * paddle.diag(paddle.to_tensor([1.0, 10, -100, 0]))).sum().backward()
-    >>> optimizer.step()
-    >>> [round(each, 4) for each in layer.weight.diagonal().tolist()]
-    [-0.4, -0.4, 0.4, 0.0]
+    Examples:
+        >>> layer = paddle.nn.Linear(4, 4, paddle.nn.initializer.Constant(0), False)
+        >>> optimizer = Muon(1.0, layer, ns_coeffs=[(1.5, -0.5, 0)], ns_steps=20)
+        >>> (layer.weight * paddle.diag(paddle.to_tensor([1.0, 10, -100, 0]))).sum().backward()
+        >>> optimizer.step()
+        >>> [round(each, 4) for each in layer.weight.diagonal().tolist()]
+        [-0.4, -0.4, 0.4, 0.0]
     """
 
     takes_compact_state = True
