@@ -23,9 +23,9 @@ PANELS = {
         "3,000 tensors, fp32": ("Clip and AdamW", "moe-fine", "fp32"),
     },
     "Clipping and Muon": {
-        "384 expert\nmatrices": ("Clip and Muon", "experts", "faster"),
-        "GPT-2 XL": ("Clip and Muon", "gpt2-xl", "faster"),
-        "16 matrices of\nan 8B model": ("Clip and Muon", "dense-8b", "faster"),
+        "384 expert\nmatrices": ("Clip and Muon", "experts", "bf16"),
+        "GPT-2 XL": ("Clip and Muon", "gpt2-xl", "bf16"),
+        "16 matrices of\nan 8B model": ("Clip and Muon", "dense-8b", "bf16"),
     },
 }
 

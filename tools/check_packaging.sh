@@ -25,7 +25,7 @@ builder/bin/python -m build --outdir dist clone >build.log 2>&1 || { cat build.l
 
 python3 -m venv user
 user/bin/pip install --quiet --upgrade pip  # older ones misread a local git URL with extras
-for source in "./clone[cpu]" "$(echo dist/*.tar.gz)[cpu]" "$(echo dist/*.whl)[cpu]" \
+for source in "./clone[cpu,models]" "$(echo dist/*.tar.gz)[cpu]" "$(echo dist/*.whl)[cpu]" \
   "paddle-moe[cpu] @ git+file://$scratch/clone"; do
   echo "== pip install $source"
   user/bin/pip install --quiet "$source"

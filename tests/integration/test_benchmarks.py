@@ -1,6 +1,5 @@
 """The benchmarks' harness, and at tiny sizes the benchmarks that need no PyTorch."""
 
-import re
 from functools import partial
 
 import numpy as np
@@ -140,8 +139,18 @@ def test_the_published_gpu_figures_agree_with_each_other(tmp_path):
     rows = {tuple(row[each] for each in columns) for row in speed_charts.published_rows().values()}
     for ours, theirs, ratio in rows:
         assert float(theirs) / float(ours) == pytest.approx(float(ratio), rel=0.04)
-    readme = (ROOT / "README.md").read_text()
-    headlines = re.findall(r"\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|", readme)
-    assert headlines and set(headlines) <= rows
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    published = speed_charts.published_rows()
+    bars = [key for panel in list(speed_charts.PANELS.values())[:2] for key in panel.values()]
+
+    def span(column, workloads):
+        found = [published[key][column].rstrip("%") for key in bars if key[1] in workloads]
+        return [pick(map(float, found)) for pick in (min, max)]
+
+    large, small = (span(columns[2], [each]) for each in ("gpt2-xl", "moe-fine"))
+    shares = span("Kernels, of the floor", ["gpt2-xl", "moe-fine", "moe-ep8"])
+    assert "{:.0f} to {:.0f}% of".format(*shares) in readme
+    assert "**{} to {} times**".format(*large) in readme
+    assert "**{:.0f} to {:.0f} times**".format(*small) in readme
     speed_charts.draw_h100(tmp_path / "chart.png")
     assert (tmp_path / "chart.png").exists()

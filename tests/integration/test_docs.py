@@ -2,20 +2,25 @@
 
 import doctest
 import importlib
+import os
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 
+import launch
 import paddle_moe as pm
-from paddle_moe import paddleformers
+from paddle_moe import _extension, paddleformers
 from paddle_moe.layout.grid import Grid
 from paddle_moe.optimizer.muon import schedule
 from support import ranks
-from support.tensors import needs_paddle_3
+from support.ranks import mine
+from support.tensors import needs_paddle_3, parameter
 from support.trainers import with_paddleformers
 
 ROOT = Path(__file__).parents[2]
@@ -32,10 +37,18 @@ def test_docstring_examples():
     assert sum(each.failed for each in results) == 0 < sum(each.attempted for each in results)
 
 
-def test_the_reference_lists_every_public_name():
+def test_the_reference_has_every_public_name():
+    """Sphinx leaves out what has no docstring."""
     text = (ROOT / "docs/reference.md").read_text()
     for module in (pm, pm.adaptive, pm.ops, pm.optimizer, pm.sharding, pm.models, paddleformers):
-        assert [name for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+        assert f".. automodule:: {module.__name__}\n" in text
+        assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
+
+
+def test_the_manual_stays_short_and_the_readme_links_every_page():
+    pages, readme = list((ROOT / "docs").glob("*.md")), (ROOT / "README.md").read_text()
+    assert len(pages) <= 14 and sum(len(each.read_text().split()) for each in pages) <= 17_000
+    assert [each.name for each in pages if f"(docs/{each.name}" not in readme] == []
 
 
 def scripts():
@@ -66,14 +79,98 @@ def test_the_code_in_the_docs_runs(code, shared_path, monkeypatch):
     exec(compile(code, "page", "exec"), {})
 
 
+def commands():
+    """The lines of the shell blocks, by page."""
+    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        for block in re.findall(r"```sh\n(.*?)```", path.read_text(), re.DOTALL):
+            joined = block.replace("\\\n", "")
+            lines = [each.partition(" #")[0].strip() for each in joined.splitlines()]
+            marks = [pytest.mark.slow] * ("python" in block)
+            marks += [pytest.mark.pretrained] * ("--pretrained" in block)
+            yield pytest.param(lines, id=path.name, marks=marks)
+
+
+@pytest.mark.parametrize("lines", list(commands()))
+def test_the_commands_in_the_docs_run(lines, tmp_path):
+    """The example takes two short steps. CI itself runs `make` and `pip install`."""
+    of_ci = "".join((ROOT / each).read_text() for each in (".ci/run", "tools/check_packaging.sh"))
+    for folder in ("examples", "tools", "tests"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    (tmp_path / "book.txt").write_text("Paddles pull canoes across quiet purple lakes. " * 40)
+    variables = launch.environment() | {"MASTER": f"127.0.0.1:{launch.free_port()}"}
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    del variables["CUDA_VISIBLE_DEVICES"]  # whose empty list Paddle's launcher takes for one GPU
+    for line in lines:
+        if not line.startswith("python"):
+            assert line.removeprefix('pip install ".') in of_ci, line
+            continue
+        line += " --steps 2 --batch 2 --length 16" * ("train.py" in line)
+        nodes = [
+            subprocess.Popen(["timeout", "300", "sh", "-c", line], cwd=tmp_path, env=variables)
+            for _ in range(2 if "--nnodes 2" in line else 1)
+        ]
+        assert [each.wait() for each in nodes] == [0] * len(nodes), line
+        assert list(tmp_path.glob("runs/**/checkpoint.json"))
+
+
+def without_extension(patch):
+    patch.setattr(importlib.util, "find_spec", lambda _: None)
+    _extension.load()
+
+
+def with_another_paddle(patch):
+    patch.setattr(_extension, "build_name", lambda: "another Paddle")
+    _extension.load()
+
+
+def step_of(weight, clip=None, reduces=False):
+    (weight * mine(1.0, 2.0)).sum().backward()
+    if reduces:
+        pm.sync_gradients([weight], pm.Layout(ep=2))
+    paddle.optimizer.SGD(1.0, [weight], grad_clip=clip).step()
+
+
+def declared_weight():
+    experts = paddle.nn.LayerList([paddle.nn.Linear(2, 2)])
+    return pm.sharding.declare_experts(experts, pm.Layout(ep=2))[0].weight
+
+
+def marked_by_hand():
+    return paddle.nn.ParameterList([parameter(weight=[1], is_expert=True)])
+
+
+MISTAKES = [
+    without_extension,
+    with_another_paddle,
+    lambda _: pm.Layout(ep=4),
+    lambda _: pm.shard_model(paddle.nn.Linear(2, 2), pm.Layout()),
+    lambda _: step_of(parameter(weight=[mine(1, 2)]), reduces=True),
+    lambda _: step_of(parameter(weight=[1]), pm.ClipGradByGlobalNorm(1, layout=pm.Layout(tp=2))),
+    lambda _: step_of(declared_weight(), pm.ClipGradByGlobalNorm(1)),
+    lambda _: step_of(marked_by_hand()[0], pm.ClipGradByGlobalNorm(1)),
+    lambda _: step_of(declared_weight(), paddle.nn.ClipGradByGlobalNorm(1), reduces=True),
+    lambda _: pm.save_checkpoint("unwritten", marked_by_hand(), layout=pm.Layout(ep=2)),
+]
+
+
+@pytest.mark.ranks(2)
+def test_the_ten_errors_have_that_text(monkeypatch):
+    table = (ROOT / "docs/errors.md").read_text().partition("## Warnings")[0]
+    ranks.forget_fleet()
+    for text, mistake in zip(re.findall(r"^\| `(.*?)` \|", table, re.M), MISTAKES, strict=True):
+        errors = (ImportError, RuntimeError, TypeError, ValueError)
+        with monkeypatch.context() as patch, pytest.raises(errors, match=re.escape(text)):
+            mistake(patch)
+
+
 def test_the_bytes_on_paper():
     attention = 2 * 2048 * (32 + 4) * 128 + 2 * 128
     dense = 2 * 151936 * 2048 + 48 * (attention + 2 * 2048 + 2048 * 128) + 2048
     experts = 48 * 128 * 3 * 2048 * 768
-    text = (ROOT / "docs/distributed-optimizer.md").read_text()
+    text = (ROOT / "docs/layouts.md").read_text()
     assert f"{dense / 1e9:.2f} B dense parameters and {experts / 1e9:.2f} B in" in text
     rows = re.findall(r"^\| (\d+) \| (\d+) \| (\d+) \| (.*) \|$", text.replace(",", ""), re.M)
-    assert len(rows) == 6
+    assert len(rows) == 5
     for world, ep, sharding, figures in rows:
         grid = Grid.of_degrees(int(world), 1, 1, int(ep), 1, int(sharding))
         held = np.array([dense, experts / int(ep)]) / 1e9

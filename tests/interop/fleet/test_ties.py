@@ -46,8 +46,8 @@ def test_paddles_own_clip_counts_it_twice_and_ours_once():
     assert norm_by_a_step(pm.ClipGradByGlobalNorm(LIMIT)) == pytest.approx(norm, rel=1e-4)
     paddles = norm_by_a_step(paddle.nn.ClipGradByGlobalNorm(LIMIT))
     assert paddles == pytest.approx(np.hypot(norm, of_table), rel=1e-4)
-    readme = (Path(__file__).parents[3] / "README.md").read_text()
-    assert f"{paddles:.2f} where the norm is {norm:.2f}" in readme
+    page = (Path(__file__).parents[3] / "docs/fleet.md").read_text()
+    assert f"{paddles:.2f} where the norm is {norm:.2f}" in page
 
 
 @each_layout
