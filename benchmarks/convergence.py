@@ -27,6 +27,7 @@ from harness import Table, positive_int
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import train
+from experiment import OPTIMIZERS, Experiment
 
 LOG_EVERY = 10
 BURST, AFTER = 3, 10  # corrupted batches in a row, and the steps after them that are averaged
@@ -70,7 +71,7 @@ def run_with_spikes(
     corrupted: set[int], arguments: list[str], rule: str | None
 ) -> tuple[list[float], int]:
     """Returns each step's loss, NaN if corrupted, and the skipped steps. None is the clean run."""
-    trainer = train.Trainer(train.parse([*arguments, *CLIP_RULES.get(rule, [])]))
+    trainer = Experiment(train.parse([*arguments, *CLIP_RULES.get(rule, [])]))
     clean, losses = trainer.corpus.tokens, []
     garbage = np.full_like(clean, 255)  # as in a file of padding; UTF-8 never has this byte
     with warnings.catch_warnings():
@@ -107,17 +108,17 @@ def compare_spikes(options: argparse.Namespace) -> Figure:
 def run_optimizer(arguments: list[str], variant: tuple[str, float]) -> tuple[np.ndarray, float]:
     """Returns the mean loss of every few steps, and the held-out loss at the end."""
     own = ["--optimizer", variant[0], "--rate", str(variant[1])]
-    records = list(train.Trainer(train.parse(arguments + own)).run())
+    records = list(Experiment(train.parse(arguments + own)).run())
     losses = np.reshape([each["loss"] for each in records], (-1, LOG_EVERY)).mean(1)
     return losses, records[-1]["held_out_loss"]
 
 
 def compare_optimizers(options: argparse.Namespace) -> Figure:
-    variants = list(itertools.product(train.OPTIMIZERS, options.rates))
+    variants = list(itertools.product(OPTIMIZERS, options.rates))
     results = run_seeds(run_optimizer, variants, options)
     table, figure = Table("rate", *options.rates), Figure(figsize=(6, 3.4), layout="constrained")
     axes, steps = figure.subplots(), np.arange(LOG_EVERY, options.steps + 1, LOG_EVERY)
-    for name in train.OPTIMIZERS:
+    for name in OPTIMIZERS:
         held_out = {rate: results[name, rate][1].mean() for rate in options.rates}
         table.row(name, *(f"{each:.3f}" for each in held_out.values()))
         best = min(held_out, key=held_out.__getitem__)
@@ -132,7 +133,7 @@ def run_state(arguments: list[str], variant: tuple[float, str]) -> tuple[list[fl
     beta2, state = variant
     own = ["--beta2", str(beta2), "--log-every", str(LOG_EVERY)]
     own += ["--compact-state"] * (state == "compact")
-    trainer, records, moments = train.Trainer(train.parse(arguments + own)), [], {}
+    trainer, records, moments = Experiment(train.parse(arguments + own)), [], {}
     for record in trainer.run():
         records += [record] if record else []
         moments = moments or {n: t for n, t in trainer.inner.state_dict().items() if "moment" in n}

@@ -16,6 +16,7 @@ from paddle.incubate.distributed.models import moe
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "examples"))
 import train  # noqa: E402
+from experiment import Experiment  # noqa: E402
 
 LAYOUTS = {
     "dp 4": "",
@@ -35,7 +36,7 @@ MUON_LAYOUTS = {
 }
 
 
-def paddles_norm(job: train.Trainer) -> float:
+def paddles_norm(job: Experiment) -> float:
     """It does not tell its norm, but a limit far below it shows in the factor."""
     limit = 1e-6
     clip = moe.ClipGradByGlobalNorm(limit, lambda p: hasattr(p, "is_expert"), job.layout.ep_group)
@@ -47,7 +48,7 @@ def norms(last: int) -> Figure:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     ours, theirs = figure.subplots(1, 2, sharey=True)
     for index, (name, flags) in enumerate(LAYOUTS.items()):
-        job = train.Trainer(train.parse(f"--steps {last} {flags}".split()))
+        job = Experiment(train.parse(f"--steps {last} {flags}".split()))
         rows = [(record["step"], record["norm"], paddles_norm(job)) for record in job.run()]
         steps, *found = zip(*rows, strict=True)
         for axes, values in zip((ours, theirs), found, strict=True):
@@ -64,7 +65,7 @@ def muon(last: int) -> Figure:
     figure, curves = Figure(figsize=(6, 3.4), layout="constrained"), []
     axes = figure.subplots()
     for index, (name, flags) in enumerate(MUON_LAYOUTS.items()):
-        job = train.Trainer(train.parse(f"--steps {last} --optimizer muon {flags}".split()))
+        job = Experiment(train.parse(f"--steps {last} --optimizer muon {flags}".split()))
         curves.append([record["loss"] for record in job.run()])
         style = {"marker": "osD^v"[index], "markevery": (index, 5), "linewidth": 1}
         axes.plot(range(1, last + 1), curves[-1], label=name, **style)

@@ -1,13 +1,12 @@
 """Draws the records of train.py."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-Record = dict[str, Any]
+from run_log import Record
 
 
 def draw(records: list[Record], limit: float, path: Path) -> None:
@@ -28,8 +27,8 @@ def draw(records: list[Record], limit: float, path: Path) -> None:
         if (values > 0).any():
             norms.plot(steps, values, label=label, linewidth=1)
     limits = np.array([record.get("limit", limit) for record in records], float)
-    norms.plot(steps, limits, color="grey", linestyle="--", label="limit")
-    norms.set(title="Gradient norm before the clip", xlabel="step", yscale="log")
+    norms.plot(steps, limits, color="grey", linestyle="--", label="max norm")
+    norms.set(title="Gradient norm before clipping", xlabel="step", yscale="log")
     norms.legend(ncols=3, fontsize="small")
     if has_experts:
         counts = np.array([np.sum(record["tokens_per_expert"], axis=0) for record in records])

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +10,14 @@ import paddle
 import paddle.distributed as dist
 import pytest
 import tokenizers
-from corpus import Corpus, Vocabulary
 
 import launch
 import paddle_moe as pm
 import train
+import training
+from corpus import Corpus, Vocabulary
+from experiment import Experiment
+from run_log import as_json, read_log
 from support import ranks
 from support.decoders import fields_of, load, tiny_decoder
 from support.models import TINY
@@ -36,7 +40,7 @@ def arguments(folder, more="", text=None, **changes):
 
 
 def trainer(folder, more="", **changes):
-    return train.Trainer(train.parse(arguments(folder, more, **changes)))
+    return Experiment(train.parse(arguments(folder, more, **changes)))
 
 
 def in_one_process(folder, more=""):
@@ -121,8 +125,7 @@ def test_a_nan_on_one_rank_skips_one_step_on_all(shared_path):
     assert [record["skipped_steps"] for record, _ in seen] == [0, 0] + [1] * (STEPS - 2)
     assert np.array_equal(seen[1][1], seen[2][1]) and not np.array_equal(seen[2][1], seen[3][1])
     assert (
-        seen[-1][0]["loss"] < seen[0][0]["loss"]
-        and json.loads(train.as_json(seen[2][0]))["norm"] is None
+        seen[-1][0]["loss"] < seen[0][0]["loss"] and json.loads(as_json(seen[2][0]))["norm"] is None
     )
 
 
@@ -148,7 +151,7 @@ def test_upcycled_distilgpt2_learns(shared_path):
     text.write_text("Paddles pull canoes across quiet purple lakes at dawn. " * 20)
     options = f"{text} --pretrained distilbert/distilgpt2 --experts 2 --ep 2"
     options += " --steps 6 --batch 2 --length 16 --rate 1e-3"
-    job = train.Trainer(train.parse(options.split()))
+    job = Experiment(train.parse(options.split()))
     losses = [record["loss"] for record in job.run()]
     assert losses[-1] < losses[0] / 2 and job.sample(2).startswith("Paddles pull canoes")
 
@@ -217,10 +220,103 @@ def test_a_log_that_an_editor_or_a_kill_has_touched(tmp_path):
     (log := tmp_path / "log.jsonl").write_text(
         '{"step": 1}\n\n{"step": 2}\n \n{"step": 3}\n{"ste', "utf-8-sig", newline="\r\n"
     )
-    assert train.read_log(log, 2) == [{"step": 1}, {"step": 2}]
+    assert read_log(log, 2) == [{"step": 1}, {"step": 2}]
     log.write_text('{"step": 1}\nnotes\n')
     with pytest.raises(ValueError, match="Line 2 of .* is no record"):
-        train.read_log(log, 2)
+        read_log(log, 2)
+
+
+def test_the_loop_runs_alone_as_its_docstring_shows(tmp_path, monkeypatch, capsys):
+    source = Path(training.__file__).read_text()
+    imported = set(re.findall(r"^(?:from|import) (\w+)", source, re.MULTILINE))
+    assert imported - sys.stdlib_module_names == {"numpy", "paddle", "paddle_moe"}
+    assert "argparse" not in imported
+
+    def draw_batches(random):
+        ids = paddle.to_tensor(random.integers(4, size=(2, 1)) + np.arange(8))
+        return [{"input_ids": ids, "labels": ids}]
+
+    monkeypatch.chdir(tmp_path)
+    names = {"model": tiny_decoder("llama"), "layout": pm.Layout(), "draw_batches": draw_batches}
+    exec(training.__doc__.split("\n\n")[1].replace("100", "20"), vars(training) | names)
+    steps, losses, _ = np.loadtxt(capsys.readouterr().out.splitlines()).T
+    assert steps.tolist() == list(range(1, 21)) and losses[-5:].mean() < losses[:5].mean()
+    assert (tmp_path / "checkpoint/checkpoint.json").exists()
+
+
+def assert_tensorboard_shows_the_log(folder):
+    """It reads the events as TensorBoard's server does, and returns the names of the curves."""
+    reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    events = reader.EventAccumulator(str(folder), size_guidance={reader.TENSORS: 0}).Reload()
+    expected = {}
+    for record in log_of(folder):
+        figures = {
+            "loss/train": record["loss"],
+            "loss/held_out": record.get("held_out_loss"),
+            "loss/aux": record.get("aux_loss"),
+            "optimizer/learning_rate": record["learning_rate"],
+            "optimizer/skipped_steps": record["skipped_steps"],
+            "grad_norm/global": record["norm"],
+            "clipping/coefficient": record["factor"],
+            "clipping/max_norm": record["limit"],
+        }
+        figures |= {f"grad_norm/{label}": norm for label, norm in record["norms"].items()}
+        for layer, counts in enumerate(record.get("tokens_per_expert", [])):
+            loads = np.divide(counts, np.mean(counts))
+            figures[f"expert_load_max_over_mean/layer_{layer}"] = loads.max()
+            figures[f"expert_load_min_over_mean/layer_{layer}"] = loads.min()
+        for tag, value in figures.items():
+            if value is not None:
+                expected.setdefault(tag, []).append((record["step"], np.float32(value)))
+    assert expected == {
+        tag: [(each.step, each.tensor_proto.float_val[0]) for each in events.Tensors(tag)]
+        for tag in events.Tags()[reader.TENSORS]
+    }
+    return set(expected)
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
+    def run(more):
+        train.main(train.parse(arguments(tmp_path, f"--tensorboard --quiet {more}")))
+
+    run("--steps 2")
+    shutil.copytree(tmp_path / "checkpoint", tmp_path / "early")
+    run("--steps 6 --resume")
+    shutil.rmtree(tmp_path / "checkpoint")
+    (tmp_path / "early").rename(tmp_path / "checkpoint")  # as if killed before the second save
+    run("--steps 4 --resume --batch 4")
+    tags = assert_tensorboard_shows_the_log(tmp_path)
+    assert {"loss/held_out", "loss/aux", "grad_norm/expert"} < tags
+    assert "expert_load_max_over_mean/layer_1" in tags
+    rates = [record["learning_rate"] for record in log_of(tmp_path)]
+    assert rates == pytest.approx([0.001, 0.0019, 0.0028, 0.0037])
+
+
+@pytest.mark.filterwarnings("ignore:.*step skipped")
+def test_tensorboard_leaves_out_what_is_not_finite(tmp_path, caplog):
+    options = "--tensorboard --experts 0 --steps 3 --clip inf --rate 1e30"
+    train.main(train.parse(arguments(tmp_path, options)))
+    assert log_of(tmp_path)[-1]["norm"] is None and log_of(tmp_path)[-1]["skipped_steps"] == 2
+    assert "clipping/max_norm" not in assert_tensorboard_shows_the_log(tmp_path)
+    assert "NaN or Inf" not in caplog.text
+
+
+@pytest.mark.ranks(2)
+def test_only_rank_0_writes_events(shared_path):
+    options = "--tensorboard --quiet --ep 2 --accumulate 2 --steps 3 --log-every 2"
+    train.main(train.parse(arguments(shared_path, options)))
+    dist.barrier()
+    assert len(list(shared_path.glob("events.*"))) == 1
+    assert "loss/aux" in assert_tensorboard_shows_the_log(shared_path)
+
+
+def test_only_the_option_needs_tensorboardx(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    train.main(train.parse(arguments(tmp_path, "--experts 0 --steps 1")))
+    assert not list(tmp_path.glob("events.*"))
+    with pytest.raises(SystemExit):
+        train.parse(["--tensorboard"])
+    assert "pip install tensorboardX" in capsys.readouterr().err
 
 
 def test_a_tokenizer_that_is_a_git_lfs_pointer(tmp_path):
@@ -266,7 +362,7 @@ def decoder_arguments(folder, family, more):
 @pytest.mark.parametrize("family", ["llama", "ernie4_5_moe"])
 def test_a_decoder_is_trained_resumed_exported_and_taken_up_again(tmp_path, family):
     export, common = tmp_path / "export", "--z-loss 0.01 --log-every 3 --quiet"
-    whole = list(train.Trainer(decoder_arguments(tmp_path, family, common)).run())
+    whole = list(Experiment(decoder_arguments(tmp_path, family, common)).run())
     for more in ("--steps 3", f"--resume --export {export}"):
         train.main(decoder_arguments(tmp_path, family, f"{common} {more}"))
     assert [each["loss"] for each in log_of(tmp_path)] == [whole[n]["loss"] for n in (2, 5, 7)]
@@ -276,11 +372,11 @@ def test_a_decoder_is_trained_resumed_exported_and_taken_up_again(tmp_path, fami
     tokenizer.enable_truncation(5)  # which is for single inputs, and must not cut the text
     tokenizer.save(str(export / "tokenizer.json"))
     again = f"{tmp_path}/text0 --pretrained {export} --quiet --length 12 --out {tmp_path}/again"
-    job = train.Trainer(train.parse(again.split()))
+    job = Experiment(train.parse(again.split()))
     assert job.model.config.num_experts == 4 and next(job.run())["loss"] < whole[2]["loss"]
     assert all(each.any() for each in job.model.buffers())
     with pytest.raises(ValueError, match="has 4 experts already"):
-        train.Trainer(train.parse([*again.split(), "--experts", "8"]))
+        Experiment(train.parse([*again.split(), "--experts", "8"]))
 
 
 def test_what_cannot_be_exported_is_refused_before_the_training(tmp_path):
@@ -295,13 +391,13 @@ def test_what_cannot_be_exported_is_refused_before_the_training(tmp_path):
 @pytest.mark.pretrained
 @pytest.mark.ranks(2)
 def test_smollm2_as_the_docs_take_it_through_the_example(shared_path, monkeypatch):
-    page = (Path(train.__file__).parents[1] / "docs/models.md").read_text()
+    page = (Path(train.__file__).parents[1] / "docs/fine-tuning.md").read_text()
     [command] = re.findall(r"launch.py 2 examples/train.py book.txt (.*)", page.replace("\\\n", ""))
     monkeypatch.chdir(shared_path)
     text = Path(f"text{dist.get_rank()}")
     text.write_text("Paddles pull canoes across quiet purple lakes at dawn. " * 20)
     options = train.parse(f"{text} {command} --steps 2 --batch 2 --length 16".split())
-    job = train.Trainer(options)
+    job = Experiment(options)
     first, second = (record["loss"] for record in job.run())
     job.model.save_pretrained(options.export)
     config = json.loads((options.export / "config.json").read_text())
@@ -321,7 +417,7 @@ def test_half_types_train_and_resume(shared_path, dtype, family):
         options = train.parse(arguments(shared_path, f"--dtype {dtype} --ep 2 --sharding 2"))
         if fields:
             options.config.write_text(json.dumps(fields))
-        return train.Trainer(options)
+        return Experiment(options)
 
     first = made()
     first.scaler.set_init_loss_scaling(2.0**21)  # which overflows
@@ -362,7 +458,7 @@ def test_an_upcycled_smollm2_learns_in_bfloat16(shared_path, monkeypatch, more):
     given += (
         f" --ep 2 --sharding 2 --steps 6 --batch 2 --rate 3e-4 --quiet --out {shared_path} {more}"
     )
-    job = train.Trainer(train.parse(given.split()))
+    job = Experiment(train.parse(given.split()))
     ids = paddle.to_tensor(job.corpus.tokens[:256].reshape(2, 128).astype("int64"))
 
     @paddle.no_grad()
