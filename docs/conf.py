@@ -4,6 +4,7 @@ project = html_title = "paddle_moe"
 root_doc = "contents"  # which keeps Sphinx's own syntax out of index.md
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
+html_static_path = html_css_files = ["tables.css"]
 html_show_copyright = False
 highlight_language = "none"
 myst_heading_anchors = 3
