@@ -275,6 +275,7 @@ def assert_tensorboard_shows_the_log(folder):
     return set(expected)
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
     def run(more):
         train.main(train.parse(arguments(tmp_path, f"--tensorboard --quiet {more}")))
