@@ -1,4 +1,13 @@
-"""Builds the extension against the Paddle that the build can import, with CUDA if that has it."""
+"""Builds the extension against the Paddle that the build can import, with CUDA if that has it.
+
+Paddle is never a dependency of the package, so an install does not replace the user's. An isolated
+build, from a clone, an sdist or a git URL, compiles against the CPU Paddle that pyproject.toml
+names, and a wheel of it needs that Paddle. Any other needs `--no-build-isolation`. If Paddle
+changes afterwards, the import fails with the command that rebuilds.
+
+`PADDLE_MOE_CUDA_ARCHS` lists the GPU architectures, such as `80,90`, or is `none` for no CUDA. The
+default is the local GPU, or else sm_70 (or nvcc's oldest) to sm_90. PTX is added for the newest.
+"""
 
 import importlib.util
 import os

@@ -1,4 +1,9 @@
-"""`python -m paddle_moe`: says how the package was built, and checks that it computes."""
+"""`python -m paddle_moe`: says how the package was built, and checks that it computes.
+
+It compares every kernel in every dtype, on the CPU and the current GPU, with the portable CPU
+loops, and Triton's kernels with NumPy. It needs none of Paddle's own kernels, and warns if Paddle
+has none for the GPU. Run it outside the clone, where Python would find the uncompiled source.
+"""
 
 import sys
 

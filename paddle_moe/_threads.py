@@ -1,4 +1,7 @@
-"""Chooses how many CPU threads the kernels use."""
+"""Chooses how many CPU threads the kernels use.
+
+`PADDLE_MOE_NUM_THREADS` is read at import. The default is this rank's share of the usable cores.
+"""
 
 import os
 from pathlib import Path

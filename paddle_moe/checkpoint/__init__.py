@@ -1,4 +1,4 @@
-"""Saves and loads training state on any parallel layout. docs/checkpoints.md has the format."""
+"""Saves and loads training state on any parallel layout. `manifest.py` describes the format."""
 
 from paddle_moe.checkpoint.load import load_checkpoint
 from paddle_moe.checkpoint.save import save_checkpoint

@@ -36,8 +36,30 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Loads what `save_checkpoint` saved on any parallel layout. Every rank must call it.
 
-    If anything is missing or does not fit, all ranks raise and nothing has changed. It warns of
-    settings that differ from the saved run's, which may be on purpose.
+    If anything is missing or does not fit, all ranks raise and nothing has changed. If another job
+    replaces the checkpoint meanwhile, the load starts again, up to 20 times.
+
+    - A bf16 or fp16 checkpoint with master weights loads into an fp32 model as those master
+      weights.
+    - After a load without `optimizer`, or of a checkpoint without master weights, an existing
+      optimizer goes on from the loaded weights, whatever master weights it had.
+    - On another layout, the random generators are seeded anew from the saved ones. Ranks draw
+      different numbers along each of `dp`, `tp` and `pp` where they did before, and otherwise the
+      same. Along an axis that had one rank, they differ if this job has seeded them differently.
+
+    Where this job's arguments differ from the saved run's, this job's hold:
+
+    - The load warns of a changed `top_k`, activation or dropout rate, or argument of one of
+      Paddle's layers, optimizers or schedulers. It also warns of weights that are no longer tied,
+      and of state that only the checkpoint or only this job has.
+    - A scheduler resumes at its saved step, with its present arguments. With other betas, Adam's
+      bias correction goes on from that of the saved moments.
+    - A learning rate from `set_lr`, or a `clip_norm` that the run has set, is restored if this job
+      starts from the same value as the saved run did. That value is the constructor's argument, or
+      the last one set before the first step.
+    - `set_lr` on Paddle's own optimizers is seen once the process has made a `Layout`, a clip or an
+      optimizer of ours. If it has made none, this job keeps its own rate, and the load warns if
+      that differs.
 
     Args:
         path: The checkpoint's folder.
@@ -52,7 +74,10 @@ def load_checkpoint(
 
     Raises:
         FileNotFoundError: The folder holds no checkpoint, or lacks one of its files.
-        ValueError: The checkpoint is damaged, or is of another model, optimizer or scheduler.
+        ValueError: The checkpoint is damaged, or the ranks find different ones. Or it has other
+            names, shapes, dtypes or `checkpoint_settings`, such as `n_head`, or another class of
+            optimizer or scheduler. Or it has different values for weights that the model ties, or
+            master weights for an optimizer with `multi_precision=False`.
     """
     job = find_job(path, model, optimizer, layout, scheduler, scaler)
     return manifest.folder_at(job.folder).read(

@@ -1,4 +1,45 @@
-"""Reads `checkpoint.json` in any format version, and validates it without the model or tensors."""
+"""Reads `checkpoint.json` in any format version, and validates it without the model or tensors.
+
+Saves write version 3. `tests/data` has a sample of each version, beside samples of `state_dict`s.
+The manifest names the files of one folder `data-<32 hex digits>`: `pieces.safetensors`, a
+`rank-00000.safetensors` for each rank, and `rank-00000-<number>.safetensors` for compact master
+weights. Its fields are these, with the version that has added each:
+
+- `format` and `version` (1) are "paddle_moe checkpoint" and the number.
+- `files` (1) has each file's size in bytes, by relative path.
+- `tensors` (1) has, by key, the `dtype`, the unsharded and unpadded `shape`, and the `crc32` of the
+  tensor's table of pieces.
+- `settings` (1) has, by layer, a list of its distinct `checkpoint_settings`. Version 1 has one dict
+  in place of the list. `adjustable` (2) has the same for settings that a load only warns of.
+- `extras` (1) is the user's.
+- `digest` (2) is the SHA-256 of all other fields, as `json.dumps(..., sort_keys=True)` writes them.
+- `layout` (2) has the degrees and the order of the ranks that saved it.
+- `tied` (2) has lists of names that stand for one weight.
+- `optimizers` (2) has, by label, the Paddle class as `type`, and `amsgrad`. Version 1 has
+  `optimizer`, which is one such entry or null.
+- `schedulers` (2) has each class by label. Version 1 has `scheduler`, with `type` and `state`, or
+  null.
+- `state` (2) has, by label, each distinct `value` of unsharded state, with the `ranks` that had it.
+- `pieces` (3) names the file with the tables of pieces.
+- `unknown_orders` (3) has, by weight, the `tp` at which fleet has sharded it, if nobody has
+  declared its fused parts.
+- `random` (3) says, by generator and axis, whether the ranks differed.
+
+A tensor's key is `model/<name>`, `<optimizer's label>/<name>/<field>`, `state/<hash>` or
+`random/<rank>`. The last holds JSON that zlib has compressed. `<name>` is a weight's first name in
+the `state_dict`, and `<field>` is `master` or an accumulator. What fleet leaves untied in a shared
+layer is also saved for each later stage, as `<name> on stage <n>`.
+
+A piece is a block of the unsharded tensor, stored as `<key>@<start>`. Each expert is a piece of its
+own, and a ZeRO partition is a few pieces. A key's table is int64, with a row for each piece: its
+start, its shape, the CRC-32 of its bytes, and the index of its file among the sorted `files`.
+Versions 1 and 2 have no tables, and list each tensor's `pieces` in the manifest, with `file`,
+`name`, `start`, `shape` and `crc32`.
+
+From version 2 on, a value that JSON lacks, or that a formatter might change, is an object whose "$"
+is `float`, `int`, `numpy`, `tuple`, `dict`, `array` or `tensor`. The last two have the `key` of a
+tensor.
+"""
 
 import json
 from hashlib import sha256

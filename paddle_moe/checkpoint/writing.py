@@ -1,6 +1,10 @@
 """Writes the ranks' snapshots, merges their reports into a manifest, and commits the checkpoint.
 
 The writing makes no collective and runs no op, so it can overlap with training.
+
+Only rank 0 reads all ranks' reports, so the other ranks' bookkeeping does not grow with the world
+size. Writers lock `.checkpoint.lock`. That empty file stays, but the lock ends with its process.
+Each save removes what killed saves have left, so the disk never holds more than two checkpoints.
 """
 
 from bisect import bisect

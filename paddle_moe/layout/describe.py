@@ -17,10 +17,15 @@ from paddle_moe.layout.spec import Spec, spec_of
 def describe(parameters: Iterable[Tensor], layout: Layout) -> str:
     """Prints and returns a table of this rank's parameters. It does not communicate.
 
-    `copies` are the ranks that hold replicas, and `owner` those whose gradient goes
-    into the norm. `under Muon` is its rule in the newest Muon that has it, or else by default, with
-    its whole matrices. The first line has the bytes that the rank keeps in training with Adam and
-    DistributedOptimizer, where bf16 and fp16 weights have fp32 master weights and gradients.
+    The first line has the bytes that this rank would keep in training with Adam and
+    `DistributedOptimizer`, where bf16 and fp16 weights have fp32 master weights and gradients. Each
+    parameter then has a row with its name, its local shape, and these columns:
+
+    - `role` says whether it is dense, an expert, a router or a norm, and how it is sharded.
+    - `copies` lists the ranks that hold replicas of it.
+    - `owner` lists the ranks whose gradient enters the norm.
+    - `under Muon` gives its update rule, and the unsharded matrices that Muon would orthogonalize.
+      It follows the newest `Muon` that has the parameter, or else Muon's defaults.
 
     Args:
         parameters: A model, or its parameters with or without their names.

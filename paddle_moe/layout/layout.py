@@ -21,19 +21,34 @@ on_creation: list[Callable[[], None]] = []  # by which `interop` starts to watch
 class Layout:
     """Holds a job's parallel degrees and process groups. Every rank must make the same one.
 
-    `dp` is what `tp` and `pp` leave of the world. `tp` varies fastest among the ranks, then `dp`,
-    then `pp`. Experts divide each pipeline stage again: `expert_tp` (by default `tp`) fastest, then
-    `ep`, then their replicas, `expert_dp`. `sharding` is the ZeRO degree, and varies fastest
-    inside `dp`.
+    The data-parallel degree `dp` is the world size divided by `tp * pp`. `tp` varies fastest among
+    the ranks, then `dp`, then `pp`. Experts divide each pipeline stage again: `expert_tp` varies
+    fastest, then `ep`, then `expert_dp`, which counts an expert's replicas.
 
-    Each axis gives its degree, this rank's index on it, and its group, as the example shows.
+    `sharding` is the ZeRO degree, named after fleet's `sharding_degree`, and varies fastest inside
+    `dp`. An expert's state is partitioned only among its replicas in one ZeRO group.
+    `DistributedOptimizer` or fleet's optimizer does the partitioning. Under any other optimizer,
+    gradients and state stay whole.
+
+    Under fleet, a layout must have fleet's ranks on `tp`, `pp` and `sharding`, unless fleet is
+    purely data parallel. It may add `ep` where fleet has none, and `sync_gradients` then reduces
+    the experts. That raises under fleet's ZeRO, `tp` or `pp`, where fleet's optimizer would mix the
+    gradients of different experts.
 
     Args:
         tp: The tensor-parallel degree.
         pp: The pipeline-parallel degree.
         ep: The expert-parallel degree.
-        expert_tp: The tensor-parallel degree of experts.
+        expert_tp: The tensor-parallel degree inside an expert, by default `tp`.
         sharding: The ZeRO degree, which must divide `dp`.
+
+    Attributes:
+        world: The process group of all ranks.
+        dp: The data-parallel degree. The other axes' degrees are `tp`, `pp`, `ep`, `expert_tp`,
+            `expert_dp` and `sharding`.
+        dp_rank: This rank's index on `dp`, which says what part of the batch it reads. Every axis
+            has such an index, as in `tp_rank` and `expert_dp_rank`.
+        dp_group: This rank's process group on `dp`. Every axis has one, as in `ep_group`.
 
     Raises:
         ValueError: The degrees do not divide the world size, or differ between ranks.
@@ -69,7 +84,7 @@ class Layout:
 
     @classmethod
     def from_fleet(cls) -> "Layout":
-        """Returns the layout of `fleet.init`. Its `dp` takes in fleet's sharding and sep.
+        """Returns the layout of `fleet.init`. Its `dp` includes fleet's `sharding` and `sep` axes.
 
         Raises:
             RuntimeError: There are several ranks, and `fleet.init` has not run.
@@ -92,17 +107,18 @@ class Layout:
         expert_tp_group: Group | None = None,
         sharding_group: Group | None = None,
     ) -> "Layout":
-        """Adopts this rank's own groups, in any order of ranks, and makes those that follow.
+        """Makes a layout of your own process groups, in any order of ranks, and adds the others.
 
-        A group left out has one rank, except that `dp_group` is what the others leave, and
-        `expert_tp_group` is `tp_group` unless `ep_group` shares ranks with that.
+        Every rank must call it. A group that you leave out has one rank, with two exceptions.
+        `dp_group` takes the ranks that `tp` and `pp` leave, and `expert_tp_group` is `tp_group`
+        unless `ep_group` shares ranks with that.
 
         Args:
             tp_group, pp_group, dp_group, ep_group, expert_tp_group, sharding_group: This rank's
-            process group on each axis.
+                process group on each axis.
 
         Returns:
-            The layout. Every rank must call it.
+            The layout.
 
         Raises:
             ValueError: A group lacks this rank, or the groups do not form a grid.
@@ -157,12 +173,42 @@ class Layout:
     def placement(self, parameter: Tensor) -> Placement:
         """Says which ranks hold this rank's shard of a parameter. It does not communicate.
 
+        The answer follows from the parameter's attributes. Our layers, fleet's and PaddleFormers'
+        set them, and you set them on a layer that you shard by hand:
+
+        - `is_distributed` means a shard over `tp`, or in an expert over `expert_tp`. Without it,
+          each of those ranks has a replica.
+        - `is_expert`, `expert` or `is_moe_param` means that it differs between the `ep` ranks.
+          `group_name` may name its group of experts.
+        - `no_sync` means the same, and also makes `DataParallel` and fleet leave it alone. Under
+          those, set this one, as `declare_experts` does.
+        - `is_stacked` means that its first axis counts experts, which AdaGC and `gradient_norms`
+          take as separate tensors.
+        - `sequence_parallel` means a replica whose gradient is a partial sum over `tp`, since each
+          rank applies it to its own tokens or heads.
+        - `is_firstly_shared` means a weight that is tied across pipeline stages. Set it to True on
+          the first replica, and to False on the others, which are clipped but not counted.
+        - `is_gate` and `is_norm` label the weights of routers and normalization layers.
+        - `need_clip=False` means that it is neither counted in the norm nor clipped.
+        - `need_clip="pp_non_distributed"` is ERNIE's value for a weight with the same gradient on
+          every stage. It counts once.
+        - `mp_moe` is PaddleFormers' attribute for experts that are spread over `tp`. They count as
+          shards, under the label "expert".
+
+        A weight that fleet's `PipelineLayer` ties with `SharedLayerDesc` needs no attribute. The
+        clip learns of the tie when the pipeline runs after the clip was made, when `train_batch`
+        steps, or from `TrainerMixin`. If it has seen no pipeline, its first step raises for two
+        stages' weights with the same values and the same gradient. Then set `is_firstly_shared` as
+        above, or, if they are not tied, to True on the first alone.
+
         Args:
             parameter: A parameter, whose attributes say how it is sharded.
 
         Returns:
-            Its `holders`, its `copies` (the replicas of its gradient), and whether it `counts`
-            towards the norm on this rank.
+            A named tuple. `holders` are the ranks of this stage with the same values. `copies`
+            groups those ranks into sets that hold one whole gradient together, which are single
+            ranks unless ZeRO partitions it. `counts` says whether this rank's gradient enters the
+            norm.
 
         Examples:
             >>> Layout().placement(paddle.create_parameter([2], "float32"))

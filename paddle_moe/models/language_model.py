@@ -69,22 +69,39 @@ class LanguageModel(AttributeKeepingLayer):
         return_logits: bool = True,
         output_router_logits: bool = False,
     ) -> CausalLMOutput:
-        """Runs the model on one batch.
+        """Runs the model on one batch. All ranks must call a sharded model together.
+
+        For gradient accumulation or evaluation, use `forward_backward` or `evaluate`.
+
+        - Several documents may share a row. A new one starts where `position_ids` do not increase,
+          or where the mask's number changes, as in 1 1 1 2 2 0. Padding starts none. No token
+          attends to another document, or is predicted from one.
+        - On a sharded model with gradients on, `loss` is weighted so that its average over `dp` is
+          the mean over all labelled tokens. Under `no_grad` it is this rank's mean, and in eval
+          mode a model that is only data parallel then does not communicate.
+        - In a pipeline, a call works only under `no_grad`. Every stage gets the logits and the
+          loss, and the router statistics of its own layers.
+        - `paddle.jit.to_static` gives the same gradients, sharded or not, and with gradient
+          accumulation. It does not run with `full_graph=True`.
 
         Args:
             input_ids: The tokens, `[batch, length]`.
             attention_mask: 0 for padding. Other numbers may tell packed documents apart.
-            labels: They are shifted inside, and -100 is ignored.
-            position_ids: Restart them at 0 for each packed document.
+            labels: They are shifted inside the model, and -100 is ignored.
+            position_ids: Restart them at 0 for each packed document. A batch that is padded on the
+                left needs them too.
             return_logits: False saves gathering the logits from the `tp` ranks.
-            output_router_logits: Must be false. `forward_backward` adds the routers' losses.
+            output_router_logits: Must be false, since `loss` never includes the routers' losses.
+                `forward_backward` adds those.
 
         Returns:
-            The output. On a sharded model, while gradients are recorded, its `loss` is weighted so
-                that the average over `dp` is the mean over all counted tokens.
+            A `CausalLMOutput`.
 
         Raises:
-            ValueError: The shapes do not match, or a token is outside the vocabulary.
+            ValueError: The shapes do not match, or an id or a label is outside the vocabulary. On a
+                GPU with gradients on, only the first call checks the vocabulary at once. Later
+                calls raise four calls late, so that no step waits for the device. An unsharded
+                model stops sooner, in Paddle's own kernel.
             RuntimeError: Gradients are recorded under pipeline parallelism.
         """
         if output_router_logits:
@@ -112,21 +129,38 @@ class LanguageModel(AttributeKeepingLayer):
         aux_loss_coef: float | None = None,
         z_loss_coef: float = 0.0,
     ) -> StepResult:
-        """Accumulates the gradient of the mean loss over all tokens, plus the routers' losses.
+        """Runs forward and backward on a step's micro-batches, with gradient accumulation.
 
-        Every rank must call it. Then call `optimizer.step()`.
+        Every rank must call it, and then `optimizer.step()`. The loss is the sum of three terms:
+
+        - The first is the mean over all labelled tokens of all micro-batches and ranks, so it does
+          not depend on how you divide a batch.
+        - The second is `aux_loss_coef` times the mean of the micro-batches' load-balancing losses.
+          Each of those covers the same-numbered micro-batch of all `dp` ranks together.
+        - The third is `z_loss_coef` times the mean of their z-losses.
+
+        A pipeline trains only through this method. It runs on the 1F1B schedule, on NCCL or gloo,
+        so a stage keeps the activations of at most `pp` micro-batches. A stage waits up to 30
+        minutes for another.
+
+        This method reduces the gradients itself, so it raises inside `DataParallel` and fleet's
+        wrappers. Those do pass on `evaluate`, `save_pretrained` and `update_balance`.
 
         Args:
             batches: This rank's micro-batches, each a dict with `input_ids`, `labels`, and perhaps
-                `attention_mask` and `position_ids`. They may have any shapes and number.
-            optimizer: A DistributedOptimizer starts to reduce only in the last backward. For
-                another, the gradients go through `sync_gradients`.
-            scaler: The `GradScaler` that does the loss scaling.
-            aux_loss_coef: By default the config's `router_aux_loss_coef` times `top_k`.
+                `attention_mask` and `position_ids`. They may differ in shape, and between `dp`
+                ranks in number. Ranks with the same `layout.dp_rank` must pass the same ones.
+            optimizer: A `DistributedOptimizer` starts to reduce only in the last backward. For
+                another, the gradients go through `sync_gradients`. With None, nothing is reduced,
+                and a step raises until you have called `sync_gradients`.
+            scaler: The `GradScaler` for loss scaling in fp16. Make this call inside `auto_cast`,
+                and go on with `scaler.step(optimizer)`.
+            aux_loss_coef: By default the config's `router_aux_loss_coef`, or 0.001, times `top_k`.
+                That matches transformers, whose loss is `top_k` for an even load where ours is 1.
             z_loss_coef: The weight of the routers' z-loss.
 
         Returns:
-            The losses and token counts of the global batch.
+            A `StepResult`, with the losses and token counts of the global batch.
 
         Raises:
             ValueError: A micro-batch is malformed, or ranks that need the same ones differ.

@@ -23,18 +23,28 @@ NO_ROUTER_LOGITS = (
 
 @dataclass(kw_only=True, init=False)
 class CausalLMOutput(dict[str, Tensor]):
-    """Holds the results of a model's forward pass.
+    """Holds the results of a model's forward pass. `GPT2Output` is another name for this class.
 
-    It is also a dict of the fields that are set, since DataParallel finds tensors only in those.
+    It is also a dict of the fields that are not None, since `DataParallel` finds tensors only in
+    plain containers.
+
+    Attributes:
+        last_hidden_state: The hidden states after the final norm, `[batch, length, hidden]`.
+        logits: The logits of the whole vocabulary, unless `return_logits` was false.
+        loss: The mean cross-entropy, if there were labels. It has no router losses in it.
+        tokens: How many of this rank's tokens the loss counts.
+        aux_loss: The mean load-balancing loss of the MoE layers, if there are any.
+        z_loss: The mean router z-loss of the MoE layers that compute one.
+        tokens_per_expert: The experts' loads in the global batch, `[MoE layers, experts]`.
     """
 
     last_hidden_state: Tensor
     logits: Tensor | None = None
     loss: Tensor | None = None
-    tokens: Tensor | None = None  # how many of this rank's the loss counts
-    aux_loss: Tensor | None = None  # the mean load-balancing loss of the MoE layers, if any
-    tokens_per_expert: Tensor | None = None  # [MoE layers, experts], over the global batch
-    z_loss: Tensor | None = None  # the mean of the MoE layers that have one, if any
+    tokens: Tensor | None = None
+    aux_loss: Tensor | None = None
+    tokens_per_expert: Tensor | None = None
+    z_loss: Tensor | None = None
 
     def __init__(self, items: Any = None, /, **fields: Tensor | None) -> None:
         if items is not None:  # as Paddle's functions for nested results rebuild a dict
@@ -51,13 +61,22 @@ class CausalLMOutput(dict[str, Tensor]):
 
 @dataclass(frozen=True)
 class StepResult:
-    """Holds what `forward_backward` and `evaluate` return, which is the same on every rank."""
+    """Holds the tensors that `forward_backward` and `evaluate` return, the same on every rank.
 
-    loss: Tensor  # the mean over all counted tokens, without the routers' losses
+    Attributes:
+        loss: The mean cross-entropy over all labelled tokens, without the routers' losses.
+        tokens: The number of those tokens, in all micro-batches of all `dp` ranks.
+        aux_loss: The mean load-balancing loss over micro-batches and MoE layers, or None.
+        z_loss: The mean router z-loss over the same, or None.
+        tokens_per_expert: The experts' loads in all micro-batches, `[MoE layers, experts]`, or
+            None.
+    """
+
+    loss: Tensor
     tokens: Tensor
-    aux_loss: Tensor | None  # the mean over the micro-batches and the MoE layers, if any
+    aux_loss: Tensor | None
     z_loss: Tensor | None
-    tokens_per_expert: Tensor | None  # [MoE layers, experts], over all micro-batches
+    tokens_per_expert: Tensor | None
 
 
 def moe_layers(blocks: Iterable[nn.Layer]) -> list[MoELayer]:

@@ -53,10 +53,18 @@ def upcycle(
 ) -> _Model:
     """Replaces dense MLPs by MoE layers, in place. Call it before making the optimizer.
 
-    Each expert starts as a copy of the MLP, so the logits stay the same until it is trained. A
-    `CausalLM` changes its family: a Llama becomes a Mixtral, for one. The model may be sharded
-    already. Then every rank must call it, gathers one dense MLP at a time, and builds only its own
-    shard of the experts.
+    Each expert starts as a copy of the MLP, so the logits stay the same until it is trained. The
+    model may be sharded already. Then every rank must call it, gathers one dense MLP at a time, and
+    builds only its own shard of the experts.
+
+    A `CausalLM` changes its family, and must fit the new one:
+
+    - `llama`, `mistral` and `ministral` become `mixtral`, which needs `every=1` and no biases.
+    - `granite` becomes `granitemoe`, which needs `every=1`, and allows biases only in attention.
+    - `qwen3` becomes `qwen3_moe`.
+    - `ernie4_5` becomes `ernie4_5_moe`, which needs `use_bias` to be false.
+    - `qwen2` and `helium` cannot be upcycled, nor can a model with a sliding window in only some
+      layers.
 
     Args:
         model: A dense GPT-2 or `CausalLM`.

@@ -1,4 +1,21 @@
-"""Runs stacked experts, in one process or under expert parallelism."""
+"""Runs stacked experts, in one process or under expert parallelism.
+
+Triton's kernels cover every activation, gated or not, with or without biases, on every layout, and
+with activation recomputation, frozen experts and adapters. The fallback uses Paddle's operators. If
+one rank of a sharded layer needs it, all ranks take it. Code that `to_static` traces takes it too,
+but what `to_static` leaves in eager mode can take the kernels. The two differ like this:
+
+- The kernels wait for the device only if tokens change rank, once, for the messages' sizes. The
+  fallback always waits once.
+- The kernels make the same number of launches for any number of experts. The fallback launches
+  matmuls for each expert that has tokens.
+- For backward, the kernels keep only the experts' input, the routing weights and the first
+  projection's result. The fallback keeps every intermediate result.
+- The kernels round as often as the fallback or less. On small cases in fp16, their result and
+  gradients are within 1e-3 of float64's.
+- In an unsharded layer, the kernels have a gradient of a gradient, and raise for a third
+  derivative. The fallback has those that Paddle's operators have.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -33,9 +33,35 @@ from paddle_moe.sharding.layers import AttributeKeepingLayer
 
 
 class MoELayer(AttributeKeepingLayer):
-    """Sends each token through its `top_k` experts, and mixes their results. No token is dropped.
+    """Implements a dropless mixture-of-experts layer, which mixes each token's `top_k` experts.
 
-    Once the layer is sharded, all ranks must call it together.
+    `shard_model` shards it over `ep` and `expert_tp` in any model. All ranks must then call it
+    together. Tokens travel by all-to-all on NCCL, and by all-gather on gloo.
+
+    - `aux_loss`, `z_loss` and `tokens_per_expert` describe the last call's global batch, without
+      masked tokens. Before `shard_model`, they describe this rank's batch. Under Paddle's
+      `recompute`, in either mode, the losses train the router and a token counts once.
+    - The router's scores are fp32 at least, whatever the weights are. Of equal scores the first
+      wins, and all `tp` ranks follow the first rank's choice.
+    - Layouts agree up to rounding. If a token's scores for two experts are within rounding of each
+      other, it can go to either, and two runs then drift apart slowly.
+    - Routing stays on the device. A call waits for the device at most once, to read the experts'
+      token counts, and backward never does.
+    - A second backward after `retain_graph=True`, and a gradient of a gradient, work only in an
+      unsharded layer. Through our collectives they raise, since Paddle frees what a `PyLayer` holds
+      in the first backward.
+
+    On a Hopper GPU with Triton 3.6 to 3.9, bf16 and fp16 experts run in Triton kernels, under
+    `auto_cast` too. The hidden size and each rank's intermediate size must divide by 8. Everything
+    else runs in Paddle's operators, as does code that `to_static` traces. `python -m paddle_moe`
+    says whether the kernels are in use.
+
+    - CI compiles the kernels for sm_90, and runs them in Triton's interpreter in fp16. The layer
+      has not yet launched them on a GPU.
+    - The first call of each kind of expert compiles the kernels, and raises if a small case differs
+      from NumPy's float64 result.
+    - They do not need PyTorch. A launch replaces Triton's driver for a moment, so do not launch
+      other Triton kernels from another thread meanwhile.
 
     Args:
         hidden_size: The width of the input and the output.
@@ -43,14 +69,14 @@ class MoELayer(AttributeKeepingLayer):
         num_experts: How many experts there are on all ranks together.
         top_k: How many of them each token goes to.
         gated: Whether the experts are gated MLPs, such as SwiGLU.
-        activation: Hugging Face's name of the activation.
+        activation: Hugging Face's name of the activation, such as "silu".
         bias: Whether the experts have biases.
         dropout: The dropout rate on the output.
         scores: How the router's logits become scores: "softmax" or "sigmoid".
         renormalize: Whether the chosen scores are scaled to add up to 1. With that and `top_k=1`,
-            the router learns from `aux_loss` alone.
-        correction_bias: Whether a bias is added to the scores, for the choice only.
-            `update_balance` moves it.
+            the router learns only from `aux_loss` and `z_loss`.
+        correction_bias: Whether a bias is added to the scores when experts are chosen, though not
+            when their results are mixed. `update_balance` moves it.
         shared_experts: Every token also goes through one MLP of that many times the width.
         z_loss: Whether to compute the router z-loss too.
         initializer_range: The standard deviation of the initial weights.
@@ -127,12 +153,12 @@ class MoELayer(AttributeKeepingLayer):
 
     @property
     def aux_loss(self) -> Tensor | None:
-        """The last call's load-balancing loss over the global batch: 1 when the load is even."""
+        """The last call's load-balancing loss over the global batch, which is 1 for even loads."""
         return self._for_training("aux_loss", self._last.aux_loss)
 
     @property
     def z_loss(self) -> Tensor | None:
-        """The batch's mean of the logits' squared log-sum-exp, with `z_loss=True`."""
+        """With `z_loss=True`, the last call's mean square of the router logits' log-sum-exp."""
         return self._for_training("z_loss", self._last.z_loss)
 
     @property
@@ -142,7 +168,7 @@ class MoELayer(AttributeKeepingLayer):
 
     @property
     def correction_bias(self) -> Tensor | None:
-        """A float32 buffer, if the layer was made with one."""
+        """The fp32 buffer that `update_balance` moves, or None without `correction_bias=True`."""
         return self.correction.bias if hasattr(self, "correction") else None
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -202,10 +228,12 @@ class MoELayer(AttributeKeepingLayer):
             self._outer_mask.pop()
 
     def update_balance(self, rate: float = 0.001) -> None:
-        """Moves the correction bias by `rate`: up for experts with under the mean load, else down.
+        """Balances the experts' load without an auxiliary loss, by moving the correction bias.
 
-        Every rank must call it, once a step, after the optimizer. It goes by the global batch of
-        all calls since the last update that were in training mode or have been through backward.
+        It raises the bias of experts with less than the mean load, and lowers that of experts with
+        more. Every rank must call it, once a step, after the optimizer. The load is that of the
+        global batch, over all calls since the last update that were in training mode or have been
+        through backward.
 
         Args:
             rate: How far each expert's bias moves.

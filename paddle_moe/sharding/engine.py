@@ -42,9 +42,20 @@ def shard_model(
 ) -> _Model:
     """Shards a model in place, down to what this rank holds. Every rank must call it.
 
-    Parameters stay the same objects, so ties hold, and replicas take the first rank's values. A
-    layer with a registered policy is sharded in any model, unless a policy around it describes its
-    class or replaces it. If any rank raises, none has changed its model.
+    It builds and checks every replacement first, so if any rank raises, none has changed its model.
+    Parameters stay the same objects, so ties hold, and replicas take the first rank's values. An
+    optimizer may exist already, and its state is then sharded with the weights.
+
+    - A layer with a registered policy is sharded in any model, unless a policy around it describes
+      its class or replaces it.
+    - With `pp` above 1, a policy must divide the model into stages, or each stage must pass its own
+      part. Otherwise it raises, since every stage would hold the whole model.
+    - It raises for a replacement that would drop a layer's weights, `forward` or hooks, such as
+      those of a LoRA layer. Add adapters after sharding.
+    - It raises for weights that were made under `paddle.LazyGuard` and have no values yet. To build
+      only a rank's own shards, pass `layout` to `CausalLM` or `from_pretrained`.
+    - It raises for a trained weight that is tied between a dense layer and an expert of
+      `declare_experts`, if `ep` is above 1.
 
     Args:
         model: The whole model.

@@ -19,13 +19,20 @@ from paddle_moe.reduce import grad_hooks
 def declare_experts(experts: nn.LayerList, layout: Layout) -> nn.LayerList:
     """Declares that a LayerList holds this rank's share of a layer's experts.
 
+    Every rank of the pipeline stage must call it, before `shard_model` or `DataParallel`. Replicas
+    of an expert take the first one's values.
+
     With n experts on each rank, rank r of `ep` holds the experts `r * n` to `r * n + n - 1`.
     Checkpoints, `gather_state_dict` and `gradient_norms` know them by those numbers, so a job
-    resumes at any `ep`. The model's own names do not change. Replicas of an expert take the first
-    one's values. Paddle's `set_state_dict` goes by the model's own names, so it would give every
-    rank the first experts of a gathered state dict: use `load_checkpoint`.
+    resumes at any `ep`. The model's own names do not change.
 
-    Every rank of the pipeline stage must call it, before `shard_model` or `DataParallel`.
+    - Load weights with `load_checkpoint`. Paddle's `set_state_dict` goes by the model's own names,
+      so it would give every rank the first experts of a gathered state dict.
+    - An expert that gets no token after a resume is stepped as in the uninterrupted run, with the
+      zero gradient that `clear_grad` had left.
+    - Weights may be tied, and layers shared, inside one expert. A weight in several experts raises.
+      With `ep` above 1, so does a trained weight that an expert shares with a dense layer, once a
+      call is given the whole model. Each rank would train its own copy of it.
 
     Args:
         experts: This rank's experts, or a list of the full length with None for the other ranks'.

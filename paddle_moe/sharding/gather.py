@@ -27,7 +27,7 @@ _Piece = tuple[Shard, NDArray[Any]]
 
 @without_auto_cast()
 def gather_state_dict(model: nn.Layer, layout: Layout) -> dict[str, Tensor]:
-    """Gathers the unsharded weights on every rank. Every rank must call it.
+    """Gathers the unsharded weights on every rank, bit for bit. Every rank must call it.
 
     Args:
         model: The sharded model.

@@ -80,7 +80,10 @@ class _ParallelLinear(AttributeKeepingLayer):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """Takes a replicated input, and gives this rank's columns of the output.
+    """Implements a column-parallel linear layer, with a replicated input and a sharded output.
+
+    It is sharded over `tp`, or in an expert over `expert_tp`. Those ranks need the same tokens, so
+    in an expert `expert_tp` must be 1 or have the ranks of `tp`.
 
     Args:
         linear: The whole layer.
@@ -116,13 +119,17 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """Takes the sharded output of a `ColumnParallelLinear`, and gives a replicated one.
+    """Implements a row-parallel linear layer, with a sharded input and a replicated output.
+
+    It follows a `ColumnParallelLinear`, and is sharded over the same ranks. A call raises if the
+    input's width does not fit this rank's shard.
 
     Args:
         linear: The whole layer.
         layout: The parallel layout.
-        granularity: That of the `ColumnParallelLinear` before it, or 1 for an even cut, which
-            heads, groups and unequal parts have. In a policy, the latter is found by itself.
+        granularity: That of the `ColumnParallelLinear` before it. Pass 1 if that layer has heads,
+            groups or unequal parts, which are sharded evenly. A policy needs no such argument if
+            it lists this layer after that one, and its input is as wide as one of the parts.
 
     Raises:
         TypeError: The layer has no 2-D weight.
@@ -169,7 +176,7 @@ class _VocabularyShard(AttributeKeepingLayer):
 
 
 class VocabParallelEmbedding(_VocabularyShard):
-    """Holds a shard of the vocabulary, and gives the whole embedding on every rank.
+    """Implements an embedding that is sharded by vocabulary over `tp`, with a replicated output.
 
     Args:
         embedding: The whole layer.
@@ -199,7 +206,10 @@ class VocabParallelEmbedding(_VocabularyShard):
 
 
 class VocabParallelHead(_VocabularyShard):
-    """Gives this rank's logits, padding included, for `VocabParallelCrossEntropy` or `gather`.
+    """Implements a language-model head that is sharded by vocabulary over `tp`.
+
+    It returns this rank's logits, padding included. Pass them to `VocabParallelCrossEntropy`, or to
+    `gather`.
 
     Args:
         head: A Linear, or a layer whose weight is `[vocabulary, hidden]`, tied or not.
@@ -233,7 +243,9 @@ class VocabParallelHead(_VocabularyShard):
 
 
 class VocabParallelCrossEntropy(_VocabularyShard):
-    """Computes each position's loss from a `VocabParallelHead`'s logits: 0 for the label -100.
+    """Computes each position's cross-entropy from the sharded logits of a `VocabParallelHead`.
+
+    Call it with the logits and the labels. The loss is 0 where the label is -100.
 
     Args:
         vocab_size: The size of the whole vocabulary, without padding.

@@ -64,6 +64,9 @@ def shard_mlp_1_param(
 ) -> Array:
     """Takes one shard of an MLP's first weight or bias. Gate and up columns stay paired.
 
+    Earlier ranks take the remainder. For DeepSpeed's convention, pass `weight_layout="out_in"` and
+    `gate_layout="interleaved"`.
+
     Args:
         param: The whole tensor or array.
         shard_rank: Which shard, from 0.
@@ -115,7 +118,7 @@ def shard_mlp_2_param(
         weight_layout: "in_out", as in Paddle, or "out_in".
 
     Returns:
-        A new tensor or array. Of a bias, rank 0 gets all, and the others None.
+        A new tensor or array. Rank 0 gets the whole bias, and the other ranks get None.
 
     Raises:
         ValueError: The shape does not fit the arguments, or a shard would be empty.

@@ -30,7 +30,7 @@ class SubModuleReplacementDescription:
 class ModulePolicyDescription:
     """Tells `shard_model` what to change in every layer of one class.
 
-    Keys are dotted paths from that layer. No replacement may change what it is given.
+    Keys are dotted paths from that layer. A replacement must not modify its arguments.
 
     Args:
         attribute_replacement: The new values of attributes.
@@ -44,9 +44,15 @@ class ModulePolicyDescription:
 
 
 class Policy(ABC):
-    """Declares how to shard a model. `shard_model` sets `model` and `layout`, and calls it.
+    """Declares how to shard a model. Subclass it, and override `module_policy`.
 
-    Where its class is a layer of a larger model, `model` is that layer, and each gets a policy.
+    `shard_model` sets the attributes, and calls `preprocess`, `module_policy` and `postprocess` in
+    that order.
+
+    Attributes:
+        model: The layer to shard. Where the registered class occurs inside a larger model, each
+            such layer gets a policy object of its own.
+        layout: The parallel layout.
     """
 
     model: Any
@@ -59,10 +65,10 @@ class Policy(ABC):
 
     @abstractmethod
     def module_policy(self) -> dict[type[nn.Layer], ModulePolicyDescription]:
-        """Returns the changes for each class of layer, subclasses included."""
+        """Returns a `ModulePolicyDescription` for each class of layer, subclasses included."""
 
     def postprocess(self) -> None:  # noqa: B027
-        """Runs on the sharded model."""
+        """Runs after the model has been sharded."""
 
 
 _PolicyClass = TypeVar("_PolicyClass", bound=type[Policy])

@@ -179,7 +179,7 @@ def split_parameter(
     parts: PartsArgument = None,
     granularity: int | None = None,
 ) -> Tensor:
-    """Shards a parameter over the tensor-parallel ranks: of `expert_tp` if it is an expert's.
+    """Shards a parameter over `tp`, or over `expert_tp` if it belongs to an expert.
 
     Args:
         parameter: The whole parameter, which is not changed.
@@ -260,15 +260,30 @@ def declare_parts(
 ) -> Tensor:
     """Declares which matrices are fused side by side on a weight's last axis.
 
-    Sharding, Muon and checkpoints follow it, and so does the layer's bias. Each rank gets its share
-    of every part, in that order, or with `groups` some whole groups. One of fleet's layers is taken
-    to hold the same, unless it has `gather_output`. Declare a bias too if you shard it apart from
-    its weight: any call that is given the model refuses one with other columns.
+    Call it before you shard the weight. `ColumnParallelLinear`, `split_parameter`, `split_experts`,
+    Muon and checkpoints all follow it. What a rank gets depends on the arguments:
+
+    - With `2`, as for gate and up, it gets the same range of each part, in units of `granularity`.
+    - With widths such as `[32, 16, 16]`, it gets an equal fraction of each part, and `tp` must
+      divide each width.
+    - With `head_size` too, it gets whole key heads with their query heads, and `tp` must divide the
+      key heads.
+    - With `groups=2`, as for q, k, v, q, k, v, it gets whole groups, and `tp` must divide the
+      groups.
+
+    The last three shard evenly, so pass `granularity=1` when you shard the next layer's weight. A
+    shard of fleet's column-parallel layers is taken to hold the same, unless the layer has
+    `gather_output`.
+
+    A bias follows its weight in `ColumnParallelLinear`, in fleet's column-parallel layers and in a
+    policy. `split_parameter` finds a `Linear`'s bias by the name that Paddle has generated. Give
+    any other bias, such as that of a stack of experts, the same declaration. If a bias gets other
+    columns than its weight, any call that is given the model raises.
 
     Args:
         parameter: The weight.
-        parts: How many equal ones there are, or the widths of all, or any multiple of those.
-        groups: How often the whole weight goes through the parts, if they are interleaved.
+        parts: The number of equal parts, or a list of the parts' widths or of their ratio.
+        groups: How many times the sequence of parts repeats, if they are interleaved.
         head_size: The width of an attention head, if the parts are q, k or v.
 
     Returns:

@@ -38,14 +38,34 @@ _KNOWN_OTHERS = {*CARRIED, *NEUTRAL, *windows.FIELDS}
 class CausalLMConfig:
     """Describes a `CausalLM` by the fields of a Hugging Face config.json. It is immutable.
 
-    Its attributes have one spelling for all families. Those that a family lacks stay as here.
+    Its attributes have one spelling for all families, such as `num_experts` for Mixtral's
+    `num_local_experts`. A field that the family lacks has a neutral value.
+
+    Rotary positions (RoPE) come from `rope_parameters`, or from the older `rope_theta` and
+    `rope_scaling`. Their `rope_type`, or `type`, is one of these:
+
+    - `default` takes nothing more.
+    - `linear` needs `factor`.
+    - `llama3` needs `factor`, `low_freq_factor` and `high_freq_factor`, and may have
+      `original_max_position_embeddings`.
+    - `yarn` needs `factor`, where None means the ratio of the two context lengths. It may have
+      `original_max_position_embeddings`, `attention_factor`, `beta_fast`, `beta_slow`, `mscale`,
+      `mscale_all_dim` and `truncate`.
+
+    Other families, RoPE types and activations are not supported. Nor are partial rotary positions,
+    router jitter, soft caps and quantized weights. Sizes have these limits:
+
+    - A model has at most 1,024 layers, and 131,072 experts in all layers together.
+    - `vocab_size` is at most `2**24`, `max_position_embeddings` `2**31`, and any other size or
+      count `2**28`.
+    - One matrix, or one stack of experts, has at most `2**35` weights.
 
     Args:
         model_type: The family, such as "llama" or "qwen3_moe".
         **fields: The config's fields. The rest take the family's defaults.
 
     Raises:
-        ValueError: A field is unknown or out of range, or asks for what the decoder lacks.
+        ValueError: A field is unknown or out of range, or asks for what is not supported.
 
     Examples:
         >>> config = CausalLMConfig("mixtral", num_local_experts=4, rope_theta=100.0)
@@ -170,7 +190,18 @@ class CausalLMConfig:
         return FAMILIES[self.model_type]
 
     def sliding_windows(self) -> list[int | None]:
-        """Returns for each layer how many tokens a query sees, with itself, or None for all."""
+        """Returns each layer's attention window in tokens, or None where attention is full.
+
+        A window may have any length, and includes the query's own token. As in transformers, the
+        family decides which layers have the config's `sliding_window`:
+
+        - `mistral` and `ministral` have it in the layers that `layer_types` names, or else in all.
+        - `mixtral` has it in all layers, and so does `qwen3_moe` with `use_sliding_window`.
+        - With `use_sliding_window`, `qwen2` and `qwen3` have it in the layers that `layer_types`
+          names, or else from `max_window_layers` on.
+        - Other families have none. Their config raises a `ValueError` for a window that is shorter
+          than `max_position_embeddings`.
+        """
         sizes = self.num_hidden_layers, self.max_position_embeddings
         return windows.read(self.other, self.family.window, *sizes)
 
@@ -185,7 +216,7 @@ class CausalLMConfig:
 
     @classmethod
     def from_json_file(cls, path: str | Path, /, **changes: Any) -> "CausalLMConfig":
-        """Reads a config.json.
+        """Reads a config.json. Fields of the file that mean nothing here are kept for an export.
 
         Args:
             path: The file.
@@ -205,7 +236,10 @@ class CausalLMConfig:
             raise ValueError(f"In {path}: {error}") from error
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns every field, since the defaults differ between families and libraries."""
+        """Returns the fields of a config.json, with RoPE in both the older and the newer spelling.
+
+        It has every field, since the defaults differ between families and libraries.
+        """
         fields = self.other | {"model_type": self.model_type}
         for name, spellings in _spellings(self.family).items():
             value = getattr(self, name)

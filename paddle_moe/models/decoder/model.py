@@ -42,15 +42,29 @@ _VALUES_A_BLOCK = 1 << 18
 
 
 class CausalLM(LanguageModel):
-    """Implements Llama, Mistral, Qwen, ERNIE 4.5, Granite and their like, dense or with experts.
+    """Implements a decoder-only language model of a Hugging Face family, dense or with experts.
+
+    The config's `model_type` chooses the family:
+
+    - `llama`, `mistral`, `ministral`, `qwen2`, `qwen3`, `granite`, `helium` and `ernie4_5` are
+      dense.
+    - `mixtral` and `granitemoe` have experts in every layer.
+    - `qwen3_moe` and `ernie4_5_moe` have experts in all or some layers. ERNIE also has shared
+      experts and a correction bias.
 
     A new model has the same weights on every layout, for one `paddle.seed` on rank 0.
+    `CausalLMPolicy` says how it is sharded, and which adapters it takes.
+
+    In bf16 and fp16, attention is flash attention (`flashmask_attention`, from Paddle 3 on), with
+    or without a mask or dropout. In fp32, or where the GPU has no such kernel for the head size, it
+    keeps a `length x length` matrix for each head. On a GPU the norms use the fused `rms_norm`.
 
     Args:
-        config: Its family and sizes.
+        config: The model's family and sizes.
         layout: If given, every rank must make the model, and builds only its own shards.
-        dtype: That of the weights, by default Paddle's.
-        recompute: Whether to use activation recomputation (checkpointing) for each block.
+        dtype: The type of the weights, by default Paddle's default dtype.
+        recompute: Whether to use activation recomputation (checkpointing), where each block keeps
+            only its input and runs again in backward. You can also set it later, as an attribute.
         z_loss: Whether its MoE layers also compute the router z-loss.
 
     Raises:
@@ -110,14 +124,22 @@ class CausalLM(LanguageModel):
         z_loss: bool = False,
         **changes: Any,
     ) -> _Self:
-        """Loads a model from a folder or from the Hugging Face hub.
+        """Loads a model from a folder or from the Hugging Face hub. It needs the `models` extra.
+
+        The folder has `config.json` and one or more safetensors files of any float type. Experts
+        may be stacked, as transformers 5 can write them, and keys may lack the `model.` prefix.
+        ERNIE's multi-token prediction (`mtp`) tensors are not read, and so are not exported.
 
         Args:
             name_or_path: A folder, or a name on the Hugging Face hub.
-            layout: If given, every rank must make this call, and reads only its own shards.
-            revision: The hub's branch, tag or commit.
-            progress: Whether rank 0 shows a progress bar.
-            dtype: That of the weights.
+            layout: If given, the model comes sharded, and every rank must make this call. A rank
+                reads only its own shards, and needs little more memory than they take. A download
+                still fetches all files, once for each cache.
+            dtype: "float32", "bfloat16", "float16" or "float64". Correction biases and ERNIE's
+                routers stay in fp32 at least.
+            revision: The hub's branch, tag or commit. With a folder it gives a warning.
+            progress: Whether rank 0 shows a progress bar on standard error. False also hides the
+                hub's bars and its log of requests during this call.
             recompute: Whether to use activation recomputation.
             z_loss: Whether the MoE layers also compute the router z-loss.
             **changes: Override fields of the config, as in `attention_dropout=0.1`.
@@ -127,8 +149,9 @@ class CausalLM(LanguageModel):
 
         Raises:
             OSError: The folder or the hub does not give the model's files.
-            ValueError: The config is not supported, the weights do not fit it, or the ranks load
-                different models.
+            ValueError: The config is not supported (see `CausalLMConfig`), which shows before any
+                weights are downloaded. Or the weights do not fit it, or the ranks load different
+                models.
         """
         options: dict[str, Any] = {"z_loss": True} if _checks.flag("z_loss", z_loss) else {}
         options |= {"recompute": True} if _checks.flag("recompute", recompute) else {}
@@ -137,7 +160,7 @@ class CausalLM(LanguageModel):
         return loading.load(lambda config: cls(config, **options), request, layout)
 
     def set_state_dict(self, state_dict: dict[str, Any], *others: Any, **options: Any) -> Any:
-        """Loads weights, and also takes an fp32 router's in bf16 or fp16."""
+        """Loads weights as Paddle does, and converts a bf16 or fp16 weight for an fp32 router."""
         state = dict(state_dict)
         for name, weight in self.named_parameters():
             saved = state.get(name)
@@ -152,12 +175,36 @@ class CausalLM(LanguageModel):
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Exports a folder that transformers loads. On a sharded model every rank must call it.
 
+        It works from any layout, and the folder is complete when the call returns on any rank. A
+        model without a layout is written whole by each rank that calls it. To resume training, use
+        `save_checkpoint` instead.
+
+        - The tokenizer and the generation config that the model came with go along, including chat
+          templates and the tokenizer's own code.
+        - The folder holds the old model or the new one, wherever an export stops, and a concurrent
+          load gets one of them. The switch uses hard and symbolic links. On a file system without
+          those, export to a new folder.
+        - Exports to one folder take turns, by the lock file `.export.lock`. Each removes what a
+          killed export has left.
+
+        An export loses no file of yours. It records its files' checksums in `.export.json`, so copy
+        that file with the folder. What is in the folder already is treated like this:
+
+        - Unchanged files of an earlier export are replaced or deleted.
+        - A config and weights without `.export.json`, as from the hub, are replaced. The targets of
+          links into the hub's cache stay.
+        - A tokenizer or a generation config that you or the hub put there or changed is kept.
+        - Where the export would lose your edits or weights, or pair this model with another model's
+          tokenizer, all ranks raise. Move that file, or use another folder.
+        - Any other file is kept.
+
         Args:
             folder: Where to write, on a file system that all ranks share.
 
         Raises:
             FileExistsError: The export would lose a file of yours. Nothing has changed.
-            ValueError: The config no longer describes the model, or replicas have diverged.
+            ValueError: The config no longer describes the model, as after you add an adapter. Or
+                the ranks' configs, or their replicas of a weight or a buffer, differ.
         """
         export.save(self, lambda: CausalLM(self.config), Path(folder).expanduser())
 
@@ -166,8 +213,16 @@ class CausalLM(LanguageModel):
     ) -> None:
         """Grows or shrinks the vocabulary. On a sharded model every rank must call it.
 
-        A new row of the embedding or the head is the mean of its old rows. Call it before making
-        the optimizer.
+        It resizes the embedding and the head, keeps them tied if they were, and sets
+        `config.vocab_size`. A new row is the mean of the table's old rows, with the same bits on
+        every layout. transformers also adds a little noise. The ranks that hold a table gather all
+        of it for a moment.
+
+        - Call it before you make the optimizer, or that raises a `RuntimeError` at its next step.
+          Also call it before `DataParallel`, or an adapter on the embedding or the head.
+        - To resume from a checkpoint, resize in the same way before you load it.
+        - An export brings the tokenizer that the model came with, so save your larger one into that
+          folder.
 
         Args:
             new_num_tokens: The new `vocab_size`.

@@ -23,9 +23,36 @@ from paddle_moe.sharding import SubModuleReplacementDescription as Replace
 
 @register_policy(CausalLM)
 class CausalLMPolicy(Policy):
-    """Shards a `CausalLM`: vocabulary, heads and MLPs over `tp`, and the blocks over `pp`.
+    """Shards a `CausalLM` for tensor, pipeline and expert parallelism.
 
-    Where `tp` does not divide the key and value heads, they are replicated on every rank.
+    `tp` must divide the attention heads, and `ep` the experts. `pp` may be up to the number of
+    layers. Shard the `CausalLM` itself: inside a model of your own, `shard_model` finds only its
+    MoE layers.
+
+    - The embedding and the head, tied or not, are sharded by vocabulary over `tp`, and padded to
+      divide evenly.
+    - The query and output projections are sharded by heads over `tp`. So are the key and value
+      projections, if `tp` divides their heads. Otherwise each rank has a replica, and applies only
+      the heads that its queries need.
+    - Dense MLPs and shared experts are sharded along the intermediate dimension over `tp`.
+      `up_proj` holds the gate and up projections side by side.
+    - Experts are sharded over `ep`, and along the intermediate dimension over `expert_tp`.
+    - Norms and routers are replicated. Backward sums over `tp` the gradients of Qwen3's `q_norm`
+      and `k_norm` and of replicated heads, so the gradient norm counts them once.
+    - Blocks are divided over `pp`, and keep their names. Earlier stages take the remainder. A tied
+      embedding has a replica on the first stage and on the last, under the same names.
+
+    You may freeze any weights, and add adapters such as LoRA after sharding. An adapter that would
+    get a wrong gradient raises an error at the model's next call.
+
+    - On `q_proj`, `k_proj` and `v_proj`, shard the adapter's output matrix with `split_parameter`,
+      and set `sequence_parallel` on its input matrix. Where `tp` does not divide the key heads,
+      leave adapters on `k_proj` and `v_proj` whole, with no attribute.
+    - On experts, make each stack for all experts, and shard it with `split_experts`. Under
+      `expert_tp`, set `sequence_parallel` on a stack that has no intermediate dimension.
+    - An adapter on a router, a whole `MoELayer` or a whole block needs no attribute.
+    - An adapter on another projection or on the head raises under `tp`.
+    - Under `pp`, adapt only the layers for which `is_here` is true.
     """
 
     def preprocess(self) -> None:

@@ -1,7 +1,7 @@
 """Exports a model as transformers' files, from any parallel layout.
 
 The files are shared out among the ranks that hold their tensors. A rank puts one file together at a
-time, from its own shards and those of its peers.
+time, from its own shards and those of its peers. A file has at most 1 GiB, or a single tensor.
 """
 
 import json

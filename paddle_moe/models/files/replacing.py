@@ -2,6 +2,30 @@
 
 An export records the checksum of each file that it writes. The record is switched with the files,
 so the two agree wherever an export stops. A file that does not match it is the user's.
+
+A folder without that record counts as a download, whose config and safetensors weights are
+replaced. An export raises FileExistsError, before anything changes, where the folder has:
+
+- Downloaded weights with tensors that we do not load, such as ERNIE's `mtp`, an adapter, a
+  classifier's head, or an `lm_head.weight` that differs from the embedding that the config ties it
+  to. Attention masks and rotary tables do not count.
+- Any other `config.json`, or one that the user has edited, unless the model has every value that
+  the user set, as it does if it was loaded from there.
+- Any other weights, or those that the user has overwritten, if the export would overwrite them or a
+  loader would take them in place of the new ones.
+- A tokenizer of the user's beside another model, while this model brings a different one.
+- Tokenizer settings of the user's without a vocabulary, or a stray vocabulary such as a lone
+  `vocab.txt`, while this model brings a tokenizer.
+- A generation config of the user's beside another model, while this model brings a different
+  `eos_token_id`.
+
+"Another model" is one that this model was not loaded from, and that did not come with the same
+tokenizer and generation config.
+
+Otherwise a generation config of the user's stays. So does all of a tokenizer in which one file is
+the user's, and the export writes no file of the model's own tokenizer. If only chat templates are
+the user's, it writes the rest. If this model brings no tokenizer, an earlier export's is deleted,
+and the user's chat templates and other vocabularies stay.
 """
 
 import json

@@ -1,6 +1,8 @@
 """Finds a model's files, in a folder or on the Hugging Face hub.
 
-Its companions are the tokenizer's files and the generation config, which go along into an export.
+Its companions are the files that go along into an export: the generation config, vocabularies, chat
+templates, the files that `tokenizer_config.json` names, such as the code in its `auto_map`, and
+what that code imports or names. No path outside the folder is followed.
 """
 
 import json

@@ -17,6 +17,9 @@ from paddle_moe.moe.mlp import ACTIVATIONS
 class GPT2Config:
     """Describes a GPT-2 by Hugging Face's fields, with the smallest model's as defaults.
 
+    The size limits of `CausalLMConfig` apply. `n_positions` is at most `2**24`, and `n_inner`
+    `2**30`.
+
     Raises:
         TypeError: A field has the wrong type.
         ValueError: A field is out of range, or `n_head` does not divide `n_embd`.

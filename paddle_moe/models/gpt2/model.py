@@ -56,14 +56,16 @@ class PretrainedGPT2(AttributeKeepingLayer):
         progress: bool = False,
         **changes: Any,
     ) -> _Self:
-        """Loads a GPT-2 from a folder or from the Hugging Face hub.
+        """Loads a GPT-2 from a folder or from the hub, as `CausalLM.from_pretrained` does.
+
+        The keys in the files may have the prefix `transformer.` or not.
 
         Args:
             name_or_path: A folder, or a name on the Hugging Face hub.
             layout: If given, every rank must make this call, and reads only its own shards.
             revision: The hub's branch, tag or commit.
             progress: Whether rank 0 shows a progress bar.
-            dtype: That of the weights, by default Paddle's.
+            dtype: The type of the weights, by default Paddle's default dtype.
             **changes: Override fields of the config, as in `resid_pdrop=0.0`.
 
         Returns:
@@ -85,6 +87,9 @@ class PretrainedGPT2(AttributeKeepingLayer):
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Exports a folder that transformers loads. On a sharded model every rank must call it.
 
+        `CausalLM.save_pretrained` has the details. A GPT-2 with experts cannot be exported, since
+        transformers has no such model.
+
         Args:
             folder: Where to write, on a file system that all ranks share.
 
@@ -100,10 +105,9 @@ class PretrainedGPT2(AttributeKeepingLayer):
     def resize_token_embeddings(
         self, new_num_tokens: int, pad_to_multiple_of: int | None = None
     ) -> None:
-        """Grows or shrinks the vocabulary. On a sharded model every rank must call it.
+        """Grows or shrinks the vocabulary, as `CausalLM.resize_token_embeddings` does.
 
-        A new row of the embedding or the head is the mean of its old rows. Call it before making
-        the optimizer.
+        On a sharded model every rank must call it. Call it before you make the optimizer.
 
         Args:
             new_num_tokens: The new `vocab_size`.
@@ -218,7 +222,7 @@ class GPT2Model(PretrainedGPT2):
     """Implements GPT-2 without a head. `model(ids).last_hidden_state` is its result.
 
     Args:
-        config: Its sizes.
+        config: A `GPT2Config`.
     """
 
     def __init__(self, config: GPT2Config) -> None:
@@ -239,7 +243,11 @@ class GPT2Model(PretrainedGPT2):
         position_ids: Tensor | None = None,
         entering: Tensor | None = None,
     ) -> CausalLMOutput:
-        """Runs the model. A language model passes its batch, and what the stage before has sent."""
+        """Runs the model on one batch, and returns a `CausalLMOutput` without logits or a loss.
+
+        The arguments are those of `CausalLM.forward`. `entering` is for `GPT2LMHeadModel`, which
+        passes the hidden states that the previous pipeline stage has sent.
+        """
         if not isinstance(batch := input_ids, TokenBatch):
             adapters.require_fit(self)
             batch = _batch_of(self.config, input_ids, attention_mask, None, position_ids)
@@ -253,10 +261,12 @@ class GPT2Model(PretrainedGPT2):
 
 
 class GPT2LMHeadModel(PretrainedGPT2, LanguageModel):
-    """Implements GPT-2 as a language model. Set `recompute` for activation recomputation.
+    """Implements GPT-2 with a language-model head. You call and train it as you do a `CausalLM`.
+
+    For a new model, every rank builds all weights, and `shard_model` then shards them.
 
     Args:
-        config: Its sizes.
+        config: A `GPT2Config`.
     """
 
     def __init__(self, config: GPT2Config) -> None:
@@ -270,6 +280,7 @@ class GPT2LMHeadModel(PretrainedGPT2, LanguageModel):
 
     @property
     def recompute(self) -> bool:
+        """Whether each block uses activation recomputation (checkpointing). You may set it."""
         return self.transformer.recompute
 
     @recompute.setter

@@ -20,7 +20,12 @@ from paddle_moe.sharding import SubModuleReplacementDescription as Replace
 
 
 class GPT2Policy(Policy):
-    """Shards GPT-2: the vocabulary, heads and MLPs over `tp`, and the blocks over `pp`."""
+    """Shards GPT-2 for tensor and pipeline parallelism.
+
+    Over `tp`, it shards `wte` and the tied head by vocabulary, `c_attn` and `c_fc` by column, and
+    both `c_proj` by row. `tp` must divide `n_head`. Only a `GPT2LMHeadModel` can be divided into
+    pipeline stages.
+    """
 
     tied: Tensor | None = None
 
