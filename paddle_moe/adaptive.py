@@ -1,8 +1,17 @@
-"""Defines adaptive gradient clipping rules, which lower the max norm when the loss spikes.
+"""Defines adaptive gradient clipping rules, which react to spikes of the gradient norm.
 
-Pass them as the `adaptive` of `ClipGradByGlobalNorm`. Below, n is a step's gradient norm.
+Pass one rule, or a list of different ones, as the `adaptive` of `ClipGradByGlobalNorm`. Each rule
+sees the norms that the one before has left, so put `SkipSpikes` first. The clip's `clip_norm` comes
+last, as a ceiling, and inf turns it off. Below, n is a step's gradient norm.
 
-A rule holds only its options, so one may serve many clips. Each clip keeps a state of its own.
+- A rule holds only its options, so one may serve many clips. The clip keeps the state, so each
+  optimizer needs a clip of its own.
+- A step that is not finite, or that a `GradScaler` skips, leaves every rule's state as it was.
+- The state stays on the device, and costs no further pass or all-reduce. Only `SkipSpikes` in one
+  of Paddle's optimizers makes a step wait for a GPU.
+- `save_checkpoint` and `load_checkpoint` move the state between layouts, and the load warns if the
+  rules have changed.
+- Static programs take no adaptive rule.
 """
 
 import math
@@ -19,9 +28,12 @@ _LONGEST_WINDOW = 100_000
 class ZClip:
     """Clips a gradient norm that lies far above its moving mean (arXiv 2504.02507).
 
-    The warm-up only collects the mean m and the variance v. Then z = (n - m) / (sqrt(v) + 1e-6),
-    and if that is above `z_thresh`, the norm is clipped to c = m + z_thresh^2 sqrt(v) / z. The mean
-    and the variance follow the clipped norm.
+    The warm-up only collects the mean m and the variance v of the norms. After it, the z-score is
+    `z = (n - m) / (sqrt(v) + 1e-6)`. If that is above `z_thresh`, the norm is clipped to
+    `m + z_thresh**2 * sqrt(v) / z`. The mean and the variance follow the clipped norm.
+
+    A spike is so clipped to about the usual norm. If a fixed `clip_norm` lies there already, this
+    rule changes little.
 
     Args:
         alpha: The decay of the moving mean and variance, from 0 to 1.
@@ -51,11 +63,23 @@ class ZClip:
 
 @dataclass(frozen=True)
 class AdaGC:
-    """Clips each whole tensor, and each expert of a stack, by its own past (arXiv 2502.11034).
+    """Clips each tensor against a moving average of its own gradient norm (arXiv 2502.11034).
 
-    In the warm-up, a tensor's history h is the smallest norm that the clip has left it. Then it is
-    clipped to c = min(n, ratio h), and h becomes beta h + (1 - beta) c. A zero gradient leaves h
-    alone. A tensor that has no h yet is not clipped, and starts it at n.
+    In the warm-up, a tensor's history h is its smallest norm after clipping. After it, a tensor's
+    norm n is clipped to `c = min(n, ratio * h)`, and h becomes `beta * h + (1 - beta) * c`. A zero
+    gradient leaves h alone. A tensor that has no h yet is not clipped, and starts h at n.
+
+    - The norm is that of the unsharded tensor, and tied weights get one clip coefficient.
+      `exact=True` does not make these norms exact.
+    - In a parameter with `is_stacked`, such as the experts of `MoELayer`, each index of the first
+      axis counts as a tensor. Such a parameter may be a DistTensor in any placement, but may not
+      have a sparse gradient.
+    - The ranks match their tensors once, by Paddle's names, or by order where the names differ. On
+      NCCL, a parameter that joins the optimizer later is left alone for five steps.
+    - Auto-parallel's tensor fusion raises an error.
+
+    In `benchmarks/convergence.py spikes` this rule trained worse than a fixed max norm. It fell
+    behind as soon as its warm-up ended, before any spike.
 
     Args:
         ratio: How far a tensor's norm may exceed its history.
@@ -78,14 +102,17 @@ class AdaGC:
 
 @dataclass(frozen=True)
 class SkipSpikes:
-    """Skips a step whose norm is over `sigmas` sample deviations above the mean of the last ones.
+    """Skips a step whose gradient norm lies far above the mean of the last steps' norms.
 
-    It acts once half of the `window` is filled. Skipped norms enter it too, so that a lasting
-    change does not stop the training.
+    It acts once half of the `window` is filled. Skipped norms enter the window too, so that a
+    lasting change does not stop the training. They enter no other rule's state.
+
+    A spike is skipped whatever the clip's `nonfinite` is. It counts in `skipped_steps`, and a
+    warning gives its norm and the threshold. It does not lower a `GradScaler`'s loss scale.
 
     Args:
-        window: How many of the last norms make the mean and the deviation.
-        sigmas: How many deviations above the mean count as a spike.
+        window: How many of the last norms make the mean and the sample standard deviation.
+        sigmas: How many standard deviations above the mean count as a spike.
 
     Raises:
         ValueError: An argument is out of range.

@@ -64,7 +64,7 @@ def squared_l2_norm(
     Args:
         tensors: One tensor or several. One that is listed twice counts once in the total.
         per_tensor: Whether to return one sum for each tensor.
-        exact: Whether a sum is `math.fsum` of the squares. That takes no float64.
+        exact: Whether each sum is exactly `math.fsum` of the squares. float64 tensors then raise.
 
     Returns:
         A 0-d float64 tensor, or with `per_tensor` a vector.
@@ -117,7 +117,8 @@ def clip_by_global_norm_(tensors: Iterable[Tensor], max_norm: float) -> Tensor:
 
     Args:
         tensors: One tensor or several.
-        max_norm: The max norm. If theirs is within it, or is not finite, no bit of them changes.
+        max_norm: The max norm. The tensors stay unchanged if their norm is within it, or is not
+            finite.
 
     Returns:
         The norm before clipping, as a 0-d float64 tensor.
@@ -289,31 +290,35 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """Returns the number of CPU threads.
+    """Returns how many threads the CPU kernels use.
 
-    By default it is `PADDLE_MOE_NUM_THREADS`, or else this rank's share of the cores.
+    The default is the environment variable `PADDLE_MOE_NUM_THREADS`, or else this rank's share of
+    the cores.
     """
     return _C.get_num_threads()
 
 
 def vector_paths() -> list[str]:
-    """Returns the CPU loops that this processor can run, fastest first. All give the same bits."""
+    """Returns the vector instruction sets that the CPU kernels can use here, fastest first.
+
+    All of them give the same bits.
+    """
     return _C.vector_paths()
 
 
 def get_vector_path() -> str:
-    """Returns the name of the CPU loops in use: "avx512", "avx2" or "portable"."""
+    """Returns the instruction set that the CPU kernels use: "avx512", "avx2" or "portable"."""
     return _C.get_vector_path()
 
 
 def set_vector_path(name: str) -> None:
-    """Forces the kernels to use certain CPU loops.
+    """Makes the CPU kernels use a certain vector instruction set.
 
     Args:
         name: One of `vector_paths()`.
 
     Raises:
-        ValueError: This processor has no such loops.
+        ValueError: This processor lacks it.
     """
     _checks.instance("The vector path", name, str, "a string")
     _C.set_vector_path(name)

@@ -54,14 +54,33 @@ _GATE_AND_UP = re.compile(r"gate_up|up_gate")
 class TrainerMixin(_Trainer):
     """Makes PaddleFormers' trainer use our gradient clipping and fused optimizer.
 
-    Write `class OurTrainer(TrainerMixin, Trainer): pass`. The trainer, or a subclass, makes its
-    optimizer as ever. That very object is then fused, and its global-norm clip becomes ours, so
-    every setting stays as it was given.
+    Write `class OurTrainer(TrainerMixin, Trainer): pass`, with the trainer, a subclass of it, or
+    PaddleFleet's copy. The trainer makes its optimizer as usual, and the mixin changes that same
+    object, so every training argument keeps its meaning.
+
+    - Paddle's `AdamW`, `Adam` and `SGD` are fused. Another optimizer, as for `optim="adamw_mini"`
+      or `tensorwise_offload_optimizer`, stays as it is, and gets our clip.
+    - Paddle's global-norm clip, and its or ERNIE's MoE clip, become ours, with the same max norm
+      and `moe_group`. Any other clip stays, and so does ERNIE's with `local_clip`.
+    - A trainer with no clip, as with `max_grad_norm=0`, gets one that only measures the norm and
+      skips non-finite steps. The learning rate schedule moves on at a skipped step.
+    - Wherever the trainer logs a norm, it is ours. That is `global_norm` under hybrid parallelism,
+      and ERNIE's `log_global_grad_norm` and `stat`.
+    - Under plain data parallelism, experts with `no_sync` are taken to differ on every rank.
+    - A model that comes in bf16 or fp16 gets fp32 master weights under AMP level O1 too, if the
+      trainer makes the optimizer.
+    - If the clip has adaptive rules or a changed `clip_norm`, each rank adds a small file with its
+      state to a checkpoint. The rules' state loads only at the same parallel degrees.
+    - Under sharding `stage2` or `stage3`, the mixin changes nothing, and warns. If one of the
+      options below is set, it raises an error.
 
     Attributes:
         clip_options: Keyword arguments for the clip. Its max norm is the trainer's.
-        compact_state: Whether its Adam, AdamW or Muon keeps compact state.
-        use_muon: Whether its AdamW becomes Muon, with the trainer's `muon_*` arguments.
+        compact_state: Whether the trainer's Adam, AdamW or Muon keeps compact state.
+        use_muon: Whether the trainer's AdamW becomes Muon, with the trainer's `muon_*` arguments.
+            The mixin declares the parts of PaddleFormers' fused weights. `optim="muon"` does the
+            same if you have called `fleet.init` yourself. Otherwise Paddle 3.3 fails inside
+            `TrainingArguments`, before the mixin can act.
         global_norm_clip: Our clip, once the trainer has made its optimizer.
 
     Raises:

@@ -1,4 +1,6 @@
 // A sum of float32 magnitudes or squares with no rounding at all: one long fixed-point number.
+// The square of an fp32, bf16 or fp16 value is exact in float64. Ranks all-reduce the digits, and
+// the sum is rounded once, at the end.
 #pragma once
 
 #include "core/norm.h"

@@ -59,7 +59,10 @@ class GlobalNormClipBase(ClipGradBase):
 
     @property
     def last_factor(self) -> float | None:
-        """The last eager step's clip coefficient, AdaGC aside. It is 0 for a skipped step."""
+        """The clip coefficient of the last eager step, or 0 if that step was skipped.
+
+        It leaves out AdaGC's coefficients, which differ by tensor.
+        """
         self._catch_up()
         if self._last is None:
             return None
@@ -69,30 +72,41 @@ class GlobalNormClipBase(ClipGradBase):
     def last_limit(self) -> float | None:
         """The lowest max norm that `clip_norm` or an adaptive rule set in the last eager step.
 
-        It applies to the norm that earlier rules had left.
+        A rule's max norm applies to the norm that the rules before it have left.
         """
         return None if self._last is None else min(self._last.outcome.limit, self._last.clip_norm)
 
     @property
     def last_norm(self) -> float | None:
-        """The norm before the last clip, or None before the first. Reading it waits for a GPU."""
+        """The last step's gradient norm before clipping, or None before the first step.
+
+        Reading it waits for a GPU.
+        """
         self._catch_up()
         return self._static.last_norm() if self._last is None else self._last.outcome.norm
 
     @property
     def norms(self) -> dict[str, float]:
-        """`last_norm` by label: dense, expert, gate and norm, or those of `labels`."""
+        """The last step's gradient norms by label, from the same pass as `last_norm`.
+
+        The labels are "dense", "expert", "gate" (routers) and "norm" (normalization layers), or
+        those of `labels`.
+        """
         return {} if self._last is None else self._last.format.norms(self._last.totals)
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were left out for a non-finite gradient, or for a spike."""
+        """The number of steps that were skipped for a non-finite gradient or a spike."""
         self._catch_up()
         return self.grad_norm.skips.count + self._static.skipped_steps()
 
     @property
     def stat(self) -> dict[str, float]:
-        """The last norms under the names that ERNIE's logging callback reads."""
+        """The last step's norms, under the names that ERNIE's logging callback reads.
+
+        "global_grad_norm" is `last_norm`, "moe_grad_norm" is the norm of the experts, and
+        "local_grad_norm" is that of all else, whatever `label_func` says.
+        """
         if self._last is None:
             return {}
         dense, experts = self._last.format.norms_of_dense_and_experts(self._last.totals)

@@ -42,35 +42,98 @@ _Optimizer = TypeVar("_Optimizer")
 
 # Not a subclass of nn.ClipGradByGlobalNorm: fleet swaps those for a clip of its own.
 class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
-    """Scales gradients in place by `clip_norm / max(norm, clip_norm)`. Pass it as `grad_clip`.
+    """Clips gradients by the global norm of the unsharded model, on any parallel layout.
 
-    `norm` is that of the whole, unsharded model, and has the same bits on every rank.
+    Pass it to an optimizer as `grad_clip`, or call it on a list of (parameter, gradient) pairs.
+    `ClipGradByGlobalNorm` is another name for this class, and its first four arguments are those of
+    Paddle's MoE clip.
+
+    It scales the gradients in place by `clip_norm / max(norm, clip_norm)`. The norm has the same
+    bits on every rank, and is within 1e-6 of the exact value, or 1e-12 in float64. Only float64
+    gradients can overflow it: a square past 1e308 counts as non-finite.
+
+    - Gradients may be sparse or None. Those of parameters with `need_clip=False` are neither
+      counted nor scaled.
+    - A gradient that is listed twice counts once. Two that share only some of their elements raise
+      an error.
+    - All parameter groups that have this clip share one norm. A group with another `grad_clip`, or
+      with None, is outside that norm.
+    - To run code around the clip, subclass it and override `_dygraph_clip`, or wrap it in a
+      `ClipGradBase` of your own. Either gets all groups in one call.
+    - A call that raises has changed nothing, and the other ranks raise too.
+
+    **Non-finite gradients.** Unless `nonfinite` is "propagate", the check also covers gradients
+    with `need_clip=False`, replicas that another rank counts, and the optimizer's other groups.
+    Under a `GradScaler`, an overflow on one rank always skips the step and lowers the loss scale on
+    all ranks.
+
+    On a GPU, "raise" waits for the device once a step, and so does "skip" in Paddle's optimizers.
+    In ours, "skip" does not wait. Its warning comes four steps later, or when you read `last_norm`
+    or `skipped_steps`. The warning uses the model's name for the parameter if this package has seen
+    the model, as in `shard_model`, `create_param_groups` or a checkpoint, or has been given its
+    `named_parameters()`.
+
+    **The check of replicas.** The clip counts one replica of each gradient, and checks that the
+    others are equal. It never overwrites a value to make them agree, and the check does not alter
+    the norm. Under pure data parallelism it costs one all-reduce of a few numbers a step. On other
+    layouts it travels in the norm's all-reduce.
+
+    - It compares each gradient's sum of squares, within 1e-4, or 1e-2 in bf16 and fp16. With
+      `norm_type` 1 or inf, it compares sums of magnitudes or largest magnitudes.
+    - It misses different values with the same sum, and a gradient with under 1e-12 of the model's
+      sum, or 1e-6 in bf16 and fp16. It leaves a non-finite step to `nonfinite`.
+    - It also samples the weights and compares learning rates. If one rank alone loads weights,
+      calls `set_lr` or steps its scheduler, all ranks raise within six steps.
+    - In the first step it checks that all ranks have the same options, that the layout fits the
+      model and fleet, that supposed shards differ, and that tied weights are equal.
+
+    **Auto-parallel.** The norm of DistTensors follows from their placements alone, whatever their
+    attributes or `is_expert_param_func` say, so give neither `layout` nor `moe_group`. A plain
+    tensor beside them counts as a replica, and raises an error if its attributes make it an expert
+    or a shard.
+
+    **Static (PIR) programs.** `clip_norm` is fixed when the program is built. `last_norm` and
+    `skipped_steps` are read from the global scope. There are no `norms`, no `last_factor`, and no
+    warning for a skipped step. Our optimizers, Paddle's Adam and AdamW, and its SGD without weight
+    decay skip a non-finite step. Under any other optimizer, such a step stops the program.
 
     Args:
-        clip_norm: The max norm. With inf, the norm is only measured.
-        is_expert_param_func: Says whether a parameter is an expert's, in place of its attributes.
-        moe_group: The ranks that hold different experts, if there is no other parallelism.
-        group_name: Kept for Paddle's signature. As there, it has no effect.
-        layout: The parallel layout. With neither this nor `moe_group`, it takes the one that its
-            parameters were sharded or reduced over, or else fleet's topology.
-        norm_type: 1, 2 or inf.
-        nonfinite: What an inf or NaN in a gradient does, on all ranks together. "skip" leaves out
-            the step and warns, "raise" raises FloatingPointError, and "propagate" lets it through.
-        label_func: Gives each parameter one of `labels`, for `norms`.
-        labels: All that `label_func` can return, in the same order on every rank.
-        verify: Whether to check that replicas have the same gradients, weights and learning rate,
-            and to raise if not. None does so wherever the ranks are known, and after the first
-            steps lets a GPU report late. True always does, and waits for the result. False checks
+        clip_norm: The max norm, which must be positive. With inf, the norm is only measured.
+        is_expert_param_func: A function that says whether a parameter belongs to an expert. By
+            default the parameter's attributes, such as `is_expert`, say that.
+        moe_group: The process group whose ranks hold different experts, if there is no other
+            parallelism. Dense gradients must be reduced already. Only the first rank's enter the
+            norm.
+        group_name: Has no effect, as in Paddle.
+        layout: The parallel layout. With neither this nor `moe_group`, the clip takes the one that
+            its parameters were sharded or reduced over, or else fleet's topology.
+        norm_type: The order of the norm, which is 1, 2 or inf.
+        nonfinite: What an inf or a NaN in a gradient does, on all ranks together. "skip" leaves out
+            the step and warns, "raise" raises FloatingPointError, and "propagate" lets the value
+            reach the weights.
+        label_func: A function that gives each parameter one of `labels`, by which `norms` is then
+            split. Like `is_expert_param_func`, it is called once for each parameter, and again when
+            one of that parameter's attributes changes.
+        labels: All labels that `label_func` can return, in the same order on every rank.
+        verify: Whether to check the replicas. None checks wherever a layout, a `moe_group`, fleet
+            or `DataParallel` says which ranks hold them. After the first three steps it raises four
+            steps late on NCCL, so that no step waits. True always raises before any change, waits
+            for the device, and takes all ranks for replicas if nothing says otherwise. False checks
             nothing.
-        exact: Whether to add with no rounding, so that given gradients have the same norm, bit for
-            bit, however they are sharded. It is `math.sqrt(math.fsum(squares))`. float64 raises.
-        adaptive: A rule of `paddle_moe.adaptive`, or a list of different ones. Each sees the norms
-            that the one before has left, and `clip_norm` comes last.
+        exact: Whether to add without rounding. `last_norm` and `norms` are then
+            `math.sqrt(math.fsum(squares))` bit for bit, on any layout, device and number of
+            threads. The 1-norm is exact in the same way, and the inf-norm always is. float64
+            gradients raise an error.
+        adaptive: A rule of `paddle_moe.adaptive`, or a list of different ones. They run in order,
+            and `clip_norm` comes last.
 
     Raises:
         TypeError: An argument has the wrong type.
         ValueError: An argument is out of range, both `layout` and `moe_group` are given, or only
             one of `label_func` and `labels` is.
+        NotImplementedError: A step runs under fleet's ZeRO stage 2 or 3, `paddle.distributed.fsdp`
+            or Paddle's old static graphs. Or a static program has `exact`, `adaptive`, a sparse
+            gradient, or over several ranks a layout, a `moe_group` or `verify=True`.
 
     Examples:
         >>> clip = ClipGradForMOEByGlobalNorm(2.5)
@@ -156,7 +219,11 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
         self.initial_clip_norms.note(value, has_stepped=self.grad_norm.last is not None)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns what the clip keeps between steps. Only AdaGC's history differs by rank."""
+        """Returns what the clip keeps between steps.
+
+        That is `skipped_steps`, the state of its adaptive rules, and `clip_norm` if the run has
+        changed it. Only AdaGC's state differs between ranks.
+        """
         with self.grad_norm.lock:
             rules = {"adaptive": self.grad_norm.rules.state_dict()} if self.adaptive else {}
         if self.initial_clip_norms.has_changed(self._clip_norm):
@@ -164,7 +231,10 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
         return {"skipped_steps": self.skipped_steps} | rules
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Loads the clip's state. With AdaGC, every rank must call it, with its own.
+        """Loads the clip's state. With AdaGC, every rank must call it, with its own state.
+
+        A `clip_norm` that the saved run had changed is restored, unless this clip was made with
+        another value than the saved one was.
 
         Args:
             state_dict: What `state_dict()` has returned.
@@ -189,7 +259,10 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
         self.grad_norm.rules = rules
 
     def attach(self, optimizer: _Optimizer) -> _Optimizer:
-        """Makes an optimizer with parameter groups clip by one norm a step, and returns it.
+        """Makes a Paddle optimizer with parameter groups clip by one norm a step.
+
+        Paddle calls `grad_clip` once for each group. Without this call, the clip attaches itself in
+        its first step, with a warning. Our optimizers need no `attach`.
 
         An optimizer without a clip gets this one. A group with a clip of its own keeps that.
 
@@ -197,7 +270,7 @@ class ClipGradForMOEByGlobalNorm(GlobalNormClipBase):
             optimizer: A Paddle optimizer, or a wrapper around one.
 
         Returns:
-            The same object.
+            The same optimizer.
 
         Raises:
             ValueError: The optimizer has another `grad_clip`, and no group has this one.

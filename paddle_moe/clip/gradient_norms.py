@@ -29,20 +29,23 @@ _SUBTOTALS = 4  # one that counts, and the extra totals of core/clip_rule.h
 def gradient_norms(
     named_parameters: Iterable[tuple[str, Tensor]], layout: Layout
 ) -> dict[str, float | NDArray[np.float64]]:
-    """Returns the L2 norm of each whole parameter's gradient. Every rank must call it.
+    """Returns the L2 norm of each parameter's unsharded gradient. Every rank must call it.
 
-    The gradients must be reduced: call it after `sync_gradients`, or between a
-    DistributedOptimizer's `step` and `clear_grad`. It waits for the device and exchanges names, so
-    a large job should not call it at every step.
+    The gradients must be reduced, so call it after `sync_gradients`, or between a
+    `DistributedOptimizer`'s `step` and `clear_grad`. It waits for the device and exchanges names,
+    so a large job should not call it at every step.
+
+    It reads the gradients as they are. Our optimizers leave them unclipped, except in the slower
+    cases that `paddle_moe.optimizer` lists, or if the clip is a subclass that overrides its call.
 
     Args:
         named_parameters: A model, or its parameters with their names.
         layout: The parallel layout.
 
     Returns:
-        By name, the unsharded norm, or for stacked experts an array over all experts of the layer.
-        Declared experts of all ranks are there under their global numbers. A missing gradient has
-        the norm 0.
+        A dict from each name to the norm, which is 0 for a missing gradient. Stacked experts have
+        an array, with one norm for each expert of the layer. Experts from `declare_experts` are
+        there for all ranks, under their global numbers.
 
     Raises:
         ValueError: A gradient has not been reduced, or the ranks' names do not match.

@@ -1,4 +1,12 @@
-"""Checks in the norm's all-reduce that replicas have the same gradients, weights and settings."""
+"""Checks in the norm's all-reduce that replicas have the same gradients, weights and settings.
+
+Each checksum adds two numbers to the all-reduce, or two for each rank under the inf-norm. Only if
+they do not cancel do the ranks exchange each gradient's total, to name the parameter. If all totals
+then agree, later steps ignore an imbalance of up to twice that size.
+
+Under ZeRO, two replicas may be partitioned differently, so their sums over all partitions are
+compared.
+"""
 
 import math
 from collections import defaultdict
@@ -50,7 +58,8 @@ class ReplicaChecksum:
     """Adds checksums to the norm's all-reduce, and raises if their sums show divergence.
 
     All ranks see the same sums, so all know when to exchange more and look for the cause. The
-    gradients' checksum is that of core/balance.h, and also takes in `clip_norm` and the rate.
+    gradients' checksum is that of core/replica_checksum.h, and also takes in `clip_norm` and the
+    learning rate.
     """
 
     def __init__(

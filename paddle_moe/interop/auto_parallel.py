@@ -1,4 +1,8 @@
-"""Listens to Paddle's auto-parallel, which drops attributes and cannot step every optimizer."""
+"""Listens to Paddle's auto-parallel, which drops attributes and cannot step every optimizer.
+
+`dist.shard_tensor` and `dist.shard_layer` make new parameters, without `is_expert` and the like.
+Once the process has made a clip, an optimizer or a layout of ours, those are carried over.
+"""
 
 from paddle_moe._paddle.optimizers import Optimizer, option_of, param_groups
 from paddle_moe._paddle.patches import after_sharding_parameter, before_sharding_optimizer

@@ -1,4 +1,12 @@
-"""Listens to Paddle's own optimizers and GradScaler, which know nothing of shards or experts."""
+"""Listens to Paddle's own optimizers and GradScaler, which know nothing of shards or experts.
+
+Without a clip of ours, these checks stand in front of Paddle's update:
+
+- In the first three steps, the gradients of a sharded model must be equal over `dp`.
+- In every step, the gradients of experts and of weights that our pipeline ties must have been
+  reduced, and only once.
+- No clip of Paddle's, Lamb, LARS or plain GradScaler may decide by one rank's part of the model.
+"""
 
 from paddle import nn
 from paddle.incubate.optimizer import LarsMomentumOptimizer

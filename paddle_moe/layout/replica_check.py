@@ -2,6 +2,12 @@
 
 `WeightChecksum` rides in one of a step's own collectives, and only says that something differs.
 `find_diverged` compares given values by the parallel plan, and names the parameters.
+
+The checksum samples 32 elements of every weight, or of up to 256 weights at even distances where
+there are more. It travels in the reducer's handshake or in the norm's all-reduce, and only if it is
+off do the ranks exchange the samples. It covers the ranks that sum a gradient, and weights that are
+tied across stages. Tensor-parallel replicas that diverge show in their gradients instead. A clip
+that is called without an optimizer raises only for weights that it has seen equal.
 """
 
 import math
@@ -109,7 +115,8 @@ def _differ(
 def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
     """Finds the parameters whose replicas differ in any bit. Every rank must call it.
 
-    It compares checksums, which it makes on the device and then waits for.
+    Replicas are the ranks' copies of one weight. It compares their checksums, which it makes on the
+    device and then waits for.
 
     Args:
         parameters: A model, or its parameters with or without their names.
@@ -119,7 +126,8 @@ def check_replicas(parameters: Iterable[Tensor], layout: Layout) -> list[str]:
         The sorted names of those parameters, the same on every rank.
 
     Raises:
-        ValueError: A tied weight is frozen on only some stages, or has not one first replica.
+        ValueError: A tied weight is frozen on only some pipeline stages, or does not have
+            `is_firstly_shared=True` on exactly one.
     """
     require_layout(layout)
     with collectives.patiently(layout.world):

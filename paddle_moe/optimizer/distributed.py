@@ -40,18 +40,49 @@ _UNDER_FLEET = (
 
 # A subclass only so that `amp.decorate` takes it. All state is that of the optimizer inside.
 class DistributedOptimizer(ReducesGradients):
-    """Reduces, clips and steps, around `pm.optimizer.AdamW`, `Adam`, `SGD` or `Muon`.
+    """Wraps one of our optimizers, and adds the reduction of gradients and ZeRO stage 1.
 
-    It gives the gradients that `sync_gradients` defines, with no further call. With
-    `layout.sharding` above 1 it is ZeRO stage 1: each rank keeps the state of an even partition of
-    the parameters, and steps only that. Every rank must make it, and call `step`.
+    Its `step` reduces the gradients as `sync_gradients` does, clips them, and updates the weights.
+    Every rank must make it and call `step`, with the same parameters in the same order. Replicas
+    must start equal, as `shard_model` or one seed makes them.
+
+    - Until `step`, a rank's gradients are its own. You may add to them, edit, clear or replace
+      them, on some ranks or on all, and freeze, unfreeze or cast weights.
+    - A sparse gradient is made dense. A weight that has no gradient on any rank is not stepped.
+    - The gradient of a bf16 or fp16 weight is in `main_grad`, and the weight has no `grad`.
+      `clear_gradients`, `zero_grad`, `clip_grad_norm_` and `clip_grad_value_` reach it all the
+      same, and a `grad` that you set replaces it.
+    - `paddle.amp.decorate` works before or after wrapping, and takes the wrapper.
+    - The clip must be ours, or one that goes by single values, as `ClipGradByValue` does. Others
+      work only if every rank has the whole model's gradients.
+
+    **ZeRO.** With `layout.sharding` above 1, each rank keeps the master weights and moments of an
+    even partition of the parameters, updates only that, and all-gathers the weights. An expert is
+    partitioned among its replicas inside the ZeRO group. After a step, a rank has the reduced
+    gradient only in its own partition.
+
+    Parameter groups, `lr_ratio`, exemptions from weight decay, labels, `need_clip` and `GradScaler`
+    all work under ZeRO. Offloaded state and a regularizer of your own raise an error.
+
+    **Overlap.** On NCCL, a bucket of gradients starts to reduce once backward has filled it. That
+    changes no result. It costs 4/n bytes a parameter among n replicas, and one wait for the device
+    a step. On gloo, whose calls block, everything is reduced in `step`.
+
+    - If you edit gradients after backward, the step reduces them again. After eight such steps in a
+      row, overlap pauses for 200 steps.
+    - If a rank is over two seconds late for the step's last backward, or leaves it out, that step
+      goes without overlap.
+    - Overlap is off for experts from `declare_experts`, inside `DataParallel`, under fleet's tied
+      pipelines, and for all but the newest of several such optimizers.
 
     Args:
-        optimizer: One of those four. A clip of ours in it that has no layout gets this one.
+        optimizer: Our `AdamW`, `Adam`, `SGD` or `Muon`. If its clip is ours and has no layout, the
+            clip gets this one.
         layout: The parallel layout.
-        grad_dtype: bf16 and fp16 gradients accumulate in float32, as `main_grad`, unless this
-            names their own type.
-        overlap: Whether, on NCCL, buckets start to reduce while backward runs.
+        grad_dtype: The type in which gradients of bf16 and fp16 weights accumulate. The default is
+            float32. Pass the weights' own type, "bfloat16" or "float16", to save memory. Sums over
+            ranks are in float32 either way.
+        overlap: Whether to overlap the reduction with backward.
 
     Raises:
         TypeError: The optimizer is not one of ours, is under fleet, or has a clip that would see
@@ -104,7 +135,10 @@ class DistributedOptimizer(ReducesGradients):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Holds back overlap, for each backward of gradient accumulation but the last."""
+        """Returns a context in which backward starts no reduction.
+
+        For gradient accumulation, put each backward of a step but the last under it.
+        """
         before = self._sync.pause(True)
         try:
             yield
@@ -114,7 +148,7 @@ class DistributedOptimizer(ReducesGradients):
     @paddle.no_grad()
     @without_auto_cast()
     def step(self) -> None:
-        """Reduces, clips, updates and all-gathers. Every rank must call it.
+        """Reduces and clips the gradients, and updates the weights. Every rank must call it.
 
         Raises:
             ValueError: Replicas have diverged, or the ranks list different parameters.
@@ -142,12 +176,17 @@ class DistributedOptimizer(ReducesGradients):
             sync.pause(was_paused)
 
     def minimize(self, *_: Any, **__: Any) -> tuple[list[Any], list[Any]]:
-        """Steps, under the name that `GradScaler.minimize` calls."""
+        """Calls `step`, under the name that `GradScaler.minimize` uses."""
         self.step()
         return [], []
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
-        """Clears the gradients. As in Paddle, one of zeros is stepped, and a missing one is not."""
+        """Clears the gradients.
+
+        Args:
+            set_to_zero: Whether to leave zeros. Otherwise the gradients are dropped. As in Paddle,
+                a weight with a gradient of zeros is stepped, and one without a gradient is not.
+        """
         self._inner_opt.drops_gradients = not set_to_zero
         if not self._sync.storage.is_replaced:
             self._sync.storage.clear(bool(set_to_zero))
@@ -155,11 +194,19 @@ class DistributedOptimizer(ReducesGradients):
             self._inner_opt.clear_grad(set_to_zero)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients, under PyTorch's name and with its default."""
+        """Clears the gradients, under PyTorch's name and with its default.
+
+        Args:
+            set_to_none: Whether to drop the gradients. Otherwise they become zeros.
+        """
         self.clear_grad(not set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the state, under ZeRO only this rank's. `save_checkpoint` suits any layout."""
+        """Returns the optimizer's state, which under ZeRO is only this rank's partition.
+
+        That loads on the same rank of the same layout. `save_checkpoint` moves state between
+        layouts, with or without this wrapper.
+        """
         inner = self._inner_opt
         spans = {name: [each.start, each.stop] for name, each in inner.rule_state.spans.items()}
         names = [each.name for _, own in inner.rule_state.sliced for each in own]
@@ -167,7 +214,7 @@ class DistributedOptimizer(ReducesGradients):
         return inner.state_dict() | (slicing if spans else {})
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes what this rank's `state_dict` has given, or what a plain optimizer's has."""
+        """Loads this rank's `state_dict`, or that of an optimizer without this wrapper."""
         self._inner_opt.set_state_dict(state_dict)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -177,12 +224,15 @@ class DistributedOptimizer(ReducesGradients):
         raise TypeError("DistributedOptimizer steps the gradients in its buckets. Call step().")
 
     def get_lr(self) -> float:
+        """Returns the current learning rate."""
         return self._inner_opt.get_lr()
 
     def set_lr(self, value: float) -> None:
+        """Sets the learning rate. Every rank must call it."""
         self._inner_opt.set_lr(value)
 
     def set_lr_scheduler(self, scheduler: Any) -> None:
+        """Sets the learning rate scheduler. Every rank must call it."""
         self._inner_opt.set_lr_scheduler(scheduler)
 
     def __getattr__(self, name: str) -> Any:

@@ -126,13 +126,17 @@ class FusedOptimizer(ShowsTables):
         return twin
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the optimizer's and its scheduler's state, in Paddle's format."""
         notices.deliver(self)
         scheduler = scheduler_of(self)
         own = state_dicts.to_state_dict(self.rule_state) | pending_state(self)
         return own | ({} if scheduler is None else {"LR_Scheduler": scheduler.state_dict()})
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Loads state. If it was saved without master weights, those start from the weights."""
+        """Loads a `state_dict`. SGD, Adam and AdamW also take that of Paddle's class.
+
+        If the state has no master weights, those start from the weights.
+        """
         notices.deliver(self)
         loading, scheduler = self._load(state_dict), scheduler_of(self)
         if scheduler is not None and state_dict.get("LR_Scheduler"):
@@ -152,7 +156,11 @@ class FusedOptimizer(ShowsTables):
 
     @paddle.no_grad()
     def clear_grad(self, set_to_zero: bool = True) -> None:
-        """Clears `main_grad` too, since `step` reads it."""
+        """Clears each parameter's `grad` and `main_grad`.
+
+        Args:
+            set_to_zero: Whether to leave zeros. Otherwise the gradients are dropped.
+        """
         self.drops_gradients = not set_to_zero
         for parameter, _ in stepped_parameters(self):
             if parameter.stop_gradient:

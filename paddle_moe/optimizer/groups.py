@@ -21,12 +21,17 @@ _MOE_WORDS = ("expert", "moe")
 def split_params_into_different_groups_for_optimizer(
     param_groups: Mapping[str, Any] | Iterable[Mapping[str, Any]] | Iterable[Tensor],
 ) -> tuple[ParamGroup, ...]:
-    """Splits each group by its parameters' attributes. Every piece keeps its group's options.
+    """Splits optimizer parameter groups by their parameters' attributes, such as `is_expert`.
 
-    The pieces are, in this order and without empty ones: the rest, under the group's own name;
-    "fp32" for float32 weights beside half-precision ones; "norm" and "gate", with `sync_tp=True`;
-    and one for each expert `group_name`, with `moe=True`. A name that is taken gets the name of
-    its source group in front.
+    Each group becomes these groups, in this order. They keep its options, and empty ones are left
+    out.
+
+    - One under the group's own name has the parameters that no other takes.
+    - "fp32" has the float32 weights, if any weight is bf16 or fp16.
+    - "norm" and "gate" have those with `is_norm` and `is_gate`, and add `sync_tp=True`.
+    - One for each `group_name` of experts has those experts, of any dtype, and adds `moe=True`.
+
+    A name that is taken gets the name of its source group in front, as in "no_decay.norm".
 
     Args:
         param_groups: One group, a list of groups, or a list of parameters.
@@ -52,17 +57,22 @@ def split_params_into_different_groups_for_optimizer(
 def create_param_groups(
     model: paddle.nn.Layer, weight_decay: float, *, exempt_norms_and_biases: bool = False
 ) -> tuple[ParamGroup, ...]:
-    """Groups a model's parameters as `split_params_into_different_groups_for_optimizer` does.
+    """Makes a model's optimizer parameter groups, with experts, routers and norm layers apart.
 
-    Frozen ones are among them, so that they train once they are thawed.
+    It first sets two parameter attributes, which the clip and `sync_gradients` also read:
 
-    Normalisation layers and MoE routers are found by their classes and names, and their
-    parameters get the attributes `is_norm` and `is_gate`, which the clip and `sync_gradients` read.
+    - `is_norm`, in layers whose class name ends in `Norm`.
+    - `is_gate`, in routers. A router is a layer named `router`. Beside experts, it may also be
+      named `gate`, or have a class name that ends in `Gate` or `Router`.
+
+    It then groups the parameters as `split_params_into_different_groups_for_optimizer` does. Frozen
+    ones are included, so that they train once you unfreeze them.
 
     Args:
         model: The model.
         weight_decay: The groups' weight decay.
-        exempt_norms_and_biases: Whether those go into groups with no weight decay.
+        exempt_norms_and_biases: Whether normalization layers and biases go into groups with no
+            weight decay.
 
     Returns:
         The groups, which hold each floating-point parameter once.

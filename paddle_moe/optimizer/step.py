@@ -1,4 +1,8 @@
-"""Takes one optimizer step, from top to bottom: load, reduce, clip, update and all-gather."""
+"""Takes one optimizer step, from top to bottom: load, reduce, clip, update and all-gather.
+
+With no clip of ours, the first three steps on a sharded model still make the clip's check of
+replicas.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

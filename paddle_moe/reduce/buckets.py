@@ -1,4 +1,12 @@
-"""Divides gradients into flat buckets, reduces those, and partitions them for ZeRO."""
+"""Divides gradients into flat buckets, reduces those, and partitions them for ZeRO.
+
+A bucket has up to 16 M elements, or 64 M without overlap. Ranks agree on the buckets once, and
+again when a parameter, one of its attributes or its dtype changes. A steady step then makes the
+buckets' collectives, the clip's all-reduce, and the handshake between the hosts.
+
+Among n replicas, a ring all-reduce in fp32 sends 8 (n - 1) / n bytes for each parameter. ZeRO's
+reduce-scatter, with its all-gather of bf16 weights, sends (4 + 2) (n - 1) / n.
+"""
 
 import math
 from collections import defaultdict

@@ -10,6 +10,9 @@ may leave out any of its micro-batches.
 
 An early sum goes into memory of its own. A fingerprint shows at the step whether anything has
 written to the bucket since, and if so the early sums are thrown away.
+
+Of several optimizers only the newest overlaps, since one's collectives would come between
+another's.
 """
 
 import math

@@ -185,14 +185,29 @@ _recent: deque[Reducer[UnbufferedGrads]] = deque(maxlen=16)
 @paddle.no_grad()
 @without_auto_cast()
 def sync_gradients(parameters: Iterable[Tensor], layout: Layout) -> None:
-    """Reduces the gradients in place. Call it on every rank, between backward and the step.
+    """Reduces gradients over the ranks in place, for an optimizer that does not do that itself.
 
-    Each rank's loss must be the mean over its own share of the batch. Dense gradients are averaged
-    over `dp`. Experts' are summed over their replicas and divided by `dp`. Over `tp`,
-    `sequence_parallel` replicas are summed, and other replicas compared and averaged. Weights that
-    are tied across pipeline stages are summed. A gradient that only some ranks have counts as zero
-    on the others, which receive it; one that no rank has stays None. Calling it after each of
-    several micro-batches gives what one call after the last does.
+    Call it on every rank, between backward and the step. It reduces as `DistributedOptimizer` does,
+    without ZeRO or overlap. Each rank's loss must be the mean over its own, equally large part of
+    the batch.
+
+    - A dense gradient is averaged over `dp`.
+    - An expert's gradient is summed over its replicas, and divided by `dp`.
+    - With `sequence_parallel`, a gradient is also summed over `tp`.
+    - Any other replica is also averaged over `tp`, or in an expert over `expert_tp`, so that
+      rounding cannot drive the weights apart. If such gradients differ by more than rounding, it
+      raises an error.
+    - A weight that is tied across pipeline stages is also summed over them, unless fleet's pipeline
+      has done that. The stages' weights match by `shared_weight_name`, shape and order.
+    - A gradient that only some ranks have counts as zero on the others, which receive the result.
+      One that no rank has stays None.
+
+    Calling it after each of several micro-batches gives what one call after the last does.
+
+    The first call checks that replicas start equal, that all ranks list and freeze the same
+    parameters with the same attributes, and that no partial gradient has been summed already. Every
+    call compares a sample of the replicas' weights. Every 500th compares the sums of squares of the
+    whole weights, and waits for the device.
 
     Args:
         parameters: A model, or its parameters with or without their names.

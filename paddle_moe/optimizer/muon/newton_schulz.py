@@ -2,6 +2,14 @@
 
 Every small matrix in it is a polynomial in X Xᵀ, so they commute, and their products are symmetric.
 A tall matrix is taken as its transpose, and is never copied.
+
+A matrix that is over 1.5 times as long as wide is iterated on its Gram matrix, except in bf16. In
+fp16 on a Hopper GPU, a Triton kernel computes one triangle of each symmetric product. Without
+Triton, on other GPUs, and for a side that does not divide by 8, Paddle's matmuls take the same
+steps.
+
+The tests keep an fp16 update within 2% of float64's for singular values k^-1.5, and within 7% for a
+gradient of rank 4.
 """
 
 import functools

@@ -23,35 +23,102 @@ _OF_ADAM = {"beta1": 0.9, "beta2": 0.95, "epsilon": 1e-8}
 
 
 class Muon(FusedOptimizer, paddle.optimizer.AdamW):
-    """Steps each matrix by its orthogonalised momentum, and all other weights by AdamW.
+    """Updates each matrix by its orthogonalized momentum, and all other weights by AdamW.
 
-    The update is the same on any layout. A rate and a decay that suit AdamW carry over. A matrix
-    whose gradient is all zeros only decays. A group may set any argument from `momentum` to
-    `adam_epsilon`, and `"use_muon"`.
+    It gathers each matrix from its shards, so the update is the same on any layout, and every rank
+    must call `step`. AdamW's learning rate and weight decay carry over. For the clipped gradient g
+    of a matrix W, and the scale s of `muon_version`, a step is::
+
+        m = momentum m + (1 - momentum) g
+        u = momentum m + (1 - momentum) g     or m, without nesterov
+        X = u / |u|                           the Frobenius norm, with no epsilon
+        for each (a, b, c):  A = X Xᵀ,  X = a X + (b A + c A A) X
+        W = W (1 - lr weight_decay) - lr muon_extra_scale_factor s X
+
+    A matrix without a gradient is not stepped. If its gradient is all zeros, as for an expert
+    without tokens, X is 0, so the matrix and its momentum only decay. That test is exact and covers
+    all shards, so one tiny element counts as a gradient.
+
+    **Which weights take Muon.** Each of q, k, v, o, gate, up and down is a matrix, and so is each
+    expert's, however they are stacked or sharded. State the parts of a fused weight with
+    `sharding.declare_parts`. Embeddings, output heads, routers, norms, biases, convolutions and
+    vectors take AdamW. The rule is chosen when Muon is given the weight, and `describe` shows it.
+    What Muon can tell depends on `parameters`:
+
+    - From the model, or the groups of `create_param_groups`, it knows each layer's class and the
+      routers beside experts. It knows output heads by their usual names. Prefer this.
+    - From `named_parameters()`, it knows Paddle's own embeddings and convolutions, and finds
+      routers and heads by name. A weight of another class raises an error, unless it is ours, its
+      class is named like a `Linear`, or it is a matrix with a bias.
+    - From `parameters()`, it also cannot know the routers and heads of your own model. A matrix
+      with the shape of a head raises an error.
+    - In either list, a name from `ParamAttr` hides the layer's class. Such a weight with three axes
+      raises an error. One with two takes AdamW if its name contains `embedding` or ends like
+      `tok_emb`, `embed_tokens.weight` or `wte`. **An embedding with any other name takes Muon.**
+
+    **Groups.** A group may set any argument from `momentum` to `adam_epsilon`, and `"use_muon"`.
+    With False, its weights take AdamW. True overrides a misleading name, and is needed for a matrix
+    other than a `Linear`'s that pipeline stages share, which would pass for a head. Vectors, and
+    known embeddings and routers, still take AdamW in such a group.
+
+    **Resuming.** `load_checkpoint` and `set_state_dict` give each weight the rule that it was saved
+    with, and its moments. Under ZeRO, a rank with none of that state follows by the next step. The
+    load raises an error if `"use_muon"` or `muon_exclude_patterns` asks for the other rule, or if
+    the state is an AdamW's. Under ZeRO, each rank judges that by its own `state_dict`.
+
+    To give a weight the rule of a new run, load as usual, and hand the state to a new optimizer
+    without that weight's entries. Its moments then start from zero::
+
+        state = muon.state_dict()
+        state = {k: v for k, v in state.items() if not k.startswith(f"{weight.name}_")}
+        muon = pm.optimizer.Muon(1e-3, model)
+        muon.set_state_dict(state)
+
+    **Where it works.** It works in `DistributedOptimizer`, with `sync_gradients` or `DataParallel`,
+    and under fleet's layers, pipeline, ZeRO stage 1 and `split_param`. There, replicas share the
+    work. If you reduce gradients by hand, each replica does all of it. On a GPU its buffers take
+    about 1 GiB for bf16 weights, and up to 5 GiB on a rank that holds replicas of many other ranks'
+    matrices.
+
+    All ranks raise an error for a shard that no parameter attribute describes, replicas that start
+    unequal, fleet's `tensor_fusion`, ZeRO stages 2 and 3, DistTensors, and a matrix with a
+    regularizer or with offloaded state.
 
     Args:
         learning_rate: A number or a scheduler, for Muon and AdamW alike.
-        parameters: The model, whose layers' classes then choose each weight's rule. Or its
-            parameters with or without their names, or groups of them.
+        parameters: The model, its parameters with or without their names, or groups of them.
         momentum: The decay of the matrices' momentum, from 0 to under 1.
         nesterov: Whether to use Nesterov momentum.
-        weight_decay: Decoupled, as in AdamW.
-        ns_steps: How many iterations. Past their end, the last coefficients are repeated.
-        ns_coeff_type: "quintic", "simple" or "polar_express".
-        ns_coeffs: An (a, b, c) for each iteration, in place of those.
-        ns_matmul_dtype: By default float32, but float16 for bf16 or fp16 weights on a GPU.
-        muon_version: The scale of an update: 3 for sqrt(max(in, out)), 2 for sqrt(out / in), and 1
-            for that but at least 1. It is multiplied by `muon_extra_scale_factor`.
-        muon_qkv_update_mode: "split_head" takes each head of q, k and v as a matrix.
-        muon_exclude_patterns: A weight whose name has one of these takes AdamW.
-        adam_beta1, adam_beta2, adam_epsilon: For the weights that take AdamW.
-        grad_clip: A gradient clip, as in Paddle.
-        options: Those of our AdamW, such as `compact_state`. `beta1`, `beta2` and `epsilon` stand
-            for the arguments that begin with `adam_`.
+        weight_decay: The coefficient of the decoupled weight decay, for Muon and AdamW alike.
+        ns_steps: The number of Newton-Schulz iterations. If there are fewer coefficients, the last
+            ones are repeated.
+        ns_coeff_type: The iterations' coefficients, which are "quintic", "polar_express", or
+            "simple" as in PyTorch.
+        ns_coeffs: An (a, b, c) for each iteration, in place of `ns_coeff_type`.
+        ns_matmul_dtype: The type of the iterations, to which X is rounded after it is normalized in
+            fp32. The default is float16 for bf16 and fp16 weights on a GPU, and otherwise float32.
+            float64 weights keep their type, and Paddle's setting for TF32 holds.
+        muon_version: Selects the scale s for a matrix of `in` rows and `out` columns.
+
+            - Version 3 has `sqrt(max(in, out))`.
+            - Version 2 has `sqrt(out / in)`.
+            - Version 1 has `sqrt(max(1, out / in))`.
+
+        muon_extra_scale_factor: A further factor for the update of each matrix.
+        muon_qkv_update_mode: With "split_qkv", each of q, k and v is a matrix. With "split_head",
+            each of their heads is.
+        muon_exclude_patterns: A weight whose name contains one of these strings takes AdamW. One
+            with a dot matches as a path, so "mlp.gate" does not match `mlp.gate_proj`.
+        adam_beta1: The decay of the first moment, for the weights that take AdamW.
+        adam_beta2: The decay of the second moment, for those weights.
+        adam_epsilon: The epsilon for those weights.
+        grad_clip: The gradient clipping, such as a `paddle_moe.ClipGradByGlobalNorm`.
+        options: Other arguments of our `AdamW`, such as `compact_state`. `beta1`, `beta2` and
+            `epsilon` stand for the arguments that begin with `adam_`.
 
     Raises:
-        ValueError: A setting is out of range, or the choice of rule needs the model or its names,
-            or `"use_muon": True` is given for a weight that is not made of matrices.
+        ValueError: A setting is out of range, the choice of rule needs the model or its names, or
+            `"use_muon": True` is given for a convolution or a weight of four axes.
         NotImplementedError: Paddle is in static mode.
 
     Examples:

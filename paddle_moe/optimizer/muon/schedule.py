@@ -1,4 +1,10 @@
-"""Decides which rank orthogonalises which matrix, and in which round, without communication."""
+"""Decides which rank orthogonalises which matrix, and in which round, without communication.
+
+Each matrix has one owner among the ranks that hold a piece or a replica of it. In a round, a rank
+owns up to 128 M elements on a GPU and 4 M on a CPU, or one larger matrix, and matrices of one shape
+share their matmuls. A round has two all-to-alls at most, and a step has one small exchange between
+the hosts.
+"""
 
 import heapq
 from collections import Counter, defaultdict, deque
