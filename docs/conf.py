@@ -7,6 +7,7 @@ html_theme = "furo"
 html_static_path = html_css_files = ["tables.css"]
 html_show_copyright = False
 highlight_language = "none"
+smartquotes = False  # which would curl the quotes of arguments
 myst_heading_anchors = 3
 default_role = "code"  # so that `name` in a docstring is code, as it is in Markdown
 toc_object_entries_show_parents = "hide"
