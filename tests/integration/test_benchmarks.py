@@ -148,7 +148,7 @@ def test_the_published_gpu_figures_agree_with_each_other(tmp_path):
         return [pick(map(float, found)) for pick in (min, max)]
 
     large, small = (span(columns[2], [each]) for each in ("gpt2-xl", "moe-fine"))
-    shares = span("Kernels, of the floor", ["gpt2-xl", "moe-fine", "moe-ep8"])
+    shares = span("Share of copy bandwidth", ["gpt2-xl"])
     assert "{:.0f} to {:.0f}% of".format(*shares) in readme
     assert "**{} to {} times**".format(*large) in readme
     assert "**{:.0f} to {:.0f} times**".format(*small) in readme
