@@ -103,6 +103,7 @@ def test_a_benchmark_in_one_process(capsys, benchmark, arguments, first_cells):
     assert [row[0] for row in rows_of(capsys.readouterr().out)] == first_cells
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_experts_in_a_list(capsys):
     listed_experts.main(["--layers", "1", "--experts", "10", "--rounds", "1"])
     printed = capsys.readouterr().out

@@ -9,7 +9,7 @@ import pytest
 
 from paddle_moe import ops
 from paddle_moe.kernels import launch
-from support.tensors import values
+from support.tensors import tensor, values
 from support.triton_kernels import compiled_for_hopper, without_pytorch
 
 MATMULS = {"_rows_times_weights", "_weight_gradients"}
@@ -97,9 +97,9 @@ def test_on_a_gpu_they_run_on_the_current_stream(gpu):
         pytest.skip(reason)
     from paddle_moe.kernels.experts import Sorting
 
-    chosen, rows = paddle.to_tensor([1, 0]), paddle.to_tensor([[1.0], [2.0]])
+    chosen, rows = tensor([1, 0], "int64"), tensor([[1], [2]])
     Sorting.of(chosen, 2, tile=1).spread(rows, 1)  # which compiles
-    ballast, stream = paddle.to_tensor(np.ones(1 << 28, "float32")), paddle.device.cuda.Stream()
+    ballast, stream = tensor(np.ones(1 << 28, "float32")), paddle.device.cuda.Stream()
     paddle.device.cuda.synchronize()
     with paddle.device.cuda.stream_guard(stream):
         for _ in range(400):

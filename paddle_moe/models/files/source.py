@@ -69,12 +69,13 @@ def locate(
             super().__init__(*arguments, **options | {"disable": True})
 
     def is_shown(record: logging.LogRecord) -> bool:
-        """Importing Paddle sets the root logger to INFO, where httpx logs every request."""
+        """Importing Paddle sets the root logger to INFO, where the HTTP client logs requests."""
         return progress or record.levelno > logging.INFO
 
     def download(patterns: set[str], has_bar: bool) -> Path:
         options = {"allow_patterns": sorted(patterns), "tqdm_class": None if has_bar else NoBar}
-        logging.getLogger("httpx").addFilter(is_shown)
+        client = logging.getLogger(type(hub.get_session()).__module__.partition(".")[0])
+        client.addFilter(is_shown)
         try:
             return Path(hub.snapshot_download(name_or_path, revision=revision, **options))
         except Exception as error:  # the hub's errors share no base class across its versions
@@ -83,7 +84,7 @@ def locate(
                 f"'{name_or_path}' is not a folder, and the hub did not give it{at}: {error}"
             ) from error
         finally:
-            logging.getLogger("httpx").removeFilter(is_shown)
+            client.removeFilter(is_shown)
 
     read_config(download({CONFIG}, has_bar=False) / CONFIG)
     wanted = {CONFIG, INDEX, "model*.safetensors", *PATTERNS}

@@ -119,7 +119,7 @@ for progress in (False, True):
         model = pm.models.CausalLM.from_pretrained("a/b", progress=progress)
     assert "Fetching" in shown.getvalue() if progress else not shown.getvalue(), shown.getvalue()
     assert not huggingface_hub.utils.are_progress_bars_disabled()
-    assert not logging.getLogger("httpx").filters
+    assert not any(logging.getLogger(each).filters for each in ("httpx", "httpx2"))
 model.save_pretrained({str(tmp_path / "export")!r})
 """
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
