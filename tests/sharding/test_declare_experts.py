@@ -62,6 +62,12 @@ def first_values(model):
     return {name: values(each).flat[0] for name, each in state.items() if "experts" in name}
 
 
+def test_one_process_keeps_its_names():
+    model = Model(layout := pm.Layout())
+    assert list(pm.gather_state_dict(model, layout)) == list(model.state_dict())
+    assert [first_values(model)[name] for name in NAMES] == [1, 2, 3, 4]
+
+
 @TWO_RANKS
 @BOTH_FORMS
 def test_experts_are_known_by_their_global_numbers(full_length, monkeypatch):
