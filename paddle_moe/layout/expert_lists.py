@@ -52,22 +52,13 @@ def mark(experts: nn.Layer) -> None:
         if not inner:
             numbered[key] = next(own)
         for name, each in (("", layer), *own_tensors(layer).items()):
-            if not hasattr(each, "__dict__"):  # a buffer, before Paddle 3
-                _require_unsaved(layer, name, layout)
+            if not hasattr(each, "__dict__"):  # a buffer before Paddle 3: see declare_experts
                 continue
             suffix = "".join(f".{part}" for part in (inner, name) if part)
             vars(each)[_PATHS] = found = paths.setdefault(id(each), {})
             found[f".{key}{suffix}"] = f".{numbered[key]}{suffix}"
             if name and vars(each).get(_DECLARATION) != (layout, numbered[key]):
                 _mark_tensor(each, layout, numbered[key])
-
-
-def _require_unsaved(layer: nn.Layer, buffer: str, layout: Layout) -> None:
-    if layout.ep > 1 and buffer in layer.state_dict(include_sublayers=False):
-        raise ValueError(
-            f"An expert has the buffer '{buffer}', which this Paddle cannot mark as an expert's. "
-            "Make it a frozen parameter, or use Paddle 3."
-        )
 
 
 def is_in_expert(layer: nn.Layer) -> bool:

@@ -120,6 +120,11 @@ def _require_undivided(experts: nn.LayerList, own: list[nn.Layer], layout: Layou
                 f"has expert_tp={layout.expert_tp}. Make the two equal, or use nn.Linear."
             )
     if layout.ep > 1:
+        if plain := [n for n, e in experts.state_dict().items() if not hasattr(e, "__dict__")]:
+            raise ValueError(
+                f"'{plain[0]}' is a buffer, which this Paddle cannot mark as an expert's. Make it "
+                "a frozen parameter, or use Paddle 3."
+            )
         data_parallel.require_unwrapped(experts.parameters())
 
 

@@ -48,7 +48,7 @@ def test_pretrained_gpt2_has_the_known_loss_and_norm(tp):
     replicated = 1024 * 768 + 74 * 768  # positions, norms and the biases of c_proj
     held = sum(int(each.size) for each in model.parameters())
     assert held - replicated == pytest.approx((124_439_808 - replicated) / tp, rel=1e-4)
-    saved = load_file(locate(GPT2, None, str) / "model.safetensors")
+    saved = load_file(locate(GPT2, None, str, False) / "model.safetensors")
     for name, each in pm.gather_state_dict(model, layout).items():
         key = name.removeprefix("transformer.").replace("lm_head", "wte")
         assert np.array_equal(each.numpy().view(np.uint32), saved[key].view(np.uint32)), name
