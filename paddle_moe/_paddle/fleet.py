@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 
 import paddle
 from paddle.base import core
-from paddle.distributed.fleet.meta_parallel import PipelineLayer, pipeline_parallel
+from paddle.distributed.fleet.meta_parallel import (
+    ColumnParallelLinear,
+    PipelineLayer,
+    pipeline_parallel,
+)
+from paddle.distributed.fleet.utils.sequence_parallel_utils import ColumnSequenceParallelLinear
 
 
 def fleet_topology() -> Any | None:
@@ -54,6 +59,10 @@ def slices_of(optimizer: Any) -> list[FleetSlice]:
             FleetSlice(whole, flat, span or range(0), partial(view.fill_slice_param, flat))
         )
     return found
+
+
+def is_column_layer(layer: object) -> bool:
+    return isinstance(layer, ColumnParallelLinear | ColumnSequenceParallelLinear)
 
 
 def expert_mesh(topology: Any) -> Any | None:

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.recompute.recompute import RecomputeFunction
 
@@ -83,6 +84,12 @@ def after_sharding_parameter(listener: Callable[[Tensor, Tensor], None]) -> None
         return made
 
     EagerParamBase.from_tensor = classmethod(from_tensor)
+
+
+@cache
+def before_gathering_columns(listener: Callable[[Any], object]) -> None:
+    """Calls it before the forward of each of fleet's layers that has `gather_output`."""
+    _before(ColumnParallelLinear, "forward", lambda own, x: own.gather_output and listener(own))
 
 
 @cache

@@ -57,12 +57,14 @@ def _with_others_experts(
     state: dict[str, Tensor], numbered: list[str], group: Group
 ) -> dict[str, Tensor]:
     """Adds the declared experts of the group's other ranks."""
+    if group.nranks == 1:
+        return state
     own = [(name, to_numpy(state[name])) for name in numbered]
     described = [(name, each.dtype.str, each.shape) for name, each in own]
     heard = collectives.all_gather_json([list(state), described], group)
     sizes = [[np.dtype(t).itemsize * prod(s) for _, t, s in theirs] for _, theirs in heard]
     step = max(_MESSAGE_BYTES // max(chain([1], *sizes)), 1)
-    for first in range(0, max(map(len, sizes)) * (group.nranks > 1), step):
+    for first in range(0, max(map(len, sizes)), step):
         message = b"".join(each.tobytes() for _, each in own[first : first + step])
         contents = map(io.BytesIO, collectives.all_gather_bytes(message, group))
         for (_, theirs), lengths, content in zip(heard, sizes, contents, strict=True):

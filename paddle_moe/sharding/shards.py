@@ -10,7 +10,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe import _checks
-from paddle_moe._paddle.column_layers import before_gathering_columns, is_column_layer
+from paddle_moe._paddle.fleet import is_column_layer
+from paddle_moe._paddle.patches import before_gathering_columns
 from paddle_moe._paddle.tensors import from_numpy, new_parameter, to_numpy
 from paddle_moe.layout import names, records
 from paddle_moe.layout.layout import Layout, require_layout
@@ -165,7 +166,7 @@ def _cut(
     ranges, unit = parts.cut(size, *ranks), size // sum(parts.shares) // ranks[0]
     if granularity is not None and unit % _checks.integer("granularity", granularity):
         raise ValueError(
-            f"An even cut of {_in_words(parts)} over {ranks[0]} ranks is in units of {unit}, "
+            f"An even split of {_in_words(parts)} over {ranks[0]} ranks is in units of {unit}, "
             f"which is no multiple of granularity={granularity}. Use less, or a smaller tp."
         )
     return ranges, fused

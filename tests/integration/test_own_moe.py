@@ -15,6 +15,7 @@ import paddle_moe as pm
 from paddle_moe.reduce import buckets
 from support import muon
 from support.own_moe_reference import Reference, columns
+from support.ranks import with_own_experts_on_nccl
 from support.tensors import values
 
 LAYOUTS = {
@@ -24,11 +25,6 @@ LAYOUTS = {
     "tp=2 x ep=2": {"tp": 2, "ep": 2},
 }
 LIMIT, RATE, DECAY, EPSILON = 0.3, 0.005, 0.1, 1e-4  # which keeps rounding out of Adam's sign
-ON_NCCL = [pytest.mark.ranks(4, "own-experts"), pytest.mark.fake_gpu, pytest.mark.slow]
-
-
-def marked(marks):
-    return lambda test: [test := mark(test) for mark in marks][-1]
 
 
 class Job:
@@ -89,7 +85,7 @@ def test_two_ranks_on_gloo_follow_float64(degrees):
     follows_float64("AdamW", degrees)
 
 
-@marked(ON_NCCL)
+@with_own_experts_on_nccl
 @pytest.mark.parametrize("kind", ["AdamW", "Muon"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_follows_float64(kind, layout, monkeypatch):
@@ -97,7 +93,7 @@ def test_every_layout_follows_float64(kind, layout, monkeypatch):
     follows_float64(kind, LAYOUTS[layout])
 
 
-@marked(ON_NCCL)
+@with_own_experts_on_nccl
 @pytest.mark.parametrize("kind", ["AdamW", "Muon"])
 def test_a_checkpoint_goes_between_any_two_layouts(kind, shared_path):
     for name, degrees in LAYOUTS.items():
@@ -114,7 +110,7 @@ def test_a_checkpoint_goes_between_any_two_layouts(kind, shared_path):
         assert_weights_follow(job, reference, start)
 
 
-@marked(ON_NCCL)
+@with_own_experts_on_nccl
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2**-5)])
 def test_adagc_and_master_weights_resume_on_other_layouts(dtype, tolerance, shared_path):
     def job_on(degrees):

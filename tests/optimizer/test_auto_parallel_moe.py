@@ -69,6 +69,15 @@ def test_the_example_runs_in_one_process():
     assert_follows_stock(model, example.train(model, None, steps=8))
 
 
+def sharded(optimizer, model, mesh, stage):
+    """The optimizer under `dist.shard_optimizer`, with that sharding stage unless it is 0."""
+    if not stage:
+        return dist.shard_optimizer(optimizer)
+    for each in model.parameters():  # gloo cannot reduce-scatter
+        each.register_hook(pm.layout.meshes.reduced)
+    return dist.shard_optimizer(optimizer, getattr(dist, f"ShardingStage{stage}")("dp", mesh))
+
+
 @on_ranks
 @pytest.mark.parametrize("name", MESHES)
 def test_the_example_follows_stock_paddle_in_one_process(name):
@@ -100,11 +109,8 @@ def test_the_moe_under_each_wrapper(optimizers, stage, has_groups):
         grad_clip=clip,
     )
     clip.attach(optimizer)
-    for each in model.parameters() if stage else ():  # gloo cannot reduce-scatter
-        each.register_hook(pm.layout.meshes.reduced)
     if stage is not None:
-        sharder = getattr(dist, f"ShardingStage{stage}")("dp", mesh) if stage else None
-        optimizer = dist.shard_optimizer(optimizer, sharder)
+        optimizer = sharded(optimizer, model, mesh, stage)
     for step in range(3):
         example.loss_at(step, model, mesh).backward()
         optimizer.step()
@@ -266,10 +272,7 @@ def test_adagc_follows_the_whole_moe_under_shard_optimizer(stage):
         clip = pm.ClipGradByGlobalNorm(LIMIT, adaptive=rule, verify=mesh is not None)
         optimizer = pm.optimizer.SGD(1.0, model.parameters(), grad_clip=clip)
         if mesh is not None:
-            for each in model.parameters() if stage else ():
-                each.register_hook(pm.layout.meshes.reduced)
-            sharder = getattr(dist, f"ShardingStage{stage}")("dp", mesh) if stage else None
-            optimizer = dist.shard_optimizer(optimizer, sharder)
+            optimizer = sharded(optimizer, model, mesh, stage)
         for at in range(3):
             example.loss_at(at, model, mesh).backward()
             optimizer.step()

@@ -11,15 +11,10 @@ from paddle.distributed import fleet
 import paddle_moe as pm
 from paddle_moe.reduce import buckets
 from paddle_moe.sharding import declare_experts
-from support.ranks import forget_fleet, init_fleet, mine
+from support.ranks import forget_fleet, init_fleet, mine, with_own_experts_on_nccl
 from support.tensors import pairs, values
 
 TWO_RANKS = pytest.mark.ranks(2)
-ON_NCCL = [pytest.mark.ranks(4, "own-experts"), pytest.mark.fake_gpu, pytest.mark.slow]
-
-
-def on_nccl(test):
-    return [test := mark(test) for mark in ON_NCCL][-1]
 
 
 class Expert(nn.Layer):
@@ -216,7 +211,7 @@ def test_more_misuse():
         pm.sync_gradients(model.parameters(), layout)
 
 
-@on_nccl
+@with_own_experts_on_nccl
 @pytest.mark.parametrize("kind", ["AdamW", "Muon"])
 @pytest.mark.parametrize("degrees", [{"ep": 2}, {"ep": 2, "sharding": 4}, {"ep": 4}], ids=str)
 def test_idle_experts_are_stepped_as_in_one_process(kind, degrees, monkeypatch):
@@ -242,7 +237,7 @@ def test_idle_experts_are_stepped_as_in_one_process(kind, degrees, monkeypatch):
     assert found == pytest.approx(expected, rel=1e-5)
 
 
-@on_nccl
+@with_own_experts_on_nccl
 def test_no_bucket_starts_among_the_users_collectives(monkeypatch):
     monkeypatch.setattr(buckets, "ELEMENTS", 4)
     model, started, start = Model(layout := pm.Layout(ep=2)), [], buckets.FlatBucket.start
@@ -257,7 +252,7 @@ def test_no_bucket_starts_among_the_users_collectives(monkeypatch):
     assert first_values(model)[NAMES[0]] == 1 - 3 * 0.5
 
 
-@on_nccl
+@with_own_experts_on_nccl
 def test_each_pipeline_stage_declares_its_own_lists(shared_path):
     def stage(layout):
         count = 1 + layout.pp_rank
@@ -276,7 +271,7 @@ FLEET_EP = {"sharding_degree": 4, "ep_degree": 2, "moe_sharding_degree": 2, "spl
 FLEET_EP["order"] = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
 
 
-@on_nccl
+@with_own_experts_on_nccl
 @pytest.mark.parametrize("degrees", [{"dp_degree": 4}, FLEET_EP], ids=["dp", "ep_degree"])
 def test_under_fleet(degrees, shared_path, request):
     request.addfinalizer(forget_fleet)
@@ -376,7 +371,7 @@ def test_an_experts_weight_outside_its_list_is_refused(shared_path):
         pm.create_param_groups(model, 0.1)
 
 
-@on_nccl
+@with_own_experts_on_nccl
 @pytest.mark.parametrize("set_to_zero", [True, False])
 @pytest.mark.parametrize("saves_first", [True, False])
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "Paddle's"])
@@ -410,7 +405,7 @@ def test_idle_experts_go_on_after_a_resume(kind, saves_first, set_to_zero, share
     assert first_values(resumed[0]) == pytest.approx(first_values(unbroken[0]), rel=1e-6)
 
 
-@on_nccl
+@with_own_experts_on_nccl
 @pytest.mark.parametrize("degrees", [{"dp_degree": 4}, FLEET_EP], ids=["dp", "ep_degree"])
 def test_a_resume_under_fleet(degrees, shared_path, request):
     request.addfinalizer(forget_fleet)

@@ -208,6 +208,11 @@ def init_fleet(split_param=False, settings=None, **degrees):
     return pm.Layout.from_fleet()
 
 
+def with_own_experts_on_nccl(test):
+    """Declared experts turn overlap off in their process, so they get a launch of their own."""
+    return pytest.mark.slow(pytest.mark.fake_gpu(pytest.mark.ranks(4, "own-experts")(test)))
+
+
 def on_every_rank(value):
     gathered = []
     dist.all_gather_object(gathered, value)

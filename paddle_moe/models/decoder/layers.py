@@ -154,10 +154,12 @@ def sparse_mlp(config: CausalLMConfig, z_loss: bool) -> MoELayer:
 class Block(nn.Layer):
     """Runs one pre-norm transformer layer: attention, and then a dense MLP or an MoE layer."""
 
-    def __init__(self, config: CausalLMConfig, index: int, z_loss: bool) -> None:
+    def __init__(
+        self, config: CausalLMConfig, index: int, window: int | None, z_loss: bool
+    ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = Attention(config, config.sliding_windows()[index])
+        self.self_attn = Attention(config, window)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         if config.is_sparse(index):
             self.mlp = sparse_mlp(config, z_loss)

@@ -102,7 +102,7 @@ class CausalLM(LanguageModel):
         config, z_loss = self.config, self.records_z_loss
         deviation, shape = config.initializer_range, (config.vocab_size, config.hidden_size)
         self.embed_tokens = Embedding(*shape, weight_attr=normal(deviation))
-        blocks = [Block(config, index, z_loss) for index in range(config.num_hidden_layers)]
+        blocks = [Block(config, *each, z_loss) for each in enumerate(config.sliding_windows())]
         self.layers = nn.LayerList(blocks)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         tied = config.tie_word_embeddings
