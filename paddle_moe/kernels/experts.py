@@ -428,7 +428,7 @@ class Passes:
                 )
         types = {each.dtype for each in (inputs.tokens, inputs.w1, inputs.w2)}
         if types not in ({paddle.float16}, {paddle.bfloat16}):
-            raise ValueError(f"tokens, w1 and w2 are {types}. Give them one half type.")
+            raise ValueError(f"tokens, w1 and w2 are {types}. Make all bf16, or all fp16.")
 
 
 # The activations in NumPy. Paddle's own kernels are not used, as some builds have none for Hopper.
@@ -444,7 +444,7 @@ def comparison(dtype: str, activation: str, gated: bool, bias: bool) -> launch.P
     """Runs a small case with an idle expert, and pairs each result with NumPy's in float64."""
     random, wide = np.random.default_rng(0), 24 * (1 + gated)
     shapes = [(5, 72), (5, 2), (3, 72, wide), (3, 24, 72), (3, wide), (3, 72)][: 4 + 2 * bias]
-    # Multiples of 1/8, so that both half types hold them and the first projection nearly so.
+    # Multiples of 1/8, so that bf16 and fp16 hold them and the first projection nearly so.
     of_mixed, *arrays = (random.integers(-3, 4, shape) / 8 for shape in [shapes[0], *shapes])
     chosen = np.array([[0, 2], [2, 0]])[[0, 1, 1, 0, 1]]
 

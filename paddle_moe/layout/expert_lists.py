@@ -1,4 +1,4 @@
-"""Marks what lies in a declared LayerList of experts, and gives it a name for all ranks."""
+"""Gives the tensors in a declared LayerList of experts their attributes and global names."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -95,7 +95,7 @@ def _mark_tensor(tensor: Tensor, layout: Layout, number: int) -> None:
 
 
 def mark_lists_with(parameters: Iterable[Tensor]) -> None:
-    """Marks the lists that have any of these parameters."""
+    """Sets the attributes in each declared list that has any of these parameters."""
     ids = set(map(id, parameters))
     for experts in list(_lists):
         if not ids.isdisjoint(map(id, experts.parameters())):

@@ -84,7 +84,7 @@ class Experts(nn.Layer):
         )
 
     def _kernel_dtype(self, tokens: Tensor) -> Any:
-        """The half type in which Triton's kernels take these tokens, or None if they do not."""
+        """The dtype, bf16 or fp16, in which Triton's kernels take these tokens, or else None."""
         dtype = tokens.dtype
         if not (dtype in HALF_TYPES or is_auto_casting()) or is_under_to_static():
             return None

@@ -122,7 +122,7 @@ def _require_undivided(experts: nn.LayerList, own: list[nn.Layer], layout: Layou
     if layout.ep > 1:
         if plain := [n for n, e in experts.state_dict().items() if not hasattr(e, "__dict__")]:
             raise ValueError(
-                f"'{plain[0]}' is a buffer, which this Paddle cannot mark as an expert's. Make it "
+                f"'{plain[0]}' is a buffer, on which this Paddle cannot set is_expert. Make it "
                 "a frozen parameter, or use Paddle 3."
             )
         data_parallel.require_unwrapped(experts.parameters())

@@ -65,7 +65,7 @@ def test_tensors_that_do_not_fit_are_refused(interpreter):
     inputs = Inputs(*(paddle.zeros(shape, "float16") for shape in shapes))
     for changes, message in [
         ({"w1": paddle.zeros([1, 8, 16], "float16")}, r"w1 has the shape \[1, 8, 16\]"),
-        ({"tokens": paddle.zeros([2, 8])}, "one half type"),
+        ({"tokens": paddle.zeros([2, 8])}, "Make all bf16, or all fp16"),
         ({"tokens": paddle.zeros([8, 2], "float16").T}, "strided"),
     ]:
         with pytest.raises(ValueError, match=message):
